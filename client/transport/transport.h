@@ -1,0 +1,112 @@
+// Moves tensors between the members of a group.
+#ifndef GRADSYNC_CLIENT_TRANSPORT_TRANSPORT_H_
+#define GRADSYNC_CLIENT_TRANSPORT_TRANSPORT_H_
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/transport/layout.h"
+#include "gradsync/dtype.h"
+
+namespace gradsync::internal {
+
+// A cudaStream_t; null is the default stream. Transports of host memory ignore it.
+using Stream = void*;
+
+// One collective over a flat array. All members give the same.
+struct Transfer {
+  enum class Kind : std::uint8_t { kAllReduce, kBroadcast, kAllGather };
+
+  Kind kind = Kind::kAllReduce;
+  // Broadcasts and all-gathers copy bits, and always use kUInt8. kBool is never reduced, nor
+  // kInt16.
+  DType dtype = DType::kUInt8;
+  // Elements that each member gives; may be zero. An all-gather's result is the members' arrays
+  // end to end.
+  std::int64_t count = 0;
+  Reduction reduction = Reduction::kSum;
+  int root = 0;  // Of a broadcast.
+};
+
+// Staging memory for one transfer at a time. It grows as needed and is kept for reuse. It may be
+// destroyed at any time, even in flight, but before its transport.
+class Slot {
+ public:
+  virtual ~Slot() = default;
+
+  // When the last finished transfer's result had arrived, if the host knows.
+  [[nodiscard]] virtual std::optional<std::chrono::steady_clock::time_point> ArrivedAt() const = 0;
+};
+
+// Members start the same transfers in the same order, and they run in that order.
+//
+// Calls come from one thread at a time, though not always the same one; any thread may call
+// Abort(). The first failure is final: every later call returns it. Destruction never waits for a
+// peer that is gone or idle, and does not spoil a transfer that this member has finished.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual std::unique_ptr<Slot> NewSlot() = 0;
+
+  // Packs `sources` times `scale` into `slot`, and starts the transfer without waiting for peers.
+  // If the slot's last transfer was not finished, that still runs and its result is dropped; only
+  // then may this call wait.
+  //
+  // Sources are ascending and disjoint; what they do not cover is unspecified, but never traps.
+  // Only a broadcast's root has any. `scale` is 1 unless the dtype is differentiable, and is
+  // applied in at least float32. Host sources have been read on return. GPU sources are read after
+  // the work now queued on `producers`, and are borrowed until Finish() returns for this slot.
+  virtual absl::Status Start(Slot& slot, const Transfer& transfer, std::span<const Segment> sources,
+                             double scale, std::span<const Stream> producers) = 0;
+
+  // Unpacks the result times `scale` into `destinations`, which are ascending and disjoint. Every
+  // member gets the same bits. On OK, work that the caller does next sees the result: on the host
+  // at once, on a GPU if it is queued on `consumer`, whose earlier work precedes the unpacking. The
+  // host never waits for a GPU, unless the data is staged through it.
+  virtual absl::Status Finish(Slot& slot, std::span<const Segment> destinations, double scale,
+                              Stream consumer) = 0;
+
+  // Fails current and future calls with `cause`, or with an earlier failure. Never blocks.
+  virtual void Abort(absl::Status cause) = 0;
+};
+
+struct TransportOptions {
+  enum class Kind : std::uint8_t {
+    kCpu,     // Host memory, over Gloo.
+    kNccl,    // GPU memory, over NCCL.
+    kStaged,  // GPU memory, through the host and Gloo.
+  };
+
+  Kind kind = Kind::kCpu;
+  int device = 0;  // CUDA ordinal.
+  int member = 0;
+  int size = 1;
+  // How long a transfer may wait for peers: a backstop behind the coordinator's own timeout.
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  // Gives every member's value, by member. Called only by ConnectTransport(), on its thread, the
+  // same number of times on every member.
+  std::function<absl::StatusOr<std::vector<std::string>>(std::string)> exchange;
+  // Called about every 50 ms on a thread that waits inside the transport, with no lock held. An
+  // error aborts the transport with it. May be empty.
+  std::function<absl::Status()> poll;
+  // Called at most once, from any thread, when the transport fails by itself rather than through
+  // Abort() or `poll`, and never after its destruction. Does not block. May be empty.
+  std::function<void(const absl::Status&)> on_failure;
+};
+
+// Connects to the other members, which make the same call. Fails with FAILED_PRECONDITION, naming
+// what is missing, if this build or host cannot provide `options.kind`.
+absl::StatusOr<std::unique_ptr<Transport>> ConnectTransport(TransportOptions options);
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_TRANSPORT_TRANSPORT_H_

@@ -1,0 +1,20 @@
+// Constants of the worker stream that both sides rely on.
+#ifndef GRADSYNC_COMMON_PROTOCOL_H_
+#define GRADSYNC_COMMON_PROTOCOL_H_
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace gradsync {
+
+inline constexpr std::uint32_t kProtocolVersion = 1;
+inline constexpr std::chrono::seconds kHeartbeatInterval{1};
+inline constexpr int kMaxMessageBytes = 64 << 20;
+
+// This process's `Hello.pid_space`; empty if it cannot be told.
+std::string PidSpace();
+
+}  // namespace gradsync
+
+#endif  // GRADSYNC_COMMON_PROTOCOL_H_

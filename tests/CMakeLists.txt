@@ -1,0 +1,18 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+# gradsync_test(<name> SOURCES <files>... LIBRARIES <targets>...)
+function(gradsync_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 180)
+endfunction()
+
+add_subdirectory(common)
+if(GRADSYNC_SERVER)
+  add_subdirectory(server)
+endif()
+if(GRADSYNC_CLIENT)
+  add_subdirectory(client)
+endif()
