@@ -1,0 +1,147 @@
+#include "client/transport/gloo/collectives.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <deque>
+#include <span>
+
+#include "client/transport/backend.h"
+#include "client/transport/host_reduce.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+namespace {
+
+// An all-reduce receives about this much from all peers together before it adds it up, and keeps
+// this many such rounds in flight.
+constexpr std::int64_t kRoundBytes = 2 << 20;
+constexpr std::int64_t kRoundsInFlight = 2;
+constexpr std::int64_t kSmallestPieceBytes = 64 << 10;
+
+// Each member owns one shard of the array. A collective first brings each shard's data to its
+// owner, who then shares the shard with the others.
+enum class Phase : std::uint8_t { kToOwner, kFromOwner };
+
+// Members that disagree about a transfer get different tags, and so wait for each other instead of
+// exchanging messages of unequal lengths, on which Gloo aborts. Never one of the Mesh's own tags.
+std::uint64_t TagOf(const Transfer& transfer, Phase phase) {
+  constexpr std::uint64_t kLargePrime = 0x100000001b3;
+  auto tag = static_cast<std::uint64_t>(transfer.count);
+  const int root = transfer.kind == Transfer::Kind::kBroadcast ? transfer.root : 0;
+  for (const int field : {static_cast<int>(transfer.kind), static_cast<int>(transfer.dtype), root,
+                          static_cast<int>(phase)}) {
+    tag = (tag * kLargePrime) + field;
+  }
+  return tag | (std::uint64_t{1} << 63);
+}
+
+// The `index`th stretch of `length` bytes in `whole`; shorter or empty at the end.
+std::span<std::byte> Slice(std::span<std::byte> whole, std::int64_t index, std::int64_t length) {
+  const std::size_t begin = std::min<std::size_t>(index * length, whole.size());
+  return whole.subspan(begin, std::min<std::size_t>(length, whole.size() - begin));
+}
+
+std::int64_t DivideRoundingUp(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+
+// Starts at the next member, so that not everyone addresses the same peer at once.
+std::deque<Channel> OpenChannels(Mesh& mesh, std::span<std::byte> memory) {
+  std::deque<Channel> channels;
+  for (int distance = 1; distance < mesh.size(); ++distance) {
+    channels.emplace_back(mesh, (mesh.member() + distance) % mesh.size(), memory);
+  }
+  return channels;
+}
+
+absl::Status Drain(std::deque<Channel>& channels) {
+  for (Channel& channel : channels) GRADSYNC_RETURN_IF_ERROR(channel.Drain());
+  return absl::OkStatus();
+}
+
+// Only its owner adds up a shard, which gives every member the same bits. A round handles one
+// piece of each shard.
+absl::Status AllReduce(Mesh& mesh, const Transfer& transfer, std::span<std::byte> flat,
+                       std::vector<std::byte>& scratch) {
+  const std::int64_t element = SizeOf(transfer.dtype);
+  const std::int64_t peers = mesh.size() - 1;
+  const std::int64_t shard_bytes = DivideRoundingUp(transfer.count, mesh.size()) * element;
+  const std::int64_t piece_bytes =
+      std::min(shard_bytes, std::max(kRoundBytes / peers, kSmallestPieceBytes) / element * element);
+  const std::int64_t rounds = DivideRoundingUp(shard_bytes, piece_bytes);
+  scratch.resize(std::max<std::size_t>(scratch.size(), kRoundsInFlight * peers * piece_bytes));
+
+  const auto piece = [&](int owner, std::int64_t round) {
+    return Slice(Slice(flat, owner, shard_bytes), round, piece_bytes);
+  };
+  const auto operand = [&](std::int64_t channel, std::int64_t round) {
+    return Slice(scratch, (round % kRoundsInFlight * peers) + channel, piece_bytes)
+        .first(piece(mesh.member(), round).size());
+  };
+  const std::uint64_t to_owner = TagOf(transfer, Phase::kToOwner);
+  const std::uint64_t from_owner = TagOf(transfer, Phase::kFromOwner);
+  std::deque<Channel> results = OpenChannels(mesh, flat);
+  std::deque<Channel> operands = OpenChannels(mesh, scratch);
+  const auto open_round = [&](std::int64_t round) {
+    for (std::int64_t i = 0; i < peers; ++i) {
+      operands[i].Receive(to_owner, operand(i, round));
+      // The result cannot overwrite the piece early: the owner needs all of it first.
+      results[i].Receive(from_owner, piece(results[i].peer(), round));
+      results[i].Send(to_owner, piece(results[i].peer(), round));
+    }
+  };
+
+  for (std::int64_t round = 0; round < kRoundsInFlight; ++round) open_round(round);
+  for (std::int64_t round = 0; round < rounds; ++round) {
+    const std::span<std::byte> own = piece(mesh.member(), round);
+    for (std::int64_t i = 0; i < peers && !own.empty(); ++i) {
+      GRADSYNC_RETURN_IF_ERROR(operands[i].AwaitReceived(round + 1));
+      ReduceOnHost(transfer.dtype, transfer.reduction, operand(i, round).data(), own.data(),
+                   std::ssize(own) / element);
+    }
+    for (Channel& channel : results) channel.Send(from_owner, own);
+    open_round(round + kRoundsInFlight);
+  }
+  return Drain(results);
+}
+
+// The root sends each byte at most twice, whatever the number of members.
+absl::Status Broadcast(Mesh& mesh, const Transfer& transfer, std::span<std::byte> flat) {
+  const std::int64_t shard_bytes = DivideRoundingUp(transfer.count, mesh.size());
+  const std::span<std::byte> own = Slice(flat, mesh.member(), shard_bytes);
+  const bool is_root = mesh.member() == transfer.root;
+  const std::uint64_t to_owner = TagOf(transfer, Phase::kToOwner);
+  const std::uint64_t from_owner = TagOf(transfer, Phase::kFromOwner);
+  std::deque<Channel> channels = OpenChannels(mesh, flat);
+  for (Channel& channel : channels) {
+    if (is_root) channel.Send(to_owner, Slice(flat, channel.peer(), shard_bytes));
+    if (channel.peer() == transfer.root) channel.Receive(to_owner, own);
+  }
+  if (!is_root) GRADSYNC_RETURN_IF_ERROR(Drain(channels));
+  for (Channel& channel : channels) {
+    if (!is_root) channel.Receive(from_owner, Slice(flat, channel.peer(), shard_bytes));
+    if (channel.peer() != transfer.root) channel.Send(from_owner, own);
+  }
+  return Drain(channels);
+}
+
+absl::Status AllGather(Mesh& mesh, const Transfer& transfer, std::span<std::byte> flat) {
+  const std::uint64_t from_owner = TagOf(transfer, Phase::kFromOwner);
+  std::deque<Channel> channels = OpenChannels(mesh, flat);
+  for (Channel& channel : channels) {
+    channel.Receive(from_owner, Slice(flat, channel.peer(), transfer.count));
+    channel.Send(from_owner, Slice(flat, mesh.member(), transfer.count));
+  }
+  return Drain(channels);
+}
+
+}  // namespace
+
+absl::Status RunCollective(Mesh& mesh, const Transfer& transfer, std::byte* flat,
+                           std::vector<std::byte>& scratch) {
+  if (mesh.size() == 1 || transfer.count == 0) return absl::OkStatus();
+  const std::span<std::byte> array(flat, ResultBytes(transfer, mesh.size()));
+  if (transfer.kind == Transfer::Kind::kBroadcast) return Broadcast(mesh, transfer, array);
+  if (transfer.kind == Transfer::Kind::kAllGather) return AllGather(mesh, transfer, array);
+  return AllReduce(mesh, transfer, array, scratch);
+}
+
+}  // namespace gradsync::internal

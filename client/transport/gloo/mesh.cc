@@ -1,0 +1,254 @@
+// Uses Gloo's transport layer alone. Its rendezvous API differs between the versions that
+// distributions ship, while createPair() and connect() do not.
+#include "client/transport/gloo/mesh.h"
+
+#include <gloo/transport/context.h>
+#include <gloo/transport/tcp/address.h>
+#include <gloo/transport/tcp/attr.h>
+#include <gloo/transport/tcp/device.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <exception>
+#include <string_view>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+namespace {
+
+constexpr std::uint64_t kSentinelTag = 0;
+constexpr std::uint64_t kGreetingTag = 1;
+
+// Chooses the network interface as PyTorch does. Of several named ones it takes the first.
+absl::StatusOr<std::shared_ptr<gloo::transport::Device>> OpenDevice() {
+  const char* const setting = std::getenv("GLOO_SOCKET_IFNAME");
+  const std::string_view names = setting == nullptr ? "" : setting;
+  gloo::transport::tcp::attr attributes;
+  attributes.iface = names.substr(0, names.find(','));
+  try {
+    return gloo::transport::tcp::CreateDevice(attributes);
+  } catch (const std::exception& error) {
+    if (!names.empty()) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "GLOO_SOCKET_IFNAME=%s names no usable network interface: %s", setting, error.what()));
+    }
+  }
+  return gloo::transport::tcp::CreateDevice("127.0.0.1");
+}
+
+bool IsSameEndpoint(const sockaddr_storage& a, const sockaddr_storage& b) {
+  if (a.ss_family != b.ss_family || PortOf(a) != PortOf(b)) return false;
+  if (a.ss_family == AF_INET) {
+    return reinterpret_cast<const sockaddr_in&>(a).sin_addr.s_addr ==
+           reinterpret_cast<const sockaddr_in&>(b).sin_addr.s_addr;
+  }
+  return std::memcmp(&reinterpret_cast<const sockaddr_in6&>(a).sin6_addr,
+                     &reinterpret_cast<const sockaddr_in6&>(b).sin6_addr, sizeof(in6_addr)) == 0;
+}
+
+// `listing` holds its owner's address for each other member, in order and all of one length.
+std::vector<char> AddressIn(const std::string& listing, int owner, int other, int size) {
+  const std::size_t length = listing.size() / (size - 1);
+  const char* const begin = listing.data() + (length * (other < owner ? other : other - 1));
+  return {begin, begin + length};
+}
+
+absl::Status LostPeer(int peer, const std::exception& error) {
+  return absl::UnavailableError(
+      absl::StrFormat("lost the connection to member %d (Gloo: %s)", peer, error.what()));
+}
+
+}  // namespace
+
+Mesh::Mesh(const TransportOptions& options, const Monitor& monitor)
+    : member_(options.member), size_(options.size), timeout_(options.timeout), monitor_(monitor) {}
+
+Mesh::~Mesh() = default;
+
+absl::StatusOr<std::string> Mesh::Listen() {
+  std::string listing;
+  if (size_ == 1) return listing;
+  try {
+    GRADSYNC_ASSIGN_OR_RETURN(device_, OpenDevice());
+    context_ = device_->createContext(member_, size_);
+    context_->setTimeout(timeout_);
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == member_) continue;
+      const std::vector<char> address = context_->createPair(peer)->address().bytes();
+      listing.append(address.begin(), address.end());
+    }
+  } catch (const std::exception& error) {
+    return absl::UnavailableError(absl::StrCat("Gloo cannot open a port: ", error.what()));
+  }
+  return listing;
+}
+
+absl::Status Mesh::Connect(const std::vector<std::string>& addresses) {
+  if (size_ == 1) return absl::OkStatus();
+  std::vector<sockaddr_storage> own_ports;
+  std::vector<sockaddr_storage> peer_ports;
+  sentinels_.resize(size_);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == member_) continue;
+    if (addresses[peer].size() != addresses[member_].size()) {
+      return absl::FailedPreconditionError(
+          absl::StrFormat("member %d uses another transport, or another version of Gloo", peer));
+    }
+    GRADSYNC_RETURN_IF_ERROR(monitor_.status());
+    try {
+      using gloo::transport::tcp::Address;
+      const std::vector<char> theirs = AddressIn(addresses[peer], peer, member_, size_);
+      own_ports.push_back(
+          Address(AddressIn(addresses[member_], member_, peer, size_)).getSockaddr());
+      peer_ports.push_back(Address(theirs).getSockaddr());
+      context_->getPair(peer)->connect(theirs);
+      sentinels_[peer] = context_->createUnboundBuffer(&sentinel_memory_, 1);
+      sentinels_[peer]->recv(peer, kSentinelTag);
+    } catch (const std::exception& error) {
+      return absl::UnavailableError(absl::StrFormat(
+          "cannot connect to member %d; GLOO_SOCKET_IFNAME chooses the network (Gloo: %s)", peer,
+          error.what()));
+    }
+  }
+  // Gloo hides its descriptors, but each connection ends at a port that one of its sides listed.
+  fork_guard_.emplace([&](const sockaddr_storage& local, const sockaddr_storage& remote) {
+    for (std::size_t i = 0; i < own_ports.size(); ++i) {
+      if (IsSameEndpoint(local, own_ports[i]) || IsSameEndpoint(remote, peer_ports[i])) return true;
+    }
+    return false;
+  });
+  return Greet();
+}
+
+// Once greeted, a peer needs nothing more from this member in order to connect.
+absl::Status Mesh::Greet() {
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == member_) continue;
+    std::array<std::byte, 2> greetings = {};
+    Channel channel(*this, peer, greetings);
+    channel.Receive(kGreetingTag, std::span(greetings).first(1));
+    channel.Send(kGreetingTag, std::span(greetings).last(1));
+    GRADSYNC_RETURN_IF_ERROR(channel.Drain());
+  }
+  return absl::OkStatus();
+}
+
+void Mesh::Interrupt() {
+  const std::lock_guard lock(awaited_mutex_);
+  if (awaited_ == nullptr) return;
+  awaited_->abortWaitRecv();
+  awaited_->abortWaitSend();
+}
+
+// Gloo's closeConnections() would reset them, and discard what the kernel has yet to deliver.
+void Mesh::Close() {
+  sentinels_.clear();
+  context_.reset();
+  device_.reset();
+  fork_guard_.reset();
+}
+
+bool Mesh::IsClosed(int peer) {
+  try {
+    sentinels_[peer]->abortWaitRecv();
+    sentinels_[peer]->waitRecv();
+    return false;
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
+void Mesh::SetAwaited(gloo::transport::UnboundBuffer* buffer) {
+  const std::lock_guard lock(awaited_mutex_);
+  awaited_ = buffer;
+}
+
+absl::Status Mesh::CheckClosedPeers() {
+  for (Channel* const channel : channels_) {
+    if (channel->peer_closed_ || !IsClosed(channel->peer_)) continue;
+    channel->peer_closed_ = true;
+    GRADSYNC_RETURN_IF_ERROR(channel->Drain());
+  }
+  return absl::OkStatus();
+}
+
+Channel::Channel(Mesh& mesh, int peer, std::span<std::byte> memory)
+    : mesh_(mesh), peer_(peer), memory_(memory) {
+  mesh_.channels_.push_back(this);
+}
+
+Channel::~Channel() { std::erase(mesh_.channels_, this); }
+
+void Channel::Send(std::uint64_t tag, std::span<std::byte> part) {
+  Post(Direction::kSend, tag, part);
+}
+
+void Channel::Receive(std::uint64_t tag, std::span<std::byte> part) {
+  Post(Direction::kReceive, tag, part);
+}
+
+absl::Status Channel::AwaitReceived(std::int64_t count) {
+  return Await(Direction::kReceive, count);
+}
+
+absl::Status Channel::Drain() {
+  GRADSYNC_RETURN_IF_ERROR(Await(Direction::kReceive, receives_.posted));
+  return Await(Direction::kSend, sends_.posted);
+}
+
+void Channel::Post(Direction direction, std::uint64_t tag, std::span<std::byte> part) {
+  if (part.empty() || !status_.ok()) return;
+  try {
+    if (!buffer_) buffer_ = mesh_.context_->createUnboundBuffer(memory_.data(), memory_.size());
+    const std::size_t offset = part.data() - memory_.data();
+    if (direction == Direction::kSend) {
+      buffer_->send(peer_, tag, offset, part.size());
+    } else {
+      buffer_->recv(peer_, tag, offset, part.size());
+    }
+    ++TallyOf(direction).posted;
+  } catch (const std::exception& error) {
+    status_ = LostPeer(peer_, error);
+  }
+}
+
+absl::Status Channel::Await(Direction direction, std::int64_t count) {
+  // A failure to post on any channel dooms the collective, however slow this one's peer is.
+  for (const Channel* const channel : mesh_.channels_) GRADSYNC_RETURN_IF_ERROR(channel->status_);
+  const absl::Cleanup not_waiting = [this] { mesh_.SetAwaited(nullptr); };
+  Tally& tally = TallyOf(direction);
+  const Clock::time_point deadline = Clock::now() + mesh_.timeout_;
+  while (tally.completed < count) {
+    mesh_.SetAwaited(buffer_.get());
+    GRADSYNC_RETURN_IF_ERROR(mesh_.monitor_.status());
+    // All that a closed peer sent has been delivered, so there is nothing to wait for.
+    const auto remaining = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+    const std::chrono::milliseconds shortest{1};
+    const auto limit = peer_closed_ ? shortest : std::max(remaining, shortest);
+    try {
+      if (direction == Direction::kSend ? buffer_->waitSend(limit) : buffer_->waitRecv(limit)) {
+        ++tally.completed;
+      } else {
+        GRADSYNC_RETURN_IF_ERROR(mesh_.CheckClosedPeers());
+      }
+    } catch (const std::exception& error) {
+      if (peer_closed_) return LostPeer(peer_, error);
+      if (Clock::now() >= deadline) {
+        return absl::DeadlineExceededError(
+            absl::StrFormat("waited %d ms for member %d", mesh_.timeout_.count(), peer_));
+      }
+      // Gloo throws even if the awaited message came just before the close, so look once more.
+      peer_closed_ = true;
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradsync::internal

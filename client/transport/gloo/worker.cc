@@ -1,0 +1,119 @@
+#include "client/transport/gloo/worker.h"
+
+#include <deque>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "client/transport/backend.h"
+#include "client/transport/gloo/collectives.h"
+#include "client/transport/gloo/mesh.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+
+// All that the thread uses, so that it can be abandoned.
+class GlooWorker::Shared {
+ public:
+  Shared(const TransportOptions& options, std::shared_ptr<Monitor> shared_monitor)
+      : monitor(std::move(shared_monitor)), mesh(options, *monitor) {}
+
+  void Run() {
+    absl::Status status = Connect();
+    while (status.ok()) status = RunNextJob();
+    monitor->Fail(status).IgnoreError();
+    mesh.Close();
+  }
+
+  const std::shared_ptr<Monitor> monitor;
+  Mesh mesh;
+
+  // Guarded by the monitor.
+  std::optional<std::string> own_address;
+  std::vector<std::string> addresses;
+  bool connecting = false;
+  bool connected = false;
+  std::deque<std::shared_ptr<GlooJob>> jobs;
+
+ private:
+  absl::Status Connect() {
+    GRADSYNC_ASSIGN_OR_RETURN(std::string address, mesh.Listen());
+    monitor->Update([&] { own_address = std::move(address); });
+    bool exchanged = false;
+    while (!exchanged) {
+      GRADSYNC_RETURN_IF_ERROR(
+          monitor->Await([&] { return exchanged = connecting = !addresses.empty(); }));
+    }
+    absl::Status status = mesh.Connect(addresses);
+    monitor->Update([&] {
+      connecting = false;
+      connected = status.ok();
+    });
+    return status;
+  }
+
+  absl::Status RunNextJob() {
+    std::shared_ptr<GlooJob> job;
+    GRADSYNC_RETURN_IF_ERROR(monitor->Await([&] {
+      if (jobs.empty()) return false;
+      job = std::move(jobs.front());
+      jobs.pop_front();
+      return true;
+    }));
+    if (job == nullptr) return absl::OkStatus();
+    if (job->await_input) GRADSYNC_RETURN_IF_ERROR(job->await_input());
+    GRADSYNC_RETURN_IF_ERROR(RunCollective(mesh, job->transfer, job->flat.get(), scratch_));
+    monitor->Update([&] { job->arrived_at = Clock::now(); });
+    return absl::OkStatus();
+  }
+
+  std::vector<std::byte> scratch_;
+};
+
+absl::StatusOr<std::unique_ptr<GlooWorker>> GlooWorker::Connect(const TransportOptions& options,
+                                                                std::shared_ptr<Monitor> monitor) {
+  const auto shared = std::make_shared<Shared>(options, std::move(monitor));
+  std::unique_ptr<GlooWorker> worker(new GlooWorker(shared));
+  GRADSYNC_ASSIGN_OR_RETURN(worker->thread_,
+                            StartThread("gradsync-gloo", [shared] { shared->Run(); }));
+  std::string own_address;
+  GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] {
+    own_address = shared->own_address.value_or("");
+    return shared->own_address.has_value();
+  }));
+  GRADSYNC_ASSIGN_OR_RETURN(std::vector<std::string> addresses,
+                            Exchange(options, *shared->monitor, std::move(own_address)));
+  shared->monitor->Update([&] { shared->addresses = std::move(addresses); });
+  GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] { return shared->connected; },
+                                                         [&] { worker->Interrupt(); }));
+  return worker;
+}
+
+GlooWorker::GlooWorker(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
+
+GlooWorker::~GlooWorker() {
+  shared_->monitor->Close();
+  Interrupt();
+  if (!thread_.joinable()) return;
+  // Nothing wakes Gloo while it waits for a peer to connect.
+  bool may_be_stuck = false;
+  shared_->monitor->Update([&] { may_be_stuck = shared_->connecting; });
+  if (may_be_stuck) {
+    thread_.detach();
+  } else {
+    thread_.join();
+  }
+}
+
+void GlooWorker::Submit(std::shared_ptr<GlooJob> job) {
+  shared_->monitor->Update([&] { shared_->jobs.push_back(std::move(job)); });
+}
+
+absl::Status GlooWorker::Wait(const GlooJob& job) {
+  return shared_->monitor->AwaitPolling([&] { return job.arrived_at.has_value(); },
+                                        [this] { Interrupt(); });
+}
+
+void GlooWorker::Interrupt() { shared_->mesh.Interrupt(); }
+
+}  // namespace gradsync::internal

@@ -1,0 +1,90 @@
+// Arithmetic on the floating-point types, with the same results on the host and on a GPU.
+#ifndef GRADSYNC_CLIENT_TRANSPORT_SCALAR_H_
+#define GRADSYNC_CLIENT_TRANSPORT_SCALAR_H_
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#define GRADSYNC_HOST_DEVICE __host__ __device__
+#else
+#include <fp16.h>
+#define GRADSYNC_HOST_DEVICE
+#endif
+
+namespace gradsync::internal {
+
+struct Float16 {
+  std::uint16_t bits;
+};
+
+struct BFloat16 {
+  std::uint16_t bits;
+};
+
+// Widen() is exact. Narrow() rounds to nearest even, and keeps NaN, infinity and subnormals.
+#ifdef __CUDACC__
+GRADSYNC_HOST_DEVICE inline float Widen(Float16 value) {
+  return __half2float(__ushort_as_half(value.bits));
+}
+GRADSYNC_HOST_DEVICE inline void Narrow(float value, Float16& result) {
+  result.bits = __half_as_ushort(__float2half_rn(value));
+}
+#else
+inline float Widen(Float16 value) { return fp16_ieee_to_fp32_value(value.bits); }
+inline void Narrow(float value, Float16& result) { result.bits = fp16_ieee_from_fp32_value(value); }
+#endif
+
+GRADSYNC_HOST_DEVICE inline float Widen(BFloat16 value) {
+  const std::uint32_t bits = std::uint32_t{value.bits} << 16;
+  float result = 0;
+  std::memcpy(&result, &bits, sizeof(result));
+  return result;
+}
+
+GRADSYNC_HOST_DEVICE inline void Narrow(float value, BFloat16& result) {
+  std::uint32_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(bits));
+  const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
+  const std::uint32_t quiet_nan = bits | 0x00400000U;
+  const std::uint32_t rounded = bits + 0x7fffU + ((bits >> 16) & 1U);
+  result.bits = static_cast<std::uint16_t>((is_nan ? quiet_nan : rounded) >> 16);
+}
+
+GRADSYNC_HOST_DEVICE inline float Widen(float value) { return value; }
+GRADSYNC_HOST_DEVICE inline double Widen(double value) { return value; }
+GRADSYNC_HOST_DEVICE inline void Narrow(float value, float& result) { result = value; }
+GRADSYNC_HOST_DEVICE inline void Narrow(double value, double& result) { result = value; }
+
+// Multiplies a floating-point value, in at least float32.
+template <typename T>
+class Multiply {
+ public:
+  using Scalar = T;
+
+  GRADSYNC_HOST_DEVICE explicit Multiply(double scale) : scale_(static_cast<Wide>(scale)) {}
+
+  GRADSYNC_HOST_DEVICE T operator()(T value) const {
+    T result;
+    Narrow(Widen(value) * scale_, result);
+    return result;
+  }
+
+ private:
+  using Wide = decltype(Widen(T{}));
+
+  Wide scale_;
+};
+
+// Stands in for Multiply where the scale is 1. `T` is an unsigned integer.
+template <typename T>
+struct KeepBits {
+  using Scalar = T;
+
+  GRADSYNC_HOST_DEVICE T operator()(T value) const { return value; }
+};
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_TRANSPORT_SCALAR_H_

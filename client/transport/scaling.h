@@ -1,0 +1,53 @@
+// Chooses the code that copies and scales elements of a dtype.
+#ifndef GRADSYNC_CLIENT_TRANSPORT_SCALING_H_
+#define GRADSYNC_CLIENT_TRANSPORT_SCALING_H_
+
+#include <cstdint>
+
+#include "client/transport/scalar.h"
+#include "gradsync/dtype.h"
+
+namespace gradsync::internal {
+
+// A complex element is a pair of scalars.
+constexpr int ScalarsPerElement(DType dtype) { return IsComplex(dtype) ? 2 : 1; }
+
+// The type of a complex type's parts; any other type itself.
+constexpr DType ScalarTypeOf(DType dtype) {
+  switch (dtype) {
+    case DType::kComplex32:
+      return DType::kFloat16;
+    case DType::kComplex64:
+      return DType::kFloat32;
+    case DType::kComplex128:
+      return DType::kFloat64;
+    default:
+      return dtype;
+  }
+}
+
+// Calls `visit` with the Multiply or KeepBits that applies `scale` to the scalars of `dtype`.
+template <typename Visitor>
+void VisitScaling(DType dtype, double scale, const Visitor& visit) {
+  const DType scalar = ScalarTypeOf(dtype);
+  if (scale != 1) {
+    if (scalar == DType::kFloat16) return visit(Multiply<Float16>(scale));
+    if (scalar == DType::kBFloat16) return visit(Multiply<BFloat16>(scale));
+    if (scalar == DType::kFloat32) return visit(Multiply<float>(scale));
+    if (scalar == DType::kFloat64) return visit(Multiply<double>(scale));
+  }
+  switch (SizeOf(scalar)) {
+    case 1:
+      return visit(KeepBits<std::uint8_t>{});
+    case 2:
+      return visit(KeepBits<std::uint16_t>{});
+    case 4:
+      return visit(KeepBits<std::uint32_t>{});
+    default:
+      return visit(KeepBits<std::uint64_t>{});
+  }
+}
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_TRANSPORT_SCALING_H_
