@@ -1,6 +1,9 @@
-#What needs no protocol messages, and so is all that the transports may use.
-gradsync_library(gradsync_base SOURCES dtype.cc PUBLIC
-                     absl::status absl::statusor absl::str_format absl::strings)
-    target_include_directories(gradsync_base PUBLIC include)
+# What needs no protocol messages, and so is all that the transports may use.
+gradsync_library(gradsync_base
+  SOURCES dtype.cc
+  PUBLIC absl::status absl::statusor absl::str_format absl::strings)
+target_include_directories(gradsync_base PUBLIC include)
 
-        gradsync_library(gradsync_common SOURCES protocol.cc PUBLIC gradsync_base gradsync_proto)
+gradsync_library(gradsync_common
+  SOURCES finding_text.cc protocol.cc rank_set.cc text.cc
+  PUBLIC gradsync_base gradsync_proto)

@@ -1,0 +1,89 @@
+#include "common/finding_text.h"
+
+#include <algorithm>
+#include <cstddef>
+
+#include "absl/strings/str_cat.h"
+#include "common/as_span.h"
+#include "common/rank_set.h"
+#include "common/text.h"
+
+namespace gradsync {
+namespace {
+
+const char* SeverityName(v1::Severity severity) {
+  switch (severity) {
+    case v1::SEVERITY_NOTE:
+      return "note";
+    case v1::SEVERITY_WARNING:
+      return "warning";
+    default:
+      return "error";
+  }
+}
+
+// Such as "ranks 0-3: " or, for a single culprit, "rank 4 (node-1, pid 9): ".
+std::string Subject(const v1::Finding& finding, const v1::Evidence& evidence) {
+  if (evidence.ranks().empty()) return "";
+  std::string subject = NameRanks(AsSpan(evidence.ranks()));
+  if (evidence.ranks_size() == 1) {
+    const auto culprit =
+        std::ranges::find(finding.culprits(), evidence.ranks(0), &v1::Process::rank);
+    if (culprit != finding.culprits().end() && !culprit->host().empty()) {
+      absl::StrAppend(&subject, " (", Printable(culprit->host()));
+      if (culprit->pid() != 0) absl::StrAppend(&subject, ", pid ", culprit->pid());
+      subject += ")";
+    }
+  }
+  return subject + ": ";
+}
+
+// Appends the lines of `text`: the first after `first_lead`, the others after `other_lead`.
+void AppendLines(std::string_view text, const std::string& first_lead,
+                 const std::string& other_lead, std::string& out) {
+  for (const std::string* lead = &first_lead; !text.empty(); lead = &other_lead) {
+    const std::size_t end = std::min(text.find('\n'), text.size());
+    absl::StrAppend(&out, *lead, Printable(text.substr(0, end)), "\n");
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+}
+
+}  // namespace
+
+std::string_view KindName(v1::FindingKind kind) {
+  switch (kind) {
+    case v1::FINDING_KIND_MODEL_MISMATCH:
+      return "model-mismatch";
+    case v1::FINDING_KIND_OPERATION_MISMATCH:
+      return "operation-mismatch";
+    case v1::FINDING_KIND_RANK_LEFT:
+      return "rank-left";
+    case v1::FINDING_KIND_RANK_DIED:
+      return "rank-died";
+    case v1::FINDING_KIND_RANK_SILENT:
+      return "rank-silent";
+    case v1::FINDING_KIND_STALL:
+      return "stall";
+    case v1::FINDING_KIND_BYPASS:
+      return "bypass";
+    case v1::FINDING_KIND_PROTOCOL_ERROR:
+      return "protocol-error";
+    default:
+      return "unknown";
+  }
+}
+
+std::string RenderFinding(const v1::Finding& finding, std::string_view prefix) {
+  const std::string lead(prefix);
+  std::string text = absl::StrCat(lead, SeverityName(finding.severity()), " (",
+                                  std::string(KindName(finding.kind())),
+                                  "): ", Printable(finding.summary()), "\n");
+  for (const v1::Evidence& evidence : finding.evidence()) {
+    AppendLines(evidence.observation(), lead + "  " + Subject(finding, evidence), lead + "    ",
+                text);
+  }
+  AppendLines(finding.advice(), lead + "  ", lead + "  ", text);
+  return text;
+}
+
+}  // namespace gradsync

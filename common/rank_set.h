@@ -1,0 +1,19 @@
+// Sets of ranks as people read them.
+#ifndef GRADSYNC_COMMON_RANK_SET_H_
+#define GRADSYNC_COMMON_RANK_SET_H_
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace gradsync {
+
+// Such as "0-40,42-63". `ranks` is ascending.
+std::string FormatRankSet(std::span<const std::uint32_t> ranks);
+
+// Such as "rank 3", "ranks 0-40,42-63" or "no rank". `ranks` is ascending.
+std::string NameRanks(std::span<const std::uint32_t> ranks);
+
+}  // namespace gradsync
+
+#endif  // GRADSYNC_COMMON_RANK_SET_H_

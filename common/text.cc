@@ -1,0 +1,47 @@
+#include "common/text.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace gradsync {
+namespace {
+
+constexpr std::size_t kMaxQuotedBytes = 200;
+
+bool IsContinuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
+
+}  // namespace
+
+std::string Printable(std::string_view text) {
+  std::string printable;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    const auto next = static_cast<unsigned char>(i + 1 < text.size() ? text[i + 1] : 0);
+    if (byte == '\n') {
+      printable += "\\n";
+    } else if (byte < 0x20 || byte == 0x7F) {
+      absl::StrAppend(&printable, "\\x", absl::Hex(byte, absl::kZeroPad2));
+    } else if (byte == 0xC2 && next >= 0x80 && next < 0xA0) {  // U+0080 to U+009F are controls too.
+      absl::StrAppend(&printable, "\\x", absl::Hex(next, absl::kZeroPad2));
+      ++i;
+    } else {
+      printable += text[i];
+    }
+  }
+  return printable;
+}
+
+std::string Clip(std::string_view text, std::size_t max_bytes) {
+  if (text.size() <= max_bytes) return std::string(text);
+  while (max_bytes > 0 && IsContinuation(text[max_bytes])) --max_bytes;
+  return std::string(text.substr(0, max_bytes)) + "...";
+}
+
+std::string Quote(std::string_view name) {
+  return absl::StrCat("\"", Printable(Clip(name, kMaxQuotedBytes)), "\"");
+}
+
+std::string Count(std::uint64_t count, std::string_view noun) {
+  return absl::StrCat(count, " ", std::string(noun), count == 1 ? "" : "s");
+}
+
+}  // namespace gradsync

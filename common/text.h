@@ -1,0 +1,26 @@
+// Helpers for text that came from another process.
+#ifndef GRADSYNC_COMMON_TEXT_H_
+#define GRADSYNC_COMMON_TEXT_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace gradsync {
+
+// `text` with control characters, newlines included, written as escapes. Safe for a terminal.
+std::string Printable(std::string_view text);
+
+// At most `max_bytes` of UTF-8 `text`, then "..." if more was left out. Never splits a character.
+std::string Clip(std::string_view text, std::size_t max_bytes);
+
+// A name in double quotes, printable and clipped.
+std::string Quote(std::string_view name);
+
+// Such as "1 step" or "4 steps".
+std::string Count(std::uint64_t count, std::string_view noun);
+
+}  // namespace gradsync
+
+#endif  // GRADSYNC_COMMON_TEXT_H_
