@@ -1,0 +1,204 @@
+#include "server/core/coordinator.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "server/core/job.h"
+#include "server/core/status.h"
+#include "server/core/validation.h"
+
+namespace gradsync::server {
+namespace {
+
+// A longer gap between events means that the coordinator was suspended or starved. The ranks'
+// messages are then waiting to be read, so the gap must not count as their silence.
+constexpr Duration kLongestGap = std::chrono::milliseconds(500);
+constexpr std::chrono::seconds kHelloDeadline{60};
+
+std::string Describe(const v1::JobKey& key) {
+  return absl::StrCat("job ", Quote(key.name()),
+                      key.generation() == 0 ? "" : absl::StrCat(", generation ", key.generation()));
+}
+
+}  // namespace
+
+Coordinator::Coordinator(std::string pid_space) : pid_space_(std::move(pid_space)) {}
+
+Coordinator::~Coordinator() = default;
+
+void Coordinator::Observe(Time now) {
+  clock_ += std::min(now - last_event_.value_or(now), kLongestGap);
+  last_event_ = now;
+}
+
+Effects Coordinator::OnStreamOpened(StreamId stream, Time now) {
+  Observe(now);
+  awaiting_hello_[stream] = clock_;
+  return {};
+}
+
+Effects Coordinator::OnMessage(StreamId stream, v1::AttachRequest message, Time now) {
+  Observe(now);
+  Effects effects;
+  if (const auto found = jobs_by_stream_.find(stream); found != jobs_by_stream_.end()) {
+    Job& job = *found->second;
+    job.OnMessage(stream, std::move(message), clock_, effects);
+    Settle(job, effects);
+  } else if (awaiting_hello_.erase(stream) > 0) {
+    const absl::Status status = OnFirstMessage(stream, message, effects);
+    if (!status.ok()) Refuse(stream, status, effects);
+  }
+  return effects;
+}
+
+template <typename Hello>
+absl::StatusOr<Job*> Coordinator::JobFor(const Hello& hello, Effects& effects) {
+  const v1::JobKey& key = hello.job();
+  if (const auto found = latest_by_name_.find(key.name()); found != latest_by_name_.end()) {
+    Job& latest = *found->second;
+    const v1::JobKey& known = latest.key();
+    const bool live = latest.has_streams();
+    if (live && key.launch_id() != known.launch_id()) {
+      return absl::AlreadyExistsError(absl::StrCat("the name ", Quote(key.name()),
+                                                   " is taken by another job on this coordinator"));
+    }
+    // Without a launch id, a latecomer to an ended job cannot be told from a new run.
+    if (live || (key.launch_id() == known.launch_id() && key.launch_id() != 0)) {
+      if (key.generation() < known.generation()) {
+        return absl::FailedPreconditionError(
+            absl::StrCat("generation ", key.generation(), " of job ", Quote(key.name()),
+                         " has been superseded by generation ", known.generation()));
+      }
+      if (key.generation() > known.generation()) {
+        latest.Supersede(key.generation(), effects);
+        if (live) Settle(latest, effects);
+      } else if (key.world_size() == known.world_size()) {
+        if (live) return &latest;
+        if (latest.Expects(hello)) {
+          std::erase(ended_, latest.id());
+          return &latest;
+        }
+      } else if (live) {
+        return absl::FailedPreconditionError(absl::StrCat(Describe(known), " has a world size of ",
+                                                          known.world_size(), ", not ",
+                                                          key.world_size()));
+      }
+    }
+  }
+  const std::uint64_t id = ++last_job_id_;
+  Job* job = (jobs_[id] = std::make_unique<Job>(id, key)).get();
+  latest_by_name_[key.name()] = job;
+  effects.log.push_back(
+      absl::StrCat(Describe(key), ": started, with ", Count(key.world_size(), "rank")));
+  return job;
+}
+
+absl::Status Coordinator::OnFirstMessage(StreamId stream, const v1::AttachRequest& message,
+                                         Effects& effects) {
+  Job* job = nullptr;
+  if (message.has_hello()) {
+    const v1::Hello& hello = message.hello();
+    GRADSYNC_RETURN_IF_ERROR(ValidateHello(hello));
+    GRADSYNC_ASSIGN_OR_RETURN(job, JobFor(hello, effects));
+    const bool local = !pid_space_.empty() && hello.pid_space() == pid_space_;
+    GRADSYNC_RETURN_IF_ERROR(job->Attach(stream, hello, local, clock_, effects));
+  } else if (message.has_launcher_hello()) {
+    GRADSYNC_RETURN_IF_ERROR(ValidateLauncherHello(message.launcher_hello()));
+    GRADSYNC_ASSIGN_OR_RETURN(job, JobFor(message.launcher_hello(), effects));
+    GRADSYNC_RETURN_IF_ERROR(job->Attach(stream, message.launcher_hello(), clock_, effects));
+  } else {
+    return Malformed("a stream must open with a hello");
+  }
+  jobs_by_stream_[stream] = job;
+  return absl::OkStatus();
+}
+
+void Coordinator::Refuse(StreamId stream, const absl::Status& reason, Effects& effects) {
+  effects.closes.push_back({stream, reason});
+  effects.log.push_back(absl::StrCat("refused a stream: ", reason.message()));
+}
+
+Effects Coordinator::OnUnparsable(StreamId stream, Time now) {
+  Observe(now);
+  Effects effects;
+  const absl::Status problem = Malformed("the bytes do not parse as a gradsync.v1.AttachRequest");
+  if (const auto found = jobs_by_stream_.find(stream); found != jobs_by_stream_.end()) {
+    Job& job = *found->second;
+    job.OnMalformed(stream, problem, clock_, effects);
+    Settle(job, effects);
+  } else if (awaiting_hello_.erase(stream) > 0) {
+    Refuse(stream, problem, effects);
+  }
+  return effects;
+}
+
+Effects Coordinator::OnStreamBroken(StreamId stream, Time now) {
+  Observe(now);
+  Effects effects;
+  awaiting_hello_.erase(stream);
+  if (const auto attached = jobs_by_stream_.extract(stream)) {
+    attached.mapped()->OnStreamBroken(stream, clock_, effects);
+    Settle(*attached.mapped(), effects);
+  }
+  return effects;
+}
+
+Effects Coordinator::OnProcessGone(const ProcessProbe& probe, Time now) {
+  Observe(now);
+  Effects effects;
+  if (const auto found = jobs_.find(probe.job); found != jobs_.end()) {
+    Job& job = *found->second;
+    const bool live = job.has_streams();
+    job.OnProcessGone(probe.rank, clock_, effects);
+    if (live) Settle(job, effects);
+  }
+  return effects;
+}
+
+Effects Coordinator::OnTick(Time now) {
+  Observe(now);
+  Effects effects;
+  std::erase_if(awaiting_hello_, [&](const auto& waiting) {
+    if (clock_ - waiting.second < kHelloDeadline) return false;
+    Refuse(waiting.first, Malformed("no hello came within ", kHelloDeadline.count(), " s"),
+           effects);
+    return true;
+  });
+  std::vector<Job*> live;
+  for (const auto& [id, job] : jobs_) {
+    if (job->has_streams()) live.push_back(job.get());
+  }
+  for (Job* job : live) {
+    job->OnTick(clock_, effects);
+    Settle(*job, effects);
+  }
+  return effects;
+}
+
+void Coordinator::Settle(Job& job, Effects& effects) {
+  for (const Close& close : effects.closes) jobs_by_stream_.erase(close.stream);
+  if (job.has_streams()) return;
+  effects.log.push_back(absl::StrCat(Describe(job.key()), ": ", StateName(job.state())));
+  ended_.push_back(job.id());
+  if (ended_.size() <= kEndedJobsKept) return;
+  const auto oldest = jobs_.extract(ended_.front());
+  ended_.pop_front();
+  const auto named = latest_by_name_.find(oldest.mapped()->key().name());
+  if (named != latest_by_name_.end() && named->second == oldest.mapped().get()) {
+    latest_by_name_.erase(named);
+  }
+}
+
+v1::GetStatusResponse Coordinator::Status(const std::string& name) const {
+  v1::GetStatusResponse response;
+  for (const auto& [id, job] : jobs_) {
+    if (name.empty() || job->key().name() == name) *response.add_jobs() = job->Status(clock_);
+  }
+  return response;
+}
+
+}  // namespace gradsync::server

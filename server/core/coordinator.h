@@ -1,0 +1,78 @@
+// The coordinator as a state machine: events and the time in, effects out.
+#ifndef GRADSYNC_SERVER_CORE_COORDINATOR_H_
+#define GRADSYNC_SERVER_CORE_COORDINATOR_H_
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "gradsync/v1/admin.pb.h"
+#include "gradsync/v1/worker.pb.h"
+#include "server/core/clock_types.h"
+#include "server/core/effects.h"
+
+namespace gradsync::server {
+
+class Job;
+
+// How often OnTick() is to be called.
+inline constexpr Duration kTickInterval = std::chrono::milliseconds(50);
+inline constexpr std::size_t kEndedJobsKept = 16;
+
+// Has no threads, clock or I/O, and is not thread-safe. `now` never goes back. Events about a
+// stream that the coordinator has closed are ignored, so they may race with the closing.
+class Coordinator {
+ public:
+  // `pid_space` is this process's, or empty if it cannot check on any other.
+  explicit Coordinator(std::string pid_space);
+  ~Coordinator();
+
+  Effects OnStreamOpened(StreamId stream, Time now);
+  Effects OnMessage(StreamId stream, v1::AttachRequest message, Time now);
+  // The stream sent bytes that are no message.
+  Effects OnUnparsable(StreamId stream, Time now);
+  // The other side ended the stream, or the connection was lost.
+  Effects OnStreamBroken(StreamId stream, Time now);
+  Effects OnProcessGone(const ProcessProbe& probe, Time now);
+  Effects OnTick(Time now);
+
+  // Whether any rank or launcher is attached.
+  bool has_workers() const { return !jobs_by_stream_.empty(); }
+
+  // The jobs called `name`, or all if that is empty, as of the last event.
+  v1::GetStatusResponse Status(const std::string& name) const;
+
+ private:
+  // Moves `clock_` on.
+  void Observe(Time now);
+  absl::Status OnFirstMessage(StreamId stream, const v1::AttachRequest& message, Effects& effects);
+  // The job that a valid hello belongs to, which may be new.
+  template <typename Hello>
+  absl::StatusOr<Job*> JobFor(const Hello& hello, Effects& effects);
+  void Refuse(StreamId stream, const absl::Status& reason, Effects& effects);
+  // To be called after each event in a job that had streams. May destroy other, ended jobs.
+  void Settle(Job& job, Effects& effects);
+
+  std::string pid_space_;
+  std::optional<Time> last_event_;
+  Time clock_;  // The time that jobs see. It leaves out what the coordinator slept through.
+
+  std::map<StreamId, Time> awaiting_hello_;
+  std::unordered_map<StreamId, Job*> jobs_by_stream_;
+  std::map<std::uint64_t, std::unique_ptr<Job>> jobs_;  // By id, which grows.
+  std::map<std::string, Job*> latest_by_name_;
+  std::deque<std::uint64_t> ended_;  // The jobs without streams, the oldest first.
+  std::uint64_t last_job_id_ = 0;
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_COORDINATOR_H_

@@ -1,0 +1,62 @@
+// The wording and the bookkeeping that all detectors share.
+#ifndef GRADSYNC_SERVER_CORE_DETECTORS_EVIDENCE_H_
+#define GRADSYNC_SERVER_CORE_DETECTORS_EVIDENCE_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "gradsync/v1/finding.pb.h"
+#include "server/core/clock_types.h"
+#include "server/core/group.h"
+#include "server/core/rank.h"
+
+namespace gradsync::server {
+
+using Ranks = std::vector<std::uint32_t>;
+
+// A finding that singles out `culprits`, which are ascending.
+v1::Finding NewFinding(v1::FindingKind kind, v1::Severity severity, std::string summary,
+                       const Ranks& culprits, const Roster& roster);
+
+void AddEvidence(const Ranks& ranks, std::string observation, v1::Finding& finding);
+
+// Groups ranks by what was seen on them.
+class Tally {
+ public:
+  struct Entry {
+    std::string observation;
+    Ranks ranks;  // Ascending.
+  };
+
+  void Add(std::uint32_t rank, std::string observation);
+
+  // The most common first; of equally common ones, that of the lowest rank.
+  std::vector<Entry> Entries() const;
+
+  // Adds the first few entries to `finding`, and counts the rest.
+  void AddTo(v1::Finding& finding) const;
+
+ private:
+  std::map<std::string, Ranks> ranks_;
+};
+
+// The ranks outside the first of `entries`, ascending.
+Ranks OddRanks(const std::vector<Tally::Entry>& entries);
+
+// Such as "all-reduce (sum) of float32 [8]", with the group's name unless it is the whole job.
+std::string DescribeOperation(const Pending& pending, const Group& group);
+
+// What a rank is doing or waiting for, or how it ended. Completes "rank 3: ...".
+std::string DescribeRank(const Rank& rank, Time now);
+
+// Such as "was killed by SIGKILL (signal 9)" or "exited with code 1".
+std::string DescribeExit(const Exit& exit);
+
+// Such as "12 s" or "30 min".
+std::string DescribeDuration(Duration duration);
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_DETECTORS_EVIDENCE_H_

@@ -1,0 +1,112 @@
+#include "server/core/detectors/first_cause.h"
+
+#include <algorithm>
+
+#include "server/core/detectors/rank_died.h"
+#include "server/core/detectors/rank_left.h"
+#include "server/core/detectors/stall.h"
+
+namespace gradsync::server {
+namespace {
+
+// An error that nobody was waiting on explains later failures for this long.
+constexpr Duration kErrorMemory = std::chrono::seconds(30);
+// A broken stream shows within milliseconds, so after this long a death is ruled out.
+constexpr Duration kDeathShowsWithin = std::chrono::milliseconds(300);
+
+}  // namespace
+
+void FirstCause::OnDeparture(std::uint32_t rank, const Roster& roster, Time now) {
+  if (departed_.insert(rank).second) departures_.push_back({rank, now});
+  if (roster[rank].raised()) last_raise_ = now;
+}
+
+void FirstCause::OnExit(std::uint32_t rank, const Roster& roster, Time now) {
+  vanished_.erase(rank);
+  const Rank& exited = roster[rank];
+  if (exited.dead()) {
+    Doom(now);
+  } else if (exited.raised() && exited.exit && !exited.exit->clean() &&
+             departed_.size() < roster.size()) {
+    needed_.insert(rank);
+    Doom(now);
+  }
+}
+
+void FirstCause::OnProcessGone(std::uint32_t rank, const Roster& roster, Time now) {
+  OnDeparture(rank, roster, now);
+  if (vanished_.empty()) vanished_since_ = now;
+  vanished_.insert(rank);
+}
+
+void FirstCause::OnTransportFailure(std::uint32_t rank, Time now) {
+  if (!first_failed_transport_) first_failed_transport_ = rank;
+  Doom(now);
+}
+
+void FirstCause::OnDeserted(const Group& group, Time now) {
+  if (!needed_.empty()) return;
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    if (group.has_left(member) && group.head(member) == nullptr) {
+      needed_.insert(group.ranks()[member]);
+    }
+  }
+  Doom(now);
+}
+
+void FirstCause::Doom(Time now) {
+  if (!doomed_since_) doomed_since_ = now;
+}
+
+bool FirstCause::IsSuspect(const Departure& departure, const Rank& rank, Time failure) const {
+  if (rank.transport_error) return false;  // It gave up because of something else.
+  if (!rank.left()) return true;
+  if (needed_.contains(departure.rank)) return true;
+  const bool failed = rank.raised() || (rank.exit && !rank.exit->clean());
+  return failed && failure - departure.time <= kErrorMemory;
+}
+
+std::optional<v1::Finding> FirstCause::Check(const Roster& roster, Time now) const {
+  if (!doomed_since_ && vanished_.empty()) return std::nullopt;
+  const Time failure = doomed_since_.value_or(vanished_since_);
+  const bool patient = now - failure < kCauseGrace;
+
+  for (const Departure& departure : departures_) {
+    const Rank& rank = roster[departure.rank];
+    if (!IsSuspect(departure, rank, failure)) continue;
+    if (rank.left()) {
+      // A process that has vanished may yet turn out to have exited cleanly.
+      if (!doomed_since_ && patient) return std::nullopt;
+      return RankLeft(departure.rank, roster, now);
+    }
+    if (rank.exit) return RankDied(departure.rank, roster, now);
+    // Its launcher may be about to name the signal, or its last messages may be on their way.
+    const bool news_expected = rank.launcher || (rank.stream && !rank.process_gone);
+    if (patient && news_expected) return std::nullopt;
+    const bool peer_failed = first_failed_transport_ || last_raise_ >= departure.time;
+    if (rank.process_gone || peer_failed) return RankDied(departure.rank, roster, now);
+    if (patient) return std::nullopt;
+  }
+
+  if (!first_failed_transport_) return std::nullopt;
+  if (const auto finished = FinishedPeer(roster); finished && now - failure >= kDeathShowsWithin) {
+    return RankLeft(*finished, roster, now);
+  }
+  if (patient) return std::nullopt;
+  return TransportStall(roster, now);
+}
+
+std::optional<std::uint32_t> FirstCause::FinishedPeer(const Roster& roster) const {
+  if (!first_failed_transport_) return std::nullopt;
+  const std::vector<Seat>& seats = roster[*first_failed_transport_].seats;
+  for (const Departure& departure : departures_) {
+    const Rank& rank = roster[departure.rank];
+    if (!rank.left() || rank.transport_error) continue;
+    const bool shares_group = std::ranges::find_first_of(rank.seats, seats, {}, &Seat::group,
+                                                         &Seat::group) != rank.seats.end();
+    if (shares_group) return departure.rank;
+  }
+  return std::nullopt;
+}
+
+}  // namespace gradsync::server

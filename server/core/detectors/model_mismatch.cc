@@ -1,0 +1,180 @@
+#include "server/core/detectors/model_mismatch.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "common/rank_set.h"
+#include "common/text.h"
+#include "server/core/detectors/evidence.h"
+#include "server/core/tensors.h"
+
+namespace gradsync::server {
+namespace {
+
+using Specs = google::protobuf::RepeatedPtrField<v1::TensorSpec>;
+
+constexpr std::size_t kMaxVariants = 4;
+constexpr std::size_t kMaxTensors = 8;
+
+struct Model {
+  const v1::Parameters* parameters;
+  const v1::Buffers* buffers;
+};
+
+// By rank.
+using Models = std::map<std::uint32_t, Model>;
+
+bool SameSpecs(const Specs& a, const Specs& b) {
+  return &a == &b || std::ranges::equal(a, b, SameTensor);
+}
+
+bool Same(const Model& a, const Model& b) {
+  return a.parameters->backend() == b.parameters->backend() &&
+         SameSpecs(a.parameters->specs(), b.parameters->specs()) &&
+         SameSpecs(a.buffers->specs(), b.buffers->specs());
+}
+
+// Each tensor's description, by name.
+std::map<std::string, std::string> Describe(const Model& model) {
+  std::map<std::string, std::string> tensors;
+  for (const v1::TensorSpec& spec : model.parameters->specs()) {
+    tensors[spec.name()] = DescribeTensor(spec.dtype(), spec.shape());
+  }
+  for (const v1::TensorSpec& spec : model.buffers->specs()) {
+    std::string& text = tensors[spec.name()];
+    absl::StrAppend(&text, text.empty() ? "" : " and ", "buffer ",
+                    DescribeTensor(spec.dtype(), spec.shape()));
+  }
+  return tensors;
+}
+
+// The ranks of each distinct model.
+std::vector<Tally::Entry> Variants(const Models& models) {
+  Tally tally;
+  for (const auto& [rank, model] : models) {
+    std::string signature = absl::StrCat(model.parameters->backend());
+    for (const auto& [name, text] : Describe(model)) {
+      absl::StrAppend(&signature, "/", name.size(), ":", name, text);
+    }
+    tally.Add(rank, std::move(signature));
+  }
+  return tally.Entries();
+}
+
+// Adds what sets the first few `variants` apart, and nothing that they share.
+void AddDifferences(const Models& models, const std::vector<Tally::Entry>& variants,
+                    v1::Finding& finding) {
+  const std::size_t shown = std::min(variants.size(), kMaxVariants);
+  std::vector<std::map<std::string, std::string>> tensors;
+  std::map<std::string, std::size_t> agreeing;  // By name, the variants that agree with the first.
+  for (std::size_t i = 0; i < shown; ++i) {
+    tensors.push_back(Describe(models.at(variants[i].ranks.front())));
+    for (const auto& [name, text] : tensors.back()) {
+      const auto usual = tensors.front().find(name);
+      agreeing[name] += usual != tensors.front().end() && usual->second == text ? 1 : 0;
+    }
+  }
+  std::size_t differing = 0;
+  for (const auto& [name, count] : agreeing) {
+    if (count != shown && ++differing <= kMaxTensors) finding.add_parameters(name);
+  }
+  for (std::size_t i = 0; i < shown; ++i) {
+    const Model& model = models.at(variants[i].ranks.front());
+    std::string text = absl::StrCat(Count(model.parameters->specs_size(), "parameter"), " and ",
+                                    Count(model.buffers->specs_size(), "buffer"), " ",
+                                    DescribeBackend(model.parameters->backend()));
+    for (const std::string& name : finding.parameters()) {
+      const auto found = tensors[i].find(name);
+      absl::StrAppend(&text, "\n", Printable(name), ": ",
+                      found == tensors[i].end() ? "absent" : found->second);
+    }
+    AddEvidence(variants[i].ranks, std::move(text), finding);
+  }
+  if (differing > kMaxTensors) {
+    AddEvidence({}, "Not shown: " + Count(differing - kMaxTensors, "more differing tensor"),
+                finding);
+  }
+  if (variants.size() > shown) {
+    AddEvidence({}, "Not shown: " + Count(variants.size() - shown, "more model"), finding);
+  }
+}
+
+v1::Finding Mismatch(const Models& models, const std::string& subject, const Roster& roster) {
+  const std::vector<Tally::Entry> variants = Variants(models);
+  const Ranks odd = OddRanks(variants);
+  v1::Finding finding = NewFinding(v1::FINDING_KIND_MODEL_MISMATCH, v1::SEVERITY_STOP,
+                                   absl::StrCat(subject, " differs between ", NameRanks(odd),
+                                                " and ", NameRanks(variants.front().ranks), "."),
+                                   odd, roster);
+  AddDifferences(models, variants, finding);
+  return finding;
+}
+
+}  // namespace
+
+bool SameModel(const v1::Register& a, const v1::Register& b) {
+  return Same({&a.parameters(), &a.buffers()}, {&b.parameters(), &b.buffers()});
+}
+
+v1::Finding RegistrationMismatch(const Group& group, const Roster& roster) {
+  Models models;
+  Ranks absent;
+  std::string name;
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    if (group.head(member) == nullptr) {
+      absent.push_back(group.ranks()[member]);
+      continue;
+    }
+    const v1::Register& registration = group.head(member)->operation.register_set();
+    if (models.empty()) name = registration.name();
+    models[group.ranks()[member]] = {&registration.parameters(), &registration.buffers()};
+  }
+  v1::Finding finding = Mismatch(models, "the model " + Quote(name), roster);
+  std::ranges::sort(absent);
+  if (!absent.empty()) AddEvidence(absent, "no model registered yet", finding);
+  finding.set_advice(
+      "Every rank must build the same model. Look for a size or a layer that depends on the rank "
+      "or on its share of the data.");
+  return finding;
+}
+
+std::optional<v1::Finding> CheckRedeclaration(const ParameterSet& set,
+                                              std::span<const v1::SetReport* const> reports,
+                                              const Group& group, const Roster& roster) {
+  const auto effective = [&](const v1::SetReport* report) {
+    Model model{&set.parameters(), &set.buffers()};
+    if (report != nullptr && report->has_parameters()) model.parameters = &report->parameters();
+    if (report != nullptr && report->has_buffers()) model.buffers = &report->buffers();
+    return model;
+  };
+  if (std::ranges::all_of(reports, [&](const v1::SetReport* report) {
+        return Same(effective(reports.front()), effective(report));
+      })) {
+    return std::nullopt;
+  }
+  Models models;
+  Ranks following;
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    models[group.ranks()[member]] = effective(reports[member]);
+    if (reports[member] == nullptr) following.push_back(group.ranks()[member]);
+  }
+  v1::Finding finding = Mismatch(
+      models, absl::StrCat("at step ", set.steps(), ", the model ", Quote(set.name())), roster);
+  std::ranges::sort(following);
+  if (!following.empty()) AddEvidence(following, "out of data, inside join()", finding);
+  finding.set_advice(
+      following.empty()
+          ? "The model was changed after wrapping. Make the same change on every rank, before the "
+            "same step."
+          : "A rank that has run out of data cannot follow a change to the model. Make the change "
+            "outside join().");
+  return finding;
+}
+
+}  // namespace gradsync::server

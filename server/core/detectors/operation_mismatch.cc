@@ -1,0 +1,94 @@
+#include "server/core/detectors/operation_mismatch.h"
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "common/rank_set.h"
+#include "server/core/detectors/evidence.h"
+#include "server/core/detectors/model_mismatch.h"
+#include "server/core/tensors.h"
+
+namespace gradsync::server {
+namespace {
+
+bool IsStepOrFollow(const v1::Operation& operation) {
+  return operation.has_step() || operation.has_follow();
+}
+
+// What the members must agree on.
+std::string Signature(const v1::Collective& collective) {
+  std::string signature = absl::StrCat(collective.kind(), "/", collective.backend());
+  if (collective.kind() == v1::COLLECTIVE_KIND_BARRIER) return signature;
+  absl::StrAppend(&signature, "/", collective.dtype());
+  if (collective.kind() == v1::COLLECTIVE_KIND_GATHER) return signature;
+  absl::StrAppend(&signature, "/", ElementCount(collective.shape()), "/");
+  if (collective.kind() == v1::COLLECTIVE_KIND_ALL_REDUCE)
+    return signature + collective.reduction();
+  return absl::StrCat(signature, collective.root());
+}
+
+// Equal for members that are not at odds with each other, so that only the odd ones are blamed.
+std::string Signature(const v1::Operation& operation, bool only_steps) {
+  if (operation.has_collective()) return "collective " + Signature(operation.collective());
+  if (!IsStepOrFollow(operation)) return absl::StrCat(operation.kind_case());
+  std::string signature = "step";
+  for (const v1::SetReport& report : operation.step().reports()) {
+    if (only_steps) absl::StrAppend(&signature, " ", report.set());
+  }
+  return signature;
+}
+
+}  // namespace
+
+bool Alike(const v1::Operation& a, const v1::Operation& b) {
+  if (IsStepOrFollow(a)) return IsStepOrFollow(b);
+  if (a.kind_case() != b.kind_case()) return false;
+  if (a.has_register_set()) return SameModel(a.register_set(), b.register_set());
+  return !a.has_collective() || Signature(a.collective()) == Signature(b.collective());
+}
+
+v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now) {
+  const bool only_steps = !group.conflict_since();
+  Tally camps;
+  Tally seen;
+  bool any_step = false;
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    const std::uint32_t rank = group.ranks()[member];
+    const Pending* head = group.head(member);
+    if (head == nullptr) {
+      seen.Add(rank, "not arrived; " + DescribeRank(roster[rank], now));
+      continue;
+    }
+    seen.Add(rank, "at " + DescribeOperation(*head, group));
+    any_step |= IsStepOrFollow(head->operation);
+    if (only_steps && head->operation.has_follow()) continue;
+    camps.Add(rank, Signature(head->operation, only_steps));
+  }
+  const std::vector<Tally::Entry> entries = camps.Entries();
+  const Ranks odd = OddRanks(entries);
+  v1::Finding finding = NewFinding(
+      v1::FINDING_KIND_OPERATION_MISMATCH, v1::SEVERITY_STOP,
+      absl::StrCat(NameRanks(odd), odd.size() == 1 ? " is" : " are",
+                   " not at the same operation as ", NameRanks(entries.front().ranks), "."),
+      odd, roster);
+  seen.AddTo(finding);
+  if (only_steps) {
+    finding.set_advice(
+        "Their backwards reached different models. Every rank's backward must reach the same "
+        "wrapped models, or use no_sync() on those that it should not synchronise.");
+  } else if (any_step) {
+    finding.set_advice(
+        "One side probably ran more backwards than the other. Give every rank the same number of "
+        "batches or use join(), and call skip_step() for a batch that one rank drops.");
+  } else {
+    finding.set_advice(
+        "Every rank must make the same collective calls in the same order, with matching "
+        "arguments. Look for a branch that depends on the rank or on its data.");
+  }
+  return finding;
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,22 @@
+// Finds members of a group that are at different operations.
+#ifndef GRADSYNC_SERVER_CORE_DETECTORS_OPERATION_MISMATCH_H_
+#define GRADSYNC_SERVER_CORE_DETECTORS_OPERATION_MISMATCH_H_
+
+#include "gradsync/v1/finding.pb.h"
+#include "gradsync/v1/operation.pb.h"
+#include "server/core/clock_types.h"
+#include "server/core/group.h"
+#include "server/core/rank.h"
+
+namespace gradsync::server {
+
+// Whether two members' operations can take the same place in a sequence. An equivalence: all steps
+// and follows are alike, because their sets can only be judged once every member has arrived.
+bool Alike(const v1::Operation& a, const v1::Operation& b);
+
+// The finding for a group whose heads do not belong together.
+v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now);
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_DETECTORS_OPERATION_MISMATCH_H_

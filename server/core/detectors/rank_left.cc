@@ -1,0 +1,89 @@
+#include "server/core/detectors/rank_left.h"
+
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
+#include "server/core/detectors/evidence.h"
+#include "server/core/group.h"
+
+namespace gradsync::server {
+namespace {
+
+// An operation that `rank` never gave, and that another member is at.
+struct Need {
+  const Pending* pending = nullptr;
+  const Group* group = nullptr;
+};
+
+Need FindNeed(const Rank& rank) {
+  for (const Seat& seat : rank.seats) {
+    const Group& group = *seat.group;
+    if (group.head(seat.member) != nullptr) continue;
+    for (std::uint32_t member = 0; member < group.size(); ++member) {
+      if (const Pending* head = group.head(member)) return {head, &group};
+    }
+  }
+  return {};
+}
+
+// Whether another rank was sending gradients when its transport failed. Buckets leave before the
+// step is reported, so that can be all that shows of the step.
+bool GradientsFailed(const Roster& roster) {
+  for (const Rank& rank : roster) {
+    if (!rank.transport_error) continue;
+    for (const Seat& seat : rank.seats) {
+      if (!seat.group->sets().empty()) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+v1::Finding RankLeft(std::uint32_t rank, const Roster& roster, Time now) {
+  const Rank& leaver = roster[rank];
+  const Need need = FindNeed(leaver);
+  const bool at_step = need.pending != nullptr && need.pending->operation.has_step();
+  const bool training = at_step || (need.pending == nullptr && GradientsFailed(roster));
+
+  std::string steps = Count(leaver.steps, "step");
+  std::string others = "other ranks were still running";
+  if (at_step) {
+    const ParameterSet& set = *need.pending->sets.front();
+    steps = absl::StrCat(Count(set.steps(), "step"), " of ", Quote(set.name()));
+    others = absl::StrCat("other ranks need its gradients for step ", set.steps());
+  } else if (need.pending != nullptr) {
+    others = "other ranks need it at " + DescribeOperation(*need.pending, *need.group);
+  } else if (training) {
+    others = "other ranks were still sending gradients or other tensors";
+  }
+  v1::Finding finding =
+      NewFinding(v1::FINDING_KIND_RANK_LEFT, v1::SEVERITY_STOP,
+                 absl::StrCat("rank ", rank, leaver.raised() ? " raised an error" : " finished",
+                              " after ", steps, ", while ", others, "."),
+                 {rank}, roster);
+
+  Tally seen;
+  for (std::uint32_t other = 0; other < roster.size(); ++other) {
+    if (other != rank) seen.Add(other, DescribeRank(roster[other], now));
+  }
+  seen.AddTo(finding);
+  AddEvidence({rank}, DescribeRank(leaver, now), finding);
+
+  if (leaver.raised() || (leaver.exit && !leaver.exit->clean())) {
+    finding.set_advice(
+        "Start with that rank's own output. Later errors on other ranks follow from it.");
+  } else if (training) {
+    finding.set_advice(
+        "It probably ran out of data first. Give every rank the same number of batches, or put "
+        "the training loop inside the model's join().");
+  } else {
+    finding.set_advice(
+        "Every rank must make the same collective calls. Look for an early return, or a branch "
+        "that depends on the rank. If its data ran out first, use the model's join().");
+  }
+  return finding;
+}
+
+}  // namespace gradsync::server

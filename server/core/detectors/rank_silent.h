@@ -1,0 +1,34 @@
+// Finds ranks whose heartbeats have stopped.
+#ifndef GRADSYNC_SERVER_CORE_DETECTORS_RANK_SILENT_H_
+#define GRADSYNC_SERVER_CORE_DETECTORS_RANK_SILENT_H_
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <set>
+
+#include "gradsync/v1/finding.pb.h"
+#include "server/core/clock_types.h"
+#include "server/core/detectors/evidence.h"
+#include "server/core/rank.h"
+
+namespace gradsync::server {
+
+inline constexpr Duration kSilenceWarning = std::chrono::seconds(5);
+inline constexpr Duration kSilenceLimit = std::chrono::seconds(60);
+
+// The finding that stops a job for the silence of `ranks`, which are ascending.
+v1::Finding SilenceStop(const Ranks& ranks, const Roster& roster, Time now);
+
+class SilenceDetector {
+ public:
+  // Returns a stop, or a warning about ranks that have had none. O(ranks).
+  std::optional<v1::Finding> Check(const Roster& roster, Time now);
+
+ private:
+  std::set<std::uint32_t> warned_;
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_DETECTORS_RANK_SILENT_H_

@@ -1,0 +1,46 @@
+// What the core asks its caller to do.
+#ifndef GRADSYNC_SERVER_CORE_EFFECTS_H_
+#define GRADSYNC_SERVER_CORE_EFFECTS_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "gradsync/v1/worker.pb.h"
+
+namespace gradsync::server {
+
+// Chosen by the caller, and never used twice.
+using StreamId = std::uint64_t;
+
+struct Send {
+  StreamId stream;
+  v1::AttachResponse message;
+};
+
+// Ends a stream, once all that was sent to it has been written.
+struct Close {
+  StreamId stream;
+  absl::Status status;
+};
+
+// Asks whether a process in the coordinator's own pid space still exists. If it does not, the
+// caller hands this back to Coordinator::OnProcessGone().
+struct ProcessProbe {
+  std::uint64_t job;
+  std::uint32_t rank;
+  std::uint32_t pid;
+};
+
+// The outcome of one event. To be carried out in the order of the fields.
+struct Effects {
+  std::vector<Send> sends;
+  std::vector<Close> closes;
+  std::vector<ProcessProbe> probes;
+  std::vector<std::string> log;  // Entries of one or more lines, without a final newline.
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_EFFECTS_H_

@@ -1,0 +1,163 @@
+#include "server/core/group.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "server/core/detectors/operation_mismatch.h"
+#include "server/core/validation.h"
+
+namespace gradsync::server {
+namespace {
+
+// Bounds what one rank can make the coordinator hold.
+constexpr std::size_t kMaxQueuedOperations = 1U << 20U;
+
+}  // namespace
+
+Group::Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job)
+    : name_(std::move(name)),
+      ranks_(std::move(ranks)),
+      whole_job_(whole_job),
+      members_(ranks_.size()) {}
+
+absl::Status Group::Push(std::uint32_t member, v1::Operation operation, Time now) {
+  GRADSYNC_RETURN_IF_ERROR(ValidateOperation(operation, size()));
+  Member& state = members_[member];
+  if (state.queue.size() >= kMaxQueuedOperations) {
+    return Malformed("it is more than ", kMaxQueuedOperations, " operations ahead of its group");
+  }
+  Pending pending{.operation = std::move(operation), .since = now};
+  if (pending.operation.has_step()) GRADSYNC_RETURN_IF_ERROR(ResolveSets(member, pending));
+  if (pending.answered()) ++state.awaited;
+  const bool is_head = state.queue.empty();
+  if (is_head) Withdraw(member);
+  state.queue.push_back(std::move(pending));
+  if (is_head) Enrol(member);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<ParameterSet>> Group::HeldSet(std::uint32_t member,
+                                                             std::uint32_t id) const {
+  const auto found = sets_.find(id);
+  if (found == sets_.end() || found->second->released_by(member)) {
+    return Malformed("set ", id, " is not registered in this group, or has been released");
+  }
+  return found->second;
+}
+
+absl::Status Group::ResolveSets(std::uint32_t member, Pending& step) const {
+  const auto& reports = step.operation.step().reports();
+  for (const v1::SetReport& report : reports) {
+    GRADSYNC_ASSIGN_OR_RETURN(std::shared_ptr<ParameterSet> set, HeldSet(member, report.set()));
+    if (const absl::Status status = ValidateReport(report, *set); !status.ok()) {
+      return Malformed("report of ", Quote(set->name()), ": ", status.message());
+    }
+    step.sets.push_back(std::move(set));
+  }
+  step.question = std::ranges::all_of(reports, &v1::SetReport::bypass);
+  if (members_[member].awaited == 0) return absl::OkStatus();
+
+  // An earlier step may change the plan or the declaration that this one was checked against.
+  const auto reported = [&](const std::shared_ptr<ParameterSet>& set) {
+    return std::ranges::binary_search(reports, set->id(), {}, &v1::SetReport::set);
+  };
+  for (const Pending& earlier : members_[member].queue) {
+    if (earlier.operation.has_follow() || std::ranges::any_of(earlier.sets, reported)) {
+      return Malformed("a set is reported before its previous step has been answered");
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Group::Pop(std::uint32_t member) {
+  Member& state = members_[member];
+  Withdraw(member);
+  if (state.queue.front().answered()) --state.awaited;
+  state.queue.pop_front();
+  Enrol(member);
+}
+
+void Group::Leave(std::uint32_t member, bool raised) {
+  Member& state = members_[member];
+  Withdraw(member);
+  state.left = true;
+  // The heads of a conflict stay, as its evidence.
+  if (raised && !conflict_since_) {
+    state.queue.erase(std::ranges::find_if(state.queue, &Pending::answered), state.queue.end());
+    state.awaited = 0;
+  }
+  Enrol(member);
+  // Heads that were compared with the withdrawn one need another to stand for them.
+  for (std::uint32_t other = 0; !reference_ && arrived_ > asking() && other < size(); ++other) {
+    if (head(other) != nullptr && !head(other)->question) reference_ = other;
+  }
+}
+
+const Pending* Group::head(std::uint32_t member) const {
+  const std::list<Pending>& queue = members_[member].queue;
+  return queue.empty() ? nullptr : &queue.front();
+}
+
+const Pending* Group::awaited(std::uint32_t member) const {
+  const Member& state = members_[member];
+  return state.awaited == 0 ? nullptr : &*std::ranges::find_if(state.queue, &Pending::answered);
+}
+
+void Group::Enrol(std::uint32_t member) {
+  const Pending* pending = head(member);
+  if (has_left(member)) ++departed_;
+  if (pending == nullptr) {
+    if (has_left(member)) ++departed_without_head_;
+    return;
+  }
+  ++arrived_;
+  if (pending->operation.has_follow()) ++following_;
+  if (pending->question) {
+    askers_.insert(member);
+  } else {
+    uncompared_.push_back(member);
+  }
+}
+
+void Group::Withdraw(std::uint32_t member) {
+  const Pending* pending = head(member);
+  if (has_left(member)) --departed_;
+  if (pending == nullptr) {
+    if (has_left(member)) --departed_without_head_;
+    return;
+  }
+  --arrived_;
+  if (pending->operation.has_follow()) --following_;
+  if (pending->question) askers_.erase(member);
+  if (reference_ == member) reference_.reset();
+}
+
+void Group::CompareHeads(Time now) {
+  for (const std::uint32_t member : uncompared_) {
+    const Pending* pending = head(member);
+    if (pending == nullptr || pending->question) continue;
+    if (!reference_) {
+      reference_ = member;
+    } else if (!conflict_since_ && !Alike(head(*reference_)->operation, pending->operation)) {
+      conflict_since_ = now;
+    }
+  }
+  uncompared_.clear();
+}
+
+ParameterSet& Group::AddSet(const v1::Register& registration) {
+  const std::uint32_t id = ++last_set_id_;
+  return *(sets_[id] = std::make_shared<ParameterSet>(id, registration, size()));
+}
+
+absl::StatusOr<std::shared_ptr<ParameterSet>> Group::ReleaseSet(std::uint32_t member,
+                                                                std::uint32_t id) {
+  GRADSYNC_ASSIGN_OR_RETURN(std::shared_ptr<ParameterSet> set, HeldSet(member, id));
+  set->Release(member);
+  if (set->released_by_all()) sets_.erase(id);
+  return set;
+}
+
+}  // namespace gradsync::server

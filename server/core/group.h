@@ -1,0 +1,124 @@
+// A group's members, their queues of operations, and its parameter sets. What the heads of the
+// queues add up to is decided in sequence.h.
+#ifndef GRADSYNC_SERVER_CORE_GROUP_H_
+#define GRADSYNC_SERVER_CORE_GROUP_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "gradsync/v1/operation.pb.h"
+#include "server/core/clock_types.h"
+#include "server/core/parameter_set.h"
+
+namespace gradsync::server {
+
+// An operation that has not been matched yet.
+struct Pending {
+  bool answered() const { return !operation.has_framework_collective(); }
+
+  v1::Operation operation;
+  Time since;
+  bool question = false;  // A step whose reports are all bypasses.
+  // For a step, the set of each report. Shared, because members may release it meanwhile.
+  std::vector<std::shared_ptr<ParameterSet>> sets;
+};
+
+class Group {
+ public:
+  // `ranks` is by member.
+  Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job);
+
+  const std::string& name() const { return name_; }
+  const std::vector<std::uint32_t>& ranks() const { return ranks_; }
+  std::uint32_t size() const { return ranks_.size(); }
+  bool whole_job() const { return whole_job_; }
+
+  // Queues an operation, or returns INVALID_ARGUMENT and changes nothing.
+  absl::Status Push(std::uint32_t member, v1::Operation operation, Time now);
+  // Removes the head of a queue that has one.
+  void Pop(std::uint32_t member);
+  // Notes that `member` will give nothing more. If it `raised`, it no longer takes part in the
+  // operations whose answers it was waiting for.
+  void Leave(std::uint32_t member, bool raised);
+
+  // Null if the member's queue is empty.
+  const Pending* head(std::uint32_t member) const;
+  std::size_t depth(std::uint32_t member) const { return members_[member].queue.size(); }
+  // The member's oldest operation that awaits an answer, or null.
+  const Pending* awaited(std::uint32_t member) const;
+  bool has_left(std::uint32_t member) const { return members_[member].left; }
+
+  // Counts of members.
+  std::uint32_t arrived() const { return arrived_; }       // With a head.
+  std::uint32_t asking() const { return askers_.size(); }  // With a question as their head.
+  std::uint32_t following() const { return following_; }
+  std::uint32_t departed() const { return departed_; }
+  std::uint32_t departed_without_head() const { return departed_without_head_; }
+
+  // The members whose head is a question, ascending.
+  std::vector<std::uint32_t> askers() const { return {askers_.begin(), askers_.end()}; }
+
+  // Since when two heads have been known not to belong together, if they have.
+  std::optional<Time> conflict_since() const { return conflict_since_; }
+  // Compares the heads that are new since the last call with the others.
+  void CompareHeads(Time now);
+
+  ParameterSet& AddSet(const v1::Register& registration);
+  // Returns the set, which the group forgets once every member has released it.
+  absl::StatusOr<std::shared_ptr<ParameterSet>> ReleaseSet(std::uint32_t member, std::uint32_t id);
+  const std::map<std::uint32_t, std::shared_ptr<ParameterSet>>& sets() const { return sets_; }
+
+  // If the member's action number `action` turns out to be a question, that question belongs with
+  // others that were already declined.
+  void ExpectLateQuestion(std::uint32_t member, std::uint64_t action) {
+    members_[member].late_question = action;
+  }
+  bool IsLateQuestion(std::uint32_t member, std::uint64_t action) const {
+    return members_[member].late_question == action;
+  }
+
+ private:
+  struct Member {
+    std::list<Pending> queue;
+    std::size_t awaited = 0;  // Operations in `queue` that are answered.
+    bool left = false;
+    std::optional<std::uint64_t> late_question;
+  };
+
+  absl::StatusOr<std::shared_ptr<ParameterSet>> HeldSet(std::uint32_t member,
+                                                        std::uint32_t id) const;
+  absl::Status ResolveSets(std::uint32_t member, Pending& step) const;
+  // Add a member's state to the counts, and take it out again, around each change to its head.
+  void Enrol(std::uint32_t member);
+  void Withdraw(std::uint32_t member);
+
+  std::string name_;
+  std::vector<std::uint32_t> ranks_;
+  bool whole_job_;
+  std::vector<Member> members_;
+  std::uint32_t arrived_ = 0;
+  std::set<std::uint32_t> askers_;
+  std::uint32_t following_ = 0;
+  std::uint32_t departed_ = 0;
+  std::uint32_t departed_without_head_ = 0;
+
+  std::vector<std::uint32_t> uncompared_;   // Members with a new head that is not a question.
+  std::optional<std::uint32_t> reference_;  // The member that they are compared with.
+  std::optional<Time> conflict_since_;
+
+  std::map<std::uint32_t, std::shared_ptr<ParameterSet>> sets_;
+  std::uint32_t last_set_id_ = 0;
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_GROUP_H_

@@ -1,0 +1,66 @@
+// All the groups of one job, and the messages that concern them.
+#ifndef GRADSYNC_SERVER_CORE_GROUPS_H_
+#define GRADSYNC_SERVER_CORE_GROUPS_H_
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "gradsync/v1/admin.pb.h"
+#include "gradsync/v1/worker.pb.h"
+#include "server/core/clock_types.h"
+#include "server/core/group.h"
+#include "server/core/peer_transfers.h"
+#include "server/core/rank.h"
+#include "server/core/sequence.h"
+
+namespace gradsync::server {
+
+// Each handler takes a message from `rank`. If it is malformed, the handler returns
+// INVALID_ARGUMENT and changes nothing.
+class Groups {
+ public:
+  // `roster` must outlive this.
+  explicit Groups(Roster& roster) : roster_(roster) {}
+
+  absl::Status Open(std::uint32_t rank, const v1::OpenGroup& open);
+  absl::Status Submit(std::uint32_t rank, v1::Operation operation, Time now, Progress& progress);
+  absl::Status Release(std::uint32_t rank, const v1::ReleaseSet& release);
+  absl::Status Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
+                        Progress& progress);
+
+  // `rank` has left. To be called once for it.
+  void OnLeft(std::uint32_t rank, Time now, Progress& progress);
+  void OnTick(Time now, Progress& progress);
+
+  // Fills in `status.sets`.
+  void DescribeSets(v1::JobStatus& status) const;
+
+ private:
+  // The name, and the ranks unless they are all ranks in order.
+  using Key = std::pair<std::string, std::vector<std::uint32_t>>;
+
+  Group& FindOrCreate(Key key);
+  absl::StatusOr<Seat> SeatOf(std::uint32_t rank, std::uint32_t handle) const;
+  void AdvanceGroup(Group& group, Time now, Progress& progress);
+  void AfterAction(Time now, Progress& progress);
+  // Declines the questions that would deadlock if they were left open.
+  void DeclineBlockedQuestions(Time now, Progress& progress);
+
+  Roster& roster_;
+  std::vector<std::unique_ptr<Group>> groups_;  // In order of creation.
+  std::map<Key, Group*> by_key_;
+  std::vector<Group*> asked_;  // The groups that may have an open question.
+  PeerTransfers transfers_;
+  std::deque<v1::SetStatus> released_sets_;
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_GROUPS_H_

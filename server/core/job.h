@@ -1,0 +1,105 @@
+// One generation of a job: its ranks, launchers, groups and findings.
+#ifndef GRADSYNC_SERVER_CORE_JOB_H_
+#define GRADSYNC_SERVER_CORE_JOB_H_
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "gradsync/v1/admin.pb.h"
+#include "gradsync/v1/worker.pb.h"
+#include "server/core/clock_types.h"
+#include "server/core/detectors/first_cause.h"
+#include "server/core/detectors/rank_silent.h"
+#include "server/core/effects.h"
+#include "server/core/groups.h"
+#include "server/core/rank.h"
+
+namespace gradsync::server {
+
+// Hellos have been validated, and name this job. Streams have been attached and not closed.
+class Job {
+ public:
+  Job(std::uint64_t id, v1::JobKey key);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  std::uint64_t id() const { return id_; }
+  const v1::JobKey& key() const { return key_; }
+  bool has_streams() const { return !ranks_by_stream_.empty() || !launchers_.empty(); }
+
+  // Whether the job has yet to see the process that sends this hello.
+  bool Expects(const v1::Hello& hello) const;
+  bool Expects(const v1::LauncherHello& hello) const;
+
+  // ALREADY_EXISTS, and nothing changes, unless the job expects the hello. `local` says that the
+  // coordinator can see the rank's pid.
+  absl::Status Attach(StreamId stream, const v1::Hello& hello, bool local, Time now,
+                      Effects& effects);
+  absl::Status Attach(StreamId stream, const v1::LauncherHello& hello, Time now, Effects& effects);
+
+  void OnMessage(StreamId stream, v1::AttachRequest message, Time now, Effects& effects);
+  void OnMalformed(StreamId stream, const absl::Status& problem, Time now, Effects& effects);
+  void OnStreamBroken(StreamId stream, Time now, Effects& effects);
+  void OnProcessGone(std::uint32_t rank, Time now, Effects& effects);
+  void OnTick(Time now, Effects& effects);
+
+  // Closes every stream, because generation `successor` has begun.
+  void Supersede(std::uint32_t successor, Effects& effects);
+
+  v1::JobState state() const;
+  v1::JobStatus Status(Time now) const;
+
+ private:
+  struct Launcher {
+    std::vector<std::uint32_t> ranks;
+    Time last_heard;
+  };
+  // An exit status that overtook the rank's own last messages.
+  struct EarlyExit {
+    Exit exit;
+    Time since;
+  };
+
+  absl::Status OnRankMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
+                             Effects& effects);
+  absl::Status OnLauncherMessage(StreamId stream, const v1::AttachRequest& message, Time now,
+                                 Effects& effects);
+  void Welcome(StreamId stream, Effects& effects);
+  // Forgets a stream, and closes it if there is a `status`.
+  void Detach(StreamId stream, std::optional<absl::Status> status, Effects& effects);
+  // Draws the consequences of the end of a rank's stream.
+  void OnRankDetached(std::uint32_t rank, Time now, Effects& effects);
+  void OnRankExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
+  void SettleExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
+  void DropSilentStreams(Time now, Effects& effects);
+
+  // Sends the answers and findings of the groups, then looks for a reason to stop.
+  void Deliver(Progress progress, Time now, Effects& effects);
+  void Publish(v1::Finding finding, Time now, Effects& effects);
+  std::optional<StreamId> ChoosePrinter(Time now) const;
+
+  std::uint64_t id_;
+  v1::JobKey key_;
+  Roster roster_;
+  std::map<StreamId, std::uint32_t> ranks_by_stream_;
+  std::map<StreamId, Launcher> launchers_;
+  std::map<std::uint32_t, EarlyExit> early_exits_;  // By rank.
+  Groups groups_;
+
+  FirstCause first_cause_;
+  SilenceDetector silence_;
+  std::deque<v1::Finding> findings_;  // If `stopped_`, the last one stopped the job.
+  bool stopped_ = false;
+  bool stop_printed_ = false;
+  bool superseded_ = false;
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_JOB_H_

@@ -1,0 +1,80 @@
+// What the coordinator knows about each process of a job.
+#ifndef GRADSYNC_SERVER_CORE_RANK_H_
+#define GRADSYNC_SERVER_CORE_RANK_H_
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/protocol.h"
+#include "gradsync/v1/worker.pb.h"
+#include "server/core/clock_types.h"
+#include "server/core/effects.h"
+
+namespace gradsync::server {
+
+class Group;
+
+// A process that has been quiet for this long is not counted on, though not yet reported.
+inline constexpr Duration kMissedHeartbeats = 3 * kHeartbeatInterval;
+
+// A rank's place in a group.
+struct Seat {
+  Group* group;
+  std::uint32_t member;
+};
+
+// How a process ended, according to its launcher.
+struct Exit {
+  std::uint32_t code;
+  std::uint32_t signal;
+
+  bool clean() const { return code == 0 && signal == 0; }
+};
+
+struct Rank {
+  // Whether its stream ended with neither a goodbye nor a known exit.
+  bool broken() const { return connected && !stream && !goodbye && !exit; }
+  // Whether it chose to end, so that it will give no further operation.
+  bool left() const { return goodbye || (exit && exit->clean()); }
+  bool raised() const { return goodbye && !goodbye->empty(); }
+  bool dead() const { return !left() && (exit || process_gone); }
+  bool ended() const { return left() || dead(); }
+  // Whether a rank that should be sending heartbeats has sent nothing for `duration`.
+  bool QuietFor(Duration duration, Time now) const {
+    return connected && !ended() && now - last_heard >= duration;
+  }
+
+  v1::Process process;
+  bool connected = false;          // It has been welcomed, whatever happened since.
+  std::optional<StreamId> stream;  // While attached.
+  bool local = false;              // The coordinator can see its pid.
+  Duration timeout{};
+
+  bool supervised = false;           // A launcher has claimed it, whatever happened since.
+  std::optional<StreamId> launcher;  // While that launcher is attached.
+
+  Time last_heard;
+  v1::Phase phase = v1::PHASE_UNSPECIFIED;
+  std::uint32_t buckets_launched = 0;
+  std::uint64_t steps = 0;
+  std::uint64_t actions = 0;  // Operations and peer transfers so far.
+
+  std::optional<std::string> transport_error;
+  std::optional<std::string> goodbye;  // Its error; empty if it finished normally.
+  std::optional<Exit> exit;
+  bool process_gone = false;
+
+  std::vector<Seat> seats;  // In every group that anyone has opened with it.
+  std::map<std::uint32_t, Seat> handles;
+};
+
+// A job's ranks, by rank.
+using Roster = std::vector<Rank>;
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_RANK_H_

@@ -1,0 +1,213 @@
+#include "server/core/sequence.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+
+#include "common/protocol.h"
+#include "server/core/detectors/bypass.h"
+#include "server/core/detectors/model_mismatch.h"
+#include "server/core/detectors/operation_mismatch.h"
+#include "server/core/detectors/protocol_error.h"
+
+namespace gradsync::server {
+namespace {
+
+// What the stepping members say about one set.
+struct Listing {
+  ParameterSet* set = nullptr;
+  std::vector<const v1::SetReport*> reports;  // By member; null for one that does not list it.
+  std::vector<std::uint32_t> bypassing_ranks;
+  std::uint32_t count = 0;
+};
+
+void Reply(Group& group, std::uint32_t member, v1::Answer answer, Progress& progress) {
+  answer.set_request(group.head(member)->operation.request());
+  progress.answers.emplace_back(group.ranks()[member], std::move(answer));
+  group.Pop(member);
+}
+
+void ReplyToAll(Group& group, const v1::Answer& answer, Progress& progress) {
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    Reply(group, member, answer, progress);
+  }
+}
+
+// By set id.
+std::map<std::uint32_t, Listing> ListSets(const Group& group) {
+  std::map<std::uint32_t, Listing> listings;
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    const Pending* head = group.head(member);
+    for (std::size_t i = 0; head != nullptr && i < head->sets.size(); ++i) {
+      const v1::SetReport& report = head->operation.step().reports(static_cast<int>(i));
+      Listing& listing = listings[report.set()];
+      listing.set = head->sets[i].get();
+      listing.reports.resize(group.size());
+      listing.reports[member] = &report;
+      if (report.bypass()) listing.bypassing_ranks.push_back(group.ranks()[member]);
+      ++listing.count;
+    }
+  }
+  return listings;
+}
+
+void NoteBypass(const Listing& listing, bool synchronised, const Roster& roster,
+                Progress& progress) {
+  if (listing.bypassing_ranks.empty() || !listing.set->FirstBypass(synchronised)) return;
+  progress.notes.push_back(
+      BypassNote(listing.set->name(), listing.bypassing_ranks, synchronised, roster));
+}
+
+// Present if a member that follows refuses to.
+std::optional<v1::Uneven> RefuseUneven(const Group& group) {
+  v1::Uneven uneven;
+  bool refused = false;
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    const v1::Operation& operation = group.head(member)->operation;
+    if (!operation.has_follow()) continue;
+    uneven.add_joined_ranks(group.ranks()[member]);
+    refused |= operation.follow().refuse_uneven();
+  }
+  if (!refused) return std::nullopt;
+  std::sort(uneven.mutable_joined_ranks()->begin(), uneven.mutable_joined_ranks()->end());
+  return uneven;
+}
+
+// Every head is a step or a follow, and at least one is a step. All steps are questions, or none.
+void CompleteStep(Group& group, Roster& roster, Time now, Progress& progress) {
+  const std::map<std::uint32_t, Listing> listings = ListSets(group);
+  const std::uint32_t stepping = group.size() - group.following();
+  bool any_set_steps = false;
+  for (const auto& [id, listing] : listings) {
+    if (listing.count == stepping) {
+      any_set_steps = true;
+    } else if (listing.bypassing_ranks.size() < listing.count) {
+      progress.stop = OperationMismatch(group, roster, now);
+      return;
+    }
+  }
+  if (!any_set_steps) {
+    DeclineQuestions(group, group.askers(), roster, progress);
+    return;
+  }
+  v1::Answer answer;
+  if (std::optional<v1::Uneven> uneven = RefuseUneven(group)) {
+    *answer.mutable_uneven() = *std::move(uneven);
+    ReplyToAll(group, answer, progress);
+    return;
+  }
+  for (const auto& [id, listing] : listings) {
+    if (listing.count != stepping) continue;
+    progress.stop = CheckRedeclaration(*listing.set, listing.reports, group, roster);
+    if (progress.stop) return;
+  }
+
+  std::uint32_t divisor = group.size();
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    const v1::Operation& operation = group.head(member)->operation;
+    if (operation.has_step()) ++roster[group.ranks()[member]].steps;
+    if (operation.follow().leave_divisor()) --divisor;
+  }
+  for (const auto& [id, listing] : listings) {
+    const bool steps = listing.count == stepping;
+    if (steps)
+      *answer.mutable_verdict()->add_sets() = listing.set->Decide(listing.reports, divisor);
+    NoteBypass(listing, steps, roster, progress);
+  }
+  ReplyToAll(group, answer, progress);
+}
+
+v1::AllJoined AllJoined(const Group& group) {
+  const auto followed = [&](std::uint32_t member) {
+    return group.head(member)->operation.follow().steps_followed();
+  };
+  v1::AllJoined joined;
+  for (std::uint32_t member = 1; member < group.size(); ++member) {
+    if (followed(member) <= followed(joined.last_member())) joined.set_last_member(member);
+  }
+  return joined;
+}
+
+// Every member has a head, and the heads are alike.
+void Complete(Group& group, Roster& roster, Time now, Progress& progress) {
+  const v1::Operation& first = group.head(0)->operation;
+  v1::Answer answer;
+  if (first.has_framework_collective()) {
+    for (std::uint32_t member = 0; member < group.size(); ++member) group.Pop(member);
+    return;
+  }
+  if (first.has_register_set()) {
+    *answer.mutable_registered() = group.AddSet(first.register_set()).Registered();
+  } else if (first.has_collective()) {
+    v1::Matched& matched = *answer.mutable_matched();
+    const bool gather = first.collective().kind() == v1::COLLECTIVE_KIND_GATHER;
+    for (std::uint32_t member = 0; gather && member < group.size(); ++member) {
+      *matched.add_shapes() = group.head(member)->operation.collective().shape();
+    }
+  } else if (first.has_exchange()) {
+    for (std::uint32_t member = 0; member < group.size(); ++member) {
+      answer.mutable_exchanged()->add_values(group.head(member)->operation.exchange().value());
+    }
+    constexpr std::size_t kEnvelopeBytes = 32;
+    if (answer.ByteSizeLong() + kEnvelopeBytes > kMaxMessageBytes) {
+      progress.stop = OversizedExchange(answer.ByteSizeLong());
+      return;
+    }
+  } else if (group.following() == group.size()) {
+    *answer.mutable_all_joined() = AllJoined(group);
+  } else {
+    CompleteStep(group, roster, now, progress);
+    return;
+  }
+  ReplyToAll(group, answer, progress);
+}
+
+v1::Finding Mismatch(const Group& group, const Roster& roster, Time now) {
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    const Pending* head = group.head(member);
+    if (head != nullptr && !head->operation.has_register_set()) {
+      return OperationMismatch(group, roster, now);
+    }
+  }
+  return RegistrationMismatch(group, roster);
+}
+
+}  // namespace
+
+void Advance(Group& group, Roster& roster, Time now, Progress& progress) {
+  while (!progress.stop) {
+    group.CompareHeads(now);
+    const bool all_arrived = group.arrived() == group.size();
+    const bool at_something_else = group.arrived() > group.asking() + group.following();
+    if (group.asking() > 0 && (at_something_else || group.departed() > 0)) {
+      DeclineQuestions(group, group.askers(), roster, progress);
+    } else if (const std::optional<Time> since = group.conflict_since()) {
+      if (all_arrived || now - *since >= kMismatchGrace) {
+        progress.stop = Mismatch(group, roster, now);
+      }
+      return;
+    } else if (all_arrived) {
+      Complete(group, roster, now, progress);
+    } else {
+      if (group.arrived() > 0 && group.departed_without_head() > 0) progress.deserted = &group;
+      return;
+    }
+  }
+}
+
+void DeclineQuestions(Group& group, const std::vector<std::uint32_t>& members, const Roster& roster,
+                      Progress& progress) {
+  std::map<std::uint32_t, Listing> declined;
+  for (const std::uint32_t member : members) {
+    for (const std::shared_ptr<ParameterSet>& set : group.head(member)->sets) {
+      declined[set->id()].set = set.get();
+      declined[set->id()].bypassing_ranks.push_back(group.ranks()[member]);
+    }
+  }
+  for (const auto& [id, listing] : declined) NoteBypass(listing, false, roster, progress);
+  v1::Answer answer;
+  answer.mutable_verdict();
+  for (const std::uint32_t member : members) Reply(group, member, answer, progress);
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,97 @@
+#include "server/dispatcher.h"
+
+#include <chrono>
+#include <utility>
+#include <vector>
+
+#include "common/protocol.h"
+#include "server/process.h"
+
+namespace gradsync::server {
+namespace {
+
+absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is shutting down"); }
+
+}  // namespace
+
+Dispatcher::Dispatcher(Log log) : log_(std::move(log)), core_(PidSpace()) {}
+
+template <typename Event>
+void Dispatcher::Apply(Event event) {
+  Effects effects;
+  std::vector<std::shared_ptr<Outbox>> touched;
+  {
+    const std::scoped_lock lock(mutex_);
+    effects = event(std::chrono::steady_clock::now());
+    for (Send& send : effects.sends) {
+      const auto found = outboxes_.find(send.stream);
+      if (found == outboxes_.end()) continue;
+      touched.emplace_back(found->second)->Enqueue(std::move(send.message));
+    }
+    for (Close& close : effects.closes) {
+      if (const auto closed = outboxes_.extract(close.stream)) {
+        touched.emplace_back(closed.mapped())->EnqueueClose(std::move(close.status));
+      }
+    }
+  }
+  for (const std::shared_ptr<Outbox>& outbox : touched) outbox->Flush();
+  for (const std::string& entry : effects.log) log_(entry);
+  for (const ProcessProbe& probe : effects.probes) Probe(probe);
+}
+
+void Dispatcher::Probe(const ProcessProbe& probe) {
+  if (ProcessIsGone(probe.pid)) Apply([&](Time now) { return core_.OnProcessGone(probe, now); });
+}
+
+StreamId Dispatcher::Open(std::shared_ptr<Outbox> outbox) {
+  StreamId stream = 0;
+  Apply([&](Time now) {
+    stream = ++last_stream_;
+    outboxes_[stream] = std::move(outbox);
+    return shut_down_ ? Effects{.closes = {{stream, ShuttingDown()}}}
+                      : core_.OnStreamOpened(stream, now);
+  });
+  return stream;
+}
+
+void Dispatcher::OnMessage(StreamId stream, v1::AttachRequest message) {
+  Apply([&](Time now) { return core_.OnMessage(stream, std::move(message), now); });
+}
+
+void Dispatcher::OnUnparsable(StreamId stream) {
+  Apply([&](Time now) { return core_.OnUnparsable(stream, now); });
+}
+
+void Dispatcher::OnBroken(StreamId stream) {
+  Apply([&](Time now) {
+    Effects effects = shut_down_ ? Effects() : core_.OnStreamBroken(stream, now);
+    effects.closes.push_back({stream, absl::CancelledError("the stream ended without a goodbye")});
+    return effects;
+  });
+}
+
+void Dispatcher::Tick() {
+  Apply([&](Time now) { return core_.OnTick(now); });
+}
+
+void Dispatcher::ShutDown() {
+  Apply([&](Time /*now*/) {
+    shut_down_ = true;
+    Effects effects;
+    for (const auto& [stream, outbox] : outboxes_)
+      effects.closes.push_back({stream, ShuttingDown()});
+    return effects;
+  });
+}
+
+bool Dispatcher::HasWorkers() {
+  const std::scoped_lock lock(mutex_);
+  return core_.has_workers();
+}
+
+v1::GetStatusResponse Dispatcher::Status(const std::string& job) {
+  const std::scoped_lock lock(mutex_);
+  return core_.Status(job);
+}
+
+}  // namespace gradsync::server

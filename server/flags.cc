@@ -1,0 +1,69 @@
+#include "server/flags.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <limits>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
+
+namespace gradsync::server {
+namespace {
+
+bool IsHost(const std::string& host) {
+  const bool bracketed = host.size() > 2 && host.front() == '[' && host.back() == ']';
+  const std::string bare = bracketed ? host.substr(1, host.size() - 2) : host;
+  const std::string punctuation = bracketed ? ":.%" : ".-_";
+  return !bare.empty() && std::ranges::all_of(bare, [&](char c) {
+    return absl::ascii_isalnum(c) || punctuation.find(c) != std::string::npos;
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<CommandLine> ParseCommandLine(std::span<char* const> arguments,
+                                             const std::set<std::string>& valued,
+                                             const std::set<std::string>& switches) {
+  CommandLine line;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const std::string argument = arguments[i];
+    if (!argument.starts_with('-')) {
+      line.words.push_back(argument);
+      continue;
+    }
+    const std::size_t equals = argument.find('=');
+    const std::string name = argument == "-h" ? "--help" : argument.substr(0, equals);
+    std::string value;
+    if (valued.contains(name)) {
+      if (equals != std::string::npos) {
+        value = argument.substr(equals + 1);
+      } else if (i + 1 < arguments.size() && !std::string(arguments[i + 1]).starts_with("--")) {
+        value = arguments[++i];
+      }
+      if (value.empty()) return absl::InvalidArgumentError(name + " needs a value");
+    } else if (!switches.contains(name) && name != "--help" && name != "--version") {
+      return absl::InvalidArgumentError("unknown flag " + Printable(name));
+    } else if (equals != std::string::npos) {
+      return absl::InvalidArgumentError(name + " takes no value");
+    }
+    line.flags[name] = value;
+  }
+  return line;
+}
+
+std::string Address::ToString() const { return absl::StrCat(host, ":", port); }
+
+absl::StatusOr<Address> ParseAddress(const std::string& text) {
+  const std::size_t colon = text.rfind(':');
+  std::uint32_t port = 0;
+  if (colon == std::string::npos || !IsHost(text.substr(0, colon)) ||
+      !absl::SimpleAtoi(text.substr(colon + 1), &port) ||
+      port > std::numeric_limits<std::uint16_t>::max()) {
+    return absl::InvalidArgumentError(Quote(text) + " is not HOST:PORT, such as 127.0.0.1:29470");
+  }
+  return Address{text.substr(0, colon), static_cast<std::uint16_t>(port)};
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,42 @@
+// The command lines of gradsyncd and gradsyncctl.
+#ifndef GRADSYNC_SERVER_FLAGS_H_
+#define GRADSYNC_SERVER_FLAGS_H_
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace gradsync::server {
+
+inline constexpr int kExitFailure = 1;
+inline constexpr int kExitUsage = 2;
+
+struct CommandLine {
+  std::map<std::string, std::string> flags;  // Such as "--job"; empty values for switches.
+  std::vector<std::string> words;
+};
+
+// Takes `--flag VALUE` and `--flag=VALUE` for `valued` flags. `--help`, `-h` and `--version` are
+// always switches.
+absl::StatusOr<CommandLine> ParseCommandLine(std::span<char* const> arguments,
+                                             const std::set<std::string>& valued,
+                                             const std::set<std::string>& switches);
+
+struct Address {
+  std::string ToString() const;
+
+  std::string host;  // An IPv6 address keeps its brackets.
+  std::uint16_t port = 0;
+};
+
+// Takes HOST:PORT and nothing else, in particular none of gRPC's URI schemes.
+absl::StatusOr<Address> ParseAddress(const std::string& text);
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_FLAGS_H_

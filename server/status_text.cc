@@ -1,0 +1,183 @@
+#include "server/status_text.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/as_span.h"
+#include "common/finding_text.h"
+#include "common/rank_set.h"
+#include "common/text.h"
+#include "server/core/status.h"
+
+namespace gradsync::server {
+namespace {
+
+constexpr int kMaxRanksListedSingly = 8;
+constexpr std::size_t kMaxGroupsListed = 24;
+constexpr std::size_t kMaxNamesListed = 24;
+constexpr std::size_t kLineWidth = 100;
+
+std::string DescribeBytes(std::uint64_t bytes) {
+  if (bytes < 1024) return Count(bytes, "byte");
+  auto size = static_cast<double>(bytes) / 1024;
+  for (const char* unit : {"KiB", "MiB"}) {
+    if (size < 1024) return absl::StrFormat("%.1f %s", size, unit);
+    size /= 1024;
+  }
+  return absl::StrFormat("%.1f GiB", size);
+}
+
+// Items that share a heading, in the order in which the headings first came.
+template <typename Item>
+class Grouped {
+ public:
+  void Add(const std::string& heading, Item item) {
+    const auto [position, added] = positions_.try_emplace(heading, groups_.size());
+    if (added) groups_.emplace_back(heading, std::vector<Item>());
+    groups_[position->second].second.push_back(std::move(item));
+  }
+  const std::vector<std::pair<std::string, std::vector<Item>>>& groups() const { return groups_; }
+
+ private:
+  std::map<std::string, std::size_t> positions_;
+  std::vector<std::pair<std::string, std::vector<Item>>> groups_;
+};
+
+std::string DescribeActivity(const v1::RankStatus& rank) {
+  // An activity's further lines are an error's text, of which the last says most.
+  std::string activity = rank.activity();
+  while (activity.ends_with('\n')) activity.pop_back();
+  if (const std::size_t first = activity.find('\n'); first != std::string::npos) {
+    activity = activity.substr(0, first) + ": " + activity.substr(activity.rfind('\n') + 1);
+  }
+  if (rank.state() == v1::RANK_STATE_EXPECTED) return Printable(activity);
+  return absl::StrCat(Count(rank.steps(), "step"), "; ", Printable(activity));
+}
+
+void AppendRanks(const v1::JobStatus& job, std::string& text) {
+  if (job.ranks_size() > kMaxRanksListedSingly) {
+    Grouped<std::uint32_t> alike;
+    for (const v1::RankStatus& rank : job.ranks()) {
+      alike.Add(DescribeActivity(rank), rank.process().rank());
+    }
+    for (const auto& [activity, ranks] : alike.groups()) {
+      absl::StrAppend(&text, "  ", NameRanks(ranks), ": ", activity, "\n");
+    }
+    return;
+  }
+  for (const v1::RankStatus& rank : job.ranks()) {
+    const v1::Process& process = rank.process();
+    absl::StrAppend(&text, "  rank ", process.rank());
+    if (!process.host().empty()) {
+      absl::StrAppend(&text, " (", Printable(process.host()), ", pid ", process.pid(), ")");
+    }
+    absl::StrAppend(&text, ": ", DescribeActivity(rank), "\n");
+  }
+}
+
+std::string DescribePlan(const v1::SetStatus& set) {
+  std::vector<std::string> parts;
+  for (const auto& [launch, noun] :
+       {std::pair(v1::LAUNCH_EAGER, "eager bucket"), std::pair(v1::LAUNCH_HELD, "held bucket"),
+        std::pair(v1::LAUNCH_DEFERRED, "deferred bucket")}) {
+    std::uint64_t count = 0;
+    std::uint64_t bytes = 0;
+    for (const v1::BucketStatus& bucket : set.buckets()) {
+      if (bucket.launch() != launch) continue;
+      ++count;
+      bytes += bucket.bytes();
+    }
+    if (count > 0)
+      parts.push_back(absl::StrCat(Count(count, noun), " (", DescribeBytes(bytes), ")"));
+  }
+  return parts.empty() ? "no buckets" : absl::StrJoin(parts, ", ");
+}
+
+std::string DescribeMissing(const v1::MissingGradient& missing, const v1::SetStatus& set) {
+  std::string text = absl::StrCat("on ", NameRanks(AsSpan(missing.ranks())), ", in ",
+                                  missing.steps(), " of ", Count(set.steps(), "step"));
+  if (missing.never_used()) return text + " (never used by any rank)";
+  if (missing.steps_unused() == 0) return text + " (another rank always had one)";
+  return absl::StrCat(text, " (in ", missing.steps_unused(), ", no rank had one)");
+}
+
+void AppendNames(const std::vector<std::string>& names, std::string& text) {
+  const std::string indent = "       ";
+  std::string line = indent;
+  const std::size_t listed = std::min(names.size(), kMaxNamesListed);
+  for (std::size_t i = 0; i < listed; ++i) {
+    const std::string word = absl::StrCat(" ", names[i], i + 1 < names.size() ? "," : "");
+    if (line != indent && line.size() + word.size() > kLineWidth) {
+      absl::StrAppend(&text, std::exchange(line, indent), "\n");
+    }
+    line += word;
+  }
+  if (names.size() > listed) absl::StrAppend(&line, " and ", names.size() - listed, " more");
+  absl::StrAppend(&text, line, "\n");
+}
+
+void AppendMissing(const v1::SetStatus& set, std::string& text) {
+  if (set.missing_gradients().empty()) {
+    if (set.steps() > 0) text += "    no gradient was ever missing\n";
+    return;
+  }
+  std::vector<const v1::MissingGradient*> worst_first;
+  for (const v1::MissingGradient& missing : set.missing_gradients())
+    worst_first.push_back(&missing);
+  std::ranges::sort(worst_first, [](const v1::MissingGradient* a, const v1::MissingGradient* b) {
+    if (a->never_used() != b->never_used()) return a->never_used();
+    return a->steps() != b->steps() ? a->steps() > b->steps() : a->parameter() < b->parameter();
+  });
+  Grouped<std::string> alike;
+  for (const v1::MissingGradient* missing : worst_first) {
+    alike.Add(DescribeMissing(*missing, set), Printable(missing->parameter()));
+  }
+  absl::StrAppend(&text, "    ", Count(worst_first.size(), "parameter"), " had no gradient:\n");
+  std::size_t groups = 0;
+  std::size_t left_out = 0;
+  for (const auto& [heading, names] : alike.groups()) {
+    if (++groups > kMaxGroupsListed) {
+      left_out += names.size();
+      continue;
+    }
+    absl::StrAppend(&text, "      ", heading, "\n");
+    AppendNames(names, text);
+  }
+  if (left_out > 0) absl::StrAppend(&text, "      and ", left_out, " more, which --json lists\n");
+}
+
+void AppendSet(const v1::SetStatus& set, std::string& text) {
+  std::vector<std::uint32_t> ranks(set.ranks().begin(), set.ranks().end());
+  std::ranges::sort(ranks);
+  absl::StrAppend(&text, "  model ", Quote(set.name()), " on ", NameRanks(ranks), ": ",
+                  Count(set.steps(), "step"), ", ", Count(set.parameter_count(), "parameter"), ", ",
+                  DescribeBytes(set.bytes()), set.released() ? ", released" : "", "\n");
+  absl::StrAppend(&text, "    plan ", set.plan_version(), ": ", DescribePlan(set), "\n");
+  AppendMissing(set, text);
+}
+
+}  // namespace
+
+std::string RenderStatus(const v1::GetStatusResponse& status) {
+  std::string text = absl::StrCat("coordinator ", Printable(status.address()), " (pid ",
+                                  status.pid(), "): ", Count(status.jobs_size(), "job"), "\n");
+  for (const v1::JobStatus& job : status.jobs()) {
+    absl::StrAppend(&text, "\njob ", Quote(job.key().name()));
+    if (job.key().generation() > 0) absl::StrAppend(&text, ", generation ", job.key().generation());
+    absl::StrAppend(&text, ": ", StateName(job.state()), ", ", Count(job.ranks_size(), "rank"),
+                    "\n");
+    AppendRanks(job, text);
+    for (const v1::SetStatus& set : job.sets()) AppendSet(set, text);
+    for (const v1::Finding& finding : job.findings()) text += RenderFinding(finding, "  ");
+  }
+  return text;
+}
+
+}  // namespace gradsync::server

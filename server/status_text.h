@@ -1,0 +1,16 @@
+// A coordinator's status, for people.
+#ifndef GRADSYNC_SERVER_STATUS_TEXT_H_
+#define GRADSYNC_SERVER_STATUS_TEXT_H_
+
+#include <string>
+
+#include "gradsync/v1/admin.pb.h"
+
+namespace gradsync::server {
+
+// Whole lines. Long lists are cut short; the message itself has everything.
+std::string RenderStatus(const v1::GetStatusResponse& status);
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_STATUS_TEXT_H_
