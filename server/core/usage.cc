@@ -23,11 +23,13 @@ int CountLatest(std::uint32_t history, int steps) {
 
 bool Usage::Observe(const Sample& sample) {
   const Tier before = tier();
-  const bool woke = sample.used_by_any && used_by_any_ == 0;
-  // A first use after a long rest, or after a freeze, starts the record afresh.
-  const bool fresh = frequency_ == Tier::kDeferred && (woke || (frozen_ & 1U) != 0);
   const bool first = samples_ == 0;
-  if (fresh) used_by_any_ = used_by_all_ = samples_ = 0;
+  // A first use after a long rest, or after a freeze, starts the record afresh.
+  if (frequency_ == Tier::kDeferred && sample.used_by_any && (used_by_any_ == 0 || frozen_ != 0)) {
+    thawing_ = frozen_ != 0;
+    used_by_any_ = used_by_all_ = frozen_ = 0;
+    samples_ = 0;
+  }
   used_by_any_ = (used_by_any_ << 1U) | (sample.used_by_any ? 1U : 0U);
   used_by_all_ = (used_by_all_ << 1U) | (sample.used_by_all ? 1U : 0U);
   frozen_ = (frozen_ << 1U) | (sample.frozen && !sample.used_by_any ? 1U : 0U);
@@ -53,8 +55,7 @@ bool Usage::Observe(const Sample& sample) {
   }
 
   const bool sent_twice = sample.late || sample.repeated || sample.sparse;
-  const bool thawed =
-      before == Tier::kDeferred && samples_ == kStreak && std::countr_one(used_by_all_) >= kStreak;
+  const bool thawed = thawing_ && samples_ == kStreak;
   return tier() != before && (sent_twice || thawed);
 }
 

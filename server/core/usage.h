@@ -42,6 +42,7 @@ class Usage {
   std::uint32_t used_by_all_ = 0;
   std::uint32_t frozen_ = 0;
   int samples_ = 0;
+  bool thawing_ = false;  // The record began when the parameter was unfrozen.
 
   bool repeated_ = false;
   std::uint32_t late_steps_left_ = 0;

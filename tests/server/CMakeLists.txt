@@ -1,0 +1,3 @@
+gradsync_test(server_test
+  SOURCES lifecycle_test.cc planner_test.cc random_test.cc sequence_test.cc
+  LIBRARIES gradsync_shell)

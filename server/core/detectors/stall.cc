@@ -105,10 +105,10 @@ v1::Finding TransportStall(const Roster& roster, Time now) {
   if (const Ranks quiet = QuietAmong(others, roster, now); !quiet.empty()) {
     return SilenceStop(quiet, roster, now);
   }
-  v1::Finding finding = NewFinding(
-      v1::FINDING_KIND_STALL, v1::SEVERITY_STOP,
-      absl::StrCat("moving tensors failed on ", NameRanks(failed), ", and no rank has died."),
-      failed, roster);
+  v1::Finding finding = NewFinding(v1::FINDING_KIND_STALL, v1::SEVERITY_STOP,
+                                   absl::StrCat("moving tensors failed on ", NameRanks(failed),
+                                                ", and no other failure explains it."),
+                                   failed, roster);
   seen.AddTo(finding);
   finding.set_advice(
       "If a rank has not reached the same step, the transport timed out waiting for it. Otherwise "
