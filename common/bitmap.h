@@ -21,6 +21,12 @@ inline void SetBit(std::string& bitmap, std::size_t index) {
       static_cast<char>(static_cast<unsigned char>(bitmap[index / 8]) | (1U << (index % 8)));
 }
 
+inline void ClearBit(std::string& bitmap, std::size_t index) {
+  if (!TestBit(bitmap, index)) return;
+  bitmap[index / 8] =
+      static_cast<char>(static_cast<unsigned char>(bitmap[index / 8]) ^ (1U << (index % 8)));
+}
+
 }  // namespace gradsync
 
 #endif  // GRADSYNC_COMMON_BITMAP_H_

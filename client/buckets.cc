@@ -1,0 +1,126 @@
+#include "client/buckets.h"
+
+#include <utility>
+
+#include "client/tensors.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+
+Buckets::Buckets(Wire& wire, v1::Parameters parameters, v1::Plan plan, int group_size)
+    : wire_(wire),
+      parameters_(std::move(parameters)),
+      group_size_(group_size),
+      bucket_of_(parameters_.specs_size()) {
+  Replan(std::move(plan));
+}
+
+void Buckets::Replan(v1::Plan plan) {
+  plan_ = std::move(plan);
+  // Slots only grow, so those of the old plan would waste memory.
+  buckets_.clear();
+  buckets_.resize(plan_.buckets_size());
+  always_sent_ = 0;
+  for (std::size_t position = 0; position < buckets_.size(); ++position) {
+    if (Planned(position).launch() != v1::LAUNCH_DEFERRED) ++always_sent_;
+    for (const std::uint32_t parameter : Planned(position).parameters()) {
+      bucket_of_[parameter] = position;
+    }
+  }
+  BeginBackward();
+}
+
+void Buckets::BeginBackward() {
+  for (std::size_t position = 0; position < buckets_.size(); ++position) {
+    buckets_[position].awaited = Planned(position).parameters_size();
+  }
+}
+
+void Buckets::Arrive(std::size_t parameter) {
+  Bucket& bucket = buckets_[bucket_of_[parameter]];
+  if (--bucket.awaited == 0) bucket.ready = Clock::now();
+}
+
+std::vector<Clock::time_point> Buckets::ReadyTimes(Clock::time_point end) const {
+  std::vector<Clock::time_point> times(always_sent_, end);
+  for (std::size_t position = 0; position < always_sent_; ++position) {
+    if (buckets_[position].awaited == 0 && Planned(position).launch() == v1::LAUNCH_EAGER) {
+      times[position] = buckets_[position].ready;
+    }
+  }
+  return times;
+}
+
+absl::Status Buckets::LaunchReady(const Locate& source, std::span<const Stream> producers) {
+  while (launched_ < always_sent_ && Planned(launched_).launch() == v1::LAUNCH_EAGER &&
+         buckets_[launched_].awaited == 0) {
+    GRADSYNC_RETURN_IF_ERROR(LaunchNext(source, producers));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Buckets::LaunchRest(const Locate& source, std::span<const Stream> producers) {
+  while (launched_ < always_sent_) GRADSYNC_RETURN_IF_ERROR(LaunchNext(source, producers));
+  return absl::OkStatus();
+}
+
+absl::Status Buckets::LaunchNext(const Locate& source, std::span<const Stream> producers) {
+  const Select all = [](std::size_t /*parameter*/) { return true; };
+  GRADSYNC_RETURN_IF_ERROR(LaunchSome(launched_, all, source, producers));
+  ++launched_;
+  wire_.progress().CountLaunch();
+  return absl::OkStatus();
+}
+
+absl::Status Buckets::LaunchSome(std::size_t position, const Select& chosen, const Locate& source,
+                                 std::span<const Stream> producers) {
+  Bucket& bucket = buckets_[position];
+  const DType dtype = DTypeOf(Spec(Planned(position).parameters(0)));
+  bucket.members.clear();
+  bucket.segments.clear();
+  std::int64_t count = 0;
+  for (const std::uint32_t parameter : Planned(position).parameters()) {
+    if (!chosen(parameter)) continue;
+    const Segment segment{.offset = Aligned(count, SizeOf(dtype)),
+                          .count = ElementCount(SizesOf(Spec(parameter).shape()))};
+    count = segment.offset + segment.count;
+    bucket.members.push_back(parameter);
+    bucket.segments.push_back(segment);
+  }
+  GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, source));
+
+  if (bucket.slot == nullptr) bucket.slot = wire_.NewSlot();
+  bucket.trace = {.bytes = count * SizeOf(dtype), .launched = Clock::now()};
+  // Scaling before the sum keeps float16 from overflowing.
+  return wire_.Start(*bucket.slot, {.dtype = dtype, .count = count}, bucket.segments,
+                     1.0 / group_size_, producers);
+}
+
+absl::StatusOr<std::vector<BucketTrace>> Buckets::Finish(const Locate& destination, int divisor,
+                                                         Stream consumer) {
+  const double scale = static_cast<double>(group_size_) / divisor;
+  std::vector<BucketTrace> traces;
+  for (Bucket& bucket : buckets_) {
+    if (bucket.members.empty()) continue;
+    GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, destination));
+    GRADSYNC_RETURN_IF_ERROR(wire_.Finish(*bucket.slot, bucket.segments, scale, consumer));
+    bucket.members.clear();
+    bucket.trace.arrived = bucket.slot->ArrivedAt();
+    traces.push_back(bucket.trace);
+  }
+  launched_ = 0;
+  return traces;
+}
+
+absl::Status Buckets::PointSegments(Bucket& bucket, const Locate& locate) const {
+  for (std::size_t i = 0; i < bucket.members.size(); ++i) {
+    const GradientMemory& memory = locate(bucket.members[i]);
+    bucket.segments[i].data = memory.data;
+    if (memory.data == nullptr) continue;
+    GRADSYNC_ASSIGN_OR_RETURN(bucket.segments[i].layout,
+                              PackingLayout(Spec(bucket.members[i]), memory.strides));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradsync::internal

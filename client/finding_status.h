@@ -1,0 +1,14 @@
+#ifndef GRADSYNC_CLIENT_FINDING_STATUS_H_
+#define GRADSYNC_CLIENT_FINDING_STATUS_H_
+
+#include "absl/status/status.h"
+#include "gradsync/v1/finding.pb.h"
+
+namespace gradsync::internal {
+
+// The ABORTED status from which FindingOf() recovers `finding`.
+absl::Status StatusOf(const v1::Finding& finding);
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_FINDING_STATUS_H_

@@ -1,0 +1,69 @@
+#ifndef GRADSYNC_CLIENT_GROUP_LINK_H_
+#define GRADSYNC_CLIENT_GROUP_LINK_H_
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/link.h"
+#include "gradsync/v1/operation.pb.h"
+
+namespace gradsync::internal {
+
+class Reducer;
+
+// This rank's end of one group's sequence of operations. Thread-safe.
+class GroupLink {
+ public:
+  // `ranks` are in member order. `timeout` bounds a wait for another member.
+  static absl::StatusOr<std::shared_ptr<GroupLink>> Open(std::shared_ptr<Link> link,
+                                                         std::string name, std::vector<int> ranks,
+                                                         std::chrono::milliseconds timeout);
+
+  [[nodiscard]] const std::shared_ptr<Link>& link() const { return link_; }
+  [[nodiscard]] int member() const { return member_; }
+  [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
+  [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
+
+  // An order of groups on which all ranks agree.
+  [[nodiscard]] bool Precedes(const GroupLink& other) const;
+
+  // Takes the next place in the sequence, and returns the request to await.
+  std::uint64_t Submit(v1::Operation operation);
+
+  // Submits, and waits for the answer.
+  absl::StatusOr<v1::Answer> Ask(v1::Operation operation);
+
+  // An operation that gives every member's value.
+  absl::StatusOr<std::vector<std::string>> Exchange(std::string value);
+
+  // Takes a place for a collective that the framework runs itself.
+  void Announce(const std::string& collective);
+
+  // The group's sets, which a joined rank must follow.
+  void Add(std::uint32_t id, const std::shared_ptr<Reducer>& set);
+  void Release(std::uint32_t id);
+  [[nodiscard]] std::map<std::uint32_t, std::shared_ptr<Reducer>> Sets() const;
+
+ private:
+  GroupLink() = default;
+
+  std::shared_ptr<Link> link_;
+  std::string name_;
+  std::vector<int> ranks_;
+  std::chrono::milliseconds timeout_{};
+  std::uint32_t handle_ = 0;
+  int member_ = 0;
+
+  mutable std::mutex mutex_;
+  std::map<std::uint32_t, std::weak_ptr<Reducer>> sets_;
+};
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_GROUP_LINK_H_

@@ -1,0 +1,149 @@
+// gradsync's C++ client: data-parallel gradients and collectives for one rank.
+//
+// Nothing here throws or exits. Any call may fail with:
+//   INVALID_ARGUMENT  The call was refused and changed nothing.
+//   ABORTED           The job was stopped; FindingOf() says why. Final.
+//   UNAVAILABLE       The coordinator was lost. Final.
+//
+// A group and its sets are used by one thread at a time, and all members make the same calls on
+// them in the same order. None of these objects may be used in a forked child.
+#ifndef GRADSYNC_WORKER_H_
+#define GRADSYNC_WORKER_H_
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "gradsync/finding.h"
+#include "gradsync/tensor.h"
+
+namespace gradsync {
+
+struct WorkerOptions {
+  std::string coordinator;       // HOST:PORT of a gradsyncd.
+  std::string job;               // The same on all ranks, and no other live job's name.
+  std::uint64_t launch_id = 0;   // Keeps two launches under one name apart; zero if unknown.
+  std::uint32_t generation = 0;  // Higher each time the ranks restart.
+  int rank = 0;
+  int world_size = 1;
+  // The job stops when a rank has waited this long for another.
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  // How long to keep trying to reach the coordinator.
+  std::chrono::milliseconds connect_timeout = std::chrono::seconds(5);
+
+  // Reads what `gradsync run` sets: RANK, WORLD_SIZE, GRADSYNC_COORDINATOR and GRADSYNC_JOB, and
+  // if present GRADSYNC_LAUNCH_ID, GRADSYNC_GENERATION, GRADSYNC_TIMEOUT and
+  // GRADSYNC_CONNECT_TIMEOUT.
+  static absl::StatusOr<WorkerOptions> FromEnvironment();
+};
+
+// The memory of both views must stay in place for as long as the set exists.
+struct Parameter {
+  std::string name;  // Matches the parameter across ranks.
+  TensorView value;
+  TensorView gradient;  // Shaped like `value`; floating-point or complex.
+};
+
+struct Model {
+  std::string name = "model";  // Shown in findings and status.
+  std::vector<Parameter> parameters;
+  // State that follows the lowest active rank's after each step.
+  std::vector<NamedTensor> buffers;
+  Placement placement;
+  std::size_t bucket_bytes = 0;  // Zero picks the default.
+};
+
+// Averages one model's gradients. A parameter's index is its position in `Model::parameters`.
+class ParameterSet {
+ public:
+  virtual ~ParameterSet() = default;
+
+  // Says that the parameter's gradient is complete, so its bucket may leave while backward goes on.
+  // If the gradient changes after all, mark it again.
+  virtual absl::Status MarkReady(std::size_t index, Stream stream = nullptr) = 0;
+
+  // Ends a backward. The gradient of each parameter that some rank marked becomes the ranks' sum
+  // over the group's size, with the same bits on every rank; one that this rank did not mark counts
+  // as zero. The others are left alone.
+  virtual absl::Status FinishStep(Stream stream = nullptr) = 0;
+
+  // Like FinishStep(), but drops this rank's batch: it contributes zeros, whatever it marked.
+  virtual absl::Status SkipStep(Stream stream = nullptr) = 0;
+
+  // Whether the last step wrote this gradient, and so whether the optimizer should apply it.
+  [[nodiscard]] virtual bool WasUsed(std::size_t index) const = 0;
+};
+
+// Ranks that work together. A member is a position in the group. Collectives move no data until the
+// coordinator has seen that the members' arguments match, and take tensors of any strides.
+class Group {
+ public:
+  virtual ~Group() = default;
+
+  [[nodiscard]] virtual int member() const = 0;
+  [[nodiscard]] virtual int size() const = 0;
+
+  // Compares the members' models by name, and gives all of them the first member's values.
+  virtual absl::StatusOr<std::unique_ptr<ParameterSet>> Register(Model model,
+                                                                 Stream stream = nullptr) = 0;
+
+  // For a member that is out of data: contributes zeros to the others' steps until all have joined,
+  // and then gives every set the values of a member that trained to the end.
+  virtual absl::Status Join(Stream stream = nullptr) = 0;
+
+  virtual absl::Status Barrier() = 0;
+
+  virtual absl::Status Broadcast(const TensorView& tensor, int root, Placement placement = {},
+                                 Stream stream = nullptr) = 0;
+
+  // In place. Not for bool or int16.
+  virtual absl::Status AllReduce(const TensorView& tensor, Reduction reduction = Reduction::kSum,
+                                 Placement placement = {}, Stream stream = nullptr) = 0;
+
+  // Returns memory for the given member's tensor: `bytes` of it, to be filled in row-major order.
+  using Allocator = std::function<void*(int member, const Dims& shape, std::size_t bytes)>;
+
+  // Gives every member every member's tensor. Only the dtypes must match.
+  virtual absl::Status Gather(const TensorView& tensor, const Allocator& allocate,
+                              Placement placement = {}, Stream stream = nullptr) = 0;
+
+  struct Gathered {
+    Dims shape;
+    std::vector<std::byte> bytes;  // Row-major.
+  };
+
+  // Gather() of host memory, into memory of its own.
+  absl::StatusOr<std::vector<Gathered>> Gather(const TensorView& tensor);
+};
+
+// This process's place in a job. Groups and sets may outlive it, but then fail. Thread-safe.
+class Worker {
+ public:
+  // Fails with UNAVAILABLE if the coordinator cannot be reached, and ALREADY_EXISTS if the rank or
+  // the job's name is taken.
+  static absl::StatusOr<std::unique_ptr<Worker>> Connect(const WorkerOptions& options);
+
+  // Leaves the job, unless Leave() did. If others still need this rank, their job stops.
+  virtual ~Worker() = default;
+
+  // All ranks, in order.
+  [[nodiscard]] virtual Group& world() = 0;
+
+  // A group of `ranks`, this one among them. Only its members call this, with equal arguments.
+  virtual absl::StatusOr<std::unique_ptr<Group>> NewGroup(std::string name,
+                                                          std::vector<int> ranks) = 0;
+
+  // Leaves the job because of `error`, which the other ranks' finding then quotes.
+  virtual void Leave(std::string_view error) = 0;
+};
+
+}  // namespace gradsync
+
+#endif  // GRADSYNC_WORKER_H_

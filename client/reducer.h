@@ -1,0 +1,174 @@
+#ifndef GRADSYNC_CLIENT_REDUCER_H_
+#define GRADSYNC_CLIENT_REDUCER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/buckets.h"
+#include "client/group_link.h"
+#include "client/sparse.h"
+#include "client/wire.h"
+
+namespace gradsync::internal {
+
+// What a rank holds for one parameter.
+struct Gradient {
+  enum class Form : std::uint8_t { kAbsent, kDense, kRows };
+
+  Form form = Form::kAbsent;
+  // A dense gradient. With kAbsent, at most a place for the result.
+  GradientMemory memory = {};
+  SparseRows rows = {};
+  bool used = false;  // It got a gradient since the last step.
+  bool frozen = false;
+};
+
+// A rank's part in one set's step.
+enum class Role : std::uint8_t {
+  kStep,    // It ran a synchronised backward.
+  kBypass,  // Its backward went round the wrapper, so it asks whether that was a step.
+  kSkip,    // It sends zeros, and takes the result.
+  kFollow,  // It is out of data: it sends zeros, and takes only the buffers.
+};
+
+// The buckets of the last step, against its backward.
+struct StepTrace {
+  Clock::time_point backward_began;
+  Clock::time_point backward_ended;
+  std::vector<BucketTrace> buckets;
+};
+
+// One parameter set on one rank. Lists of tensors are sorted by name, and a parameter's index is
+// its position in the latest list. One thread at a time.
+//
+// A backward is BeginBackward(), then MarkReady() and AllowLaunch() in any order, then
+// SetGradient() for whatever else the rank holds. It ends in a Step (step.h), or with
+// AbandonBackward(). Memory is borrowed until then, and written only by Complete().
+class Reducer {
+ public:
+  struct Declaration {
+    std::string name;
+    std::vector<NamedTensor> parameters;  // With their gradients' dtypes; the data is not read.
+    std::vector<NamedTensor> buffers;
+    Placement placement;
+    std::uint64_t bucket_bytes = 0;
+  };
+
+  // An operation of the group, which compares the members' declarations.
+  static absl::StatusOr<std::shared_ptr<Reducer>> Register(std::shared_ptr<GroupLink> group,
+                                                           const Declaration& declaration);
+  ~Reducer();
+
+  [[nodiscard]] GroupLink& group() const { return *group_; }
+  [[nodiscard]] std::uint32_t id() const { return id_; }
+  [[nodiscard]] std::uint64_t plan_version() const { return buckets_->plan_version(); }
+  [[nodiscard]] const StepTrace& last_trace() const { return trace_; }
+
+  // Of the current step once it is accepted, and until then of the last one.
+  [[nodiscard]] const v1::SetVerdict& verdict() const { return verdict_; }
+  [[nodiscard]] std::uint64_t steps() const { return steps_; }
+
+  // Buckets have left for a step that no verdict has ended.
+  [[nodiscard]] bool step_is_open() const { return buckets_->launched() > 0; }
+
+  // Changes are local; the next step has the members agree on them. Not during a backward.
+  absl::Status DeclareParameters(std::span<const NamedTensor> parameters, Placement placement);
+
+  // The buffers that the next step will read or overwrite.
+  absl::Status DeclareBuffers(std::span<const NamedTensor> buffers);
+
+  // An operation of the group: compares the members' `state`, and overwrites it with the root's.
+  absl::Status Broadcast(std::span<const NamedTensor> state, Placement placement, int root,
+                         Stream stream);
+
+  void BeginBackward();
+  [[nodiscard]] bool in_backward() const { return in_backward_; }
+
+  // Lets buckets leave during this backward, which must then be certain to end in a step.
+  absl::Status AllowLaunch();
+
+  // Keeps the remaining buckets back until this backward ends.
+  void Hold() { may_launch_ = false; }
+
+  // A gradient has arrived, perhaps not for the first time. `stream` produced it.
+  absl::Status MarkReady(std::size_t index, Gradient gradient, Stream stream);
+
+  // Replaces what the rank holds. If its bucket has left, that is done again.
+  void SetGradient(std::size_t index, Gradient gradient);
+
+  // The backward threw or stayed local. Buckets that left stay in flight, and will be redone.
+  void AbandonBackward();
+
+  // These are called by a Step, in this order. Send() may also come after the verdict.
+  v1::SetReport Report(Role role);
+  void Follow();
+  absl::Status Send(Stream stream);
+  [[nodiscard]] absl::Status transport_health() const { return wire_->health(); }
+  absl::Status Accept(v1::SetVerdict verdict, Stream stream);
+
+  // After Accept(): the parameters that get a dense result but have no dense memory yet. Give it
+  // with SetGradient().
+  [[nodiscard]] std::vector<std::size_t> MissingMemory() const;
+
+  // After Accept(), for a parameter in the verdict's `sparse`: where the gathered rows go.
+  void ReceiveRows(std::size_t index, void* coordinates, void* values);
+
+  // Ends the step: sends what remains, and writes the gradients and buffers.
+  absl::Status Complete(Stream stream);
+
+ private:
+  struct Entry {
+    Gradient gradient;
+    int arrivals = 0;  // In this backward.
+    bool late = false;
+  };
+
+  explicit Reducer(std::shared_ptr<GroupLink> group) : group_(std::move(group)) {}
+
+  absl::Status Adopt(const v1::Registered& registered, Placement placement);
+  absl::Status LaunchReady();
+  [[nodiscard]] bool Contributes() const { return role_ == Role::kStep || role_ == Role::kBypass; }
+  [[nodiscard]] bool HasLeft(std::size_t index) const;
+  [[nodiscard]] Buckets::Locate Sources() const;
+  [[nodiscard]] std::string DenseResults() const;
+  void AddProducer(Stream stream);
+  void Reset();
+
+  const std::shared_ptr<GroupLink> group_;
+  std::uint32_t id_ = 0;
+  std::unique_ptr<Wire> wire_;
+  std::unique_ptr<Buckets> buckets_;  // Of the agreed parameters.
+
+  // Local changes that no step has agreed on yet.
+  std::optional<v1::Parameters> new_parameters_;
+  Placement new_placement_;
+  std::optional<v1::Buffers> new_buffers_;
+
+  v1::Buffers agreed_buffers_;
+  std::vector<TensorView> buffers_;
+
+  std::vector<Entry> entries_;
+  std::vector<std::uint32_t> arrival_order_;
+  std::vector<Stream> producers_;
+  Role role_ = Role::kStep;
+  bool in_backward_ = false;
+  bool may_launch_ = false;
+  Clock::time_point backward_began_;
+  Clock::time_point backward_ended_;
+
+  v1::SetVerdict verdict_;
+  std::uint64_t steps_ = 0;
+  StepTrace trace_;
+};
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_REDUCER_H_

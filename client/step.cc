@@ -1,0 +1,151 @@
+#include "client/step.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+namespace {
+
+// One group's share of a backward.
+struct GroupStep {
+  GroupLink* group = nullptr;
+  std::vector<std::size_t> positions;  // Of its participants, by set id.
+  std::uint64_t request = 0;
+};
+
+absl::Status UnevenError(const v1::Uneven& uneven) {
+  return absl::OutOfRangeError(absl::StrCat("Detected at least one rank that exhausted inputs (",
+                                            absl::StrJoin(uneven.joined_ranks(), ", "),
+                                            "). Throwing across all ranks."));
+}
+
+std::vector<GroupStep> SplitByGroup(std::span<const Participant> participants) {
+  std::vector<std::size_t> order(participants.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, [&](std::size_t a, std::size_t b) {
+    const Reducer& x = *participants[a].reducer;
+    const Reducer& y = *participants[b].reducer;
+    return &x.group() == &y.group() ? x.id() < y.id() : x.group().Precedes(y.group());
+  });
+  std::vector<GroupStep> steps;
+  for (const std::size_t position : order) {
+    GroupLink* group = &participants[position].reducer->group();
+    if (steps.empty() || steps.back().group != group) steps.push_back({.group = group});
+    steps.back().positions.push_back(position);
+  }
+  return steps;
+}
+
+// Once a verdict is out, the others count on this rank's transfers. Any failure ends the job.
+absl::Status Committed(GroupLink& group, const absl::Status& status) {
+  return status.ok() ? status : group.link()->ExplainFailure(status);
+}
+
+absl::Status FinishGroup(const GroupStep& step, std::span<const Participant> participants,
+                         const std::function<absl::Status(std::size_t)>& prepare) {
+  // Only the first set's buckets fly ahead of the verdict. Sets take turns, because every rank must
+  // launch the work of different NCCL communicators in one order.
+  const Participant& first = participants[step.positions.front()];
+  Poll health;
+  if (first.role != Role::kBypass) {
+    GRADSYNC_RETURN_IF_ERROR(Committed(*step.group, first.reducer->Send(first.stream)));
+    health = [&] { return first.reducer->transport_health(); };
+  }
+  GRADSYNC_ASSIGN_OR_RETURN(v1::Answer answer, step.group->link()->Await(step.request, health));
+  if (answer.has_uneven()) return UnevenError(answer.uneven());
+
+  auto& verdicts = *answer.mutable_verdict()->mutable_sets();
+  for (const std::size_t position : step.positions) {
+    const auto& [reducer, role, stream] = participants[position];
+    const auto verdict = std::ranges::find(verdicts, reducer->id(), &v1::SetVerdict::set);
+    if (verdict == verdicts.end()) continue;
+    absl::Status status = reducer->Accept(*verdict, stream);
+    if (status.ok()) status = prepare(position);
+    if (status.ok()) status = reducer->Complete(stream);
+    GRADSYNC_RETURN_IF_ERROR(Committed(*step.group, status));
+  }
+  return absl::OkStatus();
+}
+
+// Buckets that left before a backward threw hold real gradients, and only a report can have them
+// redone. Returns whether there were any.
+absl::StatusOr<bool> SkipOpenSteps(GroupLink& group, Stream stream) {
+  std::vector<Participant> open;
+  for (const auto& [id, set] : group.Sets()) {
+    if (!set->step_is_open()) continue;
+    set->AbandonBackward();
+    open.push_back({set, Role::kSkip, stream});
+  }
+  GRADSYNC_RETURN_IF_ERROR(
+      FinishBackward(open, [](std::size_t /*position*/) { return absl::OkStatus(); }));
+  return !open.empty();
+}
+
+absl::Status FollowVerdict(GroupLink& group, const v1::Verdict& verdict, Stream stream) {
+  const auto sets = group.Sets();
+  for (const v1::SetVerdict& set_verdict : verdict.sets()) {
+    const auto set = sets.find(set_verdict.set());
+    if (set == sets.end()) {
+      return absl::FailedPreconditionError(
+          "the other ranks still train a model that this joined rank has dropped");
+    }
+    set->second->Follow();
+    GRADSYNC_RETURN_IF_ERROR(set->second->Accept(set_verdict, stream));
+    GRADSYNC_RETURN_IF_ERROR(set->second->Complete(stream));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status FinishBackward(std::span<const Participant> participants,
+                            const std::function<absl::Status(std::size_t)>& prepare) {
+  if (participants.empty()) return absl::OkStatus();
+  Progress& progress = participants.front().reducer->group().link()->progress();
+  progress.Enter(v1::PHASE_SYNC);
+  const absl::Cleanup end_backward = [&] {
+    for (const Participant& participant : participants) participant.reducer->AbandonBackward();
+    progress.Enter(v1::PHASE_OTHER);
+  };
+
+  const v1::PhaseTimes times = progress.TakeTimes();
+  std::vector<GroupStep> steps = SplitByGroup(participants);
+  for (GroupStep& step : steps) {
+    v1::Operation operation;
+    for (const std::size_t position : step.positions) {
+      v1::SetReport& report = *operation.mutable_step()->add_reports();
+      report = participants[position].reducer->Report(participants[position].role);
+      *report.mutable_times() = times;
+    }
+    step.request = step.group->Submit(std::move(operation));
+  }
+
+  // Every group has been told of this step, so one's refusal must not strand the others.
+  absl::Status status;
+  for (const GroupStep& step : steps) status.Update(FinishGroup(step, participants, prepare));
+  return status;
+}
+
+absl::StatusOr<int> FollowSteps(GroupLink& group, JoinOptions options, Stream stream) {
+  GRADSYNC_ASSIGN_OR_RETURN(const bool skipped, SkipOpenSteps(group, stream));
+  for (std::uint64_t followed = skipped ? 1 : 0;; ++followed) {
+    v1::Operation operation;
+    v1::Follow& follow = *operation.mutable_follow();
+    follow.set_steps_followed(followed);
+    follow.set_leave_divisor(options.leave_divisor);
+    follow.set_refuse_uneven(options.refuse_uneven);
+    GRADSYNC_ASSIGN_OR_RETURN(const v1::Answer answer, group.Ask(std::move(operation)));
+    if (answer.has_all_joined()) return static_cast<int>(answer.all_joined().last_member());
+    if (answer.has_uneven()) return UnevenError(answer.uneven());
+    GRADSYNC_RETURN_IF_ERROR(Committed(group, FollowVerdict(group, answer.verdict(), stream)));
+  }
+}
+
+}  // namespace gradsync::internal

@@ -1,0 +1,40 @@
+// The end of a backward: one report and one verdict for each group that it reached.
+#ifndef GRADSYNC_CLIENT_STEP_H_
+#define GRADSYNC_CLIENT_STEP_H_
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/reducer.h"
+
+namespace gradsync::internal {
+
+struct Participant {
+  std::shared_ptr<Reducer> reducer;
+  Role role = Role::kStep;
+  Stream stream = nullptr;
+};
+
+// Reports all the sets before waiting for anything, and then finishes them one by one, in an order
+// that all ranks share. `prepare` gets the position of each set that steps, between Accept() and
+// Complete(), to give it the memory that its verdict calls for; a bypass that stays local is left
+// out. Fails with OUT_OF_RANGE, leaving the step open, if a joined rank refuses uneven inputs.
+absl::Status FinishBackward(std::span<const Participant> participants,
+                            const std::function<absl::Status(std::size_t)>& prepare);
+
+struct JoinOptions {
+  bool leave_divisor = false;  // Average over the ranks that still have data.
+  bool refuse_uneven = false;  // Fail every rank with OUT_OF_RANGE in place of following.
+};
+
+// Follows the other members' steps with zeros until all are out of data. Returns a member that took
+// the last step. The group's sets must have declared their current buffers.
+absl::StatusOr<int> FollowSteps(GroupLink& group, JoinOptions options, Stream stream);
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_STEP_H_

@@ -1,0 +1,112 @@
+#include "client/wire.h"
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "client/tensors.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+namespace {
+
+// Bounds the staging memory of a model's broadcast, but for a tensor that is larger by itself.
+constexpr std::int64_t kBroadcastChunkBytes = 32 << 20;
+// Staging memory up to this size is kept for the next transfer.
+constexpr std::int64_t kSpareSlotBytes = 4 << 20;
+// Lets the coordinator's timeout, which names a rank, come before the transport's.
+constexpr std::chrono::seconds kTimeoutMargin{10};
+
+TransportOptions::Kind KindOf(Backend backend) {
+  switch (backend) {
+    case Backend::kNccl:
+      return TransportOptions::Kind::kNccl;
+    case Backend::kStaged:
+      return TransportOptions::Kind::kStaged;
+    case Backend::kCpu:
+      break;
+  }
+  return TransportOptions::Kind::kCpu;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Wire>> Wire::Connect(GroupLink& group, Placement placement) {
+  std::unique_ptr<Wire> wire(new Wire(group.link(), placement, group.member()));
+  Wire& self = *wire;
+  auto transport = ConnectTransport({
+      .kind = KindOf(placement.backend),
+      .device = placement.device,
+      .member = group.member(),
+      .size = group.size(),
+      .timeout = group.timeout() + kTimeoutMargin,
+      .exchange = [&group](std::string value) { return group.Exchange(std::move(value)); },
+      .poll = [&self] { return self.link_->CheckInterrupt(); },
+      .on_failure =
+          [&self](const absl::Status& failure) {
+            const std::scoped_lock lock(self.mutex_);
+            self.health_ = failure;
+          },
+  });
+  GRADSYNC_RETURN_IF_ERROR(self.Explained(transport.status()));
+  self.transport_ = *std::move(transport);
+  self.link_->Subscribe(&self,
+                        [&self](const absl::Status& cause) { self.transport_->Abort(cause); });
+  return wire;
+}
+
+Wire::Wire(std::shared_ptr<Link> link, Placement placement, int member)
+    : link_(std::move(link)), placement_(placement), member_(member) {}
+
+Wire::~Wire() { link_->Unsubscribe(this); }
+
+absl::Status Wire::health() const {
+  const std::scoped_lock lock(mutex_);
+  return health_;
+}
+
+absl::Status Wire::Explained(const absl::Status& status) {
+  return status.ok() ? status : link_->ExplainFailure(status);
+}
+
+absl::Status Wire::Start(Slot& slot, const Transfer& transfer, std::span<const Segment> sources,
+                         double scale, std::span<const Stream> producers) {
+  return Explained(transport_->Start(slot, transfer, sources, scale, producers));
+}
+
+absl::Status Wire::Finish(Slot& slot, std::span<const Segment> destinations, double scale,
+                          Stream consumer) {
+  return Explained(transport_->Finish(slot, destinations, scale, consumer));
+}
+
+absl::Status Wire::Run(const Transfer& transfer, std::span<const Segment> sources,
+                       std::span<const Segment> destinations, Stream stream) {
+  if (transfer.count == 0) return absl::OkStatus();
+  std::unique_ptr<Slot> slot = spare_slot_ != nullptr ? std::move(spare_slot_) : NewSlot();
+  GRADSYNC_RETURN_IF_ERROR(Start(*slot, transfer, sources, 1, {&stream, 1}));
+  GRADSYNC_RETURN_IF_ERROR(Finish(*slot, destinations, 1, stream));
+  if (transfer.count * SizeOf(transfer.dtype) <= kSpareSlotBytes) spare_slot_ = std::move(slot);
+  return absl::OkStatus();
+}
+
+absl::Status Wire::Broadcast(std::span<const TensorView> tensors, int root, Stream stream) {
+  const std::span<const Segment> none;
+  std::vector<Segment> chunk;
+  std::int64_t bytes = 0;
+  for (const TensorView& tensor : tensors) {
+    GRADSYNC_ASSIGN_OR_RETURN(Segment segment, ByteSegment(tensor));
+    segment.offset = Aligned(bytes, 1);
+    bytes = segment.offset + segment.count;
+    chunk.push_back(segment);
+    if (bytes < kBroadcastChunkBytes && &tensor != &tensors.back()) continue;
+
+    const Transfer transfer{.kind = Transfer::Kind::kBroadcast, .count = bytes, .root = root};
+    GRADSYNC_RETURN_IF_ERROR(member_ == root ? Run(transfer, chunk, none, stream)
+                                             : Run(transfer, none, chunk, stream));
+    chunk.clear();
+    bytes = 0;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradsync::internal

@@ -1,0 +1,61 @@
+#ifndef GRADSYNC_CLIENT_WIRE_H_
+#define GRADSYNC_CLIENT_WIRE_H_
+
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/group_link.h"
+#include "client/transport/transport.h"
+#include "gradsync/tensor.h"
+
+namespace gradsync::internal {
+
+// A transport that shares its job's fate: a stop aborts it, and its own errors are traded for the
+// coordinator's finding. One thread at a time.
+class Wire {
+ public:
+  // An operation of the group: every member calls it.
+  static absl::StatusOr<std::unique_ptr<Wire>> Connect(GroupLink& group, Placement placement);
+
+  ~Wire();
+
+  [[nodiscard]] Placement placement() const { return placement_; }
+  Progress& progress() { return link_->progress(); }
+
+  // The transport's failure, if it had one in the background.
+  [[nodiscard]] absl::Status health() const;
+
+  // As in Transport.
+  [[nodiscard]] std::unique_ptr<Slot> NewSlot() { return transport_->NewSlot(); }
+  absl::Status Start(Slot& slot, const Transfer& transfer, std::span<const Segment> sources,
+                     double scale, std::span<const Stream> producers);
+  absl::Status Finish(Slot& slot, std::span<const Segment> destinations, double scale,
+                      Stream consumer);
+
+  // One whole transfer, unscaled, after those already started.
+  absl::Status Run(const Transfer& transfer, std::span<const Segment> sources,
+                   std::span<const Segment> destinations, Stream stream);
+
+  // Overwrites `tensors` with the root's. The caller has made sure that the members' sizes match.
+  absl::Status Broadcast(std::span<const TensorView> tensors, int root, Stream stream);
+
+ private:
+  Wire(std::shared_ptr<Link> link, Placement placement, int member);
+
+  absl::Status Explained(const absl::Status& status);
+
+  const std::shared_ptr<Link> link_;
+  const Placement placement_;
+  const int member_;
+  mutable std::mutex mutex_;
+  absl::Status health_;  // Guarded by `mutex_`.
+  std::unique_ptr<Transport> transport_;
+  std::unique_ptr<Slot> spare_slot_;
+};
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_WIRE_H_

@@ -1,0 +1,243 @@
+// The public client, as a thin layer over reducers and collectives.
+#include "gradsync/worker.h"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/collectives.h"
+#include "client/reducer.h"
+#include "client/step.h"
+#include "client/tensors.h"
+#include "common/bitmap.h"
+#include "common/status_macros.h"
+
+namespace gradsync {
+namespace {
+
+using internal::Gradient;
+using internal::GroupLink;
+using internal::Reducer;
+using internal::Role;
+
+// How many NCCL sets a worker has.
+using NcclSetCount = std::shared_ptr<std::atomic<int>>;
+
+// A registered model. Its lists are sorted by name, as the reducer wants them.
+struct Registration {
+  std::shared_ptr<Reducer> reducer;
+  std::vector<Parameter> parameters;
+  std::vector<NamedTensor> state;  // Values and buffers.
+  Placement placement;
+};
+
+absl::Status ValidateGradient(const Parameter& parameter) {
+  const std::string what = absl::StrCat("the gradient of \"", parameter.name, "\"");
+  if (parameter.gradient.shape != parameter.value.shape) {
+    return absl::InvalidArgumentError(what + " is not shaped like its value");
+  }
+  if (!IsDifferentiable(parameter.gradient.dtype)) {
+    return absl::InvalidArgumentError(what + " is neither floating-point nor complex");
+  }
+  return internal::Validate(parameter.gradient, what);
+}
+
+class SetImpl final : public ParameterSet {
+ public:
+  SetImpl(std::shared_ptr<Registration> model, std::vector<std::size_t> sorted_index,
+          NcclSetCount nccl_sets)
+      : model_(std::move(model)),
+        reducer_(*model_->reducer),
+        sorted_index_(std::move(sorted_index)),
+        nccl_sets_(std::move(nccl_sets)) {
+    if (UsesNccl()) ++*nccl_sets_;
+  }
+
+  ~SetImpl() override {
+    if (UsesNccl()) --*nccl_sets_;
+  }
+
+  absl::Status MarkReady(std::size_t index, Stream stream) override {
+    if (index >= sorted_index_.size()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("parameter ", index, " is not in a set of ", sorted_index_.size()));
+    }
+    GRADSYNC_RETURN_IF_ERROR(reducer_.group().link()->status());
+    if (!reducer_.in_backward()) {
+      reducer_.BeginBackward();
+      reducer_.group().link()->progress().Enter(v1::PHASE_BACKWARD);
+      // Beside another NCCL set, the ranks' launch orders could differ.
+      if (!UsesNccl() || *nccl_sets_ == 1) GRADSYNC_RETURN_IF_ERROR(reducer_.AllowLaunch());
+    }
+    const std::size_t sorted = sorted_index_[index];
+    return reducer_.MarkReady(
+        sorted, {.form = Gradient::Form::kDense, .memory = MemoryOf(sorted), .used = true}, stream);
+  }
+
+  absl::Status FinishStep(Stream stream) override { return Finish(Role::kStep, stream); }
+
+  absl::Status SkipStep(Stream stream) override {
+    reducer_.AbandonBackward();
+    return Finish(Role::kSkip, stream);
+  }
+
+  [[nodiscard]] bool WasUsed(std::size_t index) const override {
+    return index < sorted_index_.size() && TestBit(reducer_.verdict().used(), sorted_index_[index]);
+  }
+
+ private:
+  [[nodiscard]] bool UsesNccl() const { return model_->placement.backend == Backend::kNccl; }
+
+  [[nodiscard]] internal::GradientMemory MemoryOf(std::size_t sorted) const {
+    const TensorView& gradient = model_->parameters[sorted].gradient;
+    return {gradient.data, gradient.strides};
+  }
+
+  absl::Status Finish(Role role, Stream stream) {
+    const internal::Participant participant{model_->reducer, role, stream};
+    return internal::FinishBackward({&participant, 1}, [&](std::size_t /*position*/) {
+      if (!reducer_.verdict().sparse().empty()) {
+        return absl::UnimplementedError("another rank has sparse gradients; this client has none");
+      }
+      for (const std::size_t sorted : reducer_.MissingMemory()) {
+        reducer_.SetGradient(sorted, {.memory = MemoryOf(sorted)});
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  const std::shared_ptr<Registration> model_;
+  Reducer& reducer_;
+  const std::vector<std::size_t> sorted_index_;  // By the caller's index.
+  const NcclSetCount nccl_sets_;
+};
+
+class GroupImpl final : public Group {
+ public:
+  GroupImpl(const std::shared_ptr<GroupLink>& group, NcclSetCount nccl_sets)
+      : group_(group), collectives_(group), nccl_sets_(std::move(nccl_sets)) {}
+
+  [[nodiscard]] int member() const override { return group_->member(); }
+  [[nodiscard]] int size() const override { return group_->size(); }
+
+  absl::StatusOr<std::unique_ptr<ParameterSet>> Register(Model model, Stream stream) override {
+    if (model.parameters.empty()) return absl::InvalidArgumentError("the model has no parameters");
+    std::vector<std::size_t> order(model.parameters.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](std::size_t i) -> auto& { return model.parameters[i].name; });
+    std::ranges::sort(model.buffers, {}, &NamedTensor::name);
+
+    Reducer::Declaration declaration{.name = model.name,
+                                     .buffers = model.buffers,
+                                     .placement = model.placement,
+                                     .bucket_bytes = model.bucket_bytes};
+    const auto registration = std::make_shared<Registration>(
+        Registration{.state = model.buffers, .placement = model.placement});
+    std::vector<std::size_t> sorted_index(order.size());
+    for (const std::size_t index : order) {
+      const Parameter& parameter = model.parameters[index];
+      GRADSYNC_RETURN_IF_ERROR(ValidateGradient(parameter));
+      sorted_index[index] = registration->parameters.size();
+      declaration.parameters.push_back({parameter.name, parameter.gradient});
+      registration->parameters.push_back(parameter);
+      registration->state.push_back({parameter.name, parameter.value});
+    }
+    std::ranges::sort(registration->state, {}, &NamedTensor::name);
+    GRADSYNC_RETURN_IF_ERROR(internal::Describe(registration->state).status());
+
+    GRADSYNC_ASSIGN_OR_RETURN(registration->reducer, Reducer::Register(group_, declaration));
+    GRADSYNC_RETURN_IF_ERROR(ShareState(*registration, 0, stream));
+    std::erase_if(models_, [](const auto& known) { return known.expired(); });
+    models_.push_back(registration);
+    return std::make_unique<SetImpl>(registration, std::move(sorted_index), nccl_sets_);
+  }
+
+  absl::Status Join(Stream stream) override {
+    GRADSYNC_ASSIGN_OR_RETURN(const int last, internal::FollowSteps(*group_, {}, stream));
+    for (const auto& known : models_) {
+      if (const auto model = known.lock())
+        GRADSYNC_RETURN_IF_ERROR(ShareState(*model, last, stream));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Barrier() override { return collectives_.Barrier(); }
+
+  absl::Status Broadcast(const TensorView& tensor, int root, Placement placement,
+                         Stream stream) override {
+    return collectives_.Broadcast(tensor, root, placement, stream);
+  }
+
+  absl::Status AllReduce(const TensorView& tensor, Reduction reduction, Placement placement,
+                         Stream stream) override {
+    return collectives_.AllReduce(tensor, reduction, placement, stream);
+  }
+
+  absl::Status Gather(const TensorView& tensor, const Allocator& allocate, Placement placement,
+                      Stream stream) override {
+    return collectives_.Gather(tensor, allocate, placement, stream);
+  }
+
+ private:
+  static absl::Status ShareState(const Registration& model, int root, Stream stream) {
+    return model.reducer->Broadcast(model.state, model.placement, root, stream);
+  }
+
+  const std::shared_ptr<GroupLink> group_;
+  internal::Collectives collectives_;
+  const NcclSetCount nccl_sets_;
+  std::vector<std::weak_ptr<Registration>> models_;
+};
+
+class WorkerImpl final : public Worker {
+ public:
+  explicit WorkerImpl(std::shared_ptr<internal::Link> link) : link_(std::move(link)) {}
+
+  ~WorkerImpl() override { link_->Close(); }
+
+  absl::Status OpenWorld() {
+    std::vector<int> ranks(link_->options().world_size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    GRADSYNC_ASSIGN_OR_RETURN(world_, NewGroup("world", std::move(ranks)));
+    return absl::OkStatus();
+  }
+
+  [[nodiscard]] Group& world() override { return *world_; }
+
+  absl::StatusOr<std::unique_ptr<Group>> NewGroup(std::string name,
+                                                  std::vector<int> ranks) override {
+    GRADSYNC_ASSIGN_OR_RETURN(
+        const auto group,
+        GroupLink::Open(link_, std::move(name), std::move(ranks), link_->options().timeout));
+    return std::make_unique<GroupImpl>(group, nccl_sets_);
+  }
+
+  void Leave(std::string_view error) override { link_->Close(error); }
+
+ private:
+  const std::shared_ptr<internal::Link> link_;
+  const NcclSetCount nccl_sets_ = std::make_shared<std::atomic<int>>(0);
+  std::unique_ptr<Group> world_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<Group::Gathered>> Group::Gather(const TensorView& tensor) {
+  std::vector<Gathered> gathered(size());
+  GRADSYNC_RETURN_IF_ERROR(Gather(tensor, [&](int from, const Dims& shape, std::size_t bytes) {
+    gathered[from] = {shape, std::vector<std::byte>(bytes)};
+    return gathered[from].bytes.data();
+  }));
+  return gathered;
+}
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options) {
+  GRADSYNC_ASSIGN_OR_RETURN(auto link, internal::Link::ForRank(options));
+  auto worker = std::make_unique<WorkerImpl>(std::move(link));
+  GRADSYNC_RETURN_IF_ERROR(worker->OpenWorld());
+  return worker;
+}
+
+}  // namespace gradsync
