@@ -1,0 +1,13 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS native.cc)
+target_link_libraries(_native PRIVATE gradsync_client)
+
+# Nothing but the init function is exported, so our gRPC never meets grpcio's.
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--version-script=${exports})
+set_property(TARGET _native APPEND PROPERTY LINK_DEPENDS ${exports})
+
+install(TARGETS _native LIBRARY DESTINATION gradsync)
+install(TARGETS gradsyncd gradsyncctl RUNTIME DESTINATION gradsync/bin)

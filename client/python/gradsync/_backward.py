@@ -1,0 +1,187 @@
+"""Follows each `backward()` from start to end, and decides which sets it steps."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradsync import _session
+from gradsync import _torch_private as private
+from gradsync._errors import UnsupportedError
+from gradsync._gradients import Gradients, finish_step, optimizer_in_backward
+from gradsync._load import native
+from gradsync._parameter_set import ParameterSet, Tracked
+
+
+class Mode(enum.IntEnum):
+    """What a backward is to one set. Later evidence can only raise it."""
+
+    BYPASS = enum.auto()
+    LOCAL = enum.auto()
+    STEP = enum.auto()
+
+
+def _mode_without_outputs(parameters: ParameterSet) -> Mode:
+    """For a backward that reaches parameters before, or without, any output of their wrapper."""
+    if not parameters.is_open:
+        return Mode.LOCAL
+    # Like DDP, follow the latest forward: the loss may come from a result that we could not see.
+    if parameters.armed and (parameters.syncing or parameters.outputs_are_opaque):
+        return Mode.STEP
+    if parameters.forwards_running or not parameters.syncing or parameters.reducer is None:
+        return Mode.LOCAL
+    return Mode.BYPASS
+
+
+class Backward:
+    """One outermost `backward()`, with those that reentrant checkpoints nest in it."""
+
+    def __init__(self, inputs: tuple[Any, ...]) -> None:
+        ParameterSet.refresh_all()
+        self._sets = ParameterSet.live()
+        self._modes: dict[ParameterSet, Mode] = {}
+        self._gradients: dict[ParameterSet, Gradients] = {}
+        # Edges do not say which parameter they lead to.
+        is_limited = inputs and all(isinstance(tensor, torch.Tensor) for tensor in inputs)
+        self._only = set(map(id, inputs)) if is_limited else None
+        self._expected_on_nccl = [
+            each for each in self._sets if each.uses_nccl and each.armed and each.is_trainable
+        ]
+        self._ran_collective = False
+
+    def reach_output(self, parameters: ParameterSet, synchronise: bool) -> None:
+        only = self._only
+        if only is not None and only.isdisjoint(id(t.parameter) for t in parameters.owned):
+            return
+        if parameters.is_trainable:
+            self._raise_mode(parameters, Mode.STEP if synchronise else Mode.LOCAL)
+
+    def reach_parameter(self, parameters: ParameterSet, tracked: Tracked) -> None:
+        if parameters not in self._modes:
+            self._raise_mode(parameters, _mode_without_outputs(parameters))
+        if parameters.is_open:
+            self._gradients[parameters].arrive(tracked)
+
+    def note_collective(self) -> None:
+        self._ran_collective = True
+        self._keep_launch_order()
+
+    def _raise_mode(self, parameters: ParameterSet, mode: Mode) -> None:
+        reducer = parameters.reducer if parameters.is_open else None
+        if parameters not in self._modes:
+            self._gradients[parameters] = Gradients(parameters)
+            if reducer is not None:
+                reducer.begin_backward()
+        elif mode <= self._modes[parameters]:
+            return
+        self._modes[parameters] = mode
+        self._keep_launch_order()
+        if mode is Mode.STEP and reducer is not None and self._may_overlap(parameters):
+            reducer.allow_launch()
+
+    def _may_overlap(self, parameters: ParameterSet) -> bool:
+        """All ranks must launch NCCL work in one order, which is certain only for a lone set."""
+        if not parameters.uses_nccl:
+            return True
+        return self._expected_on_nccl == [parameters] and not parameters.shares_backward
+
+    def _keep_launch_order(self) -> None:
+        on_nccl = [each for each in self._modes if each.uses_nccl]
+        if self._ran_collective or len(on_nccl) > 1:
+            for each in on_nccl:
+                each.shares_backward = True
+                if each.reducer is not None:
+                    each.reducer.hold()
+
+    def refuse_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if private.engine_context() is not self:
+            return
+        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for parameters, mode in self._modes.items():
+            for tracked in parameters.owned:
+                if mode is Mode.STEP and id(tracked.parameter) in stepped:
+                    raise optimizer_in_backward(parameters.names[tracked.index])
+
+    def finish(self) -> None:
+        roles = {Mode.STEP: native.Role.STEP, Mode.BYPASS: native.Role.BYPASS}
+        steps = [
+            (each, self._gradients[each], roles[self._modes[each]])
+            for each in self._sets
+            if self._modes.get(each) in roles
+        ]
+        for _, gradients, _ in steps:
+            gradients.check_not_stepped()
+        finish_step(steps)
+
+    def release(self) -> None:
+        for each in self._modes:
+            if each.reducer is not None and each.is_open:
+                each.reducer.abandon_backward()
+        self._gradients.clear()
+        self._modes.clear()
+
+
+def _around_engine(run: Callable[[], Any], accumulates: bool, inputs: tuple[Any, ...]) -> Any:
+    outer = private.engine_context()
+    if accumulates and outer is None and ParameterSet.live():
+        return _run_backward(run, inputs)
+    if accumulates or outer is None:
+        return run()
+    # `autograd.grad` steps nothing, even when a backward calls it.
+    private.set_engine_context(None)
+    try:
+        return run()
+    finally:
+        private.set_engine_context(outer)
+
+
+def _run_backward(run: Callable[[], Any], inputs: tuple[Any, ...]) -> Any:
+    backward = Backward(inputs)
+    phase_before = _session.enter(native.Phase.BACKWARD)
+    try:
+        private.set_engine_context(backward)
+        try:
+            with register_optimizer_step_pre_hook(backward.refuse_optimizer):
+                result = run()
+        finally:
+            private.set_engine_context(None)
+        backward.finish()
+        return result
+    finally:
+        backward.release()
+        _session.enter(phase_before)
+
+
+def _on_gradient(tracked: Tracked) -> None:
+    if (parameters := tracked.owner()) is None:
+        return
+    if tracked.parameter.grad is not None:
+        tracked.used = True
+    if (backward := private.engine_context()) is not None:
+        backward.reach_parameter(parameters, tracked)
+    elif _mode_without_outputs(parameters) is not Mode.LOCAL:
+        raise UnsupportedError(
+            f"{parameters.names[tracked.index]} got a gradient from a backward that was not "
+            "started from Python, so gradsync cannot tell when it ends"
+        )
+
+
+def on_output(parameters: ParameterSet, synchronise: bool) -> None:
+    """Autograd has reached a result of the wrapper's forward."""
+    if (backward := private.engine_context()) is not None:
+        for owner in parameters.owners():
+            backward.reach_output(owner, synchronise)
+
+
+def note_collective() -> None:
+    if (backward := private.engine_context()) is not None:
+        backward.note_collective()
+
+
+@functools.cache
+def follow_from_now_on() -> None:
+    Tracked.on_gradient = _on_gradient
+    private.surround_backward(_around_engine)

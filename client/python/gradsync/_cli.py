@@ -1,0 +1,46 @@
+"""The package's three commands."""
+
+import os
+import signal
+import sys
+from importlib.metadata import version
+from typing import NoReturn
+
+from gradsync._load import program
+
+_USAGE = """\
+usage: gradsync run <torchrun's arguments> SCRIPT [ARGUMENT...]
+       gradsync --version
+
+Runs a PyTorch script as torchrun does, with gradsync in place of DistributedDataParallel.
+`gradsync run --help` lists the arguments, and `gradsyncctl status` shows a running job."""
+
+
+def main() -> int:
+    match sys.argv[1:]:
+        case ["run", *arguments]:
+            from gradsync._launcher import run  # Imports PyTorch, which takes seconds.
+
+            return run(arguments)
+        case ["--version"]:
+            print(f"gradsync {version('gradsync')}")
+        case ["-h" | "--help"]:
+            print(_USAGE)
+        case other:
+            problem = f"gradsync: unknown command {other[0]!r}\n" if other else ""
+            print(problem + _USAGE, file=sys.stderr)
+            return 2
+    return 0
+
+
+def _become(name: str) -> NoReturn:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited.
+    os.execv(program(name), [name, *sys.argv[1:]])
+
+
+def gradsyncd() -> NoReturn:
+    _become("gradsyncd")
+
+
+def gradsyncctl() -> NoReturn:
+    _become("gradsyncctl")

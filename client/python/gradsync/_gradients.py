@@ -1,0 +1,176 @@
+"""Lends a set's `.grad` tensors to the native client for one step, and stores the results."""
+
+import torch
+from torch import Tensor
+
+from gradsync import _tensors
+from gradsync import _torch_private as private
+from gradsync._errors import UnsupportedError
+from gradsync._load import native
+from gradsync._parameter_set import ParameterSet, Tracked
+
+
+def optimizer_in_backward(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"an optimizer that steps inside backward is not supported: {name} was updated, or its "
+        "gradient cleared, before the ranks had averaged it. Step after backward() returns."
+    )
+
+
+class Gradients:
+    """Keeps alive every tensor whose address the reducer has."""
+
+    def __init__(self, parameters: ParameterSet) -> None:
+        self._set = parameters
+        self._steps_before = parameters.reducer.steps if parameters.reducer else 0
+        self._arrived: set[int] = set()
+        self._lent: dict[int, tuple[Tensor, int]] = {}  # With the version that was lent.
+        self._hooked: dict[int, int] = {}  # The parameter's version before the script's hooks ran.
+        self._kept: list[Tensor] = []
+        self._dense_results: list[tuple[Tensor, Tensor]] = []
+        self._row_results: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def arrive(self, tracked: Tracked) -> None:
+        """A gradient has just been accumulated."""
+        parameter, index, reducer = tracked.parameter, tracked.index, self._set.reducer
+        gradient = parameter.grad
+        if gradient is not None:
+            self._arrived.add(index)
+        if private.has_several_hooks(parameter):
+            # The script's own hooks run next, and may change the gradient unseen.
+            self._hooked.setdefault(index, private.version_of(parameter))
+        elif reducer is not None:
+            stream = _tensors.current_stream(self._set.device)
+            if gradient is not None and _tensors.is_raw(gradient) and private.is_plain(gradient):
+                self._kept.append(gradient)
+                self._lent[index] = gradient, private.version_of(gradient)
+                reducer.mark_ready(index, gradient.data_ptr(), _tensors.strides(gradient), stream)
+            else:
+                self._lent.pop(index, None)
+                reducer.mark_ready_empty(index, stream)
+
+    def check_not_stepped(self) -> None:
+        for index in self._arrived:
+            parameter = self._set.tracked[index].parameter
+            version = self._hooked.get(index)
+            if parameter.grad is None or version not in (None, private.version_of(parameter)):
+                raise optimizer_in_backward(self._set.names[index])
+
+    def lend_all(self, reducer: native.Reducer) -> None:
+        """Backward has ended: lends what did not arrive in it, or has changed since."""
+        for index, tracked in enumerate(self._set.tracked):
+            owned = tracked.owner() is self._set
+            gradient = tracked.parameter.grad if owned else None
+            if gradient is None:
+                if not (owned and tracked.parameter.requires_grad):
+                    reducer.set_frozen(index)
+                continue
+            lent = self._lent.get(index)
+            if lent is None or lent[0] is not gradient or lent[1] != private.version_of(gradient):
+                self._lend(reducer, index, gradient)
+        self._buffers = self._set.borrow_buffers()
+        reducer.declare_buffers(self._buffers.views)
+
+    def _lend(self, reducer: native.Reducer, index: int, gradient: Tensor) -> None:
+        tracked = self._set.tracked[index]
+        parameter = tracked.parameter
+        self._check(index, gradient)
+        flags = tracked.used, not parameter.requires_grad
+        if gradient.is_sparse:
+            rows = gradient.detach().coalesce()
+            coordinates = rows.indices().t().contiguous()
+            values = rows.values().resolve_conj().resolve_neg().contiguous()
+            self._kept += coordinates, values
+            addresses = coordinates.data_ptr(), values.data_ptr()
+            reducer.set_rows(index, len(values), rows.sparse_dim(), *addresses, *flags)
+            return
+        if not _tensors.is_raw(gradient):
+            gradient = parameter.grad = gradient.resolve_conj().resolve_neg()
+        self._kept.append(gradient)
+        self._lent[index] = gradient, private.version_of(gradient)
+        reducer.set_dense(index, gradient.data_ptr(), _tensors.strides(gradient), *flags)
+
+    def _check(self, index: int, gradient: Tensor) -> None:
+        parameter = self._set.tracked[index].parameter
+        expected = parameter.shape, _tensors.gradient_dtype(parameter), parameter.device
+        if not private.is_plain(gradient):
+            problem = f"is a {type(gradient).__name__}"
+        elif gradient.layout not in (torch.strided, torch.sparse_coo):
+            problem = f"has the layout {gradient.layout}"
+        elif (found := (gradient.shape, gradient.dtype, gradient.device)) != expected:
+            problem = f"is {found}, but its parameter needs {expected}"
+        else:
+            return
+        raise UnsupportedError(f"the gradient of {self._set.names[index]} {problem}")
+
+    def make_room(self, reducer: native.Reducer) -> None:
+        """The verdict has come: allocates for the results that have no place yet."""
+        self._separate_aliases(reducer)
+        for index in reducer.missing_memory():
+            parameter = self._set.tracked[index].parameter
+            if self._set.tracked[index].owner() is not self._set:
+                continue
+            if parameter.grad is not None:  # Sparse here, but dense on another rank.
+                parameter.grad = parameter.grad.to_dense()
+                self._lend(reducer, index, parameter.grad)
+                continue
+            result = torch.empty_like(parameter, dtype=_tensors.gradient_dtype(parameter))
+            reducer.receive_dense(index, result.data_ptr(), _tensors.strides(result))
+            self._dense_results.append((parameter, result))
+
+        for index, sparse_dims, rows in reducer.sparse_exchanges():
+            parameter = self._set.tracked[index].parameter
+            coordinates = torch.empty(rows, sparse_dims, dtype=torch.int64, device=parameter.device)
+            shape, dtype = (
+                (rows, *parameter.shape[sparse_dims:]),
+                _tensors.gradient_dtype(parameter),
+            )
+            values = torch.empty(shape, dtype=dtype, device=parameter.device)
+            reducer.receive_rows(index, coordinates.data_ptr(), values.data_ptr())
+            self._row_results.append((parameter, coordinates, values))
+
+    def _separate_aliases(self, reducer: native.Reducer) -> None:
+        """Autograd can give two parameters views of one gradient, whose averages may differ."""
+        seen = set()
+        for index, (gradient, _) in list(self._lent.items()):
+            address = gradient.data_ptr()
+            if address and address in seen:
+                copy = self._set.tracked[index].parameter.grad = gradient.clone()
+                self._lend(reducer, index, copy)
+            seen.add(address)
+
+    def store_results(self, reducer: native.Reducer) -> None:
+        """Does nothing unless the step took place."""
+        if reducer.steps == self._steps_before:
+            return
+        for parameter, result in self._dense_results:
+            parameter.grad = result
+        for parameter, coordinates, values in self._row_results:
+            parameter.grad = torch.sparse_coo_tensor(
+                coordinates.t(), values / reducer.divisor, parameter.shape, check_invariants=False
+            ).coalesce()
+        self._buffers.give_back()
+        for tracked in self._set.owned:
+            tracked.used = False
+        self._set.armed = False
+
+
+def finish_step(steps: list[tuple[ParameterSet, Gradients, native.Role]]) -> None:
+    """Reports the sets together, and returns when their gradients have been written."""
+    reducers = []
+    for parameters, gradients, _ in steps:
+        if parameters.session is not None:
+            parameters.session.require_open()
+        reducers.append(parameters.reducer or parameters.register())
+        gradients.lend_all(reducers[-1])
+    try:
+        native.finish_backward(
+            [
+                (reducer, role, _tensors.current_stream(parameters.device))
+                for reducer, (parameters, _, role) in zip(reducers, steps, strict=True)
+            ],
+            lambda position: steps[position][1].make_room(reducers[position]),
+        )
+    finally:
+        for reducer, (_, gradients, _) in zip(reducers, steps, strict=True):
+            gradients.store_results(reducer)

@@ -1,0 +1,123 @@
+"""A job's identity, and the coordinator that a job starts for itself."""
+
+import atexit
+import json
+import os
+import re
+import secrets
+import socket
+import subprocess
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from torch.distributed import Store
+
+from gradsync._errors import CoordinatorError
+from gradsync._load import program
+
+LAUNCHED_RANKS = "_GRADSYNC_LAUNCHED_RANKS"
+
+
+def setting(variable: str) -> str:
+    """Empty if unset. Files of variables often leave a carriage return or a space behind."""
+    return os.environ.get(variable, "").strip()
+
+
+@dataclass(frozen=True)
+class Job:
+    coordinator: str
+    name: str
+    launch_id: int
+    generation: int
+
+    def environment(self, world_size: int) -> dict[str, str]:
+        """What a launcher tells its ranks."""
+        return {
+            "GRADSYNC_COORDINATOR": self.coordinator,
+            "GRADSYNC_JOB": self.name,
+            "GRADSYNC_LAUNCH_ID": str(self.launch_id),
+            "GRADSYNC_GENERATION": str(self.generation),
+            LAUNCHED_RANKS: str(world_size),
+        }
+
+    @classmethod
+    def from_launcher(cls) -> "Job":
+        return cls(
+            setting("GRADSYNC_COORDINATOR"),
+            setting("GRADSYNC_JOB"),
+            int(setting("GRADSYNC_LAUNCH_ID")),
+            int(setting("GRADSYNC_GENERATION")),
+        )
+
+
+def unique_name(script: str) -> str:
+    stem = re.sub(r"[^\w.-]", "", Path(script).stem, flags=re.ASCII).strip("-")
+    return f"{stem[:40] or 'job'}-{secrets.token_hex(3)}"
+
+
+def new_launch_id() -> int:
+    return secrets.randbits(63) + 1
+
+
+class OwnCoordinator:
+    """A `gradsyncd` that ends once this process has, and the job's other processes have too."""
+
+    def __init__(self, one_node: bool) -> None:
+        self.one_node = one_node
+        # gRPC's wildcard covers IPv4 as well, and falls back on it where there is no IPv6.
+        listen = "127.0.0.1:0" if one_node else "[::]:0"
+        command = [str(program("gradsyncd")), "--listen", listen, "--owner-pid", str(os.getpid())]
+        try:
+            # In a session of its own it survives what ends a rank, and so can report that.
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise CoordinatorError(f"cannot start the job's coordinator: {error}") from error
+        self.port = self._read_port()
+        # Holds the handle to the end: outliving this process is not an oversight to warn about.
+        atexit.register(self._process.poll)
+
+    def _read_port(self) -> int:
+        assert self._process.stdout is not None
+        said = []
+        with self._process.stdout as output:
+            for line in output:
+                if listening := re.fullmatch(r"listening on .*:(\d+)\n", line):
+                    return int(listening[1])
+                said.append(line.strip())
+        code = self._process.wait()
+        raise CoordinatorError(f"the job's coordinator exited with status {code}: {' '.join(said)}")
+
+    def address(self, on_store_node: bool) -> str:
+        """With no host if each process should use the one by which it knows the store's node."""
+        if self.one_node:
+            return f"127.0.0.1:{self.port}"
+        return f"{'' if on_store_node else socket.getfqdn()}:{self.port}"
+
+    def stop(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+
+
+def publish(store: Store, key: str, outcome: Job | CoordinatorError) -> None:
+    """Tells the job's other processes who they are, or why there is no coordinator."""
+    told = asdict(outcome) if isinstance(outcome, Job) else {"error": str(outcome)}
+    store.set(key, json.dumps(told))
+
+
+def look_up(store: Store, key: str, store_host: str) -> Job:
+    """Waits for `publish`."""
+    told = json.loads(store.get(key))
+    if "error" in told:
+        raise CoordinatorError(told["error"])
+    job = Job(**told)
+    if not job.coordinator.startswith(":"):
+        return job
+    host = f"[{store_host.strip('[]')}]" if ":" in store_host else store_host
+    return replace(job, coordinator=host + job.coordinator)

@@ -1,0 +1,249 @@
+"""One wrapped model: its parameters as they are now, and which of them it owns."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import attrgetter, is_
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from gradsync import _rendezvous, _session, _tensors
+from gradsync import _torch_private as private
+from gradsync._errors import UnsupportedError
+from gradsync._load import native
+
+_traits = attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+class Tracked:
+    """A parameter, however many wrappers hold it. It belongs to the newest."""
+
+    on_gradient: Callable[["Tracked"], None]
+    _by_id: "weakref.WeakValueDictionary[int, Tracked]" = weakref.WeakValueDictionary()
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+        self.used = False
+        """It got a gradient since its last step."""
+        self.owner: Callable[[], ParameterSet | None] = lambda: None
+        self.index = 0
+        """Its position in its owner."""
+        self._hook: RemovableHandle | None = None
+
+    @classmethod
+    def of(cls, parameter: Tensor) -> "Tracked":
+        return cls._by_id.get(id(parameter)) or cls._by_id.setdefault(id(parameter), cls(parameter))
+
+    def hook(self) -> None:
+        self._unhook()
+        if not self.parameter.requires_grad:
+            return
+        weak = weakref.ref(self)  # The parameter must not keep a dropped wrapper at work.
+
+        def hook(_: Tensor) -> None:
+            if (tracked := weak()) is not None:
+                Tracked.on_gradient(tracked)
+
+        self._hook = private.hook_first(self.parameter, hook)
+
+    def _unhook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def __del__(self) -> None:
+        self._unhook()
+
+
+@dataclass
+class Options:
+    ignored: set[str]
+    bucket_bytes: int
+    sync_buffers: bool
+
+
+class ParameterSet:
+    _serials = itertools.count()
+    _live: "weakref.WeakValueDictionary[int, ParameterSet]" = weakref.WeakValueDictionary()
+    _assigned: tuple[tuple[int, int], ...] = ()
+
+    def __init__(self, module: nn.Module, group: dist.ProcessGroup, options: Options) -> None:
+        self.module = module
+        self.torch_group = group
+        self.options = options
+        self.session = _session.current()
+        self.reducer: native.Reducer | None = None
+        """None until `register`."""
+
+        self.syncing = True
+        """False inside `no_sync`."""
+        self.forwards_running = 0
+        self.armed = False
+        """The latest forward wants a step, and there has been none since."""
+        self.outputs_are_opaque = False
+        self.shares_backward = False
+        """One of its backwards has also run other NCCL work."""
+
+        self.names: list[str] = []
+        self.tracked: list[Tracked] = []
+        self.owned: list[Tracked] = []
+        self.other_owners: list[weakref.ref[ParameterSet]] = []
+        self._revision = 0
+        self._modules: list[nn.Module] = []
+        self._scan()
+
+    # Which sets there are
+
+    def activate(self) -> None:
+        """Takes the parameters from any older wrapper."""
+        self._live[next(self._serials)] = self
+        self.refresh_all()
+
+    @classmethod
+    def live(cls) -> list["ParameterSet"]:
+        """Oldest first."""
+        return list(cls._live.values())
+
+    @classmethod
+    def refresh_all(cls) -> None:
+        """Notices what the script has done to its models, and to its wrappers."""
+        live = list(cls._live.items())
+        for _, each in live:
+            if each.is_open and each._has_changed():
+                each._scan()
+        state = tuple((serial, each._revision) for serial, each in live)
+        if state == cls._assigned:
+            return
+        cls._assigned = state
+        for _, each in live:
+            for index, tracked in enumerate(each.tracked):
+                tracked.owner, tracked.index = weakref.ref(each), index
+        for _, each in live:
+            each.owned = [tracked for tracked in each.tracked if tracked.owner() is each]
+            owners = dict.fromkeys(tracked.owner() for tracked in each.tracked)
+            each.other_owners = [weakref.ref(o) for o in owners if o is not None and o is not each]
+
+    def owners(self) -> list["ParameterSet"]:
+        """This set, and the newer ones that have taken parameters from it."""
+        return [self, *(owner for weak in self.other_owners if (owner := weak()) is not None)]
+
+    @property
+    def is_open(self) -> bool:
+        return self.session is None or self.session.is_open
+
+    @property
+    def is_trainable(self) -> bool:
+        return any(tracked.parameter.requires_grad for tracked in self.owned)
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self.placement[0] is native.Backend.NCCL
+
+    # Its parameters and buffers
+
+    def _fingerprint(self) -> list[object]:
+        parameters = self._parameters
+        return [
+            *map(_traits, parameters),
+            *map(_tensors.gradient_dtype, parameters),
+            *map(private.implementation_of, parameters),
+        ]
+
+    def _has_changed(self) -> bool:
+        now = private.contents(self._modules)
+        same = len(now) == len(self._contents) and all(map(is_, now, self._contents))
+        return not same or self._fingerprint() != self._seen
+
+    def _scan(self) -> None:
+        named = self._by_name(self.module.named_parameters(remove_duplicate=False))
+        # A script may put a computed tensor in a parameter's place for a while.
+        before = dict(zip(self.names, self.tracked, strict=True))
+        named = [
+            (name, tensor if tensor.is_leaf else before[name].parameter)
+            for name, tensor in named
+            if tensor.is_leaf or name in before
+        ]
+        for name, parameter in named:
+            _tensors.check_supported(f"parameter {name}", parameter)
+        self.device = _only_device(named) if named or not self.names else self.device
+        self.placement = _tensors.placement(self.device, self.torch_group)
+        if self.reducer is not None and named:
+            self.reducer.declare_parameters(_declaration(named), self.placement)
+
+        self.names = [name for name, _ in named]
+        self._parameters = [parameter for _, parameter in named]
+        self.tracked = [Tracked.of(parameter) for parameter in self._parameters]
+        for tracked in self.tracked:
+            tracked.hook()
+        self._named_modules = list(self.module.named_modules(remove_duplicate=False))
+        self._modules = [module for _, module in self._named_modules]
+        self._contents = private.contents(self._modules)
+        self._seen = self._fingerprint()
+        self._revision += 1
+
+    def _by_name(self, aliases: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+        """Sorted. A tied tensor goes by its first name in that order, which all ranks share."""
+        ignored = self.options.ignored
+        aliases = sorted(aliases, key=lambda alias: alias[0])
+        # DDP's reducer knows a top-level parameter as ".name".
+        dropped = {id(t) for name, t in aliases if name in ignored or f".{name}" in ignored}
+        first: dict[int, tuple[str, Tensor]] = {}
+        for name, tensor in aliases:
+            if id(tensor) not in dropped:
+                first.setdefault(id(tensor), (name, tensor))
+        return list(first.values())
+
+    def _buffers(self) -> list[tuple[str, Tensor]]:
+        return self._by_name(private.buffers(self._named_modules))
+
+    def borrow_buffers(self) -> _tensors.Borrowed:
+        """Those that follow the lowest active rank's at the end of a step."""
+        return _tensors.Borrowed(self._buffers() if self.options.sync_buffers else (), self.device)
+
+    # Operations of the group
+
+    def register(self) -> native.Reducer:
+        ranks = _session.ranks_of(self.torch_group)
+        if ranks is None:
+            raise UnsupportedError("process_group must be one that torch.distributed made")
+        self.session = _rendezvous.session_for(self.torch_group, ranks, self.device)
+        group = self.session.group(self.torch_group)
+        assert group is not None
+        self.group = group.link
+        self.reducer = native.Reducer.register(
+            self.group,
+            type(self.module).__name__,
+            _declaration(zip(self.names, self._parameters, strict=True)),
+            self.borrow_buffers().views,
+            self.placement,
+            self.options.bucket_bytes,
+        )
+        return self.reducer
+
+    def share_state(self, root: int, with_buffers: bool) -> None:
+        """Gives every member the root's parameters."""
+        assert self.reducer is not None
+        state = dict(zip(self.names, self._parameters, strict=True))
+        if with_buffers:
+            state.update(self._buffers())
+        borrowed = _tensors.Borrowed(sorted(state.items()), self.device)
+        stream = _tensors.current_stream(self.device)
+        self.reducer.broadcast(borrowed.views, self.placement, root, stream)
+        borrowed.give_back()
+
+
+def _declaration(named: Iterable[tuple[str, Tensor]]) -> list[_tensors.View]:
+    return [_tensors.view(name, p, _tensors.gradient_dtype(p)) for name, p in named]
+
+
+def _only_device(named: list[tuple[str, Tensor]]) -> torch.device:
+    examples = {parameter.device: name for name, parameter in named}
+    if not examples:
+        raise UnsupportedError("the module has no parameters to synchronise")
+    if len(examples) > 1:
+        where = ", ".join(f"{name} on {device}" for device, name in examples.items())
+        raise UnsupportedError(f"a module on several devices is not supported: {where}")
+    return next(iter(examples))

@@ -1,0 +1,49 @@
+"""The bootstrap that `gradsync run` puts on each rank's PYTHONPATH.
+
+It swaps in gradsync's wrapper once the script imports PyTorch, and no sooner, so that whatever the
+script sets up beforehand still takes effect. The script runs as `__main__`, as it would have.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from types import ModuleType
+
+
+class _AfterTorch:
+    """An import finder that finds nothing itself."""
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch":
+            return None
+        specs = (f.find_spec(name, None) for f in sys.meta_path if f is not self)
+        spec = next(filter(None, specs), None)
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_swap(module: ModuleType) -> None:
+            sys.meta_path.remove(self)
+            execute(module)
+            importlib.import_module("gradsync._ddp").replace_stock_class()
+
+        spec.loader.exec_module = execute_and_swap  # type: ignore[method-assign]
+        return spec
+
+
+def _run_hidden_sitecustomize() -> None:
+    here = os.path.realpath(os.path.dirname(__file__))
+    elsewhere = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
+    if spec is not None and spec.loader is not None:
+        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if "torch" in sys.modules:
+    importlib.import_module("gradsync._ddp").replace_stock_class()
+else:
+    sys.meta_path.insert(0, _AfterTorch())
+_run_hidden_sitecustomize()

@@ -1,0 +1,188 @@
+"""Every use of PyTorch's private API, apart from the launcher's agent."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from itertools import chain
+from operator import attrgetter, methodcaller
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import distributed_c10d
+from torch.utils.hooks import RemovableHandle
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_C: Any = torch._C
+
+
+def never_compiled(function: _Function, recursive: bool = True) -> _Function:
+    """Keeps `torch.compile` from tracing `function` and, if `recursive`, whatever it calls."""
+    return cast(_Function, torch._disable_dynamo(function, recursive=recursive))
+
+
+# Autograd
+
+_TLS_KEY = "gradsync"
+
+
+def engine_context() -> Any:
+    """What `set_engine_context` left. The engine carries it to the threads that run a backward."""
+    return _C._get_obj_in_tls(_TLS_KEY) if _C._is_key_in_tls(_TLS_KEY) else None
+
+
+def set_engine_context(value: object) -> None:
+    if value is None and hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(_TLS_KEY)
+    else:
+        _C._stash_obj_in_tls(_TLS_KEY, value)
+
+
+def surround_backward(around: Callable[[Callable[[], Any], bool, tuple[Any, ...]], Any]) -> None:
+    """Sends every run of the engine through `around(run, accumulates, inputs)`.
+
+    `accumulates` is true for `backward()` and false for `autograd.grad`.
+    """
+    variable: Any = torch.autograd.Variable
+    engine = variable._execution_engine
+    names = ["tensors", "grad_tensors", "keep_graph", "create_graph", "inputs"]
+    names += ["allow_unreachable", "accumulate_grad"]
+
+    class Engine(_C._ImperativeEngine):  # type: ignore[misc]
+        @never_compiled
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(names, args, strict=False), **kwargs)
+            run = functools.partial(engine.run_backward, *args, **kwargs)
+            return around(run, given.get("accumulate_grad", False), given.get("inputs") or ())
+
+    variable._execution_engine = Engine()
+
+
+def hook_first(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """Calls `hook` when a gradient has been accumulated, before any other such hook."""
+    handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
+    hooks = parameter._post_accumulate_grad_hooks
+    assert hooks is not None
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+    # Attaches the table again, in case a conversion swapped the tensor under it.
+    parameter._post_accumulate_grad_hooks = hooks
+    return handle
+
+
+def has_several_hooks(parameter: Tensor) -> bool:
+    return len(parameter._post_accumulate_grad_hooks or ()) > 1
+
+
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+implementation_of: Callable[[Tensor], int] = attrgetter("_cdata")
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's elements are simply in its memory, unlike a DTensor's."""
+    return cast(object, type(tensor).__torch_dispatch__) is _C._disabled_torch_dispatch_impl
+
+
+# Modules
+
+_tables = attrgetter("_parameters", "_modules")
+_items = methodcaller("items")
+
+
+def contents(modules: list[nn.Module]) -> list[object]:
+    """The names, parameters and children that the modules hold directly, at C speed."""
+    tables = chain.from_iterable(map(_tables, modules))
+    return list(chain.from_iterable(chain.from_iterable(map(_items, tables))))
+
+
+def buffers(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, Tensor]]:
+    """`named_buffers` with duplicates, for modules that have been listed already."""
+    for prefix, module in modules:
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                yield (f"{prefix}.{name}" if prefix else name), buffer
+
+
+def ignored_names(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def device_index(device: Any) -> int:
+    return torch._utils._get_device_index(device, optional=True)
+
+
+def move_inputs(inputs: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
+    from torch.distributed.utils import _to_kwargs
+
+    moved_inputs, moved_kwargs = _to_kwargs(inputs, kwargs, device, True)
+    return (moved_inputs[0], moved_kwargs[0]) if moved_inputs else ((), {})
+
+
+def inside_ddp_forward(wrapper: Any) -> AbstractContextManager[None]:
+    """Makes `torch.compile` split its graphs at buckets, so that gradients arrive early."""
+    return cast(AbstractContextManager[None], wrapper._inside_ddp_forward())
+
+
+# torch.distributed
+
+
+def default_store() -> dist.Store:
+    return distributed_c10d._get_default_store()
+
+
+def store_host() -> str | None:
+    """The host of the default store, if it has one."""
+    store = default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, dist.TCPStore) else None
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """The longest that PyTorch would wait in this group."""
+    backends: list[Any] = [group._get_backend(device) for device in group._device_types]
+    timeouts = [b.options._timeout for b in backends if hasattr(b, "options")]
+    return max(timeouts, default=dist.default_pg_timeout)
+
+
+def on_default_group_destroyed(callback: Callable[[], None]) -> None:
+    update = distributed_c10d._update_default_pg
+
+    def update_and_tell(group: dist.ProcessGroup | None) -> None:
+        if group is None:
+            callback()
+        update(group)
+
+    distributed_c10d._update_default_pg = update_and_tell  # type: ignore[assignment]
+
+
+def intercept_collectives(
+    observe: Callable[[str, dist.ProcessGroup, dict[str, Any]], None],
+) -> object:
+    """Calls `observe(operator, group, arguments)` before each collective, whoever makes it.
+
+    Lasts for as long as the result is kept.
+    """
+    library = torch.library.Library("c10d", "IMPL")
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+    def intercept(name: str, operator: Any, names: list[str]) -> None:
+        @never_compiled
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if not keys.has(_C.DispatchKey.Meta):
+                arguments = dict(zip(names, args, strict=False), **kwargs)
+                observe(name, dist.ProcessGroup.unbox(arguments["process_group"]), arguments)
+            return operator.redispatch(keys & below, *args, **kwargs)
+
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+    for qualified in _C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        if namespace == "c10d" and "." not in name:
+            operator = getattr(torch.ops.c10d, name).default
+            names = [argument.name for argument in operator._schema.arguments]
+            if "process_group" in names:
+                intercept(name, operator, names)
+    return library
