@@ -1,3 +1,5 @@
+include(${PROJECT_SOURCE_DIR}/cmake/Cuda.cmake)
+
 find_library(GLOO_LIBRARY gloo REQUIRED)
 find_path(GLOO_INCLUDE_DIR gloo/transport/context.h REQUIRED)
 find_path(FP16_INCLUDE_DIR fp16.h REQUIRED)
@@ -5,12 +7,27 @@ find_path(FP16_INCLUDE_DIR fp16.h REQUIRED)
 gradsync_library(gradsync_transport
   SOURCES
     backend.cc cpu_transport.cc fork_guard.cc host_pack.cc host_reduce.cc layout.cc monitor.cc
-    transport.cc gloo/collectives.cc gloo/mesh.cc gloo/worker.cc
+    transport.cc
+    gloo/collectives.cc gloo/mesh.cc gloo/worker.cc
+    gpu/communicator.cc gpu/device.cc gpu/kernel_table.cc gpu/nccl_api.cc gpu/nccl_transport.cc
+    gpu/nccl_worker.cc gpu/staged_transport.cc gpu/staging.cc
   PUBLIC gradsync_base absl::function_ref
-  PRIVATE absl::cleanup ${GLOO_LIBRARY} Threads::Threads)
-target_include_directories(gradsync_transport SYSTEM PUBLIC ${FP16_INCLUDE_DIR})
-target_include_directories(gradsync_transport SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
+  PRIVATE absl::cleanup ${GLOO_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(gradsync_transport SYSTEM
+  PUBLIC ${FP16_INCLUDE_DIR} PRIVATE ${GLOO_INCLUDE_DIR})
 
 # Lets GCC vectorise the selections in the float16 conversions. It changes no result.
 set_source_files_properties(host_pack.cc host_reduce.cc
   PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+
+if(GRADSYNC_HAVE_CUDA)
+  target_sources(gradsync_transport PRIVATE gpu/cuda_api.cu)
+  target_link_libraries(gradsync_transport PRIVATE ${CUDART_ARCHIVE} rt)
+  if(NCCL_INCLUDE_DIR)
+    target_sources(gradsync_transport PRIVATE gpu/nccl_abi_check.cc)
+    target_include_directories(gradsync_transport SYSTEM
+      PRIVATE ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  endif()
+else()
+  target_sources(gradsync_transport PRIVATE gpu/cuda_absent.cc)
+endif()

@@ -187,8 +187,8 @@ absl::StatusOr<std::vector<std::string>> Exchange(const TransportOptions& option
   absl::StatusOr<std::vector<std::string>> values = options.exchange(std::move(value));
   if (!values.ok()) return monitor.Abort(values.status());
   if (std::cmp_not_equal(values->size(), options.size)) {
-    return absl::InternalError(absl::StrFormat("the exchange gave %d values for %d members",
-                                               values->size(), options.size));
+    return monitor.Abort(absl::InternalError(absl::StrFormat(
+        "the exchange gave %d values for %d members", values->size(), options.size)));
   }
   return values;
 }

@@ -45,8 +45,7 @@ absl::Status Monitor::Fail(absl::Status cause) {
   return status();
 }
 
-void Monitor::Close() {
-  Abort(absl::CancelledError("the transport was destroyed")).IgnoreError();
+void Monitor::StopReporting() {
   const std::lock_guard lock(report_mutex_);
   on_failure_ = nullptr;
 }

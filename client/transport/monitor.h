@@ -31,8 +31,8 @@ class Monitor {
   absl::Status Abort(absl::Status cause);
   absl::Status Fail(absl::Status cause);
 
-  // Aborts, for the transport's destruction. `on_failure` is neither running nor called afterwards.
-  void Close();
+  // For the transport's destruction: `on_failure` is neither running nor called afterwards.
+  void StopReporting();
 
   // Runs `change` under the lock, and has waiters look again.
   void Update(absl::FunctionRef<void()> change);

@@ -3,14 +3,22 @@
 #include <utility>
 
 #include "client/transport/cpu_transport.h"
+#include "client/transport/gpu/cuda_api.h"
+#include "client/transport/gpu/nccl_api.h"
+#include "client/transport/gpu/nccl_transport.h"
+#include "client/transport/gpu/staged_transport.h"
+#include "common/status_macros.h"
 
 namespace gradsync::internal {
 
 absl::StatusOr<std::unique_ptr<Transport>> ConnectTransport(TransportOptions options) {
-  if (options.kind != TransportOptions::Kind::kCpu) {
-    return absl::FailedPreconditionError("this build of gradsync has no CUDA support");
+  if (options.kind == TransportOptions::Kind::kCpu) return ConnectCpuTransport(std::move(options));
+  GRADSYNC_ASSIGN_OR_RETURN(CudaApi* const cuda, LoadCuda());
+  if (options.kind == TransportOptions::Kind::kStaged) {
+    return ConnectStagedTransport(std::move(options), *cuda);
   }
-  return ConnectCpuTransport(std::move(options));
+  GRADSYNC_ASSIGN_OR_RETURN(const NcclApi nccl, LoadNccl());
+  return ConnectNcclTransport(std::move(options), *cuda, nccl);
 }
 
 }  // namespace gradsync::internal

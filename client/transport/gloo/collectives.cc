@@ -14,7 +14,7 @@ namespace {
 
 // An all-reduce receives about this much from all peers together before it adds it up, and keeps
 // this many such rounds in flight.
-constexpr std::int64_t kRoundBytes = 2 << 20;
+constexpr std::int64_t kRoundBytes = 1 << 20;
 constexpr std::int64_t kRoundsInFlight = 2;
 constexpr std::int64_t kSmallestPieceBytes = 64 << 10;
 

@@ -6,6 +6,7 @@
 #include <gloo/transport/tcp/address.h>
 #include <gloo/transport/tcp/attr.h>
 #include <gloo/transport/tcp/device.h>
+#include <net/if.h>
 #include <netinet/in.h>
 
 #include <algorithm>
@@ -32,12 +33,17 @@ absl::StatusOr<std::shared_ptr<gloo::transport::Device>> OpenDevice() {
   const std::string_view names = setting == nullptr ? "" : setting;
   gloo::transport::tcp::attr attributes;
   attributes.iface = names.substr(0, names.find(','));
+  if (!names.empty() && if_nametoindex(attributes.iface.c_str()) == 0) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("GLOO_SOCKET_IFNAME=%s names no network interface of this host", setting));
+  }
   try {
     return gloo::transport::tcp::CreateDevice(attributes);
   } catch (const std::exception& error) {
     if (!names.empty()) {
-      return absl::FailedPreconditionError(absl::StrFormat(
-          "GLOO_SOCKET_IFNAME=%s names no usable network interface: %s", setting, error.what()));
+      return absl::FailedPreconditionError(
+          absl::StrFormat("GLOO_SOCKET_IFNAME=%s names an interface that Gloo cannot use: %s",
+                          setting, error.what()));
     }
   }
   return gloo::transport::tcp::CreateDevice("127.0.0.1");

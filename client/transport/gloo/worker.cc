@@ -92,7 +92,8 @@ absl::StatusOr<std::unique_ptr<GlooWorker>> GlooWorker::Connect(const TransportO
 GlooWorker::GlooWorker(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
 
 GlooWorker::~GlooWorker() {
-  shared_->monitor->Close();
+  shared_->monitor->StopReporting();
+  shared_->monitor->Abort(absl::CancelledError("the transport was destroyed")).IgnoreError();
   Interrupt();
   if (!thread_.joinable()) return;
   // Nothing wakes Gloo while it waits for a peer to connect.

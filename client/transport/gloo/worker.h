@@ -32,7 +32,7 @@ class GlooWorker {
   static absl::StatusOr<std::unique_ptr<GlooWorker>> Connect(const TransportOptions& options,
                                                              std::shared_ptr<Monitor> monitor);
 
-  // Closes the monitor and drops unfinished jobs, without waiting for peers.
+  // Drops unfinished jobs, without waiting for peers.
   ~GlooWorker();
 
   void Submit(std::shared_ptr<GlooJob> job);

@@ -1,0 +1,23 @@
+gradsync_library(gradsync_kernel_comparison
+  SOURCES kernel_comparison.cc test_tensor.cc
+  PUBLIC gradsync_transport)
+
+gradsync_test(transport_test
+  SOURCES
+    cuda_double.cc members.cc nccl_double.cc
+    doubles_test.cc failure_test.cc gpu_test.cc host_test.cc transfer_test.cc
+  LIBRARIES gradsync_kernel_comparison)
+
+if(GRADSYNC_HAVE_CUDA)
+  add_executable(gradsync_kernel_check kernel_check.cc)
+  target_link_libraries(gradsync_kernel_check PRIVATE gradsync_kernel_comparison)
+  add_test(NAME KernelCheck.OnARealGpu COMMAND gradsync_kernel_check)
+  set_tests_properties(KernelCheck.OnARealGpu PROPERTIES SKIP_RETURN_CODE 77)
+
+  # The doubles cannot see this breach, because CudaApi has no call that waits for the device.
+  add_test(NAME CudaApi.ImportsNoCallThatSynchronises
+    COMMAND ${CMAKE_NM} --undefined-only $<TARGET_FILE:gradsync_transport>)
+  set_tests_properties(CudaApi.ImportsNoCallThatSynchronises PROPERTIES
+    PASS_REGULAR_EXPRESSION " cudaEventQuery\n"
+    FAIL_REGULAR_EXPRESSION " cuda([A-Za-z]*Synchronize|Malloc|Free|FreeHost|Mem(cpy|set)[A-Za-z]*)\n")
+endif()

@@ -1,0 +1,155 @@
+// What one GPU thread does in the pack and unpack kernels. The host compiler builds this too, so
+// that the index arithmetic can be tested without a GPU.
+#ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_KERNEL_H_
+#define GRADSYNC_CLIENT_TRANSPORT_GPU_KERNEL_H_
+
+#include <cstdint>
+#include <cstring>
+
+#include "client/transport/scalar.h"
+
+namespace gradsync::internal {
+
+// A block of threads copies one tile: up to this many bytes of one segment.
+inline constexpr int kThreadsPerTile = 256;
+inline constexpr int kTileBytes = 16 << 10;
+inline constexpr int kVectorBytes = 16;
+
+enum class CopyDirection : std::uint8_t { kPack, kUnpack };
+
+// A Segment in units of scalars: a complex number's parts are one more dimension.
+struct KernelSegment {
+  void* data;
+  std::int64_t offset;
+  std::int64_t count;  // Positive.
+  std::int64_t first_tile;
+  std::int64_t dims;  // Zero: contiguous.
+  std::int64_t first_dim;
+};
+
+struct KernelDim {
+  std::int64_t size;
+  std::int64_t stride;
+};
+
+// All pointers are the device's.
+struct KernelArguments {
+  const KernelSegment* segments;
+  std::int64_t segment_count;
+  const KernelDim* dims;  // Each segment's, innermost first.
+  void* flat;
+  // If this points to a non-zero value, the flat array is invalid. Unpacking then sets every bit of
+  // the destinations, which is NaN in each floating-point type. May be null.
+  const int* spoiled;
+};
+
+template <typename T>
+struct alignas(kVectorBytes) KernelVector {
+  static constexpr int kLanes = kVectorBytes / sizeof(T);
+  T lanes[kLanes];  // NOLINT(modernize-avoid-c-arrays): std::array is not device code.
+};
+
+GRADSYNC_HOST_DEVICE inline const KernelSegment& SegmentOfTile(const KernelArguments& arguments,
+                                                               std::int64_t tile) {
+  std::int64_t low = 0;
+  std::int64_t high = arguments.segment_count;
+  while (high - low > 1) {
+    const std::int64_t middle = (low + high) / 2;
+    (arguments.segments[middle].first_tile <= tile ? low : high) = middle;
+  }
+  return arguments.segments[low];
+}
+
+// Where the segment's `index`th scalar is in its tensor.
+GRADSYNC_HOST_DEVICE inline std::int64_t PositionInTensor(const KernelSegment& segment,
+                                                          const KernelDim* dims,
+                                                          std::int64_t index) {
+  if (segment.dims == 0) return index;
+  const KernelDim* dim = dims + segment.first_dim;
+  std::int64_t position = 0;
+  for (const KernelDim* const outermost = dim + segment.dims - 1; dim != outermost; ++dim) {
+    position += index % dim->size * dim->stride;
+    index /= dim->size;
+  }
+  return position + (index * dim->stride);
+}
+
+// Copies the vectors that fall to `thread`. It loads all before it stores any, to keep several
+// loads in flight.
+template <typename Scaling, typename Vector>
+GRADSYNC_HOST_DEVICE void CopyVectors(Scaling scaling, const Vector* from, Vector* to, int count,
+                                      int thread) {
+  constexpr int kPerThread = kTileBytes / kVectorBytes / kThreadsPerTile;
+  Vector held[kPerThread] = {};  // NOLINT(modernize-avoid-c-arrays)
+  for (int i = 0; i < kPerThread; ++i) {
+    const int index = thread + (i * kThreadsPerTile);
+    if (index < count) held[i] = from[index];
+  }
+  for (int i = 0; i < kPerThread; ++i) {
+    const int index = thread + (i * kThreadsPerTile);
+    for (int lane = 0; lane < Vector::kLanes; ++lane) {
+      held[i].lanes[lane] = scaling(held[i].lanes[lane]);
+    }
+    if (index < count) to[index] = held[i];
+  }
+}
+
+// Does the share of `thread`, below kThreadsPerTile, in `tile`.
+template <CopyDirection kDirection, typename Scaling>
+GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling scaling,
+                                   std::int64_t tile, int thread) {
+  using T = typename Scaling::Scalar;
+  using Vector = KernelVector<T>;
+  constexpr bool kPack = kDirection == CopyDirection::kPack;
+  constexpr std::int64_t kTileScalars = kTileBytes / sizeof(T);
+
+  const KernelSegment segment = SegmentOfTile(arguments, tile);
+  const std::int64_t first = (tile - segment.first_tile) * kTileScalars;
+  const std::int64_t rest = segment.count - first;
+  const int count = static_cast<int>(rest < kTileScalars ? rest : kTileScalars);
+  T* const flat = static_cast<T*>(arguments.flat) + segment.offset + first;
+  T* const tensor = static_cast<T*>(segment.data);
+  const auto in_tensor = [&](int i) -> T& {
+    return tensor[PositionInTensor(segment, arguments.dims, first + i)];
+  };
+
+  if (kPack && tensor == nullptr) {
+    for (int i = thread; i < count; i += kThreadsPerTile) flat[i] = T{};
+    return;
+  }
+  if (!kPack && arguments.spoiled != nullptr && *arguments.spoiled != 0) {
+    T all_bits;
+    std::memset(&all_bits, 0xff, sizeof(T));
+    for (int i = thread; i < count; i += kThreadsPerTile) in_tensor(i) = all_bits;
+    return;
+  }
+
+  // Scalars from `head` to `tail` go as vectors, if both sides reach a boundary together.
+  int head = 0;
+  int tail = 0;
+  const auto misalignment = [](const T* pointer) {
+    return static_cast<int>(reinterpret_cast<std::uintptr_t>(pointer) % kVectorBytes / sizeof(T));
+  };
+  if (segment.dims == 0 && count >= Vector::kLanes &&
+      misalignment(flat) == misalignment(tensor + first)) {
+    head = (Vector::kLanes - misalignment(flat)) % Vector::kLanes;
+    const int vectors = (count - head) / Vector::kLanes;
+    tail = head + (vectors * Vector::kLanes);
+    auto* const flat_vectors = reinterpret_cast<Vector*>(flat + head);
+    auto* const tensor_vectors = reinterpret_cast<Vector*>(tensor + first + head);
+    CopyVectors(scaling, kPack ? tensor_vectors : flat_vectors,
+                kPack ? flat_vectors : tensor_vectors, vectors, thread);
+  }
+  for (int n = thread; n < count - (tail - head); n += kThreadsPerTile) {
+    const int i = n < head ? n : n + (tail - head);
+    if constexpr (kPack) {
+      flat[i] = scaling(in_tensor(i));
+    } else {
+      in_tensor(i) = scaling(flat[i]);
+    }
+  }
+}
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_TRANSPORT_GPU_KERNEL_H_

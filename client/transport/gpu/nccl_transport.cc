@@ -1,0 +1,96 @@
+#include "client/transport/gpu/nccl_transport.h"
+
+#include <functional>
+#include <utility>
+
+#include "client/transport/backend.h"
+#include "client/transport/gpu/nccl_worker.h"
+#include "client/transport/gpu/staging.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+namespace {
+
+struct NcclSlot final : Slot {
+  [[nodiscard]] std::optional<Clock::time_point> ArrivedAt() const override { return std::nullopt; }
+
+  std::shared_ptr<Staging> staging;
+  std::shared_ptr<NcclJob> job;  // The last one started.
+};
+
+class NcclTransport final : public Transport {
+ public:
+  NcclTransport(const TransportOptions& options, std::shared_ptr<Device> device,
+                std::unique_ptr<NcclWorker> worker)
+      : member_(options.member),
+        size_(options.size),
+        device_(std::move(device)),
+        worker_(std::move(worker)) {}
+
+  // NCCL connects peers at an algorithm's first use, and picks that by kind and size. Doing it now
+  // keeps the wait, and any network error, out of the first step.
+  absl::Status WarmUp() {
+    const std::unique_ptr<Slot> slot = NewSlot();
+    for (const Transfer& transfer : {Transfer{.dtype = DType::kFloat32, .count = 1 << 20},
+                                     Transfer{.dtype = DType::kFloat32, .count = 1},
+                                     Transfer{.kind = Transfer::Kind::kBroadcast, .count = 1}}) {
+      const Segment zeros = {.count = transfer.count};
+      GRADSYNC_RETURN_IF_ERROR(Start(*slot, transfer, {&zeros, 1}, 1, {}));
+    }
+    return worker_->AwaitCompletion(*static_cast<NcclSlot&>(*slot).job);
+  }
+
+  std::unique_ptr<Slot> NewSlot() override {
+    auto slot = std::make_unique<NcclSlot>();
+    slot->staging = std::make_shared<Staging>(device_, MemoryKind::kDevice, member_, size_);
+    return slot;
+  }
+
+  // Packs on the caller's thread and a stream of its own: that overlaps the collective before, and
+  // leaves no pointer to the caller's tensors in the worker's queue.
+  absl::Status Start(Slot& any_slot, const Transfer& transfer, std::span<const Segment> sources,
+                     double scale, std::span<const Stream> producers) override {
+    auto& slot = static_cast<NcclSlot&>(any_slot);
+    if (slot.job != nullptr) GRADSYNC_RETURN_IF_ERROR(worker_->AwaitLaunch(*slot.job));
+    GRADSYNC_RETURN_IF_ERROR(slot.staging->Pack(transfer, sources, scale, producers));
+    slot.job = std::make_shared<NcclJob>(NcclJob{.transfer = transfer, .staging = slot.staging});
+    worker_->Submit(slot.job);
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish(Slot& any_slot, std::span<const Segment> destinations, double scale,
+                      Stream consumer) override {
+    auto& slot = static_cast<NcclSlot&>(any_slot);
+    GRADSYNC_RETURN_IF_ERROR(worker_->Claim(*slot.job));
+    return slot.staging->Unpack(destinations, scale, consumer);
+  }
+
+  // The monitor has woken the worker already.
+  void Abort(absl::Status /*cause*/) override {}
+
+ private:
+  const int member_;
+  const int size_;
+  const std::shared_ptr<Device> device_;
+  const std::unique_ptr<NcclWorker> worker_;
+};
+
+absl::StatusOr<std::unique_ptr<Transport>> Connect(CudaApi& cuda, const NcclApi& nccl,
+                                                   const TransportOptions& options,
+                                                   const std::shared_ptr<Monitor>& monitor) {
+  GRADSYNC_ASSIGN_OR_RETURN(auto device, Device::Open(cuda, options.device));
+  GRADSYNC_ASSIGN_OR_RETURN(auto worker, NcclWorker::Connect(options, monitor, device, nccl));
+  auto transport = std::make_unique<NcclTransport>(options, std::move(device), std::move(worker));
+  GRADSYNC_RETURN_IF_ERROR(transport->WarmUp());
+  return transport;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Transport>> ConnectNcclTransport(TransportOptions options,
+                                                                CudaApi& cuda,
+                                                                const NcclApi& nccl) {
+  return ConnectBackend(std::move(options), std::bind_front(Connect, std::ref(cuda), nccl));
+}
+
+}  // namespace gradsync::internal

@@ -1,0 +1,20 @@
+// Moves GPU memory over NCCL.
+#ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_NCCL_TRANSPORT_H_
+#define GRADSYNC_CLIENT_TRANSPORT_GPU_NCCL_TRANSPORT_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "client/transport/gpu/cuda_api.h"
+#include "client/transport/gpu/nccl_api.h"
+#include "client/transport/transport.h"
+
+namespace gradsync::internal {
+
+// `cuda` lives as long as the process.
+absl::StatusOr<std::unique_ptr<Transport>> ConnectNcclTransport(TransportOptions options,
+                                                                CudaApi& cuda, const NcclApi& nccl);
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_TRANSPORT_GPU_NCCL_TRANSPORT_H_

@@ -1,0 +1,102 @@
+#include "client/transport/gpu/staging.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "client/transport/backend.h"
+#include "client/transport/gpu/kernel_table.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+
+Staging::Staging(std::shared_ptr<Device> device, MemoryKind kind, int member, int size)
+    : device_(std::move(device)), member_(member), size_(size), flat_{.kind = kind} {}
+
+Staging::~Staging() {
+  if (last_use_ == nullptr) return;
+  const auto release = [&] {
+    GRADSYNC_RETURN_IF_ERROR(BeginUse(device_->pack_stream()));
+    for (GpuBuffer* buffer : {&flat_, &spoiled_, &pack_table_.buffer, &unpack_table_.buffer}) {
+      GRADSYNC_RETURN_IF_ERROR(device_->Release(*buffer, device_->pack_stream()));
+    }
+    return device_->cuda().DestroyEvent(last_use_);
+  };
+  device_->Use(release).IgnoreError();
+}
+
+absl::Status Staging::Pack(const Transfer& transfer, std::span<const Segment> sources, double scale,
+                           std::span<const Stream> producers) {
+  dtype_ = transfer.dtype;
+  Stream stream = device_->pack_stream();
+  return device_->Use([&] {
+    GRADSYNC_RETURN_IF_ERROR(device_->AwaitProducers(producers));
+    return Chain(stream, [&] {
+      GRADSYNC_RETURN_IF_ERROR(device_->Reserve(flat_, ResultBytes(transfer, size_), stream));
+      return Copy(CopyDirection::kPack, sources, scale,
+                  flat_.data + ContributionOffset(transfer, member_), stream);
+    });
+  });
+}
+
+absl::Status Staging::Unpack(std::span<const Segment> destinations, double scale, Stream consumer) {
+  return device_->Use([&] {
+    GRADSYNC_RETURN_IF_ERROR(device_->RefuseCapture(consumer));
+    return Chain(consumer, [&] {
+      return Copy(CopyDirection::kUnpack, destinations, scale, flat_.data, consumer);
+    });
+  });
+}
+
+absl::Status Staging::BeginUse(Stream stream) {
+  return device_->cuda().StreamWaitEvent(stream, last_use_);
+}
+
+absl::Status Staging::EndUse(Stream stream) {
+  return device_->cuda().RecordEvent(last_use_, stream);
+}
+
+absl::StatusOr<bool> Staging::IsIdle() const { return device_->cuda().IsComplete(last_use_); }
+
+absl::Status Staging::SpoilIf(const int* flag, Stream stream) {
+  GRADSYNC_RETURN_IF_ERROR(device_->Reserve(spoiled_, sizeof(int), stream));
+  return device_->cuda().LaunchCopyFlag(flag, reinterpret_cast<int*>(spoiled_.data), stream);
+}
+
+absl::Status Staging::Chain(Stream stream, absl::FunctionRef<absl::Status()> work) {
+  if (last_use_ == nullptr) {
+    GRADSYNC_ASSIGN_OR_RETURN(last_use_, device_->cuda().CreateEvent());
+  } else {
+    GRADSYNC_RETURN_IF_ERROR(BeginUse(stream));
+  }
+  absl::Status status = work();
+  status.Update(EndUse(stream));  // Also after a failure, for what was queued before it.
+  return status;
+}
+
+// A copy from pageable memory may block, and pinned memory would have to outlive the copy.
+absl::Status Staging::Upload(std::vector<std::int64_t> words, Table& table, Stream stream) {
+  if (words == table.words) return absl::OkStatus();
+  table.words = std::move(words);
+  std::span<const std::int64_t> rest = table.words;
+  GRADSYNC_RETURN_IF_ERROR(device_->Reserve(table.buffer, std::ssize(std::as_bytes(rest)), stream));
+  for (auto* to = reinterpret_cast<std::int64_t*>(table.buffer.data); !rest.empty();) {
+    const std::size_t count = std::min<std::size_t>(rest.size(), CudaApi::kMaxWordsPerWrite);
+    GRADSYNC_RETURN_IF_ERROR(device_->cuda().LaunchWrite(rest.first(count), to, stream));
+    rest = rest.subspan(count);
+    to += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Staging::Copy(CopyDirection direction, std::span<const Segment> segments, double scale,
+                           std::byte* flat, Stream stream) {
+  KernelTable built = KernelTable::Build(direction, dtype_, segments);
+  if (built.tiles == 0) return absl::OkStatus();
+  Table& table = direction == CopyDirection::kPack ? pack_table_ : unpack_table_;
+  GRADSYNC_RETURN_IF_ERROR(Upload(std::move(built.words), table, stream));
+  const KernelArguments arguments =
+      built.Arguments(table.buffer.data, flat, reinterpret_cast<const int*>(spoiled_.data));
+  return device_->cuda().LaunchCopy({direction, dtype_, scale, built.tiles, arguments}, stream);
+}
+
+}  // namespace gradsync::internal

@@ -1,0 +1,153 @@
+#include "tests/client/transport/kernel_comparison.h"
+
+#include <cmath>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "client/transport/gpu/staging.h"
+#include "client/transport/host_pack.h"
+#include "client/transport/scaling.h"
+#include "common/status_macros.h"
+#include "tests/client/transport/test_tensor.h"
+
+namespace gradsync::internal {
+namespace {
+
+constexpr std::int64_t kArenaBytes = 1 << 20;
+
+// Adds tensors of several tiles, and enough small ones that their table takes several writes.
+std::vector<Shape> Shapes(DType dtype) {
+  const std::int64_t tile = kTileBytes / SizeOf(dtype);
+  std::vector<Shape> shapes = {{{(2 * tile) + 1}, {1}},  // Aligned on both sides.
+                               {{tile + 40}, {1}, 1},    // Misaligned alike.
+                               {{tile + 3}, {1}, 2},     // Misaligned differently.
+                               {{3, tile / 2}, {1, 3}},
+                               {{tile + 1}, {1}}};  // Left out below.
+  for (Shape& shape : AwkwardShapes()) shapes.push_back(std::move(shape));
+  for (std::int64_t i = 0; i < 90; ++i) shapes.push_back({{i % 37}, {1}, i % 5});
+  return shapes;
+}
+
+std::vector<Segment> WithOneNull(std::vector<Segment> segments) {
+  segments[4].data = nullptr;
+  return segments;
+}
+
+// A GPU's arithmetic gives other NaN payloads than a CPU's.
+bool BothNan(DType dtype, double scale, const std::byte* a, const std::byte* b) {
+  bool both = false;
+  VisitScaling(dtype, scale, [&]<typename Scaling>(Scaling) {
+    using T = typename Scaling::Scalar;
+    if constexpr (std::is_same_v<Scaling, Multiply<T>>) {
+      both = std::isnan(Widen(*reinterpret_cast<const T*>(a))) &&
+             std::isnan(Widen(*reinterpret_cast<const T*>(b)));
+    }
+  });
+  return both;
+}
+
+absl::Status Compare(const char* what, DType dtype, double scale,
+                     const std::vector<std::byte>& expected, const std::byte* actual) {
+  if (std::memcmp(expected.data(), actual, expected.size()) == 0) return absl::OkStatus();
+  const std::size_t bytes = SizeOf(ScalarTypeOf(dtype));
+  for (std::size_t at = 0; at < expected.size(); at += bytes) {
+    if (std::memcmp(&expected[at], actual + at, bytes) == 0) continue;
+    if (BothNan(dtype, scale, &expected[at], actual + at)) continue;
+    return absl::DataLossError(
+        absl::StrFormat("%s %s with scale %g differs from the host's at byte %d", what,
+                        std::string(NameOf(dtype)), scale, at));
+  }
+  return absl::OkStatus();
+}
+
+// The tensors are in pinned memory, so that the host can read them without trusting a kernel.
+class Comparison {
+ public:
+  Comparison(std::shared_ptr<Device> device, MemoryKind kind, std::byte* arena)
+      : device_(std::move(device)), kind_(kind), arena_(arena), staging_(device_, kind, 0, 1) {}
+
+  absl::Status Run(DType dtype, double scale) {
+    TestTensors tensors(dtype, Shapes(dtype));
+    for (std::byte& byte : tensors.storage) byte = static_cast<std::byte>(random_() >> 8);
+    std::memcpy(arena_, tensors.storage.data(), tensors.storage.size());
+    const std::vector<Segment> on_host = WithOneNull(tensors.Segments());
+    const std::vector<Segment> on_gpu = WithOneNull(tensors.SegmentsIn(arena_));
+
+    std::vector<std::byte> flat(tensors.count() * SizeOf(dtype));
+    PackOnHost(dtype, on_host, scale, flat.data());
+    GRADSYNC_RETURN_IF_ERROR(
+        staging_.Pack({.dtype = dtype, .count = tensors.count()}, on_gpu, scale, {}));
+    GRADSYNC_RETURN_IF_ERROR(AwaitIdle());
+    if (kind_ == MemoryKind::kPinned) {
+      GRADSYNC_RETURN_IF_ERROR(Compare("packing", dtype, scale, flat, staging_.flat()));
+    }
+
+    std::memset(tensors.storage.data(), 0x5a, tensors.storage.size());
+    std::memset(arena_, 0x5a, tensors.storage.size());
+    UnpackOnHost(dtype, flat.data(), scale, on_host);
+    GRADSYNC_RETURN_IF_ERROR(staging_.Unpack(on_gpu, scale, nullptr));
+    GRADSYNC_RETURN_IF_ERROR(AwaitIdle());
+    return Compare("unpacking", dtype, scale, tensors.storage, arena_);
+  }
+
+  // Leaves the staging spoiled.
+  absl::Status RunSpoiled(int* flag) {
+    TestTensors tensors(DType::kInt32, AwkwardShapes());
+    std::memcpy(arena_, tensors.storage.data(), tensors.storage.size());
+    tensors.Fill([](std::int64_t) { return -1; });
+    *flag = 1;
+    GRADSYNC_RETURN_IF_ERROR(
+        staging_.Pack({.dtype = DType::kInt32, .count = tensors.count()}, {}, 1, {}));
+    GRADSYNC_RETURN_IF_ERROR(staging_.SpoilIf(flag, device_->pack_stream()));
+    GRADSYNC_RETURN_IF_ERROR(staging_.EndUse(device_->pack_stream()));
+    GRADSYNC_RETURN_IF_ERROR(staging_.Unpack(tensors.SegmentsIn(arena_), 1, nullptr));
+    GRADSYNC_RETURN_IF_ERROR(AwaitIdle());
+    return Compare("unpacking spoiled", DType::kInt32, 1, tensors.storage, arena_);
+  }
+
+ private:
+  absl::Status AwaitIdle() {
+    while (true) {
+      GRADSYNC_ASSIGN_OR_RETURN(const bool idle, staging_.IsIdle());
+      if (idle) return absl::OkStatus();
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+  }
+
+  std::shared_ptr<Device> device_;
+  MemoryKind kind_;
+  std::byte* arena_;
+  Staging staging_;
+  std::minstd_rand random_;
+};
+
+}  // namespace
+
+absl::StatusOr<int> CompareKernelsWithHost(CudaApi& cuda, int ordinal) {
+  GRADSYNC_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device, Device::Open(cuda, ordinal));
+  GRADSYNC_RETURN_IF_ERROR(device->AdoptThread());
+  GRADSYNC_ASSIGN_OR_RETURN(void* const arena, cuda.MallocPinned(kArenaBytes));
+  GRADSYNC_ASSIGN_OR_RETURN(void* const flag, cuda.MallocPinned(sizeof(int)));
+  int cases = 0;
+  for (const MemoryKind kind : {MemoryKind::kPinned, MemoryKind::kDevice}) {
+    Comparison comparison(device, kind, static_cast<std::byte*>(arena));
+    for (const DType dtype : kReducibleTypes) {
+      for (const double scale : {1.0, 1.0 / 3, 3.0}) {
+        if (scale != 1 && !IsDifferentiable(dtype)) continue;
+        GRADSYNC_RETURN_IF_ERROR(comparison.Run(dtype, scale));
+        ++cases;
+      }
+    }
+    GRADSYNC_RETURN_IF_ERROR(comparison.RunSpoiled(static_cast<int*>(flag)));
+    ++cases;
+  }
+  return cases;
+}
+
+}  // namespace gradsync::internal
