@@ -1,0 +1,231 @@
+"""The gradient cases. Each runs on every rank, raises if it fails, and returns what it covered."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+import models
+from oracle import Twins, assert_same_bits
+
+CASES = {}
+STEPS = 8
+_SEVERAL_BUCKETS = {"bucket_cap_mb": 0.01}
+_CYCLES_PER_MS = 2_000_000  # Roughly, at a GPU's usual clock.
+
+
+def cases_for(backend):
+    return [name for name in CASES if backend == "nccl" or name != "host_never_waits"]
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def batch(model, *key, shape=(5, models.WIDTH)):
+    """Depends on nothing but `key`, so any rank can replay any other's.
+
+    It is made on the device, because a copy from the host would wait for the stream.
+    """
+    device = next(model.parameters()).device
+    generator = torch.Generator(device).manual_seed(hash(key) % 2**32)
+    return torch.randn(shape, generator=generator, device=device)
+
+
+def learn(output):
+    output.square().sum().div(len(output)).backward()
+
+
+def plain_step(model, index, step):
+    learn(model(batch(model, index, step)))
+
+
+def occupy_stream(rank, milliseconds):
+    """Delays what is queued next on the current stream, so that a missing wait reads old data."""
+    if rank.device.type == "cuda":
+        torch.cuda._sleep(milliseconds * _CYCLES_PER_MS)
+
+
+def train(rank, build, work=plain_step, steps=STEPS):
+    twins = Twins(rank, build, **_SEVERAL_BUCKETS)
+    twins.train(work, steps)
+    return twins.summary()
+
+
+@case
+def pytorch_all_reduce(rank):
+    """If this fails, suspect the host or the way that ranks share its GPU before gradsync."""
+    total = torch.tensor([rank.index + 1.0], device=rank.device)
+    dist.all_reduce(total)
+    assert total.item() == sum(range(1, rank.world_size + 1)), f"the sum is {total.item()}"
+    return f"over {rank.backend}"
+
+
+def dtypes(names, rank):
+    return train(rank, partial(models.Typed, *(getattr(torch, name) for name in names)))
+
+
+_DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+CASES.update({name: partial(dtypes, [name]) for name in _DTYPES})
+CASES["mixed_dtypes"] = partial(dtypes, _DTYPES)
+
+
+@case
+def float16_sum_would_overflow(rank):
+    def work(model, index, step):
+        model(50_000 + 1000 * batch(model, index, step, shape=(models.WIDTH,))).backward()
+
+    return train(rank, models.Scaled, work)
+
+
+@case
+def large_buckets_overlap_backward(rank):
+    twins = Twins(rank, partial(models.mlp, models.WIDTH, 1021, 1531, 1021, 7), bucket_cap_mb=4)
+    twins.train(plain_step, 4)
+    assert rank.buckets_during_backward(twins.wrapped[0]) > 0, "no bucket left during backward"
+    return twins.summary()
+
+
+@case
+def unused_and_rank_dependent(rank):
+    """Branch 3 is rare, 4 comes into use late, and 5 is never used."""
+
+    def work(model, index, step):
+        chosen = [index if step < 8 else (index + step) % 3]
+        chosen += [3] * (index == 1 and step % 7 == 3) + [4] * (step >= 10)
+        learn(model(batch(model, index, step), chosen))
+
+    return train(rank, models.Branches, work, steps=20)
+
+
+@case
+def no_sync(rank):
+    def work(model, index, step):
+        with model.no_sync():
+            for micro_batch in range(1 + index):
+                learn(model(batch(model, index, step, micro_batch), [1 + micro_batch]))
+        learn(model(batch(model, index, step), [0]))
+
+    return train(rank, models.Branches, work)
+
+
+@case
+def reentrant_checkpoints(rank):
+    """The shared block's gradients first come once, and then again after their bucket has left."""
+
+    def work(model, index, step):
+        learn(model(batch(model, index, step), 1 if step < 4 else 1 + (index + step) % 3))
+
+    return train(rank, models.Recurrent, work, steps=12)
+
+
+@case
+def channels_last(rank):
+    def work(model, index, step):
+        images = batch(model, index, step, shape=(2, 3, 9, 8))
+        learn(model(images.contiguous(memory_format=torch.channels_last)))
+        assert model.module[0].weight.grad.is_contiguous(memory_format=torch.channels_last)
+
+    return train(rank, models.channels_last_convolutions, work)
+
+
+@case
+def sparse(rank):
+    """Ranks look up different numbers of rows, and at times none."""
+
+    def work(model, index, step):
+        rows = batch(model, index, step, 1, shape=((index + step) % 4 * 3,)).mul(5).long() % 101
+        learn(model(batch(model, index, step), rows))
+
+    return train(rank, models.Lookup, work)
+
+
+@case
+def buffers(rank):
+    return train(rank, models.normalised)
+
+
+@case
+def two_models(rank):
+    def work(first, second, index, step):
+        learn(second(first(batch(first, index, step))))
+        if step % 2:
+            plain_step(first, index, -step)
+
+    twins = Twins(rank, models.mlp, models.mlp, **_SEVERAL_BUCKETS)
+    twins.train(work, STEPS)
+    return twins.summary()
+
+
+@case
+def collective_in_backward(rank):
+    """PyTorch's communicator and gradsync's work in one backward, as with SyncBatchNorm."""
+    totals = []
+
+    def all_reduce(_):
+        totals.append(torch.ones(1, device=rank.device))
+        dist.all_reduce(totals[-1])
+
+    summary = train(rank, partial(models.Interrupted, all_reduce))
+    assert {total.item() for total in totals} == {rank.world_size}, "PyTorch's sums are wrong"
+    return summary
+
+
+@case
+def busy_stream(rank):
+    """The GPU lags behind the host, and by more on some ranks."""
+    lag = partial(occupy_stream, rank, 5 + 10 * rank.index)
+    return train(rank, partial(models.Interrupted, lambda _: lag()))
+
+
+@case
+def side_stream(rank):
+    """Wraps on one side stream, as Lightning does, and steps on a different stream each time."""
+    runtime = rank.runtime
+    streams = [runtime.current_stream(), runtime.Stream(), runtime.Stream()]
+    build = partial(models.Interrupted, lambda _: occupy_stream(rank, 10))
+    with runtime.stream(streams[1]):
+        twins = Twins(rank, build, **_SEVERAL_BUCKETS)
+    for step in range(STEPS):
+        runtime.synchronize()
+        with runtime.stream(streams[step % len(streams)]):
+            twins.train(plain_step, 1)
+    return twins.summary()
+
+
+@case
+def host_never_waits(rank):
+    """A step over NCCL returns while the GPU is still at work that was queued before it."""
+    twins = Twins(rank, models.mlp, **_SEVERAL_BUCKETS)
+    twins.train(plain_step, STEPS)
+    earlier_work = rank.runtime.Event()
+    occupy_stream(rank, 1000)
+    earlier_work.record()
+    gradients = twins.take_step(plain_step)
+    waited = earlier_work.query()
+    twins.check_step(plain_step, gradients)
+    assert not waited, "backward returned only after the GPU had caught up"
+    return twins.summary()
+
+
+def uneven_inputs(divide_by_initial_world_size, rank):
+    """The lowest rank runs out first, so the buffers come from each rank in turn."""
+    twins = Twins(rank, models.normalised, **_SEVERAL_BUCKETS)
+    steps = [4 + 2 * index for index in range(rank.world_size)]
+    with twins.wrapped[0].join(divide_by_initial_world_size):
+        for step in range(steps[rank.index]):
+            active = [index for index, count in enumerate(steps) if step < count]
+            divisor = None if divide_by_initial_world_size else len(active)
+            gradients = twins.take_step(plain_step)
+            twins.check_against_replay(plain_step, gradients, active, divisor)
+            twins.descend(gradients)
+    assert_same_bits("after join", twins.wrapped.state_dict(), rank)
+    if rank.index == rank.world_size - 1:
+        for name, wanted in twins.plain.named_parameters():
+            assert torch.equal(twins.wrapped.get_parameter(name), wanted), f"join lost {name}"
+    return twins.summary()
+
+
+CASES["join"] = partial(uneven_inputs, True)
+CASES["join_without_the_joined"] = partial(uneven_inputs, False)

@@ -1,0 +1,137 @@
+"""The groups of checks. Each runs its programs, and calls `record(name, status, detail)`."""
+
+import json
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import notes
+from cases import cases_for
+
+HERE = Path(__file__).resolve().parent
+_SECONDS_TO_RAISE = 5
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str
+    out: Path
+    kernel_check: Path | None
+    seconds_per_case: float
+
+    @property
+    def backend(self):
+        return "nccl" if self.device == "cuda" else "gloo"
+
+
+def _gradsync_run(runner, ranks, script, *arguments):
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "gradsync", "run", f"--nproc-per-node={ranks}", *rendezvous]
+    return runner.run(*launcher, HERE / script, *arguments)
+
+
+def _judge(record, name, problem, detail=""):
+    record(name, "failed" if problem else "ok", problem or detail)
+
+
+def kernels(setting, runner, scratch, record):
+    name = "pack and unpack match the CPU reference"
+    if setting.kernel_check is None:
+        record(name, "skipped", "needs a GPU")
+    elif not setting.kernel_check.is_file():
+        record(name, "failed", f"there is no {setting.kernel_check}")
+    elif (ending := runner.run(setting.kernel_check.resolve())).code == 77:
+        record(name, "skipped", ending.last_line().removeprefix("skipped: "))
+    else:
+        _judge(record, name, ending.problem(), ending.last_line().removeprefix("passed: "))
+
+
+def gradients(ranks, setting, runner, scratch, record, backend=None):
+    """One job runs the cases in turn. A failure ends it, so another takes up the rest."""
+    backend = backend or setting.backend
+    pending = cases_for(backend)
+    while pending and runner.has_time():
+        arguments = setting.device, backend, scratch, setting.seconds_per_case
+        ending = _gradsync_run(runner, ranks, "gradient_rank.py", *arguments, *pending)
+        finished, pending = _split_at_first_unfinished(pending, scratch, ranks)
+        for case in finished:
+            record(case, "ok", notes.read(scratch, f"done-{case}")[0]["detail"])
+        if not pending:
+            findings = [line for line in ending.output.splitlines() if "[gradsync]" in line]
+            _judge(record, "quiet and clean exit", ending.problem() or "".join(findings[:1]))
+        elif not notes.read(scratch, f"began-{pending[0]}"):
+            record("start", "failed", ending.problem() or "the ranks ran no case")
+            break
+        else:
+            case = pending.pop(0)
+            errors = sorted(notes.read(scratch, f"error-{case}").values(), key=lambda e: e["at"])
+            hung = "hung; the log has the stacks" if "\nTimeout (" in ending.output else ""
+            record(case, "failed", errors[0]["error"] if errors else hung or ending.problem())
+    for case in pending:
+        record(case, "failed", "not run")
+
+
+def _split_at_first_unfinished(cases, scratch, ranks):
+    unfinished = (i for i, c in enumerate(cases) if len(notes.read(scratch, f"done-{c}")) < ranks)
+    position = next(unfinished, len(cases))
+    return cases[:position], cases[position:]
+
+
+def abort(setting, runner, scratch, record):
+    survivors, victim = [0, 1], 2
+    ending = _gradsync_run(runner, 3, "abort_rank.py", setting.device, setting.backend, scratch)
+    if not (killed := notes.read(scratch, "killed").get(victim)):
+        record("a rank is killed in backward", "failed", ending.problem() or "none was")
+        return
+
+    def judge_survivors(name, topic, wanted):
+        told = notes.read(scratch, topic)
+        for rank in survivors:
+            if rank not in told or not wanted.items() <= told[rank].items():
+                record(name, "failed", f"rank {rank} reported {told.get(rank, 'nothing')}")
+                return
+        delay = max(told[rank]["at"] for rank in survivors) - killed["at"]
+        record(name, "ok" if delay <= _SECONDS_TO_RAISE else "failed", f"after {delay:.2f} s")
+
+    named = {"type": "RankDiedError", "ranks": [victim]}
+    judge_survivors("survivors raise RankDiedError", "raised", named)
+    judge_survivors("their device's work ends", "drained", {})
+    stopped = ending.code == 1 and "stopped (rank-died)" in ending.output
+    _judge(record, "the launcher says why", "" if stopped else ending.problem() or "it succeeded")
+    leftovers = "the launcher" if ending.code is None else ", ".join(ending.leftovers)
+    _judge(record, "nothing is left running", leftovers)
+
+
+def step_time(setting, runner, scratch, record):
+    path = setting.out / "step-time.json"
+    size = ["--steps=15"] if setting.device == "cuda" else ["--steps=3", "--warmup=1", "--layers=1"]
+    ending = runner.run(
+        sys.executable,
+        HERE.parents[1] / "bench" / "step_time.py",
+        f"--device={setting.device}",
+        f"--json={path}",
+        f"--trace={setting.out / 'trace.json'}",
+        *size,
+    )
+    if problem := ending.problem():
+        record("gradients agree with DDP's", "failed", problem)
+        return
+    figures = json.loads(path.read_text())
+    times = [f"{name} {s * 1e3:.1f} ms" for name, s in figures["median_seconds"].items()]
+    ratio = f"gradsync over DDP {figures['gradsync_over_ddp']:.3f}"
+    record("gradients agree with DDP's", "ok", ", ".join([*times, ratio]))
+    early = figures["buckets_during_backward"]
+    count = f"{early} of {figures['buckets']}"
+    record("buckets leave during backward", "ok" if early else "failed", count)
+
+
+# From name to the check, and the weight of its share of the time limit.
+GROUPS = {
+    "kernels": (kernels, 2),
+    "two-ranks": (partial(gradients, 2), 4),
+    "three-ranks": (partial(gradients, 3), 4),
+    "staged": (partial(gradients, 2, backend="gloo"), 3),
+    "abort": (abort, 2),
+    "step-time": (step_time, 4),
+}

@@ -1,0 +1,49 @@
+"""What every rank program starts with."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from one_host import claim_device
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int
+    world_size: int
+    device: torch.device
+    backend: str
+    host_group: dist.ProcessGroup
+    """Carries the checks' own messages, so that they do not depend on the GPU."""
+
+    @classmethod
+    def start(cls, device_type, backend):
+        index, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        device = claim_device(device_type, index, world_size)
+        # The oracle repeats each rank's arithmetic, and must get the same.
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.allow_tf32 = False
+        dist.init_process_group(backend)
+        return cls(index, world_size, device, backend, dist.new_group(backend="gloo"))
+
+    @property
+    def runtime(self):
+        """`torch.cuda`, or `torch.cpu`, whose streams and events do nothing."""
+        return torch.get_device_module(self.device)
+
+    def wrap(self, module, **options):
+        """As an unmodified script would, and makes sure of what then moves the gradients."""
+        device_ids = None if self.device.type == "cpu" else [self.device.index]
+        model = nn.parallel.DistributedDataParallel(module, device_ids, **options)
+        wanted = {"nccl": "NCCL", "gloo": "STAGED"}[self.backend] if device_ids else "CPU"
+        transport = model._gradsync.placement[0].name
+        assert transport == wanted, f"the transport is {transport}, not {wanted}"
+        return model
+
+    @staticmethod
+    def buckets_during_backward(model):
+        ended, buckets = model._gradsync.reducer.last_trace()
+        return sum(launched < ended for _, launched, _ in buckets)
