@@ -1,5 +1,7 @@
 #include "client/transport/cpu_transport.h"
 
+#include <sys/mman.h>
+
 #include <cstdlib>
 #include <utility>
 
@@ -12,6 +14,13 @@
 namespace gradsync::internal {
 namespace {
 
+// Saves page faults in a slot's first use, and TLB misses in every later one. Only a hint.
+void PreferHugePages(void* memory, std::size_t bytes) {
+  constexpr std::size_t kHugePageBytes = 2 << 20;
+  if (std::align(kHugePageBytes, kHugePageBytes, memory, bytes) == nullptr) return;
+  madvise(memory, bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
+}
+
 struct CpuSlot final : Slot {
   [[nodiscard]] std::optional<Clock::time_point> ArrivedAt() const override { return arrived_at; }
 
@@ -21,10 +30,13 @@ struct CpuSlot final : Slot {
     job.reset();
     flat.reset();
     flat.reset(static_cast<std::byte*>(std::calloc(bytes, 1)), std::free);
-    capacity = flat == nullptr ? 0 : bytes;
-    if (flat != nullptr) return absl::OkStatus();
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("cannot allocate %d bytes for a transfer", bytes));
+    if (flat == nullptr) {
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("cannot allocate %d bytes for a transfer", bytes));
+    }
+    capacity = bytes;
+    PreferHugePages(flat.get(), bytes);
+    return absl::OkStatus();
   }
 
   std::shared_ptr<std::byte> flat;

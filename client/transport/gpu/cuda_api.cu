@@ -19,8 +19,9 @@ struct Words {
   std::int64_t values[CudaApi::kMaxWordsPerWrite];
 };
 
+// Without a number of blocks per multiprocessor, ptxas spills registers to fit more of them.
 template <CopyDirection kDirection, typename Scaling>
-__global__ void __launch_bounds__(kThreadsPerTile)
+__global__ void __launch_bounds__(kThreadsPerTile, 2)
     CopyKernel(const KernelArguments arguments, const Scaling scaling) {
   CopyTile<kDirection>(arguments, scaling, blockIdx.x, static_cast<int>(threadIdx.x));
 }
