@@ -21,6 +21,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "common/protocol.h"
+#include "common/status_macros.h"
 #include "gradsync/v1/admin.grpc.pb.h"
 #include "gradsync/v1/worker.grpc.pb.h"
 
@@ -242,7 +243,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& addre
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   auto server = std::make_unique<GrpcServer>(address, dispatcher);
-  if (const absl::Status status = server->Listen(); !status.ok()) return status;
+  GRADSYNC_RETURN_IF_ERROR(server->Listen());
   return server;
 }
 

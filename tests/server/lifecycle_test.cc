@@ -44,8 +44,8 @@ TEST_F(LifecycleTest, RefusedHellosDisturbNobody) {
        {"", "heartbeat {}", "hello { protocol_version: 1 job { world_size: 1 } process {} }",
         "hello { protocol_version: 1 job { name: 'x' world_size: 4000000000 } process {} }",
         "hello { protocol_version: 1 job { name: 'x' world_size: 1 } process { rank: 1 } }",
-        "launcher_hello { protocol_version: 1 job { name: 'x' world_size: 2 } processes {} "
-        "processes {} }"}) {
+        "launcher_hello { protocol_version: 1 job { name: 'x' world_size: 1 } processes:[{}, {}] "
+        "}"}) {
     EXPECT_EQ(first_message(text), StatusCode::kInvalidArgument) << text;
   }
   EXPECT_EQ(job.Register().set(), 1);

@@ -235,8 +235,7 @@ TEST(RandomScheduleTest, DamagedMessagesNeverDisturbAnotherJob) {
   const std::string report = "operation { step { reports { set: 1 plan_version: 1 ";
   std::vector<std::string> corpus;
   for (const std::string& text : std::vector<std::string>{
-           "hello { protocol_version: 1 job { name: 'job' launch_id: 7 world_size: 2 } process {} "
-           "}",
+           "hello { protocol_version: 1 job { name: 'job' world_size: 2 } process {} }",
            "open_group { handle: 1 ranks: [1, 0] }", "release_set { set: 1 }",
            "peer_transfer { send: true peer: 1 }", "peer_transfer {}", "transport_failure {}",
            "goodbye {}", "goodbye { error: 'x' }", "rank_exit { rank: 1 exit_code: 1 }",
