@@ -43,11 +43,12 @@ TEST_F(LifecycleTest, RefusedHellosDisturbNobody) {
   for (const char* text :
        {"", "heartbeat {}", "hello { protocol_version: 1 job { world_size: 1 } process {} }",
         "hello { protocol_version: 1 job { name: 'x' world_size: 4000000000 } process {} }",
-        "hello { protocol_version: 1 job { name: 'x' world_size: 1 } process { rank: 1 } }",
-        "launcher_hello { protocol_version: 1 job { name: 'x' world_size: 1 } processes:[{}, {}] "
-        "}"}) {
+        "hello { protocol_version: 1 job { name: 'x' world_size: 1 } process { rank: 1 } }"}) {
     EXPECT_EQ(first_message(text), StatusCode::kInvalidArgument) << text;
   }
+  EXPECT_EQ(first_message("launcher_hello { protocol_version: 1 job { name: 'x' world_size: 2 } "
+                          "processes {} processes {} }"),
+            StatusCode::kInvalidArgument);
   EXPECT_EQ(job.Register().set(), 1);
   EXPECT_EQ(job.Findings(), "");
   EXPECT_THAT(harness_.core().Status("").jobs(), SizeIs(1));
