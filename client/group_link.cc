@@ -31,6 +31,7 @@ absl::StatusOr<std::shared_ptr<GroupLink>> GroupLink::Open(std::shared_ptr<Link>
   v1::OpenGroup& open = *request.mutable_open_group();
   open.set_handle(group->handle_);
   open.set_name(AsUtf8(name));
+  open.set_timeout_ms(timeout.count());
   if (std::ssize(ranks) != job.world_size || !std::ranges::is_sorted(ranks)) {
     open.mutable_ranks()->Add(ranks.begin(), ranks.end());
   }

@@ -184,13 +184,14 @@ v1::SetReport Reducer::Report(Role role) {
     if (arrivals > 1) SetBit(*report.mutable_repeated(), index);
     // What a skipping rank has sent already is not the zeros that it owes.
     if (late || (role == Role::kSkip && HasLeft(index))) SetBit(*report.mutable_late(), index);
-    if (!Contributes()) continue;
-    if (gradient.form == Gradient::Form::kDense) SetBit(*report.mutable_dense(), index);
+    if (gradient.form == Gradient::Form::kDense && Contributes()) {
+      SetBit(*report.mutable_dense(), index);
+    }
     if (gradient.form == Gradient::Form::kRows) {
       v1::SparseGradient& sparse = *report.add_sparse();
       sparse.set_parameter(index);
       sparse.set_sparse_dims(gradient.rows.sparse_dims);
-      sparse.set_rows(gradient.rows.count);
+      sparse.set_rows(Contributes() ? gradient.rows.count : 0);
     }
   }
 
@@ -213,6 +214,12 @@ absl::Status Reducer::Send(Stream stream) {
   return buckets_->LaunchRest(Sources(), producers_);
 }
 
+absl::Status Reducer::Discard(Stream stream) {
+  GRADSYNC_RETURN_IF_ERROR(Send(stream));
+  const Buckets::Locate nowhere = [](std::size_t /*index*/) -> auto& { return NoMemory(); };
+  return buckets_->Finish(nowhere, 1, stream).status();
+}
+
 absl::Status Reducer::Accept(v1::SetVerdict verdict, Stream stream) {
   verdict_ = std::move(verdict);
   GRADSYNC_RETURN_IF_ERROR(Send(stream));
@@ -223,8 +230,7 @@ absl::Status Reducer::Accept(v1::SetVerdict verdict, Stream stream) {
   }
   if (new_buffers_.has_value()) agreed_buffers_ = *std::exchange(new_buffers_, std::nullopt);
   if (!verdict_.has_redeclared()) return absl::OkStatus();
-  const Buckets::Locate nowhere = [](std::size_t /*index*/) -> auto& { return NoMemory(); };
-  GRADSYNC_RETURN_IF_ERROR(buckets_->Finish(nowhere, 1, stream).status());
+  GRADSYNC_RETURN_IF_ERROR(Discard(stream));
   return Adopt(verdict_.redeclared(), new_placement_);
 }
 

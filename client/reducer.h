@@ -114,6 +114,9 @@ class Reducer {
   [[nodiscard]] absl::Status transport_health() const { return wire_->health(); }
   absl::Status Accept(v1::SetVerdict verdict, Stream stream);
 
+  // In place of Accept(): sends the buckets that are always sent, and drops their results.
+  absl::Status Discard(Stream stream);
+
   // After Accept(): the parameters that get a dense result but have no dense memory yet. Give it
   // with SetGradient().
   [[nodiscard]] std::vector<std::size_t> MissingMemory() const;

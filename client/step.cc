@@ -20,12 +20,6 @@ struct GroupStep {
   std::uint64_t request = 0;
 };
 
-absl::Status UnevenError(const v1::Uneven& uneven) {
-  return absl::OutOfRangeError(absl::StrCat("Detected at least one rank that exhausted inputs (",
-                                            absl::StrJoin(uneven.joined_ranks(), ", "),
-                                            "). Throwing across all ranks."));
-}
-
 std::vector<GroupStep> SplitByGroup(std::span<const Participant> participants) {
   std::vector<std::size_t> order(participants.size());
   std::iota(order.begin(), order.end(), 0);
@@ -48,6 +42,28 @@ absl::Status Committed(GroupLink& group, const absl::Status& status) {
   return status.ok() ? status : group.link()->ExplainFailure(status);
 }
 
+absl::StatusOr<std::shared_ptr<Reducer>> FindSet(GroupLink& group, std::uint32_t id) {
+  if (auto set = group.Sets().extract(id)) return set.mapped();
+  return absl::FailedPreconditionError(
+      "the other ranks still train a model that this joined rank has dropped");
+}
+
+absl::Status DiscardSet(GroupLink& group, std::uint32_t id, Stream stream) {
+  GRADSYNC_ASSIGN_OR_RETURN(const auto set, FindSet(group, id));
+  GRADSYNC_RETURN_IF_ERROR(set->Discard(stream));
+  set->AbandonBackward();
+  return absl::OkStatus();
+}
+
+absl::Status RefuseStep(GroupLink& group, const v1::Uneven& uneven, Stream stream) {
+  for (const std::uint32_t id : uneven.sets()) {
+    GRADSYNC_RETURN_IF_ERROR(Committed(group, DiscardSet(group, id, stream)));
+  }
+  return absl::OutOfRangeError(absl::StrCat("Detected at least one rank that exhausted inputs (",
+                                            absl::StrJoin(uneven.joined_ranks(), ", "),
+                                            "). Throwing across all ranks."));
+}
+
 absl::Status FinishGroup(const GroupStep& step, std::span<const Participant> participants,
                          const std::function<absl::Status(std::size_t)>& prepare) {
   // Only the first set's buckets fly ahead of the verdict. Sets take turns, because every rank must
@@ -59,7 +75,7 @@ absl::Status FinishGroup(const GroupStep& step, std::span<const Participant> par
     health = [&] { return first.reducer->transport_health(); };
   }
   GRADSYNC_ASSIGN_OR_RETURN(v1::Answer answer, step.group->link()->Await(step.request, health));
-  if (answer.has_uneven()) return UnevenError(answer.uneven());
+  if (answer.has_uneven()) return RefuseStep(*step.group, answer.uneven(), first.stream);
 
   auto& verdicts = *answer.mutable_verdict()->mutable_sets();
   for (const std::size_t position : step.positions) {
@@ -89,16 +105,11 @@ absl::StatusOr<bool> SkipOpenSteps(GroupLink& group, Stream stream) {
 }
 
 absl::Status FollowVerdict(GroupLink& group, const v1::Verdict& verdict, Stream stream) {
-  const auto sets = group.Sets();
   for (const v1::SetVerdict& set_verdict : verdict.sets()) {
-    const auto set = sets.find(set_verdict.set());
-    if (set == sets.end()) {
-      return absl::FailedPreconditionError(
-          "the other ranks still train a model that this joined rank has dropped");
-    }
-    set->second->Follow();
-    GRADSYNC_RETURN_IF_ERROR(set->second->Accept(set_verdict, stream));
-    GRADSYNC_RETURN_IF_ERROR(set->second->Complete(stream));
+    GRADSYNC_ASSIGN_OR_RETURN(const auto set, FindSet(group, set_verdict.set()));
+    set->Follow();
+    GRADSYNC_RETURN_IF_ERROR(set->Accept(set_verdict, stream));
+    GRADSYNC_RETURN_IF_ERROR(set->Complete(stream));
   }
   return absl::OkStatus();
 }
@@ -143,7 +154,7 @@ absl::StatusOr<int> FollowSteps(GroupLink& group, JoinOptions options, Stream st
     follow.set_refuse_uneven(options.refuse_uneven);
     GRADSYNC_ASSIGN_OR_RETURN(const v1::Answer answer, group.Ask(std::move(operation)));
     if (answer.has_all_joined()) return static_cast<int>(answer.all_joined().last_member());
-    if (answer.has_uneven()) return UnevenError(answer.uneven());
+    if (answer.has_uneven()) return RefuseStep(group, answer.uneven(), stream);
     GRADSYNC_RETURN_IF_ERROR(Committed(group, FollowVerdict(group, answer.verdict(), stream)));
   }
 }

@@ -22,7 +22,7 @@ struct Participant {
 // Reports all the sets before waiting for anything, and then finishes them one by one, in an order
 // that all ranks share. `prepare` gets the position of each set that steps, between Accept() and
 // Complete(), to give it the memory that its verdict calls for; a bypass that stays local is left
-// out. Fails with OUT_OF_RANGE, leaving the step open, if a joined rank refuses uneven inputs.
+// out. Fails with OUT_OF_RANGE, writing nothing, if a joined rank refuses uneven inputs.
 absl::Status FinishBackward(std::span<const Participant> participants,
                             const std::function<absl::Status(std::size_t)>& prepare);
 

@@ -57,6 +57,10 @@ class Group {
   const Pending* awaited(std::uint32_t member) const;
   bool has_left(std::uint32_t member) const { return members_[member].left; }
 
+  // How long the member waits for an answer here.
+  Duration timeout(std::uint32_t member) const { return members_[member].timeout; }
+  void SetTimeout(std::uint32_t member, Duration timeout) { members_[member].timeout = timeout; }
+
   // Counts of members.
   std::uint32_t arrived() const { return arrived_; }       // With a head.
   std::uint32_t asking() const { return askers_.size(); }  // With a question as their head.
@@ -91,6 +95,7 @@ class Group {
     std::list<Pending> queue;
     std::size_t awaited = 0;  // Operations in `queue` that are answered.
     bool left = false;
+    Duration timeout{};
     std::optional<std::uint64_t> late_question;
   };
 

@@ -33,7 +33,9 @@ absl::Status Groups::Open(std::uint32_t rank, const v1::OpenGroup& open) {
   const std::uint32_t member =
       ranks.empty() ? rank : std::ranges::find(ranks, rank) - ranks.begin();
   if (ranks.size() == roster_.size() && std::ranges::is_sorted(ranks)) ranks.clear();
-  handles[open.handle()] = {&FindOrCreate({open.name(), std::move(ranks)}), member};
+  Group& group = FindOrCreate({open.name(), std::move(ranks)});
+  group.SetTimeout(member, DurationOf(open.timeout_ms(), roster_[rank].timeout));
+  handles[open.handle()] = {&group, member};
   return absl::OkStatus();
 }
 

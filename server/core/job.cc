@@ -15,8 +15,6 @@ namespace gradsync::server {
 namespace {
 
 constexpr Duration kDefaultTimeout = std::chrono::minutes(30);
-// Ten years: for ever, yet safe to add to a time.
-constexpr std::uint64_t kLongestTimeoutMs = 315'360'000'000;
 // How long an exit code waits for the end of the rank's own stream, which may hold a goodbye.
 constexpr Duration kLastWordsGrace = std::chrono::milliseconds(500);
 constexpr std::size_t kMaxErrorBytes = 4096;
@@ -68,9 +66,7 @@ absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Ti
   rank.connected = true;
   rank.stream = stream;
   rank.local = local && hello.process().pid() != 0;
-  rank.timeout = hello.timeout_ms() == 0
-                     ? kDefaultTimeout
-                     : std::chrono::milliseconds(std::min(hello.timeout_ms(), kLongestTimeoutMs));
+  rank.timeout = DurationOf(hello.timeout_ms(), kDefaultTimeout);
   rank.last_heard = now;
   ranks_by_stream_[stream] = hello.process().rank();
   Welcome(stream, effects);

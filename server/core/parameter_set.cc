@@ -41,15 +41,36 @@ StepSummary Summarise(Reports reports) {
   return step;
 }
 
+// Bitmaps over every member that reported. One that skips the step still holds what it had used,
+// and may have launched buckets first.
+struct Held {
+  std::string used;
+  std::string sparse;
+  std::string late;
+};
+
+Held MergeHeld(Reports reports) {
+  Held held;
+  for (const v1::SetReport* report : reports) {
+    if (report == nullptr) continue;
+    AddBits(held.used, report->used());
+    AddBits(held.late, report->late());
+    for (const v1::SparseGradient& sparse : report->sparse()) {
+      SetBit(held.sparse, sparse.parameter());
+    }
+  }
+  return held;
+}
+
 // Adds to `verdict` the used parameters that can be gathered as rows, and returns their bitmap.
-std::string AddSparseExchanges(Reports reports, const StepSummary& step, v1::SetVerdict& verdict) {
-  if (step.sparse.empty()) return "";
-  std::string gathered = step.sparse;
-  KeepBits(gathered, step.used_by_any);
+std::string AddSparseExchanges(Reports reports, const Held& held, v1::SetVerdict& verdict) {
+  if (held.sparse.empty()) return "";
+  std::string gathered = held.sparse;
+  KeepBits(gathered, held.used);
   std::string unlike;
   std::map<std::uint32_t, v1::SparseExchange> exchanges;
   for (std::size_t member = 0; member < reports.size(); ++member) {
-    if (!IsActive(reports[member])) continue;
+    if (reports[member] == nullptr) continue;
     RemoveBits(gathered, reports[member]->dense());
     for (const v1::SparseGradient& sparse : reports[member]->sparse()) {
       v1::SparseExchange& exchange = exchanges[sparse.parameter()];
@@ -69,15 +90,12 @@ std::string AddSparseExchanges(Reports reports, const StepSummary& step, v1::Set
   return gathered;
 }
 
-void AddUnsentBuckets(Reports reports, const StepSummary& step, const std::string& gathered,
-                      const v1::Plan& plan, v1::SetVerdict& verdict) {
-  std::string reduced = step.used_by_any;
+void AddUnsentBuckets(const Held& held, const std::string& gathered, const v1::Plan& plan,
+                      v1::SetVerdict& verdict) {
+  std::string reduced = held.used;
   RemoveBits(reduced, gathered);
-  // A rank that skips the step may have launched buckets first, so its lateness counts too.
-  std::string stale = step.sparse;
-  for (const v1::SetReport* report : reports) {
-    if (report != nullptr) AddBits(stale, report->late());
-  }
+  std::string stale = held.sparse;
+  AddBits(stale, held.late);
   for (int position = 0; position < plan.buckets_size(); ++position) {
     const v1::Bucket& bucket = plan.buckets(position);
     const bool deferred = bucket.launch() == v1::LAUNCH_DEFERRED;
@@ -131,13 +149,14 @@ v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
   v1::SetVerdict verdict;
   if (Redeclare(reports)) *verdict.mutable_redeclared() = Registered();
   const StepSummary step = Summarise(reports);
+  const Held held = MergeHeld(reports);
   verdict.set_set(id_);
   verdict.set_step(steps_++);
-  verdict.set_used(step.used_by_any);
+  verdict.set_used(held.used);
   verdict.set_divisor(divisor);
   verdict.set_buffer_root(BufferRoot(reports));
-  const std::string gathered = AddSparseExchanges(reports, step, verdict);
-  AddUnsentBuckets(reports, step, gathered, plan(), verdict);
+  const std::string gathered = AddSparseExchanges(reports, held, verdict);
+  AddUnsentBuckets(held, gathered, plan(), verdict);
 
   missing_.Record(reports, differentiable_, step.used_by_any);
   if (planner_.Observe(step)) *verdict.mutable_next_plan() = plan();

@@ -93,6 +93,9 @@ void CompleteStep(Group& group, Roster& roster, Time now, Progress& progress) {
   v1::Answer answer;
   if (std::optional<v1::Uneven> uneven = RefuseUneven(group)) {
     *answer.mutable_uneven() = *std::move(uneven);
+    for (const auto& [id, listing] : listings) {
+      if (listing.count == stepping) answer.mutable_uneven()->add_sets(id);
+    }
     ReplyToAll(group, answer, progress);
     return;
   }

@@ -351,6 +351,16 @@ TEST_F(LifecycleTest, StallNamesTheRankAtTheEndOfTheChainAndEndsAllAnswers) {
   EXPECT_THAT(job.inbox(0).answers, IsEmpty());
 }
 
+TEST_F(LifecycleTest, GroupsOwnTimeoutReplacesTheRanks) {
+  FakeJob job(harness_, {.timeout_ms = 4000});
+  job.Send(0, "open_group { handle: 1 ranks: [0, 1] timeout_ms: 9000 }");
+  job.Operate(0, absl::StrCat("group: 1 ", kBarrier));
+  harness_.Run(8950ms);
+  EXPECT_EQ(job.Stop(), "");
+  harness_.Run(50ms);
+  EXPECT_EQ(job.Stop(), "stall 1");
+}
+
 TEST_F(LifecycleTest, UnansweredOperationNeverStalls) {
   FakeJob job(harness_, {.timeout_ms = 500});
   job.Operate(0, "framework_collective {}");

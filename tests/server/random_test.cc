@@ -38,7 +38,6 @@ v1::Operation RandomStep(Dice& dice, const std::vector<std::uint32_t>& use_perce
   report.set_skipped(dice.Percent(10));
   for (std::uint32_t index = 0; index < use_percent.size(); ++index) {
     if (dice.Percent(1)) SetBit(*report.mutable_late(), index);
-    if (report.skipped()) continue;
     const bool used = dice.Percent(use_percent[index]);
     if (used) {
       SetBit(*report.mutable_used(), index);
@@ -49,8 +48,8 @@ v1::Operation RandomStep(Dice& dice, const std::vector<std::uint32_t>& use_perce
       v1::SparseGradient& sparse = *report.add_sparse();
       sparse.set_parameter(index);
       sparse.set_sparse_dims(dice.Percent(90) ? 1 : 0);
-      sparse.set_rows(dice.Below(5));
-    } else {
+      sparse.set_rows(report.skipped() ? 0 : dice.Below(5));
+    } else if (!report.skipped()) {
       SetBit(*report.mutable_dense(), index);
     }
   }

@@ -237,7 +237,7 @@ TEST_F(SequenceTest, UnevenLeavesThePlanAndTheStepNumber) {
   job_.Register();
   job_.Operate(1, "follow { refuse_uneven: true }");
   for (const std::uint32_t rank : {0, 2}) job_.Operate(rank, job_.Step(kUseAll));
-  EXPECT_THAT(job_.TakeAll().uneven().joined_ranks(), ElementsAre(1));
+  EXPECT_EQ(job_.TakeAll().uneven().ShortDebugString(), "joined_ranks: 1 sets: 1");
   EXPECT_EQ(job_.StepAll().step(), 0);
 }
 

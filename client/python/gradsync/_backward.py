@@ -29,7 +29,9 @@ def _mode_without_outputs(parameters: ParameterSet) -> Mode:
     if not parameters.is_open:
         return Mode.LOCAL
     # Like DDP, follow the latest forward: the loss may come from a result that we could not see.
-    if parameters.armed and (parameters.syncing or parameters.outputs_are_opaque):
+    if parameters.outputs_are_opaque:
+        return Mode.STEP if parameters.armed else Mode.LOCAL
+    if parameters.armed and parameters.syncing:
         return Mode.STEP
     if parameters.forwards_running or not parameters.syncing or parameters.reducer is None:
         return Mode.LOCAL
@@ -72,7 +74,10 @@ class Backward:
     def _raise_mode(self, parameters: ParameterSet, mode: Mode) -> None:
         reducer = parameters.reducer if parameters.is_open else None
         if parameters not in self._modes:
+            if parameters.in_backward:
+                raise UnsupportedError("two threads cannot run backward through one model at once")
             self._gradients[parameters] = Gradients(parameters)
+            parameters.in_backward = True
             if reducer is not None:
                 reducer.begin_backward()
         elif mode <= self._modes[parameters]:
@@ -118,6 +123,7 @@ class Backward:
 
     def release(self) -> None:
         for each in self._modes:
+            each.in_backward = False
             if each.reducer is not None and each.is_open:
                 each.reducer.abandon_backward()
         self._gradients.clear()

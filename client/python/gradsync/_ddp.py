@@ -195,7 +195,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     forward_sync_buffers = broadcast_buffers
 
     @property
-    def reducer(self) -> _Reducer:
+    def reducer(self) -> _Reducer:  # type: ignore[override]
         return _Reducer(self._gradsync)
 
     def will_sync_module_buffers(self) -> bool:

@@ -21,6 +21,7 @@ class Gradients:
     """Keeps alive every tensor whose address the reducer has."""
 
     def __init__(self, parameters: ParameterSet) -> None:
+        parameters.require_supported()
         self._set = parameters
         self._steps_before = parameters.reducer.steps if parameters.reducer else 0
         self._arrived: set[int] = set()
@@ -152,7 +153,7 @@ class Gradients:
         self._buffers.give_back()
         for tracked in self._set.owned:
             tracked.used = False
-        self._set.armed = False
+        self._set.armed = self._set.outputs_are_opaque = False
 
 
 def finish_step(steps: list[tuple[ParameterSet, Gradients, native.Role]]) -> None:

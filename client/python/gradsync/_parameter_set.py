@@ -2,9 +2,10 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass
 from operator import attrgetter, is_
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ class Tracked:
     """A parameter, however many wrappers hold it. It belongs to the newest."""
 
     on_gradient: Callable[["Tracked"], None]
-    _by_id: "weakref.WeakValueDictionary[int, Tracked]" = weakref.WeakValueDictionary()
+    _by_id: ClassVar[MutableMapping[int, "Tracked"]] = weakref.WeakValueDictionary()
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
@@ -67,7 +68,7 @@ class Options:
 
 class ParameterSet:
     _serials = itertools.count()
-    _live: "weakref.WeakValueDictionary[int, ParameterSet]" = weakref.WeakValueDictionary()
+    _live: ClassVar[MutableMapping[int, "ParameterSet"]] = weakref.WeakValueDictionary()
     _assigned: tuple[tuple[int, int], ...] = ()
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup, options: Options) -> None:
@@ -84,9 +85,12 @@ class ParameterSet:
         self.armed = False
         """The latest forward wants a step, and there has been none since."""
         self.outputs_are_opaque = False
+        """The latest forward since the last step returned no tensor that we could mark."""
         self.shares_backward = False
         """One of its backwards has also run other NCCL work."""
 
+        self.in_backward = False
+        self.refusal = ""
         self.names: list[str] = []
         self.tracked: list[Tracked] = []
         self.owned: list[Tracked] = []
@@ -112,8 +116,7 @@ class ParameterSet:
         """Notices what the script has done to its models, and to its wrappers."""
         live = list(cls._live.items())
         for _, each in live:
-            if each.is_open and each._has_changed():
-                each._scan()
+            each._refresh()
         state = tuple((serial, each._revision) for serial, each in live)
         if state == cls._assigned:
             return
@@ -157,6 +160,19 @@ class ParameterSet:
         same = len(now) == len(self._contents) and all(map(is_, now, self._contents))
         return not same or self._fingerprint() != self._seen
 
+    def _refresh(self) -> None:
+        self.refusal = ""
+        try:
+            if self.is_open and self._has_changed():
+                self._scan()
+        except UnsupportedError as error:
+            self.refusal = str(error)
+
+    def require_supported(self) -> None:
+        """What the script has made of a model matters only once it uses that model again."""
+        if self.refusal:
+            raise UnsupportedError(self.refusal)
+
     def _scan(self) -> None:
         named = self._by_name(self.module.named_parameters(remove_duplicate=False))
         # A script may put a computed tensor in a parameter's place for a while.
@@ -168,7 +184,8 @@ class ParameterSet:
         ]
         for name, parameter in named:
             _tensors.check_supported(f"parameter {name}", parameter)
-        self.device = _only_device(named) if named or not self.names else self.device
+        if named or not self.names:  # A model that has lost all its parameters just never steps.
+            self.device: torch.device = _only_device(named)
         self.placement = _tensors.placement(self.device, self.torch_group)
         if self.reducer is not None and named:
             self.reducer.declare_parameters(_declaration(named), self.placement)
@@ -226,6 +243,7 @@ class ParameterSet:
     def share_state(self, root: int, with_buffers: bool) -> None:
         """Gives every member the root's parameters."""
         assert self.reducer is not None
+        self.require_supported()
         state = dict(zip(self.names, self._parameters, strict=True))
         if with_buffers:
             state.update(self._buffers())

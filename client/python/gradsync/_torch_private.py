@@ -143,7 +143,8 @@ def store_host() -> str | None:
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """The longest that PyTorch would wait in this group."""
     backends: list[Any] = [group._get_backend(device) for device in group._device_types]
-    timeouts = [b.options._timeout for b in backends if hasattr(b, "options")]
+    options = [getattr(backend, "options", None) for backend in backends]
+    timeouts = [each._timeout for each in options if each is not None and hasattr(each, "_timeout")]
     return max(timeouts, default=dist.default_pg_timeout)
 
 

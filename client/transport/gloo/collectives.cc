@@ -44,16 +44,16 @@ std::span<std::byte> Slice(std::span<std::byte> whole, std::int64_t index, std::
 std::int64_t DivideRoundingUp(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
 // Starts at the next member, so that not everyone addresses the same peer at once.
-std::deque<Channel> OpenChannels(Mesh& mesh, std::span<std::byte> memory) {
-  std::deque<Channel> channels;
+std::deque<PeerChannel> OpenChannels(Mesh& mesh, std::span<std::byte> memory) {
+  std::deque<PeerChannel> channels;
   for (int distance = 1; distance < mesh.size(); ++distance) {
     channels.emplace_back(mesh, (mesh.member() + distance) % mesh.size(), memory);
   }
   return channels;
 }
 
-absl::Status Drain(std::deque<Channel>& channels) {
-  for (Channel& channel : channels) GRADSYNC_RETURN_IF_ERROR(channel.Drain());
+absl::Status Drain(std::deque<PeerChannel>& channels) {
+  for (PeerChannel& channel : channels) GRADSYNC_RETURN_IF_ERROR(channel.Drain());
   return absl::OkStatus();
 }
 
@@ -78,8 +78,8 @@ absl::Status AllReduce(Mesh& mesh, const Transfer& transfer, std::span<std::byte
   };
   const std::uint64_t to_owner = TagOf(transfer, Phase::kToOwner);
   const std::uint64_t from_owner = TagOf(transfer, Phase::kFromOwner);
-  std::deque<Channel> results = OpenChannels(mesh, flat);
-  std::deque<Channel> operands = OpenChannels(mesh, scratch);
+  std::deque<PeerChannel> results = OpenChannels(mesh, flat);
+  std::deque<PeerChannel> operands = OpenChannels(mesh, scratch);
   const auto open_round = [&](std::int64_t round) {
     for (std::int64_t i = 0; i < peers; ++i) {
       operands[i].Receive(to_owner, operand(i, round));
@@ -97,7 +97,7 @@ absl::Status AllReduce(Mesh& mesh, const Transfer& transfer, std::span<std::byte
       ReduceOnHost(transfer.dtype, transfer.reduction, operand(i, round).data(), own.data(),
                    std::ssize(own) / element);
     }
-    for (Channel& channel : results) channel.Send(from_owner, own);
+    for (PeerChannel& channel : results) channel.Send(from_owner, own);
     open_round(round + kRoundsInFlight);
   }
   return Drain(results);
@@ -110,13 +110,13 @@ absl::Status Broadcast(Mesh& mesh, const Transfer& transfer, std::span<std::byte
   const bool is_root = mesh.member() == transfer.root;
   const std::uint64_t to_owner = TagOf(transfer, Phase::kToOwner);
   const std::uint64_t from_owner = TagOf(transfer, Phase::kFromOwner);
-  std::deque<Channel> channels = OpenChannels(mesh, flat);
-  for (Channel& channel : channels) {
+  std::deque<PeerChannel> channels = OpenChannels(mesh, flat);
+  for (PeerChannel& channel : channels) {
     if (is_root) channel.Send(to_owner, Slice(flat, channel.peer(), shard_bytes));
     if (channel.peer() == transfer.root) channel.Receive(to_owner, own);
   }
   if (!is_root) GRADSYNC_RETURN_IF_ERROR(Drain(channels));
-  for (Channel& channel : channels) {
+  for (PeerChannel& channel : channels) {
     if (!is_root) channel.Receive(from_owner, Slice(flat, channel.peer(), shard_bytes));
     if (channel.peer() != transfer.root) channel.Send(from_owner, own);
   }
@@ -125,8 +125,8 @@ absl::Status Broadcast(Mesh& mesh, const Transfer& transfer, std::span<std::byte
 
 absl::Status AllGather(Mesh& mesh, const Transfer& transfer, std::span<std::byte> flat) {
   const std::uint64_t from_owner = TagOf(transfer, Phase::kFromOwner);
-  std::deque<Channel> channels = OpenChannels(mesh, flat);
-  for (Channel& channel : channels) {
+  std::deque<PeerChannel> channels = OpenChannels(mesh, flat);
+  for (PeerChannel& channel : channels) {
     channel.Receive(from_owner, Slice(flat, channel.peer(), transfer.count));
     channel.Send(from_owner, Slice(flat, mesh.member(), transfer.count));
   }

@@ -138,7 +138,7 @@ absl::Status Mesh::Greet() {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == member_) continue;
     std::array<std::byte, 2> greetings = {};
-    Channel channel(*this, peer, greetings);
+    PeerChannel channel(*this, peer, greetings);
     channel.Receive(kGreetingTag, std::span(greetings).first(1));
     channel.Send(kGreetingTag, std::span(greetings).last(1));
     GRADSYNC_RETURN_IF_ERROR(channel.Drain());
@@ -177,7 +177,7 @@ void Mesh::SetAwaited(gloo::transport::UnboundBuffer* buffer) {
 }
 
 absl::Status Mesh::CheckClosedPeers() {
-  for (Channel* const channel : channels_) {
+  for (PeerChannel* const channel : channels_) {
     if (channel->peer_closed_ || !IsClosed(channel->peer_)) continue;
     channel->peer_closed_ = true;
     GRADSYNC_RETURN_IF_ERROR(channel->Drain());
@@ -185,31 +185,31 @@ absl::Status Mesh::CheckClosedPeers() {
   return absl::OkStatus();
 }
 
-Channel::Channel(Mesh& mesh, int peer, std::span<std::byte> memory)
+PeerChannel::PeerChannel(Mesh& mesh, int peer, std::span<std::byte> memory)
     : mesh_(mesh), peer_(peer), memory_(memory) {
   mesh_.channels_.push_back(this);
 }
 
-Channel::~Channel() { std::erase(mesh_.channels_, this); }
+PeerChannel::~PeerChannel() { std::erase(mesh_.channels_, this); }
 
-void Channel::Send(std::uint64_t tag, std::span<std::byte> part) {
+void PeerChannel::Send(std::uint64_t tag, std::span<std::byte> part) {
   Post(Direction::kSend, tag, part);
 }
 
-void Channel::Receive(std::uint64_t tag, std::span<std::byte> part) {
+void PeerChannel::Receive(std::uint64_t tag, std::span<std::byte> part) {
   Post(Direction::kReceive, tag, part);
 }
 
-absl::Status Channel::AwaitReceived(std::int64_t count) {
+absl::Status PeerChannel::AwaitReceived(std::int64_t count) {
   return Await(Direction::kReceive, count);
 }
 
-absl::Status Channel::Drain() {
+absl::Status PeerChannel::Drain() {
   GRADSYNC_RETURN_IF_ERROR(Await(Direction::kReceive, receives_.posted));
   return Await(Direction::kSend, sends_.posted);
 }
 
-void Channel::Post(Direction direction, std::uint64_t tag, std::span<std::byte> part) {
+void PeerChannel::Post(Direction direction, std::uint64_t tag, std::span<std::byte> part) {
   if (part.empty() || !status_.ok()) return;
   try {
     if (!buffer_) buffer_ = mesh_.context_->createUnboundBuffer(memory_.data(), memory_.size());
@@ -225,9 +225,9 @@ void Channel::Post(Direction direction, std::uint64_t tag, std::span<std::byte> 
   }
 }
 
-absl::Status Channel::Await(Direction direction, std::int64_t count) {
+absl::Status PeerChannel::Await(Direction direction, std::int64_t count) {
   // A failure to post on any channel dooms the collective, however slow this one's peer is.
-  for (const Channel* const channel : mesh_.channels_) GRADSYNC_RETURN_IF_ERROR(channel->status_);
+  for (const PeerChannel* const channel : mesh_.channels_) GRADSYNC_RETURN_IF_ERROR(channel->status_);
   const absl::Cleanup not_waiting = [this] { mesh_.SetAwaited(nullptr); };
   Tally& tally = TallyOf(direction);
   const Clock::time_point deadline = Clock::now() + mesh_.timeout_;

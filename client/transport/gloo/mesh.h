@@ -26,7 +26,7 @@ class UnboundBuffer;
 
 namespace gradsync::internal {
 
-class Channel;
+class PeerChannel;
 
 // One thread, made by StartThread(), makes every call but Interrupt().
 class Mesh {
@@ -49,11 +49,11 @@ class Mesh {
   // one closes in the middle of a message. Never blocks.
   void Interrupt();
 
-  // Closes the connections behind the data already sent. There must be no Channel.
+  // Closes the connections behind the data already sent. There must be no PeerChannel.
   void Close();
 
  private:
-  friend class Channel;
+  friend class PeerChannel;
 
   absl::Status Greet();
   [[nodiscard]] bool IsClosed(int peer);
@@ -72,7 +72,7 @@ class Mesh {
   // By peer, a receive that nobody answers, and so ends only with the connection.
   std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> sentinels_;
   std::byte sentinel_memory_{};
-  std::vector<Channel*> channels_;
+  std::vector<PeerChannel*> channels_;
 
   std::mutex awaited_mutex_;
   gloo::transport::UnboundBuffer* awaited_ = nullptr;
@@ -81,14 +81,14 @@ class Mesh {
 // Messages between one range of memory and one peer. A send goes to the peer's oldest receive with
 // the same tag, which must have the same length. Empty messages are skipped on both sides. An
 // error in Send() or Receive() is returned by the next wait.
-class Channel {
+class PeerChannel {
  public:
   // `memory` is borrowed until destruction.
-  Channel(Mesh& mesh, int peer, std::span<std::byte> memory);
-  ~Channel();
+  PeerChannel(Mesh& mesh, int peer, std::span<std::byte> memory);
+  ~PeerChannel();
 
-  Channel(const Channel&) = delete;
-  Channel& operator=(const Channel&) = delete;
+  PeerChannel(const PeerChannel&) = delete;
+  PeerChannel& operator=(const PeerChannel&) = delete;
 
   [[nodiscard]] int peer() const { return peer_; }
 

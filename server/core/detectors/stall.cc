@@ -86,7 +86,7 @@ std::optional<v1::Finding> CheckStall(const Group& group, const Roster& roster, 
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     const Rank& rank = roster[group.ranks()[member]];
     const Pending* awaited = group.awaited(member);
-    if (awaited != nullptr && rank.stream && now - awaited->since >= rank.timeout) {
+    if (awaited != nullptr && rank.stream && now - awaited->since >= group.timeout(member)) {
       return Stall(group, member, *awaited, roster, now);
     }
   }
