@@ -1,0 +1,200 @@
+"""Whole jobs under `gradsync run`, torchrun and `mp.spawn`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+
+import pytest
+from harness import Command, free_port, launch, reports, write_script
+
+# Stock DDP fails at the second step of this, because a branch is unused.
+PREAMBLE = """
+import json, os, signal, sys
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+from oracle import Branches, Twins
+
+rank = int(os.environ["RANK"])
+dist.init_process_group("gloo")
+"""
+OPTS_IN = """
+import torch.distributed as dist
+from oracle import Branches, Twins
+
+dist.init_process_group("gloo")
+Twins(Branches).train()
+print("trained")
+"""
+
+
+def run(directory, body, **options):
+    return launch(write_script(directory, PREAMBLE + body), **options)
+
+
+def test_run_swaps_the_class_into_an_unmodified_script(tmp_path):
+    site = tmp_path / "site"
+    site.mkdir()
+    write_script(site, "import os; os.environ['OWN_SITE'] = 'ran'", "sitecustomize.py")
+    body = """
+class Subclass(DDP):
+    def __init__(self, module):
+        super().__init__(module, bucket_cap_mb=1)
+
+assert type(Twins(Branches, DDP).train().model) is DDP
+Twins(Branches, Subclass).train()
+dist.destroy_process_group()
+
+dist.init_process_group("gloo", "file://" + sys.argv[1], rank=rank, world_size=2)
+Twins(Branches, DDP).train()
+if rank == 0:
+    print(json.dumps([__name__, sys.argv, sys.path[0], os.environ["OWN_SITE"]]))
+"""
+    script = write_script(
+        tmp_path, "import sys; assert 'torch' not in sys.modules" + PREAMBLE + body
+    )
+    env = {"PYTHONPATH": f"{site}:{os.environ['PYTHONPATH']}"}
+    arguments = [str(tmp_path / "store"), "--help"]
+    output = launch(script, *arguments, env=env).succeed()
+    assert json.dumps(["__main__", [str(script), *arguments], str(tmp_path), "ran"]) in output
+
+
+def test_killed_rank_is_reported_once_with_its_signal_and_a_blocked_rank_is_ended(tmp_path):
+    body = """
+twins = Twins(Branches, DDP).train()
+if rank == 1:
+    os.kill(os.getpid(), signal.SIGKILL)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.pause()
+"""
+    job = run(tmp_path, body).wait()
+    (report,) = reports(job.output)
+    assert job.code == 1 and "(rank-died): rank 1 was killed by SIGKILL" in report
+    assert "Unable to shutdown" not in job.output  # What torchrun says after its own 30 s.
+
+
+def test_rank_that_exits_before_it_wraps(tmp_path):
+    job = run(tmp_path, "if rank == 0: Twins(Branches, DDP)").wait()
+    (report,) = reports(job.output)
+    assert job.code == 1 and "(rank-left): rank 1 " in report
+
+
+def test_restart_is_a_new_generation(tmp_path):
+    body = """
+twins = Twins(Branches, DDP).train()
+if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    raise OSError("flaky disk")
+twins.train()
+print("generation", os.environ["GRADSYNC_GENERATION"], "trained")
+"""
+    # PyTorch's own rendezvous keys would be stale after the restart.
+    store = f'"file://{tmp_path}/store" + os.environ["TORCHELASTIC_RESTART_COUNT"]'
+    preamble = PREAMBLE.replace('"gloo"', f'"gloo", {store}, rank=rank, world_size=2')
+    job = launch(write_script(tmp_path, preamble + body), options=["--max-restarts", 1]).wait()
+    (report,) = reports(job.output)
+    assert "(rank-left): rank 1 " in report and "OSError: flaky disk" in job.output
+    assert job.code == 0 and job.output.count("generation 1 trained") == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signal_to_the_launcher_ends_everything(tmp_path, number):
+    body = f"""
+twins = Twins(Branches, DDP).train()
+if rank == 0:
+    os.kill(os.getppid(), {int(number)})
+twins.train(steps=10**9)
+"""
+    assert run(tmp_path, body).wait().code != 0
+
+
+def test_run_says_when_the_coordinator_is_unreachable(tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    env = {"GRADSYNC_COORDINATOR": address, "GRADSYNC_CONNECT_TIMEOUT": "0.3"}
+    job = launch(write_script(tmp_path, "import signal; signal.pause()"), env=env).wait()
+    assert (
+        job.code == 1 and f"gradsync run: cannot reach the coordinator at {address}" in job.output
+    )
+
+
+def test_spawn(tmp_path):
+    script = f"""
+        import torch.distributed as dist
+        import torch.multiprocessing as mp
+        from oracle import Branches, Twins
+
+        def main(rank):
+            store = "tcp://127.0.0.1:{free_port()}"
+            dist.init_process_group("gloo", store, rank=rank, world_size=2)
+            Twins(Branches).train()
+            print("trained")
+
+        if __name__ == "__main__":
+            mp.spawn(main, nprocs=2)
+    """
+    assert Command(sys.executable, write_script(tmp_path, script)).succeed().count("trained") == 2
+
+
+@pytest.fixture
+def two_hosts():
+    """Network namespaces joined by a cable: each one's name and address."""
+    if os.geteuid() != 0:
+        pytest.skip("network namespaces need root")
+    hosts = [(f"gradsync-{uuid.uuid4().hex[:8]}", f"10.77.0.{number}") for number in (1, 2)]
+    (first, _), (second, _) = hosts
+    commands = [f"netns add {name}" for name, _ in hosts]
+    commands.append(f"link add cable netns {first} type veth peer cable netns {second}")
+    for name, address in hosts:
+        commands += [f"-n {name} address add {address}/24 dev cable"]
+        commands += [f"-n {name} link set {device} up" for device in ("lo", "cable")]
+    try:
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield hosts
+    finally:
+        for name, _ in hosts:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+@pytest.mark.parametrize("launcher", [("gradsync", "run"), ("torchrun",)])
+def test_two_nodes_share_a_coordinator_that_the_job_starts(tmp_path, two_hosts, launcher):
+    script = write_script(tmp_path, OPTS_IN)
+    nodes = [
+        launch(
+            script,
+            ranks=1,
+            launcher=launcher,
+            options=["--nnodes", 2, "--node-rank", node, "--master-addr", two_hosts[0][1]],
+            prefix=["ip", "netns", "exec", name],
+            env={"GLOO_SOCKET_IFNAME": "cable"},
+        )
+        for node, (name, _) in enumerate(two_hosts)
+    ]
+    assert all("trained" in node.succeed() for node in reversed(nodes))
+
+
+GRPC = "import grpc, google.protobuf.descriptor_pb2, grpc_health.v1.health_pb2_grpc"
+OURS = "import gradsync._load"
+TORCH = "import torch"
+
+
+@pytest.mark.parametrize(
+    ("imports", "env"),
+    [
+        ([GRPC, TORCH, OURS], {}),
+        ([OURS, TORCH, GRPC], {}),
+        ([TORCH, OURS, GRPC], {"TORCH_USE_RTLD_GLOBAL": "1"}),
+    ],
+)
+def test_trains_beside_grpcio_and_protobuf(tmp_path, daemon, imports, env):
+    call = f"""
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+channel = grpc.insecure_channel("{daemon.address}", [("grpc.enable_http_proxy", 0)])
+assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
+Twins(Branches).train()
+"""
+    script = write_script(tmp_path, "\n".join(imports) + OPTS_IN + call)
+    env = {**env, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ranks = [Command(sys.executable, script, env={**env, "RANK": str(rank)}) for rank in range(2)]
+    assert all("trained" in rank.succeed() for rank in reversed(ranks))

@@ -1,0 +1,268 @@
+"""Rules 5 and 6: scripts that are right under DDP, its two exceptions, and what is refused."""
+
+import copy
+import inspect
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import on_ranks
+from oracle import Branches, Twins, assert_close, data, mlp, plain_step, seeded
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.nn.parallel import DistributedDataParallel as Stock
+
+import gradsync
+
+
+def everyday(model, rank, step):
+    for micro in range(3):
+        with model.no_sync() if micro < 2 else nullcontext():
+            plain_step(model, rank, step * 3 + micro)
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+
+def no_sync_round_forward_only(model, rank, step):
+    for micro in range(rank):
+        with model.no_sync():
+            loss = model(data((3, 4), step, micro)).sum()
+        loss.backward()
+    plain_step(model, rank, step)
+
+
+def no_sync_round_backward_only(model, rank, step):
+    loss = model(data((3, 4), rank, step)).sum()
+    with model.no_sync():
+        loss.backward()
+
+
+def flag_in_place_of_no_sync(model, rank, step):
+    for micro in range(rank + 1):
+        model.require_backward_grad_sync = micro == rank
+        plain_step(model, rank, step + micro)
+
+
+def output_changed_in_place(model, rank, step):
+    model(data((2, 3, 4), rank, step)).mul_(2).square().sum().backward()
+
+
+def weight_decay_in_the_loss(model, rank, step):
+    loss = model(data((3, 4), rank, step)).sum()
+    (loss + sum(p.square().sum() for p in model.parameters())).backward()
+
+
+def collective_inside_backward(model, rank, step):
+    output = model(data((3, 4), rank, step))
+    output.register_hook(lambda gradient: dist.all_reduce(gradient.clone()) and None)
+    output.square().sum().backward()
+
+
+def graph_of_the_gradients(model, rank, step):
+    model(data((3, 4), rank, step)).square().sum().backward(create_graph=True)
+    assert all(p.grad.requires_grad for p in model.module[0].parameters())
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        everyday,
+        no_sync_round_forward_only,
+        no_sync_round_backward_only,
+        flag_in_place_of_no_sync,
+        output_changed_in_place,
+        weight_decay_in_the_loss,
+        collective_inside_backward,
+    ],
+)
+@on_ranks(3)
+def test_same_weights_as_stock_ddp_in_the_same_process(work):
+    ours, stock = gradsync.DistributedDataParallel(seeded(mlp)), Stock(seeded(mlp))
+    assert type(stock).forward is not type(ours).forward and isinstance(stock.reducer, dist.Reducer)
+    optimizers = [torch.optim.AdamW(model.parameters(), lr=0.01) for model in (ours, stock)]
+    for step in range(4):
+        for model, optimizer in zip((ours, stock), optimizers, strict=True):
+            optimizer.zero_grad(set_to_none=step % 2 == 0)
+            work(model, dist.get_rank(), step)
+            optimizer.step()
+    assert ours.state_dict().keys() == stock.state_dict().keys()
+    for name, value in stock.state_dict().items():
+        assert_close(ours.state_dict()[name], value, name)
+
+
+@on_ranks(2)
+def test_create_graph():
+    Twins(mlp).train(graph_of_the_gradients)
+
+
+@on_ranks(1)
+def test_takes_every_argument_of_stock_ddp_in_order():
+    stock = list(inspect.signature(Stock).parameters)
+    assert (
+        list(inspect.signature(gradsync.DistributedDataParallel).parameters)[: len(stock)] == stock
+    )
+
+
+@on_ranks(3, notes=1)
+def test_bypass_on_every_rank_is_a_step_and_is_noted_once():
+    Twins(mlp).train(lambda model, *args: plain_step(model.module, *args))
+
+
+def at_next_step(twins, side):
+    twins.train(steps=1)
+
+
+def at_barrier(twins, side):
+    dist.barrier()
+
+
+def at_barrier_of_another_group(twins, side):
+    dist.barrier(side)
+
+
+def at_receive(twins, side):
+    if dist.get_rank() == 0:
+        dist.send(torch.ones(1), 1)
+    else:
+        dist.recv(torch.ones(1), 0)
+
+
+def finished(twins, side):
+    pass
+
+
+@pytest.mark.parametrize(
+    "others", [at_next_step, at_barrier, at_barrier_of_another_group, at_receive, finished]
+)
+@on_ranks(2, notes=1)
+def test_bypass_on_one_rank_stays_local(others):
+    side = dist.new_group()
+    twins = Twins(mlp).train()
+    for _ in range(2):
+        if dist.get_rank() == 0:
+            for module in twins.both():
+                module.zero_grad()
+                plain_step(module, 0, 99)
+            twins.check_gradients()
+        others(twins, side)
+    if others is not finished:
+        twins.train()
+
+
+@on_ranks(2)
+def test_bypass_is_local_in_no_sync_and_once_the_wrapper_or_group_is_gone():
+    twins = Twins(mlp).train()
+    ours, plain = twins.both()
+
+    def check_local():
+        for module in (ours, plain):
+            module.zero_grad()
+            plain_step(module, os.getpid(), 0)
+        assert_close(ours[0].weight.grad, plain[0].weight.grad, "weight.grad")
+
+    with twins.model.no_sync():
+        check_local()
+    del twins.model
+    check_local()
+    model = gradsync.DistributedDataParallel(ours)
+    dist.destroy_process_group()
+    check_local()
+    with pytest.raises(gradsync.UnsupportedError, match="destroy_process_group"):
+        plain_step(model, 0, 0)
+
+
+@on_ranks(2)
+def test_no_sync_covers_a_forward_whose_result_is_opaque():
+    class Wrapping(nn.Sequential):
+        def forward(self, x):
+            return iter([super().forward(x)])
+
+    twins = Twins(lambda: Wrapping(mlp()))
+    for model in (twins.model, twins.plain):
+        with model.no_sync():
+            result = model(data((3, 4), dist.get_rank()))
+        next(result).sum().backward()
+    twins.check_gradients()
+
+
+@on_ranks(1)
+def test_model_that_became_unsupported_is_refused_only_when_it_is_used():
+    retired = gradsync.DistributedDataParallel(mlp())
+    retired.module.extra = nn.Linear(2, 2, device="meta")
+    Twins(mlp).train()
+    with pytest.raises(gradsync.UnsupportedError, match="meta device"):
+        retired.skip_step()
+
+
+@on_ranks(1)
+def test_backwards_through_one_model_from_two_threads_are_refused():
+    model = gradsync.DistributedDataParallel(mlp())
+    inputs = [data(4, index).requires_grad_() for index in range(2)]
+    first, second = (model(x).sum() for x in inputs)
+    with ThreadPoolExecutor() as pool, pytest.raises(gradsync.UnsupportedError, match="threads"):
+        inputs[0].register_hook(lambda _: pool.submit(second.backward).result())
+        first.backward()
+
+
+def step_in_hook(net):
+    for parameter in net.parameters():
+        optimizer = torch.optim.SGD([parameter], lr=0.1)
+        parameter.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step())
+
+
+def update_in_hook(net):
+    def update(parameter):
+        parameter.data.sub_(parameter.grad)
+        parameter.grad = None
+
+    for parameter in net.parameters():
+        parameter.register_post_accumulate_grad_hook(update)
+
+
+def apply_in_backward(net):
+    _apply_optimizer_in_backward(torch.optim.SGD, net.parameters(), {"lr": 0.1})
+
+
+@pytest.mark.parametrize("install", [step_in_hook, update_in_hook, apply_in_backward])
+@pytest.mark.parametrize("before_wrapping", [True, False])
+@on_ranks(2)
+def test_optimizer_inside_backward_is_refused(install, before_wrapping):
+    net = seeded(mlp)
+    if before_wrapping:
+        install(net)
+    model = gradsync.DistributedDataParallel(net)
+    if not before_wrapping:
+        install(net)
+    with pytest.raises(
+        gradsync.UnsupportedError, match=r"steps inside backward.*\d\.(bias|weight)"
+    ):
+        plain_step(model, dist.get_rank(), 0)
+
+
+@on_ranks(1)
+def test_what_is_unsupported_is_refused_by_name():
+    wrap = gradsync.DistributedDataParallel
+    sparse = mlp()
+    sparse.register_buffer("adjacency", torch.eye(2).to_sparse())
+    for refused, name in [
+        (lambda: wrap(mlp(), mixed_precision=object()), "mixed_precision"),
+        (lambda: wrap(mlp(), delay_all_reduce_named_params=[]), "delay_all_reduce_named_params"),
+        (lambda: wrap(mlp()).register_comm_hook(None, print), "register_comm_hook"),
+        (lambda: Join([wrap(mlp())]), "Join"),
+        (lambda: wrap(nn.LazyLinear(2)), "bias is uninitialized"),
+        (lambda: wrap(mlp().to("meta")), "0.bias is on the meta device"),
+        (lambda: wrap(sparse), "adjacency"),
+        (lambda: copy.deepcopy(wrap(mlp(), process_group=dist.new_group())), "default process"),
+    ]:
+        with pytest.raises(gradsync.UnsupportedError, match=name):
+            refused()
+    with pytest.raises(RuntimeError, match="requires a gradient"):
+        wrap(mlp().requires_grad_(False))
+    with pytest.raises(ValueError, match="device_ids"):
+        wrap(mlp(), device_ids=[0])
+    with pytest.raises(ValueError, match="bucket_cap_mb"):
+        wrap(mlp(), bucket_cap_mb=-1)
+    Twins(Branches).train()

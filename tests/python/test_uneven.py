@@ -1,0 +1,132 @@
+"""Ranks with nothing to give: a backward that raises, `skip_step` and `join`."""
+
+import pytest
+import torch.distributed as dist
+from harness import on_ranks
+from oracle import Twins, assert_close, assert_same_bits, data, integers, mlp, plain_step
+from torch import nn
+
+import gradsync
+
+TINY = {"bucket_cap_mb": 0.0001}
+
+
+class Fragile(nn.Module):
+    """Its backward can raise after the head's buckets have left."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = mlp(), mlp()
+        self.norm = nn.BatchNorm1d(4).double()
+        self.table = nn.Embedding(5, 4, sparse=True).double()
+
+    def forward(self, x, fail=False):
+        x = self.norm(self.stem(x + self.table(integers(5, (3,), x[0, 0].item()))))
+        if fail:
+            x.register_hook(lambda _: 1 / 0)
+        return self.head(x)
+
+
+def fail_midway(model):
+    with pytest.raises(ZeroDivisionError):
+        model.eval()(data((3, 4), 99), fail=True).sum().backward()
+    model.train()
+    assert model.module.head[0].weight.grad is not None
+
+
+@on_ranks(2)
+def test_retry_after_a_backward_that_raised():
+    twins = Twins(Fragile, **TINY).train()
+    for failing in ([0], [0, 1], [1]):
+        if dist.get_rank() in failing:
+            fail_midway(twins.model)
+        dist.barrier()
+        twins.train(steps=1)
+
+
+@on_ranks(2)
+def test_model_may_change_while_a_step_is_open():
+    twins = Twins(Fragile, **TINY).train()
+    if dist.get_rank() == 0:
+        fail_midway(twins.model)
+    for module in twins.both():
+        del module.head[2]
+    twins.train()
+
+
+@pytest.mark.parametrize("midway", [True, False])
+@on_ranks(3)
+def test_skip_step_sends_zeros_and_takes_the_result(midway):
+    twins = Twins(Fragile, **TINY).train()
+    for skipping in range(3):
+        twins.model.zero_grad()
+        if dist.get_rank() != skipping:
+            plain_step(twins.model, dist.get_rank(), twins.steps)
+        else:
+            if midway:
+                fail_midway(twins.model)
+            twins.model.skip_step()
+        twins.finish_step(plain_step, ranks=[rank for rank in range(3) if rank != skipping])
+    twins.train()
+
+
+@on_ranks(2)
+def test_gradients_that_only_a_skipping_rank_had_become_zeros_everywhere():
+    model = gradsync.DistributedDataParallel(Fragile())
+    if dist.get_rank() == 0:
+        with model.no_sync():
+            plain_step(model, 0, 0)
+    model.skip_step()
+    assert model.module.table.weight.grad.is_sparse
+    assert not any(parameter.grad.to_dense().any() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("divide_by_all", [True, False])
+@pytest.mark.parametrize("fail_last", [True, False])
+@on_ranks(3)
+def test_join(divide_by_all, fail_last):
+    lengths, rank = [2, 6, 0], dist.get_rank()
+    twins = Twins(Fragile, **TINY)
+    for _epoch in range(2):
+        with twins.model.join(divide_by_initial_world_size=divide_by_all):
+            for step in range(max(lengths)):
+                active = [r for r in range(3) if step < lengths[r]]
+                # The step that a failed backward left open is a skip, which stays in the divisor.
+                divisor = 3 if divide_by_all else len(active) + (fail_last and step == 2)
+                twins.model.zero_grad()
+                twins.replay(plain_step, active, divisor)
+                if rank in active:
+                    plain_step(twins.model, rank, twins.steps)
+                    twins.check_gradients()
+                twins.descend()
+            if fail_last and rank == 0:
+                fail_midway(twins.model)
+        for name, value in twins.plain.state_dict().items():
+            assert_close(twins.model.state_dict()[name], value, name)
+        assert_same_bits(twins.model.state_dict().values())
+
+
+@on_ranks(2, notes=1)
+def test_joined_rank_follows_other_models_and_abstains_from_bypass():
+    first, second = Twins(mlp), Twins(mlp)
+    with first.model.join():
+        for step in range(3 * dist.get_rank()):
+            plain_step(second.model.module, 1, step)
+            second.replay(plain_step, [1])
+            second.check_gradients()
+            second.descend()
+            second.model.zero_grad()
+    assert_same_bits(second.model.parameters())
+
+
+@on_ranks(2)
+def test_join_can_raise_on_every_rank_and_training_goes_on():
+    twins = Twins(mlp, **TINY)
+    for _epoch in range(2):
+        twins.train()
+        with (
+            pytest.raises(gradsync.UnevenInputsError, match="exhausted inputs"),
+            twins.model.join(throw_on_early_termination=True),
+        ):
+            if dist.get_rank() == 1:
+                plain_step(twins.model, 1, 0)
