@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 def test_demo_learns_and_shows_the_missing_gradients():
     output = Command(ROOT / "scripts" / "demo").succeed()
     assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 93
-    assert re.search(r"decoder\.weight.*never", output) and "exits.2.weight" in output
+    assert re.search(r"never used.*\n +decoder\.", output) and "exits.2." in output
 
 
 @pytest.fixture

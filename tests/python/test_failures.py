@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import select
 import signal
 import threading
 from datetime import timedelta
@@ -194,8 +195,10 @@ def test_forked_data_loader_workers():
 
 def interrupt_a_wait(rank):
     model = train(3)
+    pids = [None, None]
+    dist.all_gather_object(pids, os.getpid())
     if rank == 1:
-        wait_until_stopped(model)
+        select.select([os.pidfd_open(pids[0])], [], [])
     else:
         signal.signal(signal.SIGALRM, lambda *_: {}["alarm"])
         model.module[0].bias.register_post_accumulate_grad_hook(lambda _: signal.alarm(1) or None)

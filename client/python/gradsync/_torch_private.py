@@ -1,6 +1,8 @@
 """Every use of PyTorch's private API, apart from the launcher's agent."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -33,11 +35,23 @@ def engine_context() -> Any:
     return _C._get_obj_in_tls(_TLS_KEY) if _C._is_key_in_tls(_TLS_KEY) else None
 
 
+@functools.cache
+def _stashing_steals() -> bool:
+    """Whether stashing takes over the caller's reference, as it does in PyTorch 2.11."""
+    probe = object()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
+    before = sys.getrefcount(probe)
+    _C._stash_obj_in_tls(_TLS_KEY, probe)
+    return sys.getrefcount(probe) == before
+
+
 def set_engine_context(value: object) -> None:
-    if value is None and hasattr(_C, "_remove_obj_from_tls"):
+    if _stashing_steals():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    elif value is None and hasattr(_C, "_remove_obj_from_tls"):
         _C._remove_obj_from_tls(_TLS_KEY)
-    else:
-        _C._stash_obj_in_tls(_TLS_KEY, value)
+        return
+    _C._stash_obj_in_tls(_TLS_KEY, value)
 
 
 def surround_backward(around: Callable[[Callable[[], Any], bool, tuple[Any, ...]], Any]) -> None:
