@@ -7,10 +7,12 @@
 
 namespace gradsync::internal {
 
-Buckets::Buckets(Wire& wire, v1::Parameters parameters, v1::Plan plan, int group_size)
+Buckets::Buckets(Wire& wire, Alarms alarms, v1::Parameters parameters, v1::Plan plan,
+                 int group_size)
     : wire_(wire),
       parameters_(std::move(parameters)),
       group_size_(group_size),
+      watch_(std::move(alarms), parameters_.specs_size()),
       bucket_of_(parameters_.specs_size()) {
   Replan(std::move(plan));
 }
@@ -31,6 +33,7 @@ void Buckets::Replan(v1::Plan plan) {
 }
 
 void Buckets::BeginBackward() {
+  watch_.NextMark();
   for (std::size_t position = 0; position < buckets_.size(); ++position) {
     buckets_[position].awaited = Planned(position).parameters_size();
   }
@@ -82,7 +85,8 @@ absl::Status Buckets::LaunchSome(std::size_t position, const Select& chosen, con
   for (const std::uint32_t parameter : Planned(position).parameters()) {
     if (!chosen(parameter)) continue;
     const Segment segment{.offset = Aligned(count, SizeOf(dtype)),
-                          .count = ElementCount(SizesOf(Spec(parameter).shape()))};
+                          .count = ElementCount(SizesOf(Spec(parameter).shape())),
+                          .alarm = watch_.alarm(parameter)};
     count = segment.offset + segment.count;
     bucket.members.push_back(parameter);
     bucket.segments.push_back(segment);
@@ -92,8 +96,8 @@ absl::Status Buckets::LaunchSome(std::size_t position, const Select& chosen, con
   if (bucket.slot == nullptr) bucket.slot = wire_.NewSlot();
   bucket.trace = {.bytes = count * SizeOf(dtype), .launched = Clock::now()};
   // Scaling before the sum keeps float16 from overflowing.
-  return wire_.Start(*bucket.slot, {.dtype = dtype, .count = count}, bucket.segments,
-                     1.0 / group_size_, producers);
+  return wire_.Start(*bucket.slot, {.dtype = dtype, .count = count, .mark = watch_.mark()},
+                     bucket.segments, 1.0 / group_size_, producers);
 }
 
 absl::StatusOr<std::vector<BucketTrace>> Buckets::Finish(const Locate& destination, int divisor,

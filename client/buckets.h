@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "client/finite_watch.h"
 #include "client/progress.h"
 #include "client/wire.h"
 #include "gradsync/v1/model.pb.h"
@@ -36,14 +37,16 @@ class Buckets {
   using Locate = std::function<const GradientMemory&(std::size_t)>;
   using Select = std::function<bool(std::size_t)>;
 
-  // `wire` must outlive this.
-  Buckets(Wire& wire, v1::Parameters parameters, v1::Plan plan, int group_size);
+  // `wire` must outlive this. `alarms` are its, one for each parameter.
+  Buckets(Wire& wire, Alarms alarms, v1::Parameters parameters, v1::Plan plan, int group_size);
 
   // Between steps only.
   void Replan(v1::Plan plan);
 
   [[nodiscard]] const v1::Parameters& parameters() const { return parameters_; }
   [[nodiscard]] std::uint64_t plan_version() const { return plan_.version(); }
+
+  FiniteWatch& watch() { return watch_; }
 
   // How many eager and held buckets have left in this step.
   [[nodiscard]] std::size_t launched() const { return launched_; }
@@ -98,6 +101,7 @@ class Buckets {
   Wire& wire_;
   const v1::Parameters parameters_;
   const int group_size_;
+  FiniteWatch watch_;
   v1::Plan plan_;
   std::vector<Bucket> buckets_;
   std::vector<std::size_t> bucket_of_;

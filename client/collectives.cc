@@ -50,7 +50,12 @@ absl::StatusOr<v1::Matched> Collectives::Match(v1::Collective collective, const 
   return matched;
 }
 
+ScopedWait Collectives::WaitAt(std::string_view description, Stream stream) {
+  return {group_->link()->progress(), group_->WaitFor(description), stream};
+}
+
 absl::Status Collectives::Barrier() {
+  const ScopedWait wait = WaitAt("a barrier", nullptr);
   return Ask(*group_, OfKind(v1::COLLECTIVE_KIND_BARRIER)).status();
 }
 
@@ -60,6 +65,7 @@ absl::Status Collectives::Broadcast(const TensorView& tensor, int root, Placemen
     return absl::InvalidArgumentError(
         absl::StrCat("root ", root, " is not in a group of ", group_->size()));
   }
+  const ScopedWait wait = WaitAt("a broadcast", stream);
   v1::Collective collective = OfKind(v1::COLLECTIVE_KIND_BROADCAST);
   collective.set_root(root);
   GRADSYNC_RETURN_IF_ERROR(Match(std::move(collective), tensor, placement).status());
@@ -73,6 +79,7 @@ absl::Status Collectives::AllReduce(const TensorView& tensor, Reduction reductio
     return absl::InvalidArgumentError(absl::StrCat("all-reduce cannot take the ", NameOf(reduction),
                                                    " of ", std::string(NameOf(tensor.dtype))));
   }
+  const ScopedWait wait = WaitAt("an all-reduce", stream);
   v1::Collective collective = OfKind(v1::COLLECTIVE_KIND_ALL_REDUCE);
   collective.set_reduction(NameOf(reduction));
   GRADSYNC_RETURN_IF_ERROR(Match(std::move(collective), tensor, placement).status());
@@ -83,6 +90,7 @@ absl::Status Collectives::AllReduce(const TensorView& tensor, Reduction reductio
 
 absl::Status Collectives::Gather(const TensorView& tensor, const Group::Allocator& allocate,
                                  Placement placement, Stream stream) {
+  const ScopedWait wait = WaitAt("a gather", stream);
   GRADSYNC_ASSIGN_OR_RETURN(const v1::Matched matched,
                             Match(OfKind(v1::COLLECTIVE_KIND_GATHER), tensor, placement));
   std::vector<Segment> destinations;

@@ -26,6 +26,7 @@ class Collectives {
                       Placement placement, Stream stream);
 
  private:
+  ScopedWait WaitAt(std::string_view description, Stream stream);
   // Checks the arguments, waits for the other members, and connects if need be.
   absl::StatusOr<v1::Matched> Match(v1::Collective collective, const TensorView& tensor,
                                     Placement placement);

@@ -1,14 +1,24 @@
 #include "client/environment.h"
 
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
 #include <cstdlib>
+#include <numeric>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/time.h"
+#include "common/policy.h"
 #include "common/status_macros.h"
-#include "gradsync/worker.h"
+#include "common/text.h"
 
 namespace gradsync {
 namespace {
@@ -33,6 +43,50 @@ absl::Status ReadInteger(const char* name, Integer& value) {
       absl::StrCat(name, " must be a whole number, not \"", text, "\""));
 }
 
+std::size_t EditDistance(const std::string& a, const std::string& b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    std::size_t diagonal = std::exchange(row[0], i + 1);
+    for (std::size_t j = 0; j < b.size(); ++j) {
+      const std::size_t replaced = diagonal + (a[i] == b[j] ? 0 : 1);
+      diagonal = std::exchange(row[j + 1], std::min({replaced, row[j] + 1, row[j + 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+// Only near misses, because others set such variables too: Kubernetes does for a service.
+absl::Status RefuseMistypedNames() {
+  constexpr auto kNames =
+      std::to_array({"GRADSYNC_CONNECT_TIMEOUT", "GRADSYNC_COORDINATOR", "GRADSYNC_FINDINGS_FILE",
+                     "GRADSYNC_GENERATION", "GRADSYNC_JOB", "GRADSYNC_LAUNCH_ID",
+                     "GRADSYNC_ON_FINDING", "GRADSYNC_RECONNECT_TIMEOUT", "GRADSYNC_STALL_WARNING",
+                     "GRADSYNC_SUMMARY", "GRADSYNC_TIMEOUT"});
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    std::string name = *entry;
+    name.resize(std::min(name.find('='), name.size()));
+    if (!absl::StartsWith(name, "GRADSYNC_") || std::ranges::count(kNames, name) > 0) continue;
+    for (const std::string known : kNames) {
+      const std::size_t tolerance = known == "GRADSYNC_JOB" ? 1 : 3;
+      if (EditDistance(absl::AsciiStrToUpper(name), known) > tolerance) continue;
+      return absl::InvalidArgumentError(absl::StrCat(Printable(name), " is not a setting; is it ",
+                                                     known, "? The settings are ",
+                                                     absl::StrJoin(kNames, ", ")));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadSwitch(const char* name, bool& value) {
+  const std::string text = absl::AsciiStrToLower(Variable(name));
+  if (text.empty() || absl::SimpleAtob(text, &value)) return absl::OkStatus();
+  value = text == "on";
+  if (text == "on" || text == "off") return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " must be 1 or 0, on or off, true or false, not ", Quote(text)));
+}
+
 }  // namespace
 
 absl::StatusOr<std::chrono::milliseconds> internal::DurationFromEnvironment(
@@ -50,6 +104,24 @@ absl::StatusOr<std::chrono::milliseconds> internal::DurationFromEnvironment(
   return absl::ToChronoMilliseconds(duration);
 }
 
+absl::Status internal::ReadSettings(WorkerOptions& options) {
+  GRADSYNC_RETURN_IF_ERROR(RefuseMistypedNames());
+  for (const auto& [name, duration] :
+       {std::pair("GRADSYNC_TIMEOUT", &options.timeout),
+        std::pair("GRADSYNC_CONNECT_TIMEOUT", &options.connect_timeout),
+        std::pair("GRADSYNC_RECONNECT_TIMEOUT", &options.reconnect_timeout),
+        std::pair("GRADSYNC_STALL_WARNING", &options.stall_warning)}) {
+    GRADSYNC_ASSIGN_OR_RETURN(*duration, DurationFromEnvironment(name, *duration));
+  }
+  options.findings_file = Variable("GRADSYNC_FINDINGS_FILE");
+  options.policies = Variable("GRADSYNC_ON_FINDING");
+  v1::Settings parsed;
+  if (const absl::Status status = ParsePolicies(options.policies, parsed); !status.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat("GRADSYNC_ON_FINDING: ", status.message()));
+  }
+  return ReadSwitch("GRADSYNC_SUMMARY", options.summary);
+}
+
 absl::StatusOr<WorkerOptions> WorkerOptions::FromEnvironment() {
   for (const char* name : {"GRADSYNC_COORDINATOR", "GRADSYNC_JOB", "RANK", "WORLD_SIZE"}) {
     GRADSYNC_RETURN_IF_ERROR(Require(name));
@@ -60,11 +132,7 @@ absl::StatusOr<WorkerOptions> WorkerOptions::FromEnvironment() {
   GRADSYNC_RETURN_IF_ERROR(ReadInteger("WORLD_SIZE", options.world_size));
   GRADSYNC_RETURN_IF_ERROR(ReadInteger("GRADSYNC_LAUNCH_ID", options.launch_id));
   GRADSYNC_RETURN_IF_ERROR(ReadInteger("GRADSYNC_GENERATION", options.generation));
-  GRADSYNC_ASSIGN_OR_RETURN(options.timeout,
-                            internal::DurationFromEnvironment("GRADSYNC_TIMEOUT", options.timeout));
-  GRADSYNC_ASSIGN_OR_RETURN(
-      options.connect_timeout,
-      internal::DurationFromEnvironment("GRADSYNC_CONNECT_TIMEOUT", options.connect_timeout));
+  GRADSYNC_RETURN_IF_ERROR(internal::ReadSettings(options));
   return options;
 }
 

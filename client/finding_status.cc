@@ -6,7 +6,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/cord.h"
 #include "common/finding_text.h"
-#include "gradsync/finding.h"
 
 namespace gradsync {
 namespace {
@@ -15,10 +14,22 @@ constexpr absl::string_view kPayloadType = "type.googleapis.com/gradsync.v1.Find
 
 }  // namespace
 
-absl::Status internal::StatusOf(const v1::Finding& finding) {
-  // Untagged, because the tagged report is printed once per job and this is raised on every rank.
+Finding internal::PublicFinding(const v1::Finding& finding) {
+  // Untagged, because the tagged report is printed once per job and this reaches every rank.
   const std::string text = RenderFinding(finding, "");
-  absl::Status status = absl::AbortedError(absl::StripTrailingAsciiWhitespace(text));
+  Finding shown{.kind = std::string(KindName(finding.kind())),
+                .severity = SeverityName(finding.severity()),
+                .summary = finding.summary(),
+                .parameters = {finding.parameters().begin(), finding.parameters().end()},
+                .text = std::string(absl::StripTrailingAsciiWhitespace(text))};
+  for (const v1::Process& culprit : finding.culprits()) {
+    shown.ranks.push_back(static_cast<int>(culprit.rank()));
+  }
+  return shown;
+}
+
+absl::Status internal::StatusOf(const v1::Finding& finding) {
+  absl::Status status = absl::AbortedError(PublicFinding(finding).text);
   status.SetPayload(kPayloadType, absl::Cord(finding.SerializeAsString()));
   return status;
 }
@@ -27,13 +38,7 @@ std::optional<Finding> FindingOf(const absl::Status& status) {
   const auto payload = status.GetPayload(kPayloadType);
   v1::Finding message;
   if (!payload.has_value() || !message.ParseFromString(std::string(*payload))) return std::nullopt;
-  Finding finding{.kind = std::string(KindName(message.kind())),
-                  .summary = message.summary(),
-                  .parameters = {message.parameters().begin(), message.parameters().end()}};
-  for (const v1::Process& culprit : message.culprits()) {
-    finding.ranks.push_back(static_cast<int>(culprit.rank()));
-  }
-  return finding;
+  return internal::PublicFinding(message);
 }
 
 }  // namespace gradsync

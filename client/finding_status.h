@@ -2,12 +2,15 @@
 #define GRADSYNC_CLIENT_FINDING_STATUS_H_
 
 #include "absl/status/status.h"
+#include "gradsync/finding.h"
 #include "gradsync/v1/finding.pb.h"
 
 namespace gradsync::internal {
 
 // The ABORTED status from which FindingOf() recovers `finding`.
 absl::Status StatusOf(const v1::Finding& finding);
+
+Finding PublicFinding(const v1::Finding& finding);
 
 }  // namespace gradsync::internal
 

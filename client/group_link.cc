@@ -65,10 +65,12 @@ absl::StatusOr<std::vector<std::string>> GroupLink::Exchange(std::string value) 
   return std::vector<std::string>(values.begin(), values.end());
 }
 
-void GroupLink::Announce(const std::string& collective) {
-  v1::Operation operation;
-  operation.mutable_framework_collective()->set_name(collective);
-  Submit(std::move(operation));
+v1::Wait GroupLink::WaitFor(std::string_view description) const {
+  v1::Wait wait;
+  wait.set_description(PrintableExcerpt(description));
+  wait.set_group(handle_);
+  wait.set_concurrent(link_->concurrent());
+  return wait;
 }
 
 void GroupLink::Add(std::uint32_t id, const std::shared_ptr<Reducer>& set) {

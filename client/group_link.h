@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -26,6 +27,7 @@ class GroupLink {
                                                          std::chrono::milliseconds timeout);
 
   [[nodiscard]] const std::shared_ptr<Link>& link() const { return link_; }
+  [[nodiscard]] std::uint32_t handle() const { return handle_; }
   [[nodiscard]] int member() const { return member_; }
   [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
   [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
@@ -42,8 +44,8 @@ class GroupLink {
   // An operation that gives every member's value.
   absl::StatusOr<std::vector<std::string>> Exchange(std::string value);
 
-  // Takes a place for a collective that the framework runs itself.
-  void Announce(const std::string& collective);
+  // For Progress: a wait for this group's tensors.
+  [[nodiscard]] v1::Wait WaitFor(std::string_view description) const;
 
   // The group's sets, which a joined rank must follow.
   void Add(std::uint32_t id, const std::shared_ptr<Reducer>& set);

@@ -2,100 +2,82 @@
 
 #include <unistd.h>
 
-#include <array>
-#include <climits>
-#include <cstdio>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/finding_output.h"
 #include "client/finding_status.h"
+#include "client/hello.h"
 #include "client/process_owned.h"
 #include "client/utf8.h"
-#include "common/finding_text.h"
 #include "common/protocol.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 
 namespace gradsync::internal {
 namespace {
 
-constexpr std::chrono::milliseconds kPollInterval{50};
-constexpr std::chrono::seconds kExplanationWait{5};
-constexpr std::chrono::seconds kGoodbyeWait{2};
-constexpr int kMaxUnansweredHeartbeats = 60;
+using std::chrono::milliseconds;
+using std::chrono::seconds;
 
-v1::JobKey KeyOf(const WorkerOptions& options) {
-  v1::JobKey key;
-  key.set_name(PrintableExcerpt(options.job));
-  key.set_launch_id(options.launch_id);
-  key.set_generation(options.generation);
-  key.set_world_size(options.world_size);
-  return key;
+constexpr milliseconds kPollInterval{50};
+constexpr milliseconds kBatchDelay{2};
+constexpr seconds kExplanationWait{5};
+// A normal goodbye is answered only once the other ranks no longer need this one.
+constexpr seconds kGoodbyeWait{5};
+constexpr seconds kLastWordsWait{2};
+
+constexpr milliseconds kTick{100};
+constexpr seconds kSilenceWorthTelling{5};
+constexpr seconds kSilenceWorthRedialling{10};
+constexpr seconds kRedialTimeout{1};
+constexpr milliseconds kRedialPause{10};
+
+// Whether the coordinator ended a stream on purpose, so that another would fare no better.
+bool IsRefusal(const absl::Status& end) {
+  return absl::IsInvalidArgument(end) || absl::IsAlreadyExists(end) ||
+         absl::IsFailedPrecondition(end) || absl::IsResourceExhausted(end);
 }
 
-v1::Process LocalProcess(int rank, int pid) {
-  std::array<char, HOST_NAME_MAX + 1> host = {};
-  gethostname(host.data(), HOST_NAME_MAX);
-  v1::Process process;
-  process.set_rank(rank);
-  process.set_host(PrintableExcerpt(host.data()));
-  process.set_pid(pid);
-  return process;
-}
-
-// One write, so that other processes' output cannot split the report.
-void Print(const v1::Finding& finding) {
-  const std::string text = "\n" + RenderFinding(finding);
-  std::fwrite(text.data(), 1, text.size(), stderr);
+// Whether the coordinator should hear of a wait sooner than heartbeats would tell it.
+bool IsPressing(const v1::Heartbeat& heartbeat) {
+  const v1::Wait& wait = heartbeat.wait();
+  return wait.has_transfer() || wait.request() != 0 ||
+         milliseconds(wait.waited_ms()) >= kHeartbeatInterval;
 }
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Link>> Link::ForRank(const WorkerOptions& options, Poll interrupt) {
-  if (options.rank < 0 || options.rank >= options.world_size) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("rank ", options.rank, " is not in a job of ", options.world_size, " ranks"));
-  }
-  if (options.timeout.count() <= 0)
-    return absl::InvalidArgumentError("the timeout must be positive");
-  v1::AttachRequest request;
-  v1::Hello& hello = *request.mutable_hello();
-  hello.set_protocol_version(kProtocolVersion);
-  *hello.mutable_job() = KeyOf(options);
-  *hello.mutable_process() = LocalProcess(options.rank, getpid());
-  hello.set_pid_space(PidSpace());
-  hello.set_timeout_ms(options.timeout.count());
-  return Open(options, std::move(request), std::move(interrupt));
+absl::StatusOr<std::shared_ptr<Link>> Link::ForRank(const WorkerOptions& options, LinkHooks hooks) {
+  GRADSYNC_ASSIGN_OR_RETURN(v1::AttachRequest hello, RankHello(options, hooks.stack != nullptr));
+  if (options.rank == 0) GRADSYNC_RETURN_IF_ERROR(CheckFindingsFile(options));
+  return Open(options, std::move(hello), std::move(hooks));
 }
 
 absl::StatusOr<std::shared_ptr<Link>> Link::ForLauncher(const WorkerOptions& options,
-                                                        const std::map<int, int>& pids) {
-  v1::AttachRequest request;
-  v1::LauncherHello& hello = *request.mutable_launcher_hello();
-  hello.set_protocol_version(kProtocolVersion);
-  *hello.mutable_job() = KeyOf(options);
-  for (const auto& [rank, pid] : pids) *hello.add_processes() = LocalProcess(rank, pid);
-  return Open(options, std::move(request), {});
+                                                        const std::map<int, int>& pids,
+                                                        LinkHooks hooks) {
+  return Open(options, LauncherHello(options, pids), std::move(hooks));
 }
 
 absl::StatusOr<std::shared_ptr<Link>> Link::Open(const WorkerOptions& options,
-                                                 v1::AttachRequest hello, Poll interrupt) {
-  GRADSYNC_ASSIGN_OR_RETURN(auto channel,
-                            DialCoordinator(options.coordinator, options.connect_timeout));
-  const auto link = OwnedByThisProcess(new Link(options, std::move(channel), std::move(interrupt)));
-  link->outbox_.push_back(std::move(hello));
+                                                 v1::AttachRequest hello, LinkHooks hooks) {
+  GRADSYNC_ASSIGN_OR_RETURN(auto channel, hooks.dial(options.coordinator, options.connect_timeout));
+  const auto link = OwnedByThisProcess(new Link(options, std::move(hello), std::move(hooks)));
+  std::unique_lock lock(link->mutex_);
+  link->channel_ = std::move(channel);
+  link->Enqueue(link->hello_);
   link->reader_ = std::thread(&Link::ReadLoop, link.get());
   link->writer_ = std::thread(&Link::WriteLoop, link.get());
+  link->ticker_ = std::thread(&Link::TickLoop, link.get());
 
-  std::unique_lock lock(link->mutex_);
   link->inbox_changed_.wait(lock, [&] { return link->welcomed_ || !link->failure_.ok(); });
   if (!link->welcomed_) return link->failure_;
   return link;
 }
 
-Link::Link(WorkerOptions options, std::unique_ptr<Channel> channel, Poll interrupt)
-    : options_(std::move(options)),
-      channel_(std::move(channel)),
-      interrupt_(std::move(interrupt)) {}
+Link::Link(WorkerOptions options, v1::AttachRequest hello, LinkHooks hooks)
+    : options_(std::move(options)), hooks_(std::move(hooks)), hello_(std::move(hello)) {}
 
 Link::~Link() { Close(); }
 
@@ -104,37 +86,86 @@ absl::Status Link::status() const {
   return failure_;
 }
 
+std::optional<Finding> Link::stop() const {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<v1::Finding>& stop = journal_.stop();
+  return stop ? std::optional(PublicFinding(*stop)) : std::nullopt;
+}
+
 absl::Status Link::CheckInterrupt() {
   GRADSYNC_RETURN_IF_ERROR(status());
-  if (interrupt_) Fail(interrupt_());
+  if (hooks_.interrupt) Fail(hooks_.interrupt());
   return status();
 }
 
+void Link::SetConcurrent(bool concurrent) {
+  const std::scoped_lock lock(mutex_);
+  declared_concurrent_ = concurrent;
+}
+
+bool Link::concurrent() const {
+  const std::scoped_lock lock(mutex_);
+  return declared_concurrent_.value_or(used_off_main_thread_);
+}
+
+void Link::Enqueue(v1::AttachRequest request, bool urgent) {
+  if (ended_) return;
+  const bool wakes = outbox_.empty() || (urgent && !outbox_is_urgent_);
+  outbox_.push_back(std::move(request));
+  outbox_is_urgent_ |= urgent;
+  if (wakes) outbox_changed_.notify_one();
+}
+
+void Link::EnqueueHeartbeat(v1::Heartbeat heartbeat) {
+  if (channel_ == nullptr) return;
+  v1::AttachRequest request;
+  journal_.AddMarks(heartbeat);
+  *request.mutable_heartbeat() = std::move(heartbeat);
+  Enqueue(std::move(request));
+}
+
 void Link::Send(v1::AttachRequest request) {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (closing_ || ended_) return;
-    outbox_.push_back(std::move(request));
-  }
-  outbox_changed_.notify_one();
+  const std::scoped_lock lock(mutex_);
+  if (closing_) return;
+  journal_.Record(request);
+  Enqueue(std::move(request));
+}
+
+v1::PeerTransfer Link::NoteTransfer(v1::PeerTransfer transfer) {
+  v1::AttachRequest request;
+  *request.mutable_peer_transfer() = std::move(transfer);
+  const std::scoped_lock lock(mutex_);
+  journal_.Record(request);
+  if (!closing_) Enqueue(request);
+  return request.peer_transfer();
+}
+
+std::uint64_t Link::Submit(v1::Operation operation) {
+  const std::scoped_lock lock(mutex_);
+  // A failed rank will move no data, so its peers must not be told that it has arrived.
+  if (!failure_.ok()) return 0;
+  if (!declared_concurrent_) used_off_main_thread_ |= gettid() != getpid();
+  operation.set_concurrent(declared_concurrent_.value_or(used_off_main_thread_));
+  const bool urgent = IsAnswered(operation);
+  v1::AttachRequest request;
+  *request.mutable_operation() = std::move(operation);
+  journal_.Record(request);
+  const std::uint64_t number = request.operation().request();
+  Enqueue(std::move(request), urgent);
+  return number;
+}
+
+void Link::Flush() {
+  std::unique_lock lock(mutex_);
+  if (!outbox_.empty() && !std::exchange(outbox_is_urgent_, true)) outbox_changed_.notify_one();
+  written_.wait_for(lock, kPollInterval, [&] {
+    return ended_ || channel_ == nullptr || (outbox_.empty() && !writing_);
+  });
 }
 
 std::uint32_t Link::NewHandle() {
   const std::scoped_lock lock(mutex_);
   return ++last_handle_;
-}
-
-std::uint64_t Link::Submit(v1::Operation operation) {
-  std::unique_lock lock(mutex_);
-  const std::uint64_t number = ++last_request_;
-  // A failed rank will move no data, so its peers must not be told that it has arrived.
-  if (!failure_.ok()) return number;
-  lock.unlock();
-  operation.set_request(number);
-  v1::AttachRequest request;
-  *request.mutable_operation() = std::move(operation);
-  Send(std::move(request));
-  return number;
 }
 
 absl::StatusOr<v1::Answer> Link::Await(std::uint64_t request, const Poll& transport_health) {
@@ -155,11 +186,12 @@ absl::StatusOr<v1::Answer> Link::Await(std::uint64_t request, const Poll& transp
   }
 }
 
-absl::Status Link::ExplainFailure(const absl::Status& transport_error) {
+absl::Status Link::ExplainFailure(const absl::Status& transport_error, std::string_view call) {
   GRADSYNC_RETURN_IF_ERROR(status());
   v1::AttachRequest request;
   request.mutable_transport_failure()->set_error(
       PrintableExcerpt(std::string(transport_error.message())));
+  request.mutable_transport_failure()->set_call(PrintableExcerpt(call));
   Send(std::move(request));
 
   std::unique_lock lock(mutex_);
@@ -179,85 +211,181 @@ void Link::Unsubscribe(const void* key) {
   listeners_.erase(key);
 }
 
-void Link::Close(std::string_view error) {
+void Link::Close(std::string_view error, std::string_view device_problem) {
   std::call_once(close_once_, [&] {
+    v1::AttachRequest request;
+    request.mutable_goodbye()->set_error(PrintableExcerpt(error));
+    request.mutable_goodbye()->set_device_problem(PrintableExcerpt(device_problem));
     std::unique_lock lock(mutex_);
-    outbox_.emplace_back().mutable_goodbye()->set_error(PrintableExcerpt(error));
+    const bool normal = error.empty() && failure_.ok();
+    journal_.Record(request);
+    Enqueue(std::move(request));
     closing_ = true;
     // Leaving is no reason to abort transports: a GPU may still be working on the last step.
     listeners_.clear();
     FailLocked(absl::FailedPreconditionError("this rank has left its job"));
-    outbox_changed_.notify_one();
-    inbox_changed_.wait_for(lock, kGoodbyeWait, [&] { return ended_; });
+    inbox_changed_.wait_for(lock, normal ? kGoodbyeWait : kLastWordsWait, [&] { return ended_; });
+    GiveUp(absl::OkStatus());
+    const bool summarise = normal && options_.summary && !journal_.stop();
     lock.unlock();
-    channel_->Cancel();
     reader_.join();
     writer_.join();
+    ticker_.join();
+    if (summarise) PrintToStderr(summary_.Text());
   });
 }
 
 void Link::ReadLoop() {
-  for (v1::AttachResponse response; channel_->Read(response); response = {}) {
-    Receive(std::move(response));
+  while (true) {
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<Channel> channel = channel_;
+    lock.unlock();
+    for (v1::AttachResponse response; channel->Read(response); response = {}) {
+      Receive(std::move(response));
+    }
+    if (!Reconnect(channel->Finish())) return;
   }
-  const absl::Status end = channel_->Finish();
-  const std::scoped_lock lock(mutex_);
-  ended_ = true;
-  if (end.ok() || absl::IsUnavailable(end) || absl::IsCancelled(end)) {
-    FailLocked(absl::UnavailableError(
-        absl::StrCat("lost the coordinator at ", options_.coordinator, " (", end.message(), ")")));
+}
+
+bool Link::Reconnect(const absl::Status& end) {
+  std::unique_lock lock(mutex_);
+  channel_.reset();
+  if (end.ok() && closing_) {
+    GiveUp(end);
   } else if (absl::IsUnimplemented(end)) {
-    FailLocked(absl::UnavailableError(
+    GiveUp(absl::UnavailableError(
         absl::StrCat("the server at ", options_.coordinator, " is not a gradsync coordinator")));
-  } else {
-    FailLocked({end.code(), absl::StrCat("the coordinator at ", options_.coordinator,
-                                         " refused this process: ", end.message())});
+  } else if (IsRefusal(end)) {
+    GiveUp({end.code(), absl::StrCat("the coordinator at ", options_.coordinator,
+                                     " refused this process: ", end.message())});
+  } else if (!absl::IsCancelled(end)) {
+    last_loss_ = std::string(end.message());
   }
-  inbox_changed_.notify_all();
-  outbox_changed_.notify_one();
+  while (!inbox_changed_.wait_for(lock, kRedialPause, [&] { return ended_; })) {
+    lock.unlock();
+    auto channel = hooks_.dial(options_.coordinator, kRedialTimeout);
+    lock.lock();
+    if (!channel.ok()) continue;
+    channel_ = *std::move(channel);
+    if (ended_) channel_->Cancel();
+    ticks_without_news_on_channel_ = 0;
+    CountAttempt(hello_);
+    outbox_ = journal_.Replay(hello_, std::move(outbox_));
+    outbox_is_urgent_ = true;
+    outbox_changed_.notify_one();
+    return true;
+  }
+  return false;
 }
 
 void Link::Receive(v1::AttachResponse response) {
-  // Before any waiter wakes, as its process may then exit.
-  if (response.notice().print()) Print(response.notice().finding());
-
+  if (response.has_notice()) ReceiveNotice(response.notice());
   const std::scoped_lock lock(mutex_);
-  unanswered_heartbeats_ = 0;
+  ticks_without_news_ = ticks_without_news_on_channel_ = 0;
   if (response.has_welcome()) {
     welcomed_ = true;
-  } else if (response.has_answer()) {
+    inbox_changed_.notify_all();
+  } else if (response.has_answer() && journal_.OnAnswer(response.answer())) {
     const std::uint64_t request = response.answer().request();
     answers_[request] = std::move(*response.mutable_answer());
-  } else if (response.notice().finding().severity() == v1::SEVERITY_STOP) {
-    FailLocked(StatusOf(response.notice().finding()));
+    inbox_changed_.notify_all();
+  } else if (response.has_pong()) {
+    journal_.OnPong(response.pong());
+    if (response.pong().prompt()) EnqueueHeartbeat(progress_.Heartbeat(kTick));
+  } else if (response.has_stack_request()) {
+    stack_wanted_ = true;
+    tick_wanted_.notify_one();
   }
-  inbox_changed_.notify_all();
+}
+
+void Link::ReceiveNotice(const v1::Notice& notice) {
+  const v1::Finding& finding = notice.finding();
+  const bool stops = finding.severity() == v1::SEVERITY_STOP;
+  if (stops && stop().has_value()) return;  // Told again, on a new stream.
+  // Before any waiter wakes, as its process may then exit.
+  if (notice.print()) ShowFinding(notice, options_);
+  if (options_.on_finding) options_.on_finding(PublicFinding(finding));
+  if (!stops) return;
+  const std::scoped_lock lock(mutex_);
+  journal_.OnStop(finding);
+  FailLocked(StatusOf(finding));
 }
 
 void Link::WriteLoop() {
-  std::vector<v1::AttachRequest> batch;
-  Clock::time_point next_heartbeat = Clock::now() + kHeartbeatInterval;
+  std::unique_lock lock(mutex_);
   while (true) {
-    {
-      std::unique_lock lock(mutex_);
-      outbox_changed_.wait_until(lock, next_heartbeat, [&] { return !outbox_.empty() || ended_; });
-      if (ended_) return;
-      if (Clock::now() >= next_heartbeat) {
-        next_heartbeat = Clock::now() + kHeartbeatInterval;
-        if (!closing_) *outbox_.emplace_back().mutable_heartbeat() = progress_.Heartbeat();
-        if (++unanswered_heartbeats_ > kMaxUnansweredHeartbeats) {
-          FailLocked(absl::UnavailableError(absl::StrCat(
-              "the coordinator at ", options_.coordinator, " has not answered ",
-              kMaxUnansweredHeartbeats, " heartbeats in a row: it is frozen or cut off")));
-        }
-      }
-      batch.swap(outbox_);
-    }
+    outbox_changed_.wait(lock, [&] { return ended_ || (channel_ != nullptr && !outbox_.empty()); });
+    outbox_changed_.wait_for(lock, kBatchDelay, [&] { return ended_ || outbox_is_urgent_; });
+    if (ended_) return;
+    if (channel_ == nullptr) continue;
+    std::shared_ptr<Channel> channel = channel_;
+    const std::vector<v1::AttachRequest> batch = std::exchange(outbox_, {});
+    outbox_is_urgent_ = false;
+    writing_ = true;
+    lock.unlock();
     for (const v1::AttachRequest& request : batch) {
-      if (!channel_->Write(request, &request != &batch.back())) return;
+      if (!channel->Write(request, &request != &batch.back())) break;
     }
-    batch.clear();
+    channel.reset();
+    lock.lock();
+    writing_ = false;
+    written_.notify_all();
   }
+}
+
+void Link::TickLoop() {
+  Clock::time_point next_heartbeat = Clock::now() + kHeartbeatInterval;
+  bool was_pressing = false;
+  std::unique_lock lock(mutex_);
+  for (std::uint64_t tick = 0;; ++tick) {
+    tick_wanted_.wait_for(lock, kTick, [&] { return ended_ || stack_wanted_; });
+    if (ended_) return;
+    WatchCoordinator();
+
+    v1::Heartbeat heartbeat = progress_.Heartbeat(kTick);
+    // The coordinator knows of a wait for its own answer.
+    const bool pressing = IsPressing(heartbeat) && !journal_.awaits_answer();
+    const bool news = std::exchange(was_pressing, pressing) != pressing;
+    if (news || (pressing && tick % 2 == 0) || stack_wanted_ || Clock::now() >= next_heartbeat) {
+      next_heartbeat = Clock::now() + kHeartbeatInterval - (kTick / 2);
+      EnqueueHeartbeat(std::move(heartbeat));
+    }
+    if (!std::exchange(stack_wanted_, false) || !hooks_.stack) continue;
+    lock.unlock();
+    v1::AttachRequest request;
+    request.mutable_stack()->set_text(PrintableExcerpt(hooks_.stack()));
+    Send(std::move(request));
+    lock.lock();
+  }
+}
+
+void Link::WatchCoordinator() {
+  const milliseconds silence = ++ticks_without_news_ * kTick;
+  if (++ticks_without_news_on_channel_ * kTick == kSilenceWorthRedialling && channel_ != nullptr) {
+    channel_->Cancel();
+  }
+  // A healthy coordinator is silent from one heartbeat to the next.
+  const milliseconds patience = options_.reconnect_timeout + kHeartbeatInterval;
+  if (silence != kSilenceWorthTelling && silence <= patience) return;
+  const std::string loss =
+      absl::StrCat("lost the coordinator at ", options_.coordinator, " (", last_loss_, ")");
+  if (silence > patience) {
+    GiveUp(absl::UnavailableError(absl::StrCat(loss, ", and it has not come back within ",
+                                               DescribeDuration(options_.reconnect_timeout))));
+  } else if (hello_.has_hello() && options_.rank == 0 && failure_.ok()) {
+    PrintToStderr(absl::StrCat("\n[gradsync] warning: rank 0 has ", loss,
+                               ". Training pauses, and fails unless it is back within ",
+                               DescribeDuration(patience - silence), ".\n"));
+  }
+}
+
+void Link::GiveUp(const absl::Status& cause) {
+  FailLocked(cause);
+  ended_ = true;
+  if (channel_ != nullptr) channel_->Cancel();
+  inbox_changed_.notify_all();
+  outbox_changed_.notify_one();
+  tick_wanted_.notify_one();
 }
 
 void Link::Fail(const absl::Status& cause) {

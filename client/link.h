@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -17,7 +18,9 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/channel.h"
+#include "client/journal.h"
 #include "client/progress.h"
+#include "client/run_summary.h"
 #include "gradsync/v1/worker.pb.h"
 #include "gradsync/worker.h"
 
@@ -26,44 +29,68 @@ namespace gradsync::internal {
 // Asked now and then during a wait, with no lock held. An error ends the wait.
 using Poll = std::function<absl::Status()>;
 
-// Sends heartbeats and prints findings on threads of its own, so both go on whatever the script is
-// doing. The first failure is final. Thread-safe.
+struct LinkHooks {
+  std::function<absl::StatusOr<std::unique_ptr<Channel>>(const std::string& address,
+                                                         std::chrono::milliseconds timeout)>
+      dial;
+  // Lets a signal such as Ctrl-C end any wait, and with it the link. May be empty.
+  Poll interrupt = {};
+  // Gives the rank's stack, on a thread of the link's. May be empty.
+  std::function<std::string()> stack = {};
+};
+
+// Sends heartbeats, prints findings and reconnects on threads of its own, so all that goes on
+// whatever the script is doing. A lost stream only pauses it. The first failure is final.
+// Thread-safe.
 class Link {
  public:
-  // `interrupt` lets a signal such as Ctrl-C end any wait, and with it the link. It may be empty.
   static absl::StatusOr<std::shared_ptr<Link>> ForRank(const WorkerOptions& options,
-                                                       Poll interrupt = {});
+                                                       LinkHooks hooks);
 
   // `pids` has the process of each rank that the launcher started.
   static absl::StatusOr<std::shared_ptr<Link>> ForLauncher(const WorkerOptions& options,
-                                                           const std::map<int, int>& pids);
+                                                           const std::map<int, int>& pids,
+                                                           LinkHooks hooks);
 
   ~Link();
 
   [[nodiscard]] const WorkerOptions& options() const { return options_; }
   Progress& progress() { return progress_; }
+  RunSummary& summary() { return summary_; }
 
   // OK until the link fails.
   [[nodiscard]] absl::Status status() const;
+  // The finding that stopped the job, even if the link had failed before.
+  [[nodiscard]] std::optional<Finding> stop() const;
 
   // status(), after giving `interrupt` its turn.
   absl::Status CheckInterrupt();
 
-  // Queues a message. Never blocks; does nothing after Close().
+  // Says whether other threads may give operations while one waits. Until this is called, they may
+  // once any but the process's main thread has given one.
+  void SetConcurrent(bool concurrent);
+  [[nodiscard]] bool concurrent() const;
+
+  // These queue a message, and never block. They do nothing after Close().
   void Send(v1::AttachRequest request);
+  // Returns the transfer with its count.
+  v1::PeerTransfer NoteTransfer(v1::PeerTransfer transfer);
+  // Returns the request. One that gets no answer is held for a moment, to go out in a batch.
+  std::uint64_t Submit(v1::Operation operation);
+
+  // Waits, for a moment at most, until what is queued has been written. It then reaches the
+  // coordinator even if this process aborts.
+  void Flush();
 
   // A number that this link has not used, for a group's handle.
   std::uint32_t NewHandle();
 
-  // Queues an operation, and returns the request to await.
-  std::uint64_t Submit(v1::Operation operation);
-
   // Waits for the answer. An error from `transport_health` is handled as by ExplainFailure().
   absl::StatusOr<v1::Answer> Await(std::uint64_t request, const Poll& transport_health = {});
 
-  // Fails the link because tensors could not be moved. The coordinator usually knows a better cause
-  // than the transport does, so this waits briefly for its finding and returns that.
-  absl::Status ExplainFailure(const absl::Status& transport_error);
+  // Fails the link because tensors could not be moved, perhaps by the framework's `call`. The
+  // coordinator usually knows a better cause, so this waits briefly for its finding and returns it.
+  absl::Status ExplainFailure(const absl::Status& transport_error, std::string_view call = {});
 
   // Calls `listener` when the link fails, or now if it has, unless Unsubscribe(key) came first. It
   // must neither block nor use the link.
@@ -71,42 +98,66 @@ class Link {
   void Unsubscribe(const void* key);
 
   // Says goodbye and waits briefly for the coordinator to take it. Idempotent.
-  void Close(std::string_view error = {});
+  void Close(std::string_view error = {}, std::string_view device_problem = {});
 
  private:
   static absl::StatusOr<std::shared_ptr<Link>> Open(const WorkerOptions& options,
-                                                    v1::AttachRequest hello, Poll interrupt);
-  Link(WorkerOptions options, std::unique_ptr<Channel> channel, Poll interrupt);
+                                                    v1::AttachRequest hello, LinkHooks hooks);
+  Link(WorkerOptions options, v1::AttachRequest hello, LinkHooks hooks);
 
+  // Each is a thread.
   void ReadLoop();
   void WriteLoop();
+  void TickLoop();
+
+  // Returns whether a new stream has taken the place of one that ended with `end`.
+  bool Reconnect(const absl::Status& end);
   void Receive(v1::AttachResponse response);
+  void ReceiveNotice(const v1::Notice& notice);
   void Fail(const absl::Status& cause);
+
+  // These need `mutex_`.
+  void Enqueue(v1::AttachRequest request, bool urgent = true);
+  void EnqueueHeartbeat(v1::Heartbeat heartbeat);
+  void WatchCoordinator();
   void FailLocked(const absl::Status& cause);
+  void GiveUp(const absl::Status& cause);
 
   const WorkerOptions options_;
-  const std::unique_ptr<Channel> channel_;
-  const Poll interrupt_;
+  const LinkHooks hooks_;
   Progress progress_;
+  RunSummary summary_;
   std::once_flag close_once_;
 
   mutable std::mutex mutex_;  // Guards all below.
   std::condition_variable outbox_changed_;
   std::condition_variable inbox_changed_;
+  std::condition_variable tick_wanted_;
+  std::condition_variable written_;
+  v1::AttachRequest hello_;
+  Journal journal_;
+  std::shared_ptr<Channel> channel_;  // Null between streams.
   std::vector<v1::AttachRequest> outbox_;
+  bool outbox_is_urgent_ = false;
+  bool writing_ = false;
   std::map<std::uint64_t, v1::Answer> answers_;
   std::map<const void*, std::function<void(const absl::Status&)>> listeners_;
   absl::Status failure_;
-  std::uint64_t last_request_ = 0;
   std::uint32_t last_handle_ = 0;
+  std::optional<bool> declared_concurrent_;
+  bool used_off_main_thread_ = false;
   // Counted, not timed, so that a job that was suspended as a whole raises no alarm.
-  int unanswered_heartbeats_ = 0;
+  std::int64_t ticks_without_news_ = 0;
+  std::int64_t ticks_without_news_on_channel_ = 0;
+  std::string last_loss_ = "it does not answer: it is frozen or cut off";
+  bool stack_wanted_ = false;
   bool welcomed_ = false;
   bool closing_ = false;
-  bool ended_ = false;
+  bool ended_ = false;  // There will be no further stream.
 
   std::thread reader_;
   std::thread writer_;
+  std::thread ticker_;
 };
 
 }  // namespace gradsync::internal

@@ -6,8 +6,10 @@
 #include "absl/strings/str_cat.h"
 #include "client/process_owned.h"
 #include "client/tensors.h"
+#include "client/transport/host_fingerprint.h"
 #include "client/utf8.h"
 #include "common/bitmap.h"
+#include "common/protocol.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {
@@ -53,6 +55,19 @@ absl::Status CompareState(GroupLink& group, std::span<const NamedTensor> state,
 
 }  // namespace
 
+absl::StatusOr<v1::Fingerprint> FingerprintOf(std::span<const NamedTensor> values,
+                                              std::uint64_t steps) {
+  v1::Fingerprint fingerprint;
+  fingerprint.set_steps(steps);
+  for (const NamedTensor& value : values) {
+    GRADSYNC_ASSIGN_OR_RETURN(const Segment segment, ElementSegment(value.tensor));
+    const auto [projection, norm] = FingerprintOnHost(value.tensor.dtype, segment);
+    fingerprint.add_projections(projection);
+    fingerprint.add_norms(norm);
+  }
+  return fingerprint;
+}
+
 absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<GroupLink> group,
                                                            const Declaration& declaration) {
   v1::Operation operation;
@@ -65,6 +80,10 @@ absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<Group
                             Describe(declaration.buffers));
 
   const std::shared_ptr<Reducer> reducer = OwnedByThisProcess(new Reducer(std::move(group)));
+  reducer->name_ = request.name();
+  if (const GroupLink& members = *reducer->group_; members.member() == 0) {
+    reducer->summary_key_ = members.link()->summary().AddSet(request.name(), members.size());
+  }
   reducer->agreed_buffers_ = request.buffers();
   reducer->entries_.resize(declaration.parameters.size());
   GRADSYNC_RETURN_IF_ERROR(reducer->DeclareBuffers(declaration.buffers));
@@ -76,18 +95,24 @@ absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<Group
 }
 
 Reducer::~Reducer() {
-  if (id_ != 0) group_->Release(id_);
+  if (id_ == 0) return;
+  SendNonFinite();
+  group_->Release(id_);
 }
 
 absl::Status Reducer::Adopt(const v1::Registered& registered, Placement placement) {
-  std::unique_ptr<Wire> replaced;
+  std::unique_ptr<Wire> connected;
   if (wire_ == nullptr || wire_->placement() != placement) {
-    GRADSYNC_ASSIGN_OR_RETURN(auto wire, Wire::Connect(*group_, placement));
-    replaced = std::exchange(wire_, std::move(wire));
+    GRADSYNC_ASSIGN_OR_RETURN(connected, Wire::Connect(*group_, placement));
+    if (placement.backend != Backend::kCpu) TimeOnGpu(*group_->link(), placement.device);
   }
-  buckets_ =
-      std::make_unique<Buckets>(*wire_, registered.parameters(), registered.plan(), group_->size());
+  Wire& wire = connected != nullptr ? *connected : *wire_;
+  GRADSYNC_ASSIGN_OR_RETURN(Alarms alarms, wire.NewAlarms(registered.parameters().specs_size()));
+  buckets_ = std::make_unique<Buckets>(wire, std::move(alarms), registered.parameters(),
+                                       registered.plan(), group_->size());
+  if (connected != nullptr) wire_ = std::move(connected);
   new_parameters_.reset();
+  group_->link()->summary().Declare(summary_key_, registered.parameters());
   return absl::OkStatus();
 }
 
@@ -125,11 +150,52 @@ absl::Status Reducer::Broadcast(std::span<const NamedTensor> state, Placement pl
   if (placement != wire_->placement()) {
     return absl::UnimplementedError("the model changed device and has taken no step since");
   }
+  const ScopedWait wait(wire_->progress(), group_->WaitFor("the broadcast of a model"), stream);
   GRADSYNC_RETURN_IF_ERROR(CompareState(*group_, state, buckets_->parameters()));
   return group_->size() > 1 ? wire_->Broadcast(ViewsOf(state), root, stream) : absl::OkStatus();
 }
 
+bool Reducer::ClaimFingerprint() {
+  if (steps_ % kStepsPerFingerprint != 0 || in_backward_ || group_->size() == 1) return false;
+  return std::exchange(fingerprinted_at_, steps_) != steps_ && !new_parameters_.has_value();
+}
+
+void Reducer::SendFingerprint() {
+  std::optional<v1::Fingerprint> taken = std::exchange(fingerprint_, std::nullopt);
+  if (!taken || taken->steps() < declared_at_) return;
+  v1::AttachRequest request;
+  *request.mutable_fingerprint() = *std::move(taken);
+  request.mutable_fingerprint()->set_group(group_->handle());
+  request.mutable_fingerprint()->set_set(id_);
+  group_->link()->Send(std::move(request));
+}
+
+void Reducer::SendNonFinite() {
+  // Indices of new parameters mean nothing to the old ones' watch.
+  const auto order = new_parameters_.has_value() ? std::span<std::uint32_t>() : arrival_order_;
+  for (v1::NonFinite& seen : buckets_->watch().Collect(buckets_->parameters(), order)) {
+    seen.set_group(group_->handle());
+    seen.set_model(name_);
+    v1::AttachRequest request;
+    *request.mutable_non_finite() = std::move(seen);
+    group_->link()->Send(std::move(request));
+  }
+}
+
+// Rows are gathered as bytes, so packing does not see their values.
+void Reducer::CheckRows(std::size_t index, const v1::SparseExchange& exchange) {
+  if (wire_->placement().backend != Backend::kCpu) return;
+  const v1::TensorSpec& spec = buckets_->parameters().specs(static_cast<int>(index));
+  const auto rows = static_cast<std::int64_t>(exchange.rows(group_->member()));
+  const Segment values{
+      .data = entries_[index].gradient.rows.values,
+      .count = rows * ElementCount(SizesOf(spec.shape()).subspan(exchange.sparse_dims()))};
+  FiniteWatch& watch = buckets_->watch();
+  if (!IsFiniteOnHost(DTypeOf(spec), values)) *watch.alarm(index) = watch.mark();
+}
+
 void Reducer::BeginBackward() {
+  SendNonFinite();  // A GPU's news of earlier steps.
   in_backward_ = true;
   backward_began_ = Clock::now();
 }
@@ -195,6 +261,8 @@ v1::SetReport Reducer::Report(Role role) {
     }
   }
 
+  frozen_ = report.frozen();
+
   if (steps_ == 0 || new_parameters_.has_value() || verdict_.wants_arrival_order()) {
     report.mutable_arrival_order()->Add(arrival_order_.begin(), arrival_order_.end());
   }
@@ -231,6 +299,7 @@ absl::Status Reducer::Accept(v1::SetVerdict verdict, Stream stream) {
   if (new_buffers_.has_value()) agreed_buffers_ = *std::exchange(new_buffers_, std::nullopt);
   if (!verdict_.has_redeclared()) return absl::OkStatus();
   GRADSYNC_RETURN_IF_ERROR(Discard(stream));
+  declared_at_ = steps_ + 1;
   return Adopt(verdict_.redeclared(), new_placement_);
 }
 
@@ -268,11 +337,15 @@ absl::Status Reducer::Complete(Stream stream) {
   }
   for (const v1::SparseExchange& exchange : verdict_.sparse()) {
     const auto index = static_cast<int>(exchange.parameter());
+    CheckRows(index, exchange);
     GRADSYNC_RETURN_IF_ERROR(GatherRows(*wire_, buckets_->parameters().specs(index), exchange,
                                         group_->member(), entries_[index].gradient.rows, stream));
   }
 
-  ++steps_;
+  buckets_->watch().Commit(steps_++, loss_scaled_);
+  SendNonFinite();
+  SendFingerprint();
+  group_->link()->summary().AddStep(summary_key_, verdict_.used(), frozen_);
   trace_ = {backward_began_, backward_ended_, std::move(traces)};
   if (verdict_.has_next_plan()) buckets_->Replan(verdict_.next_plan());
   Reset();

@@ -46,6 +46,10 @@ struct StepTrace {
   std::vector<BucketTrace> buckets;
 };
 
+// The fingerprint of `values`, which are in host memory, after `steps`.
+absl::StatusOr<v1::Fingerprint> FingerprintOf(std::span<const NamedTensor> values,
+                                              std::uint64_t steps);
+
 // One parameter set on one rank. Lists of tensors are sorted by name, and a parameter's index is
 // its position in the latest list. One thread at a time.
 //
@@ -88,6 +92,14 @@ class Reducer {
   // An operation of the group: compares the members' `state`, and overwrites it with the root's.
   absl::Status Broadcast(std::span<const NamedTensor> state, Placement placement, int root,
                          Stream stream);
+
+  // Whether gradients that overflow now and then are no news, from the current step on.
+  void SetLossScaled(bool scaled) { loss_scaled_ = scaled; }
+
+  // True once after wrapping and after every 100th step. The first forward to ask then gives a
+  // fingerprint, at once or when a GPU has computed it. That is sent at the end of the next step.
+  bool ClaimFingerprint();
+  void SetFingerprint(v1::Fingerprint fingerprint) { fingerprint_ = std::move(fingerprint); }
 
   void BeginBackward();
   [[nodiscard]] bool in_backward() const { return in_backward_; }
@@ -144,9 +156,15 @@ class Reducer {
   [[nodiscard]] std::string DenseResults() const;
   void AddProducer(Stream stream);
   void Reset();
+  // Tells the coordinator what this rank has noticed by itself.
+  void SendNonFinite();
+  void SendFingerprint();
+  void CheckRows(std::size_t index, const v1::SparseExchange& exchange);
 
   const std::shared_ptr<GroupLink> group_;
   std::uint32_t id_ = 0;
+  std::string name_;
+  std::uint64_t summary_key_ = 0;  // Zero but on the first member.
   std::unique_ptr<Wire> wire_;
   std::unique_ptr<Buckets> buckets_;  // Of the agreed parameters.
 
@@ -170,6 +188,12 @@ class Reducer {
   v1::SetVerdict verdict_;
   std::uint64_t steps_ = 0;
   StepTrace trace_;
+
+  bool loss_scaled_ = false;
+  std::string frozen_;             // As last reported.
+  std::uint64_t declared_at_ = 0;  // Fingerprints of fewer steps are of other parameters.
+  std::optional<std::uint64_t> fingerprinted_at_;
+  std::optional<v1::Fingerprint> fingerprint_;
 };
 
 }  // namespace gradsync::internal

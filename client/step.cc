@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -77,6 +78,9 @@ absl::Status FinishGroup(const GroupStep& step, std::span<const Participant> par
   GRADSYNC_ASSIGN_OR_RETURN(v1::Answer answer, step.group->link()->Await(step.request, health));
   if (answer.has_uneven()) return RefuseStep(*step.group, answer.uneven(), first.stream);
 
+  if (step.positions.front() == 0) {
+    step.group->link()->summary().AddWait(std::chrono::microseconds(answer.verdict().wait_us()));
+  }
   auto& verdicts = *answer.mutable_verdict()->mutable_sets();
   for (const std::size_t position : step.positions) {
     const auto& [reducer, role, stream] = participants[position];
@@ -119,21 +123,23 @@ absl::Status FollowVerdict(GroupLink& group, const v1::Verdict& verdict, Stream 
 absl::Status FinishBackward(std::span<const Participant> participants,
                             const std::function<absl::Status(std::size_t)>& prepare) {
   if (participants.empty()) return absl::OkStatus();
-  Progress& progress = participants.front().reducer->group().link()->progress();
-  progress.Enter(v1::PHASE_SYNC);
+  const GroupLink& group = participants.front().reducer->group();
+  Progress& progress = group.link()->progress();
+  Stream stream = participants.front().stream;
+  const std::optional<v1::PhaseTimes> times =
+      progress.EndBackward(group.WaitFor("the averaging of gradients"), stream);
   const absl::Cleanup end_backward = [&] {
     for (const Participant& participant : participants) participant.reducer->AbandonBackward();
-    progress.Enter(v1::PHASE_OTHER);
+    progress.EndStep(stream);
   };
 
-  const v1::PhaseTimes times = progress.TakeTimes();
   std::vector<GroupStep> steps = SplitByGroup(participants);
   for (GroupStep& step : steps) {
     v1::Operation operation;
     for (const std::size_t position : step.positions) {
       v1::SetReport& report = *operation.mutable_step()->add_reports();
       report = participants[position].reducer->Report(participants[position].role);
-      *report.mutable_times() = times;
+      if (times) *report.mutable_times() = *times;
     }
     step.request = step.group->Submit(std::move(operation));
   }
@@ -146,6 +152,7 @@ absl::Status FinishBackward(std::span<const Participant> participants,
 
 absl::StatusOr<int> FollowSteps(GroupLink& group, JoinOptions options, Stream stream) {
   GRADSYNC_ASSIGN_OR_RETURN(const bool skipped, SkipOpenSteps(group, stream));
+  const ScopedWait wait(group.link()->progress(), group.WaitFor("join()"), stream);
   for (std::uint64_t followed = skipped ? 1 : 0;; ++followed) {
     v1::Operation operation;
     v1::Follow& follow = *operation.mutable_follow();

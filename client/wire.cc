@@ -69,6 +69,12 @@ absl::Status Wire::Explained(const absl::Status& status) {
   return status.ok() ? status : link_->ExplainFailure(status);
 }
 
+absl::StatusOr<Alarms> Wire::NewAlarms(std::size_t count) {
+  absl::StatusOr<Alarms> alarms = transport_->NewAlarms(count);
+  GRADSYNC_RETURN_IF_ERROR(Explained(alarms.status()));
+  return alarms;
+}
+
 absl::Status Wire::Start(Slot& slot, const Transfer& transfer, std::span<const Segment> sources,
                          double scale, std::span<const Stream> producers) {
   return Explained(transport_->Start(slot, transfer, sources, scale, producers));
@@ -107,6 +113,12 @@ absl::Status Wire::Broadcast(std::span<const TensorView> tensors, int root, Stre
     bytes = 0;
   }
   return absl::OkStatus();
+}
+
+void TimeOnGpu(Link& link, int ordinal) {
+  if (link.progress().has_timeline()) return;
+  auto timeline = DeviceTimeline::Open(ordinal);
+  if (timeline.ok()) link.progress().UseTimeline(*std::move(timeline));
 }
 
 }  // namespace gradsync::internal

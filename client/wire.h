@@ -30,6 +30,7 @@ class Wire {
 
   // As in Transport.
   [[nodiscard]] std::unique_ptr<Slot> NewSlot() { return transport_->NewSlot(); }
+  absl::StatusOr<Alarms> NewAlarms(std::size_t count);
   absl::Status Start(Slot& slot, const Transfer& transfer, std::span<const Segment> sources,
                      double scale, std::span<const Stream> producers);
   absl::Status Finish(Slot& slot, std::span<const Segment> destinations, double scale,
@@ -55,6 +56,10 @@ class Wire {
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<Slot> spare_slot_;
 };
+
+// Has the link take its times from a GPU, unless it does already. Without a usable CUDA, the host's
+// stay in use.
+void TimeOnGpu(Link& link, int ordinal);
 
 }  // namespace gradsync::internal
 

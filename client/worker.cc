@@ -2,7 +2,8 @@
 #include "gradsync/worker.h"
 
 #include <algorithm>
-#include <atomic>
+#include <array>
+#include <mutex>
 #include <numeric>
 #include <utility>
 
@@ -22,9 +23,6 @@ using internal::GroupLink;
 using internal::Reducer;
 using internal::Role;
 
-// How many NCCL sets a worker has.
-using NcclSetCount = std::shared_ptr<std::atomic<int>>;
-
 // A registered model. Its lists are sorted by name, as the reducer wants them.
 struct Registration {
   std::shared_ptr<Reducer> reducer;
@@ -32,6 +30,47 @@ struct Registration {
   std::vector<NamedTensor> state;  // Values and buffers.
   Placement placement;
 };
+
+// A worker's sets, in all its groups. Thread-safe.
+class Registry {
+ public:
+  void Add(const std::shared_ptr<Registration>& model) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(models_, [](const auto& known) { return known.expired(); });
+    models_.push_back(model);
+  }
+
+  // In the order of their registration.
+  [[nodiscard]] std::vector<std::shared_ptr<Registration>> Live() const {
+    std::vector<std::shared_ptr<Registration>> live;
+    const std::scoped_lock lock(mutex_);
+    for (const auto& known : models_) {
+      if (auto model = known.lock()) live.push_back(std::move(model));
+    }
+    return live;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::weak_ptr<Registration>> models_;
+};
+
+bool UsesNccl(const std::shared_ptr<Registration>& model) {
+  return model->placement.backend == Backend::kNccl;
+}
+
+void OfferFingerprint(const Registration& model) {
+  if (model.placement.backend != Backend::kCpu || !model.reducer->ClaimFingerprint()) return;
+  std::vector<NamedTensor> values;
+  values.reserve(model.parameters.size());
+  for (const Parameter& parameter : model.parameters) {
+    values.push_back({parameter.name, parameter.value});
+  }
+  // It cannot fail: registering has broadcast these same views.
+  if (auto taken = internal::FingerprintOf(values, model.reducer->steps()); taken.ok()) {
+    model.reducer->SetFingerprint(*std::move(taken));
+  }
+}
 
 absl::Status ValidateGradient(const Parameter& parameter) {
   const std::string what = absl::StrCat("the gradient of \"", parameter.name, "\"");
@@ -47,17 +86,11 @@ absl::Status ValidateGradient(const Parameter& parameter) {
 class SetImpl final : public ParameterSet {
  public:
   SetImpl(std::shared_ptr<Registration> model, std::vector<std::size_t> sorted_index,
-          NcclSetCount nccl_sets)
+          std::shared_ptr<Registry> registry)
       : model_(std::move(model)),
         reducer_(*model_->reducer),
         sorted_index_(std::move(sorted_index)),
-        nccl_sets_(std::move(nccl_sets)) {
-    if (UsesNccl()) ++*nccl_sets_;
-  }
-
-  ~SetImpl() override {
-    if (UsesNccl()) --*nccl_sets_;
-  }
+        registry_(std::move(registry)) {}
 
   absl::Status MarkReady(std::size_t index, Stream stream) override {
     if (index >= sorted_index_.size()) {
@@ -67,9 +100,11 @@ class SetImpl final : public ParameterSet {
     GRADSYNC_RETURN_IF_ERROR(reducer_.group().link()->status());
     if (!reducer_.in_backward()) {
       reducer_.BeginBackward();
-      reducer_.group().link()->progress().Enter(v1::PHASE_BACKWARD);
+      reducer_.group().link()->progress().Enter(v1::PHASE_BACKWARD, stream);
       // Beside another NCCL set, the ranks' launch orders could differ.
-      if (!UsesNccl() || *nccl_sets_ == 1) GRADSYNC_RETURN_IF_ERROR(reducer_.AllowLaunch());
+      if (!UsesNccl(model_) || std::ranges::count_if(registry_->Live(), UsesNccl) == 1) {
+        GRADSYNC_RETURN_IF_ERROR(reducer_.AllowLaunch());
+      }
     }
     const std::size_t sorted = sorted_index_[index];
     return reducer_.MarkReady(
@@ -88,8 +123,6 @@ class SetImpl final : public ParameterSet {
   }
 
  private:
-  [[nodiscard]] bool UsesNccl() const { return model_->placement.backend == Backend::kNccl; }
-
   [[nodiscard]] internal::GradientMemory MemoryOf(std::size_t sorted) const {
     const TensorView& gradient = model_->parameters[sorted].gradient;
     return {gradient.data, gradient.strides};
@@ -111,13 +144,13 @@ class SetImpl final : public ParameterSet {
   const std::shared_ptr<Registration> model_;
   Reducer& reducer_;
   const std::vector<std::size_t> sorted_index_;  // By the caller's index.
-  const NcclSetCount nccl_sets_;
+  const std::shared_ptr<Registry> registry_;
 };
 
 class GroupImpl final : public Group {
  public:
-  GroupImpl(const std::shared_ptr<GroupLink>& group, NcclSetCount nccl_sets)
-      : group_(group), collectives_(group), nccl_sets_(std::move(nccl_sets)) {}
+  GroupImpl(const std::shared_ptr<GroupLink>& group, std::shared_ptr<Registry> registry)
+      : group_(group), collectives_(group), registry_(std::move(registry)) {}
 
   [[nodiscard]] int member() const override { return group_->member(); }
   [[nodiscard]] int size() const override { return group_->size(); }
@@ -149,16 +182,16 @@ class GroupImpl final : public Group {
 
     GRADSYNC_ASSIGN_OR_RETURN(registration->reducer, Reducer::Register(group_, declaration));
     GRADSYNC_RETURN_IF_ERROR(ShareState(*registration, 0, stream));
-    std::erase_if(models_, [](const auto& known) { return known.expired(); });
-    models_.push_back(registration);
-    return std::make_unique<SetImpl>(registration, std::move(sorted_index), nccl_sets_);
+    registration->reducer->SetLossScaled(model.loss_scaled);
+    registry_->Add(registration);
+    return std::make_unique<SetImpl>(registration, std::move(sorted_index), registry_);
   }
 
   absl::Status Join(Stream stream) override {
     GRADSYNC_ASSIGN_OR_RETURN(const int last, internal::FollowSteps(*group_, {}, stream));
-    for (const auto& known : models_) {
-      if (const auto model = known.lock())
-        GRADSYNC_RETURN_IF_ERROR(ShareState(*model, last, stream));
+    for (const auto& model : registry_->Live()) {
+      if (&model->reducer->group() != group_.get()) continue;
+      GRADSYNC_RETURN_IF_ERROR(ShareState(*model, last, stream));
     }
     return absl::OkStatus();
   }
@@ -187,8 +220,7 @@ class GroupImpl final : public Group {
 
   const std::shared_ptr<GroupLink> group_;
   internal::Collectives collectives_;
-  const NcclSetCount nccl_sets_;
-  std::vector<std::weak_ptr<Registration>> models_;
+  const std::shared_ptr<Registry> registry_;
 };
 
 class WorkerImpl final : public Worker {
@@ -211,14 +243,22 @@ class WorkerImpl final : public Worker {
     GRADSYNC_ASSIGN_OR_RETURN(
         const auto group,
         GroupLink::Open(link_, std::move(name), std::move(ranks), link_->options().timeout));
-    return std::make_unique<GroupImpl>(group, nccl_sets_);
+    return std::make_unique<GroupImpl>(group, registry_);
+  }
+
+  void Enter(Phase phase, Stream stream) override {
+    constexpr std::array kPhases = {v1::PHASE_OTHER, v1::PHASE_FORWARD, v1::PHASE_BACKWARD,
+                                    v1::PHASE_OPTIMIZER};
+    link_->progress().Enter(kPhases.at(static_cast<std::size_t>(phase)), stream);
+    if (phase != Phase::kForward) return;
+    for (const auto& model : registry_->Live()) OfferFingerprint(*model);
   }
 
   void Leave(std::string_view error) override { link_->Close(error); }
 
  private:
   const std::shared_ptr<internal::Link> link_;
-  const NcclSetCount nccl_sets_ = std::make_shared<std::atomic<int>>(0);
+  const std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();
   std::unique_ptr<Group> world_;
 };
 
@@ -234,7 +274,8 @@ absl::StatusOr<std::vector<Group::Gathered>> Group::Gather(const TensorView& ten
 }
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options) {
-  GRADSYNC_ASSIGN_OR_RETURN(auto link, internal::Link::ForRank(options));
+  GRADSYNC_ASSIGN_OR_RETURN(auto link,
+                            internal::Link::ForRank(options, {internal::DialCoordinator}));
   auto worker = std::make_unique<WorkerImpl>(std::move(link));
   GRADSYNC_RETURN_IF_ERROR(worker->OpenWorld());
   return worker;

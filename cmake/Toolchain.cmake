@@ -22,8 +22,11 @@ endif()
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
-if(GRADSYNC_SANITIZE)
+if(GRADSYNC_SANITIZE OR GRADSYNC_TSAN)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  if(GRADSYNC_TSAN)
+    set(sanitizers -fsanitize=thread)
+  endif()
   # Line tables without optimisation: readable reports at the lowest compile time.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O0;-g1;-D_GLIBCXX_ASSERTIONS>")
   add_link_options(${sanitizers})

@@ -2,6 +2,8 @@
 #ifndef GRADSYNC_COMMON_BITMAP_H_
 #define GRADSYNC_COMMON_BITMAP_H_
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <string>
 #include <string_view>
@@ -25,6 +27,42 @@ inline void ClearBit(std::string& bitmap, std::size_t index) {
   if (!TestBit(bitmap, index)) return;
   bitmap[index / 8] =
       static_cast<char>(static_cast<unsigned char>(bitmap[index / 8]) ^ (1U << (index % 8)));
+}
+
+// Adds the bits of `other` to `bitmap`.
+inline void AddBits(std::string& bitmap, std::string_view other) {
+  if (bitmap.size() < other.size()) bitmap.resize(other.size());
+  for (std::size_t i = 0; i < other.size(); ++i) {
+    bitmap[i] = static_cast<char>(bitmap[i] | other[i]);
+  }
+}
+
+// Removes the bits of `other` from `bitmap`.
+inline void RemoveBits(std::string& bitmap, std::string_view other) {
+  const std::size_t size = std::min(bitmap.size(), other.size());
+  for (std::size_t i = 0; i < size; ++i) bitmap[i] = static_cast<char>(bitmap[i] & ~other[i]);
+}
+
+// Removes from `bitmap` the bits that `other` lacks.
+inline void KeepBits(std::string& bitmap, std::string_view other) {
+  if (bitmap.size() > other.size()) bitmap.resize(other.size());
+  for (std::size_t i = 0; i < bitmap.size(); ++i) {
+    bitmap[i] = static_cast<char>(bitmap[i] & other[i]);
+  }
+}
+
+// Calls `visit` with the index of each bit that is set, ascending.
+template <typename Visitor>
+void ForEachBit(std::string_view bitmap, const Visitor& visit) {
+  for (std::size_t i = 0; i < bitmap.size(); ++i) {
+    for (unsigned bits = static_cast<unsigned char>(bitmap[i]); bits != 0; bits &= bits - 1) {
+      visit((i * 8) + std::countr_zero(bits));
+    }
+  }
+}
+
+inline bool AnyBit(std::string_view bitmap) {
+  return bitmap.find_first_not_of('\0') != std::string_view::npos;
 }
 
 }  // namespace gradsync

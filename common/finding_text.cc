@@ -1,5 +1,7 @@
 #include "common/finding_text.h"
 
+#include <google/protobuf/util/json_util.h>
+
 #include <algorithm>
 #include <cstddef>
 
@@ -10,17 +12,6 @@
 
 namespace gradsync {
 namespace {
-
-const char* SeverityName(v1::Severity severity) {
-  switch (severity) {
-    case v1::SEVERITY_NOTE:
-      return "note";
-    case v1::SEVERITY_WARNING:
-      return "warning";
-    default:
-      return "error";
-  }
-}
 
 // Such as "ranks 0-3: " or, for a single culprit, "rank 4 (node-1, pid 9): ".
 std::string Subject(const v1::Finding& finding, const v1::Evidence& evidence) {
@@ -68,16 +59,63 @@ std::string_view KindName(v1::FindingKind kind) {
       return "bypass";
     case v1::FINDING_KIND_PROTOCOL_ERROR:
       return "protocol-error";
+    case v1::FINDING_KIND_MISSING_GRADIENT:
+      return "missing-gradient";
+    case v1::FINDING_KIND_STRAGGLER:
+      return "straggler";
+    case v1::FINDING_KIND_NON_FINITE:
+      return "non-finite";
+    case v1::FINDING_KIND_REPLICA_DRIFT:
+      return "replica-drift";
+    case v1::FINDING_KIND_BAD_DEVICE:
+      return "bad-device";
     default:
       return "unknown";
   }
 }
 
+const char* SeverityName(v1::Severity severity) {
+  switch (severity) {
+    case v1::SEVERITY_NOTE:
+      return "note";
+    case v1::SEVERITY_WARNING:
+      return "warning";
+    default:
+      return "error";
+  }
+}
+
+std::string FindingAsJson(const v1::Finding& finding, const std::string& job,
+                          std::uint32_t generation) {
+  v1::FindingRecord record;
+  record.set_job(job);
+  record.set_generation(generation);
+  record.set_kind(std::string(KindName(finding.kind())));
+  record.set_severity(SeverityName(finding.severity()));
+  record.set_summary(finding.summary());
+  for (const v1::Process& culprit : finding.culprits()) record.add_ranks(culprit.rank());
+  *record.mutable_culprits() = finding.culprits();
+  *record.mutable_parameters() = finding.parameters();
+  *record.mutable_evidence() = finding.evidence();
+  record.set_advice(finding.advice());
+  record.set_count(std::min<std::uint64_t>(finding.count(), UINT32_MAX));
+
+  google::protobuf::util::JsonPrintOptions format;
+  format.always_print_primitive_fields = true;
+  format.preserve_proto_field_names = true;
+  std::string json;
+  // It can fail only on types that a record does not have.
+  const bool printed = google::protobuf::util::MessageToJsonString(record, &json, format).ok();
+  return printed ? json + "\n" : "";
+}
+
 std::string RenderFinding(const v1::Finding& finding, std::string_view prefix) {
   const std::string lead(prefix);
-  std::string text = absl::StrCat(lead, SeverityName(finding.severity()), " (",
-                                  std::string(KindName(finding.kind())),
-                                  "): ", Printable(finding.summary()), "\n");
+  std::string text =
+      absl::StrCat(lead, SeverityName(finding.severity()), " (",
+                   std::string(KindName(finding.kind())), "): ", Printable(finding.summary()));
+  if (finding.count() > 1) absl::StrAppend(&text, " (Found ", finding.count(), " times.)");
+  text += "\n";
   for (const v1::Evidence& evidence : finding.evidence()) {
     AppendLines(evidence.observation(), lead + "  " + Subject(finding, evidence), lead + "    ",
                 text);

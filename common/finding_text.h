@@ -2,6 +2,7 @@
 #ifndef GRADSYNC_COMMON_FINDING_TEXT_H_
 #define GRADSYNC_COMMON_FINDING_TEXT_H_
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -11,6 +12,13 @@ namespace gradsync {
 
 // Such as "model-mismatch".
 std::string_view KindName(v1::FindingKind kind);
+
+// "note", "warning" or "error".
+const char* SeverityName(v1::Severity severity);
+
+// A FindingRecord as one line of JSON, with its newline.
+std::string FindingAsJson(const v1::Finding& finding, const std::string& job,
+                          std::uint32_t generation);
 
 // The whole finding, with `prefix` before and a newline after each line. Control characters in
 // names and messages are escaped.

@@ -1,6 +1,7 @@
 #include "common/text.h"
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 
 namespace gradsync {
 namespace {
@@ -42,6 +43,24 @@ std::string Quote(std::string_view name) {
 
 std::string Count(std::uint64_t count, std::string_view noun) {
   return absl::StrCat(count, " ", std::string(noun), count == 1 ? "" : "s");
+}
+
+std::string DescribeBytes(std::uint64_t bytes) {
+  if (bytes < 1024) return Count(bytes, "byte");
+  auto size = static_cast<double>(bytes) / 1024;
+  for (const char* unit : {"KiB", "MiB"}) {
+    if (size < 1024) return absl::StrFormat("%.1f %s", size, unit);
+    size /= 1024;
+  }
+  return absl::StrFormat("%.1f GiB", size);
+}
+
+std::string DescribeDuration(std::chrono::nanoseconds duration) {
+  const auto milliseconds = std::chrono::round<std::chrono::milliseconds>(duration).count();
+  const auto seconds = std::chrono::round<std::chrono::seconds>(duration).count();
+  if (milliseconds < 1000) return absl::StrCat(milliseconds, " ms");
+  if (seconds < 120) return absl::StrCat(seconds, " s");
+  return absl::StrCat(std::chrono::round<std::chrono::minutes>(duration).count(), " min");
 }
 
 }  // namespace gradsync

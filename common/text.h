@@ -2,6 +2,7 @@
 #ifndef GRADSYNC_COMMON_TEXT_H_
 #define GRADSYNC_COMMON_TEXT_H_
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -20,6 +21,12 @@ std::string Quote(std::string_view name);
 
 // Such as "1 step" or "4 steps".
 std::string Count(std::uint64_t count, std::string_view noun);
+
+// Such as "96 bytes" or "1.5 MiB".
+std::string DescribeBytes(std::uint64_t bytes);
+
+// Such as "250 ms", "12 s" or "30 min".
+std::string DescribeDuration(std::chrono::nanoseconds duration);
 
 }  // namespace gradsync
 

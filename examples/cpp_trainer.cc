@@ -125,7 +125,8 @@ class Network {
   Layer second_;
 };
 
-absl::Status Train(gradsync::Group& world, int steps) {
+absl::Status Train(gradsync::Worker& worker, int steps) {
+  gradsync::Group& world = worker.world();
   std::mt19937 random(world.member());
   Network network(random);
   const auto set = world.Register(network.Describe());  // Every rank now has rank 0's weights.
@@ -135,6 +136,7 @@ absl::Status Train(gradsync::Group& world, int steps) {
 
   std::vector<Activations> batch(kBatch);
   for (int step = 0; step < steps; ++step) {
+    worker.Enter(gradsync::Phase::kForward);  // Optional; findings then name the phase.
     std::ranges::generate(batch, [&] { return network.Forward(Draw(random)); });
     if (absl::Status status = network.Step(batch, **set); !status.ok()) return status;
   }
@@ -156,7 +158,7 @@ absl::Status Run(int steps) {
   if (!options.ok()) return options.status();
   const auto worker = gradsync::Worker::Connect(*options);
   if (!worker.ok()) return worker.status();
-  const absl::Status status = Train((*worker)->world(), steps);
+  const absl::Status status = Train(**worker, steps);
   if (!status.ok()) (*worker)->Leave(status.ToString());
   return status;
 }

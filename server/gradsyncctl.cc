@@ -26,11 +26,13 @@ namespace gradsync::server {
 namespace {
 
 constexpr const char* kUsage =
-    R"(Usage: gradsyncctl status [--json] [--job NAME] [--coordinator HOST:PORT]
+    R"(Usage: gradsyncctl status|findings [--json] [--job NAME] [--coordinator HOST:PORT]
 
-Shows jobs, ranks, steps, plans, missing gradients and findings.
+  status                   Show jobs, ranks, steps, plans, missing gradients and findings.
+  findings                 Show only the findings, with the notes that were not printed.
 
-  --json                   Print everything, as a gradsync.v1.StatusReport.
+  --json                   For status, a gradsync.v1.StatusReport. For findings, a
+                           gradsync.v1.FindingRecord on each line.
   --job NAME               Only the jobs of this name.
   --coordinator HOST:PORT  Default: GRADSYNC_COORDINATOR, or else each of your coordinators on
                            this host.
@@ -39,6 +41,7 @@ Shows jobs, ranks, steps, plans, missing gradients and findings.
 constexpr std::chrono::seconds kDeadline{5};
 
 struct Options {
+  bool findings = false;
   bool json = false;
   std::string job;
   std::string coordinator;  // Empty for the local ones.
@@ -46,13 +49,16 @@ struct Options {
 
 absl::StatusOr<Options> ReadOptions(CommandLine line) {
   if (line.words.empty()) return absl::InvalidArgumentError("a command is missing; try \"status\"");
-  if (line.words.front() != "status") {
-    return absl::InvalidArgumentError("unknown command " + Quote(line.words.front()));
+  const std::string& command = line.words.front();
+  if (command != "status" && command != "findings") {
+    return absl::InvalidArgumentError(
+        absl::StrCat("unknown command ", Quote(command), "; the choices are status and findings"));
   }
   if (line.words.size() > 1) {
     return absl::InvalidArgumentError("unexpected argument " + Quote(line.words[1]));
   }
-  Options options{.json = line.flags.contains("--json"),
+  Options options{.findings = command == "findings",
+                  .json = line.flags.contains("--json"),
                   .job = line.flags["--job"],
                   .coordinator = line.flags["--coordinator"]};
   const char* from_environment = std::getenv("GRADSYNC_COORDINATOR");
@@ -99,9 +105,13 @@ int Fail(const absl::Status& status) {
   return kExitFailure;
 }
 
-int Print(const v1::StatusReport& report, bool json) {
+int Print(const v1::StatusReport& report, const Options& options) {
   std::string text;
-  if (json) {
+  if (options.findings) {
+    for (const v1::GetStatusResponse& status : report.coordinators()) {
+      text += RenderFindings(status, options.json);
+    }
+  } else if (options.json) {
     google::protobuf::util::JsonPrintOptions format;
     format.add_whitespace = true;
     format.always_print_primitive_fields = true;
@@ -136,7 +146,7 @@ int ShowStatus(const Options& options) {
   if (report.coordinators().empty()) {
     return Fail(absl::NotFoundError("there is no job named " + Quote(options.job)));
   }
-  return Print(report, options.json);
+  return Print(report, options);
 }
 
 int Main(std::span<char* const> arguments) {

@@ -8,12 +8,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "common/as_span.h"
 #include "common/finding_text.h"
 #include "common/rank_set.h"
 #include "common/text.h"
+#include "server/core/detectors/missing_gradients.h"
 #include "server/core/status.h"
 
 namespace gradsync::server {
@@ -23,16 +22,6 @@ constexpr int kMaxRanksListedSingly = 8;
 constexpr std::size_t kMaxGroupsListed = 24;
 constexpr std::size_t kMaxNamesListed = 24;
 constexpr std::size_t kLineWidth = 100;
-
-std::string DescribeBytes(std::uint64_t bytes) {
-  if (bytes < 1024) return Count(bytes, "byte");
-  auto size = static_cast<double>(bytes) / 1024;
-  for (const char* unit : {"KiB", "MiB"}) {
-    if (size < 1024) return absl::StrFormat("%.1f %s", size, unit);
-    size /= 1024;
-  }
-  return absl::StrFormat("%.1f GiB", size);
-}
 
 // Items that share a heading, in the order in which the headings first came.
 template <typename Item>
@@ -100,14 +89,6 @@ std::string DescribePlan(const v1::SetStatus& set) {
   return parts.empty() ? "no buckets" : absl::StrJoin(parts, ", ");
 }
 
-std::string DescribeMissing(const v1::MissingGradient& missing, const v1::SetStatus& set) {
-  std::string text = absl::StrCat("on ", NameRanks(AsSpan(missing.ranks())), ", in ",
-                                  missing.steps(), " of ", Count(set.steps(), "step"));
-  if (missing.never_used()) return text + " (never used by any rank)";
-  if (missing.steps_unused() == 0) return text + " (another rank always had one)";
-  return absl::StrCat(text, " (in ", missing.steps_unused(), ", no rank had one)");
-}
-
 void AppendNames(const std::vector<std::string>& names, std::string& text) {
   const std::string indent = "       ";
   std::string line = indent;
@@ -128,29 +109,29 @@ void AppendMissing(const v1::SetStatus& set, std::string& text) {
     if (set.steps() > 0) text += "    no gradient was ever missing\n";
     return;
   }
-  std::vector<const v1::MissingGradient*> worst_first;
-  for (const v1::MissingGradient& missing : set.missing_gradients())
-    worst_first.push_back(&missing);
-  std::ranges::sort(worst_first, [](const v1::MissingGradient* a, const v1::MissingGradient* b) {
-    if (a->never_used() != b->never_used()) return a->never_used();
-    return a->steps() != b->steps() ? a->steps() > b->steps() : a->parameter() < b->parameter();
-  });
-  Grouped<std::string> alike;
-  for (const v1::MissingGradient* missing : worst_first) {
-    alike.Add(DescribeMissing(*missing, set), Printable(missing->parameter()));
-  }
-  absl::StrAppend(&text, "    ", Count(worst_first.size(), "parameter"), " had no gradient:\n");
+  absl::StrAppend(&text, "    ", Count(set.missing_gradients_size(), "parameter"),
+                  " had no gradient:\n");
+  const ModuleNames modules = ModulesOf(set);
   std::size_t groups = 0;
   std::size_t left_out = 0;
-  for (const auto& [heading, names] : alike.groups()) {
+  for (const auto& [how, parameters, wasted_bytes] : GroupMissing(set)) {
     if (++groups > kMaxGroupsListed) {
-      left_out += names.size();
+      left_out += parameters.size();
       continue;
     }
-    absl::StrAppend(&text, "      ", heading, "\n");
-    AppendNames(names, text);
+    absl::StrAppend(&text, "      ", how);
+    if (wasted_bytes > 0)
+      absl::StrAppend(&text, "; ", DescribeBytes(wasted_bytes), " sent as zeros");
+    text += "\n";
+    AppendNames(modules.Fold(parameters), text);
   }
   if (left_out > 0) absl::StrAppend(&text, "      and ", left_out, " more, which --json lists\n");
+}
+
+std::string DescribeJob(const v1::JobStatus& job) {
+  std::string text = "job " + Quote(job.key().name());
+  if (job.key().generation() > 0) absl::StrAppend(&text, ", generation ", job.key().generation());
+  return absl::StrCat(text, ": ", StateName(job.state()));
 }
 
 void AppendSet(const v1::SetStatus& set, std::string& text) {
@@ -169,13 +150,31 @@ std::string RenderStatus(const v1::GetStatusResponse& status) {
   std::string text = absl::StrCat("coordinator ", Printable(status.address()), " (pid ",
                                   status.pid(), "): ", Count(status.jobs_size(), "job"), "\n");
   for (const v1::JobStatus& job : status.jobs()) {
-    absl::StrAppend(&text, "\njob ", Quote(job.key().name()));
-    if (job.key().generation() > 0) absl::StrAppend(&text, ", generation ", job.key().generation());
-    absl::StrAppend(&text, ": ", StateName(job.state()), ", ", Count(job.ranks_size(), "rank"),
-                    "\n");
+    absl::StrAppend(&text, "\n", DescribeJob(job), ", ", Count(job.ranks_size(), "rank"), "\n");
     AppendRanks(job, text);
     for (const v1::SetStatus& set : job.sets()) AppendSet(set, text);
-    for (const v1::Finding& finding : job.findings()) text += RenderFinding(finding, "  ");
+    for (const v1::Finding& finding : job.findings()) {
+      // The sets above have said more than such a note does.
+      if (finding.kind() == v1::FINDING_KIND_MISSING_GRADIENT &&
+          finding.severity() == v1::SEVERITY_NOTE) {
+        continue;
+      }
+      text += RenderFinding(finding, "  ");
+    }
+  }
+  return text;
+}
+
+std::string RenderFindings(const v1::GetStatusResponse& status, bool json) {
+  std::string text;
+  for (const v1::JobStatus& job : status.jobs()) {
+    if (!json) {
+      absl::StrAppend(&text, DescribeJob(job), ", ", Count(job.findings_size(), "finding"), "\n");
+    }
+    for (const v1::Finding& finding : job.findings()) {
+      text += json ? FindingAsJson(finding, job.key().name(), job.key().generation())
+                   : RenderFinding(finding, "  ");
+    }
   }
   return text;
 }

@@ -1,25 +1,14 @@
 // gradsync._native: the client's internals for the PyTorch glue. _native.pyi describes it.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/chrono.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <optional>
 #include <tuple>
 #include <utility>
 
-#include "client/environment.h"
-#include "client/group_link.h"
-#include "client/link.h"
+#include "client/python/bindings.h"
 #include "client/reducer.h"
 #include "client/step.h"
-#include "client/utf8.h"
 
 namespace nanobind::detail {
 template <>
@@ -29,15 +18,9 @@ struct type_caster<gradsync::Dims> : list_caster<gradsync::Dims, std::int64_t> {
 namespace gradsync::internal {
 namespace {
 
-namespace nb = nanobind;
-
-using Address = std::uintptr_t;
 using PyTensor = std::tuple<std::string, Address, DType, Dims, Dims>;
+using Numbers = std::vector<double>;
 using PyPlacement = std::tuple<Backend, int>;
-using std::chrono::milliseconds;
-
-// NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives addresses as integers.
-void* Pointer(Address address) { return reinterpret_cast<void*>(address); }
 
 Placement PlacementOf(const PyPlacement& placement) {
   return {std::get<0>(placement), std::get<1>(placement)};
@@ -59,41 +42,6 @@ Gradient DenseGradient(Address address, Dims strides, bool used, bool frozen) {
           .frozen = frozen};
 }
 
-// A pending Python exception comes first: it is what failed the call.
-void Check(const absl::Status& status) {
-  if (status.ok()) return;
-  if (PyErr_Occurred() == nullptr) {
-    const nb::object error =
-        nb::module_::import_("gradsync._errors")
-            .attr("from_status")(absl::StatusCodeToString(status.code()),
-                                 AsUtf8(std::string(status.message())), FindingOf(status));
-    PyErr_SetObject(error.type().ptr(), error.ptr());
-  }
-  throw nb::python_error();
-}
-
-template <typename T>
-T Check(absl::StatusOr<T> result) {
-  Check(result.status());
-  return *std::move(result);
-}
-
-// Runs `call` without the GIL, and raises its error.
-template <typename Call>
-auto Unlocked(const Call& call) {
-  return Check([&] {
-    const nb::gil_scoped_release release;
-    return call();
-  }());
-}
-
-// Leaves a signal handler's exception pending for Check().
-absl::Status CheckSignals() {
-  const nb::gil_scoped_acquire acquire;
-  if (PyErr_CheckSignals() == 0) return absl::OkStatus();
-  return absl::CancelledError("a signal interrupted this rank while it waited for the others");
-}
-
 void BindValues(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");
   for (int value = 1; SizeOf(static_cast<DType>(value)) > 0; ++value) {
@@ -108,83 +56,6 @@ void BindValues(nb::module_& module) {
       .value("STEP", Role::kStep)
       .value("BYPASS", Role::kBypass)
       .value("SKIP", Role::kSkip);
-  nb::enum_<v1::Phase>(module, "Phase")
-      .value("OTHER", v1::PHASE_OTHER)
-      .value("FORWARD", v1::PHASE_FORWARD)
-      .value("BACKWARD", v1::PHASE_BACKWARD)
-      .value("SYNC", v1::PHASE_SYNC);
-  nb::class_<Finding>(module, "Finding")
-      .def_ro("kind", &Finding::kind)
-      .def_ro("summary", &Finding::summary)
-      .def_ro("ranks", &Finding::ranks)
-      .def_ro("parameters", &Finding::parameters);
-  module.def("duration_setting", [](const char* variable, milliseconds fallback) {
-    return Check(DurationFromEnvironment(variable, fallback));
-  });
-}
-
-WorkerOptions OptionsOf(nb::handle job, int world_size) {
-  WorkerOptions options{.coordinator = nb::cast<std::string>(job.attr("coordinator")),
-                        .job = nb::cast<std::string>(job.attr("name")),
-                        .launch_id = nb::cast<std::uint64_t>(job.attr("launch_id")),
-                        .generation = nb::cast<std::uint32_t>(job.attr("generation")),
-                        .world_size = world_size};
-  options.connect_timeout =
-      Check(DurationFromEnvironment("GRADSYNC_CONNECT_TIMEOUT", options.connect_timeout));
-  return options;
-}
-
-void BindLink(nb::module_& module) {
-  nb::class_<Link>(module, "Link")
-      .def_static("for_rank",
-                  [](nb::handle job, int world_size, int rank, milliseconds timeout) {
-                    WorkerOptions options = OptionsOf(job, world_size);
-                    options.rank = rank;
-                    options.timeout = timeout;
-                    return Unlocked([&] { return Link::ForRank(options, CheckSignals); });
-                  })
-      .def_static("for_launcher",
-                  [](nb::handle job, int world_size, const std::map<int, int>& pids) {
-                    const WorkerOptions options = OptionsOf(job, world_size);
-                    return Unlocked([&] { return Link::ForLauncher(options, pids); });
-                  })
-      .def("enter", [](Link& link, v1::Phase phase) { return link.progress().Enter(phase); })
-      .def("finding", [](const Link& link) { return FindingOf(link.status()); })
-      .def("raise_if_stopped",
-           [](const Link& link) {
-             if (const absl::Status status = link.status(); absl::IsAborted(status)) Check(status);
-           })
-      .def(
-          "note_transfer",
-          [](Link& link, bool send, std::optional<int> peer) {
-            v1::AttachRequest request;
-            request.mutable_peer_transfer()->set_send(send);
-            if (peer.has_value()) request.mutable_peer_transfer()->set_peer(*peer);
-            link.Send(std::move(request));
-          },
-          nb::arg("send"), nb::arg("peer").none())
-      .def("report_exit",
-           [](Link& link, int rank, int exit_code, int signal) {
-             v1::AttachRequest request;
-             request.mutable_rank_exit()->set_rank(rank);
-             request.mutable_rank_exit()->set_exit_code(exit_code);
-             request.mutable_rank_exit()->set_signal(signal);
-             link.Send(std::move(request));
-           })
-      .def("close", &Link::Close, nb::call_guard<nb::gil_scoped_release>());
-
-  nb::class_<GroupLink>(module, "Group")
-      .def_static("open",
-                  [](std::shared_ptr<Link> link, std::string name, std::vector<int> ranks,
-                     milliseconds timeout) {
-                    return Check(GroupLink::Open(std::move(link), std::move(name), std::move(ranks),
-                                                 timeout));
-                  })
-      .def("announce", &GroupLink::Announce)
-      .def("follow", [](GroupLink& group, bool leave_divisor, bool refuse_uneven, Address stream) {
-        return Unlocked(
-            [&] { return FollowSteps(group, {leave_divisor, refuse_uneven}, Pointer(stream)); });
-      });
 }
 
 // Times are in seconds from the start of backward.
@@ -238,6 +109,19 @@ void BindReducer(nb::module_& module) {
                                      Pointer(stream));
              });
            })
+      .def("set_loss_scaled", &Reducer::SetLossScaled)
+      .def("claim_fingerprint", &Reducer::ClaimFingerprint)
+      .def("set_fingerprint",
+           [](Reducer& self, std::uint64_t steps, const Numbers& projections, const Numbers& norms,
+              const Numbers& learning_rates) {
+             v1::Fingerprint fingerprint;
+             fingerprint.set_steps(steps);
+             fingerprint.mutable_projections()->Add(projections.begin(), projections.end());
+             fingerprint.mutable_norms()->Add(norms.begin(), norms.end());
+             fingerprint.mutable_learning_rates()->Add(learning_rates.begin(),
+                                                       learning_rates.end());
+             self.SetFingerprint(std::move(fingerprint));
+           })
       .def("begin_backward", &Reducer::BeginBackward)
       .def("abandon_backward", &Reducer::AbandonBackward)
       .def("allow_launch", [](Reducer& self) { Unlocked([&] { return self.AllowLaunch(); }); })
@@ -283,6 +167,12 @@ void BindReducer(nb::module_& module) {
       .def_prop_ro("steps", &Reducer::steps)
       .def_prop_ro("plan_version", &Reducer::plan_version)
       .def("last_trace", &TraceOf);
+
+  module.def("fingerprint_on_host", [](const std::vector<PyTensor>& values) {
+    const v1::Fingerprint taken = Unlocked([&] { return FingerprintOf(TensorsOf(values), 0); });
+    return std::tuple(Numbers(taken.projections().begin(), taken.projections().end()),
+                      Numbers(taken.norms().begin(), taken.norms().end()));
+  });
 
   module.def("finish_backward",
              [](const std::vector<std::tuple<std::shared_ptr<Reducer>, Role, Address>>& sets,

@@ -6,11 +6,11 @@ find_path(FP16_INCLUDE_DIR fp16.h REQUIRED)
 
 gradsync_library(gradsync_transport
   SOURCES
-    backend.cc cpu_transport.cc fork_guard.cc host_pack.cc host_reduce.cc layout.cc monitor.cc
-    transport.cc
+    backend.cc cpu_transport.cc fork_guard.cc host_fingerprint.cc host_pack.cc host_reduce.cc
+    layout.cc monitor.cc transport.cc
     gloo/collectives.cc gloo/mesh.cc gloo/worker.cc
     gpu/communicator.cc gpu/device.cc gpu/kernel_table.cc gpu/nccl_api.cc gpu/nccl_transport.cc
-    gpu/nccl_worker.cc gpu/staged_transport.cc gpu/staging.cc
+    gpu/nccl_worker.cc gpu/staged_transport.cc gpu/staging.cc gpu/timeline.cc
   PUBLIC gradsync_base absl::function_ref
   PRIVATE absl::cleanup ${GLOO_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(gradsync_transport SYSTEM

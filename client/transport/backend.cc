@@ -92,6 +92,10 @@ class ParentOwned {
   pid_t owner_ = getpid();
 };
 
+absl::Status InForkedChild() {
+  return absl::FailedPreconditionError("a transport cannot be used in a forked child");
+}
+
 struct CheckedSlot final : Slot {
   CheckedSlot(const Transport* transport, std::unique_ptr<Slot> slot)
       : owner(transport), backend(std::move(slot)) {}
@@ -112,6 +116,11 @@ class CheckedTransport final : public Transport {
 
   std::unique_ptr<Slot> NewSlot() override {
     return std::make_unique<CheckedSlot>(this, backend_.usable() ? backend_->NewSlot() : nullptr);
+  }
+
+  absl::StatusOr<Alarms> NewAlarms(std::size_t count) override {
+    if (!backend_.usable()) return InForkedChild();
+    return backend_->NewAlarms(std::max<std::size_t>(count, 1));
   }
 
   absl::Status Start(Slot& slot, const Transfer& transfer, std::span<const Segment> sources,
@@ -142,9 +151,7 @@ class CheckedTransport final : public Transport {
 
  private:
   absl::Status Call(Slot& slot, absl::FunctionRef<absl::Status(CheckedSlot&)> call) {
-    if (!backend_.usable()) {
-      return absl::FailedPreconditionError("a transport cannot be used in a forked child");
-    }
+    if (!backend_.usable()) return InForkedChild();
     GRADSYNC_RETURN_IF_ERROR(monitor_->status());
     auto& checked = static_cast<CheckedSlot&>(slot);
     absl::Status status = checked.owner == this

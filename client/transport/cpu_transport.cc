@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "client/transport/backend.h"
@@ -52,13 +53,18 @@ class CpuTransport final : public Transport {
 
   std::unique_ptr<Slot> NewSlot() override { return std::make_unique<CpuSlot>(); }
 
+  absl::StatusOr<Alarms> NewAlarms(std::size_t count) override {
+    const auto words = std::make_shared<std::vector<std::uint32_t>>(count);
+    return Alarms(words, words->data());
+  }
+
   absl::Status Start(Slot& any_slot, const Transfer& transfer, std::span<const Segment> sources,
                      double scale, std::span<const Stream> /*producers*/) override {
     auto& slot = static_cast<CpuSlot&>(any_slot);
     if (slot.job != nullptr) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.job));
     GRADSYNC_RETURN_IF_ERROR(slot.Reserve(ResultBytes(transfer, size_)));
     PackOnHost(transfer.dtype, sources, scale,
-               slot.flat.get() + ContributionOffset(transfer, member_));
+               slot.flat.get() + ContributionOffset(transfer, member_), transfer.mark);
     slot.job = std::make_shared<GlooJob>(GlooJob{.transfer = transfer, .flat = slot.flat});
     worker_->Submit(slot.job);
     return absl::OkStatus();

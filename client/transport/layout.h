@@ -31,6 +31,9 @@ struct Segment {
   std::int64_t offset = 0;
   std::int64_t count = 0;  // May be zero.
   Layout layout = {};
+  // Of a source, one of the transport's alarms. If an element is NaN or infinite, packing stores
+  // the transfer's `mark` there, unless it holds another.
+  std::uint32_t* alarm = nullptr;
 };
 
 }  // namespace gradsync::internal

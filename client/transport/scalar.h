@@ -77,6 +77,53 @@ class Multiply {
   Wide scale_;
 };
 
+// The bits of a floating-point type.
+template <typename Unsigned, Unsigned kExponentBits>
+struct BitsOf {
+  using Type = Unsigned;
+  static constexpr Unsigned kExponent = kExponentBits;
+};
+template <typename T>
+struct FloatBits;
+template <>
+struct FloatBits<Float16> : BitsOf<std::uint16_t, 0x7c00> {};
+template <>
+struct FloatBits<BFloat16> : BitsOf<std::uint16_t, 0x7f80> {};
+template <>
+struct FloatBits<float> : BitsOf<std::uint32_t, 0x7f800000> {};
+template <>
+struct FloatBits<double> : BitsOf<std::uint64_t, 0x7ff0000000000000> {};
+
+// Notices NaN and infinity among the values that a `Scaling` gives. This one notices nothing.
+template <typename Scaling>
+struct FiniteCheck {
+  template <typename T>
+  GRADSYNC_HOST_DEVICE void See(T /*value*/) {}
+  [[nodiscard]] GRADSYNC_HOST_DEVICE bool failed() const { return false; }
+};
+
+// Adding one to an exponent of all ones carries into the sign bit. That needs no comparison, so it
+// vectorises for every type.
+template <typename T>
+class FiniteCheck<Multiply<T>> {
+ public:
+  GRADSYNC_HOST_DEVICE void See(T value) {
+    constexpr Bits kExponent = FloatBits<T>::kExponent;
+    constexpr auto kOne = static_cast<Bits>(kExponent & ~(kExponent << 1U));
+    Bits bits = 0;
+    std::memcpy(&bits, &value, sizeof(bits));
+    carries_ |= static_cast<Bits>((bits & kExponent) + kOne);
+  }
+  [[nodiscard]] GRADSYNC_HOST_DEVICE bool failed() const {
+    return (carries_ >> ((sizeof(Bits) * 8) - 1)) != 0;
+  }
+
+ private:
+  using Bits = typename FloatBits<T>::Type;
+
+  Bits carries_ = 0;
+};
+
 // Stands in for Multiply where the scale is 1. `T` is an unsigned integer.
 template <typename T>
 struct KeepBits {

@@ -26,11 +26,12 @@ constexpr DType ScalarTypeOf(DType dtype) {
   }
 }
 
-// Calls `visit` with the Multiply or KeepBits that applies `scale` to the scalars of `dtype`.
+// Calls `visit` with the Multiply or KeepBits that applies `scale` to the scalars of `dtype`. With
+// `as_numbers`, a floating-point type gets a Multiply even for a scale of 1.
 template <typename Visitor>
-void VisitScaling(DType dtype, double scale, const Visitor& visit) {
+void VisitScaling(DType dtype, double scale, const Visitor& visit, bool as_numbers = false) {
   const DType scalar = ScalarTypeOf(dtype);
-  if (scale != 1) {
+  if (scale != 1 || as_numbers) {
     if (scalar == DType::kFloat16) return visit(Multiply<Float16>(scale));
     if (scalar == DType::kBFloat16) return visit(Multiply<BFloat16>(scale));
     if (scalar == DType::kFloat32) return visit(Multiply<float>(scale));

@@ -3,6 +3,7 @@
 #define GRADSYNC_CLIENT_TRANSPORT_TRANSPORT_H_
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -34,7 +35,11 @@ struct Transfer {
   std::int64_t count = 0;
   Reduction reduction = Reduction::kSum;
   int root = 0;  // Of a broadcast.
+  // This member's own, for Segment::alarm. Zero checks nothing.
+  std::uint32_t mark = 0;
 };
+
+using Alarms = std::shared_ptr<std::uint32_t>;
 
 // Staging memory for one transfer at a time. It grows as needed and is kept for reuse. It may be
 // destroyed at any time, even in flight, but before its transport.
@@ -56,6 +61,10 @@ class Transport {
   virtual ~Transport() = default;
 
   [[nodiscard]] virtual std::unique_ptr<Slot> NewSlot() = 0;
+
+  // `count` words of zero that packing can write, and the host can read and clear atomically at any
+  // time. A GPU writes one when it gets there. They must be released before the transport is.
+  virtual absl::StatusOr<Alarms> NewAlarms(std::size_t count) = 0;
 
   // Packs `sources` times `scale` into `slot`, and starts the transfer without waiting for peers.
   // If the slot's last transfer was not finished, that still runs and its result is dropped; only

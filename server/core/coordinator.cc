@@ -114,6 +114,7 @@ absl::Status Coordinator::OnFirstMessage(StreamId stream, const v1::AttachReques
     return Malformed("a stream must open with a hello");
   }
   jobs_by_stream_[stream] = job;
+  Settle(*job, effects);
   return absl::OkStatus();
 }
 

@@ -16,10 +16,17 @@ constexpr std::size_t kMaxQueuedOperations = 1U << 20U;
 
 }  // namespace
 
-Group::Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job)
+bool IsQuestion(const v1::Operation& operation) {
+  return operation.has_step() &&
+         std::ranges::all_of(operation.step().reports(), &v1::SetReport::bypass);
+}
+
+Group::Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job, bool lenient)
     : name_(std::move(name)),
       ranks_(std::move(ranks)),
       whole_job_(whole_job),
+      lenient_(lenient),
+      ledger_(size()),
       members_(ranks_.size()) {}
 
 absl::Status Group::Push(std::uint32_t member, v1::Operation operation, Time now) {
@@ -56,7 +63,7 @@ absl::Status Group::ResolveSets(std::uint32_t member, Pending& step) const {
     }
     step.sets.push_back(std::move(set));
   }
-  step.question = std::ranges::all_of(reports, &v1::SetReport::bypass);
+  step.question = IsQuestion(step.operation);
   if (members_[member].awaited == 0) return absl::OkStatus();
 
   // An earlier step may change the plan or the declaration that this one was checked against.
@@ -83,6 +90,7 @@ void Group::Leave(std::uint32_t member, bool raised) {
   Member& state = members_[member];
   Withdraw(member);
   state.left = true;
+  ledger_.Excuse(member);
   // The heads of a conflict stay, as its evidence.
   if (raised && !conflict_since_) {
     state.queue.erase(std::ranges::find_if(state.queue, &Pending::answered), state.queue.end());
@@ -140,7 +148,8 @@ void Group::CompareHeads(Time now) {
     if (pending == nullptr || pending->question) continue;
     if (!reference_) {
       reference_ = member;
-    } else if (!conflict_since_ && !Alike(head(*reference_)->operation, pending->operation)) {
+    } else if (!conflict_since_ &&
+               !Alike(head(*reference_)->operation, pending->operation, lenient_)) {
       conflict_since_ = now;
     }
   }
@@ -154,10 +163,38 @@ ParameterSet& Group::AddSet(const v1::Register& registration) {
 
 absl::StatusOr<std::shared_ptr<ParameterSet>> Group::ReleaseSet(std::uint32_t member,
                                                                 std::uint32_t id) {
+  // The members that brought the news of its registration may have released it before they came.
+  if (id != 0 && id <= last_set_id_ && !sets_.contains(id)) return nullptr;
   GRADSYNC_ASSIGN_OR_RETURN(std::shared_ptr<ParameterSet> set, HeldSet(member, id));
   set->Release(member);
-  if (set->released_by_all()) sets_.erase(id);
+  if (!set->released_by_all()) return nullptr;
+  sets_.erase(id);
   return set;
+}
+
+void Group::RestoreSets(std::uint32_t member, const v1::ResumedGroup& resumed) {
+  std::set<std::uint32_t> held;
+  for (const v1::ResumedSet& brought : resumed.sets()) {
+    held.insert(brought.set());
+    std::shared_ptr<ParameterSet>& set = sets_[brought.set()];
+    if (set != nullptr) {
+      if (brought.steps() > set->steps()) set->Restore(brought);
+      continue;
+    }
+    set = std::make_shared<ParameterSet>(brought.set(), brought.declaration(), size());
+    set->Restore(brought);
+    for (std::uint32_t other = 0; other < size(); ++other) {
+      if (other != member && members_[other].last_set_resumed >= set->id()) set->Release(other);
+    }
+  }
+  members_[member].last_set_resumed = resumed.last_set();
+  last_set_id_ = std::max(last_set_id_, resumed.last_set());
+  for (const auto& [id, set] : sets_) {
+    if (id <= resumed.last_set() && !held.contains(id) && !set->released_by(member)) {
+      set->Release(member);
+    }
+  }
+  std::erase_if(sets_, [](const auto& entry) { return entry.second->released_by_all(); });
 }
 
 }  // namespace gradsync::server

@@ -15,32 +15,45 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "common/protocol.h"
 #include "gradsync/v1/operation.pb.h"
 #include "server/core/clock_types.h"
+#include "server/core/detectors/straggler.h"
+#include "server/core/ledger.h"
+#include "server/core/pace.h"
 #include "server/core/parameter_set.h"
 
 namespace gradsync::server {
 
+// Whether this is a step whose reports are all bypasses.
+bool IsQuestion(const v1::Operation& operation);
+
 // An operation that has not been matched yet.
 struct Pending {
-  bool answered() const { return !operation.has_framework_collective(); }
+  bool answered() const { return IsAnswered(operation); }
 
   v1::Operation operation;
   Time since;
-  bool question = false;  // A step whose reports are all bypasses.
+  bool question = false;
   // For a step, the set of each report. Shared, because members may release it meanwhile.
   std::vector<std::shared_ptr<ParameterSet>> sets;
 };
 
 class Group {
  public:
-  // `ranks` is by member.
-  Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job);
+  // `ranks` is by member. In a `lenient` group, any two of the framework's collectives match.
+  Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job, bool lenient);
 
   const std::string& name() const { return name_; }
   const std::vector<std::uint32_t>& ranks() const { return ranks_; }
   std::uint32_t size() const { return ranks_.size(); }
   bool whole_job() const { return whole_job_; }
+
+  Ledger& ledger() { return ledger_; }
+  const Ledger& ledger() const { return ledger_; }
+  Pace& pace() { return pace_; }
+  const Pace& pace() const { return pace_; }
+  StragglerDetector& stragglers() { return stragglers_; }
 
   // Queues an operation, or returns INVALID_ARGUMENT and changes nothing.
   absl::Status Push(std::uint32_t member, v1::Operation operation, Time now);
@@ -77,8 +90,10 @@ class Group {
   void CompareHeads(Time now);
 
   ParameterSet& AddSet(const v1::Register& registration);
-  // Returns the set, which the group forgets once every member has released it.
+  // Returns the set if that was its last holder. The group then forgets it.
   absl::StatusOr<std::shared_ptr<ParameterSet>> ReleaseSet(std::uint32_t member, std::uint32_t id);
+  // Takes on the sets of a member that comes back, where they are newer, and its releases.
+  void RestoreSets(std::uint32_t member, const v1::ResumedGroup& resumed);
   const std::map<std::uint32_t, std::shared_ptr<ParameterSet>>& sets() const { return sets_; }
 
   // If the member's action number `action` turns out to be a question, that question belongs with
@@ -97,6 +112,8 @@ class Group {
     bool left = false;
     Duration timeout{};
     std::optional<std::uint64_t> late_question;
+    // When it came back, it had released the sets up to this id that it did not bring.
+    std::uint32_t last_set_resumed = 0;
   };
 
   absl::StatusOr<std::shared_ptr<ParameterSet>> HeldSet(std::uint32_t member,
@@ -109,6 +126,10 @@ class Group {
   std::string name_;
   std::vector<std::uint32_t> ranks_;
   bool whole_job_;
+  bool lenient_;
+  Ledger ledger_;
+  Pace pace_;
+  StragglerDetector stragglers_;
   std::vector<Member> members_;
   std::uint32_t arrived_ = 0;
   std::set<std::uint32_t> askers_;

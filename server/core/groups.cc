@@ -5,10 +5,14 @@
 #include <numeric>
 #include <optional>
 
+#include "common/policy.h"
 #include "common/status_macros.h"
-#include "server/core/detectors/stall.h"
+#include "common/text.h"
+#include "server/core/blocked_questions.h"
+#include "server/core/detectors/collective_arguments.h"
+#include "server/core/resume.h"
 #include "server/core/validation.h"
-#include "server/core/wait_graph.h"
+#include "server/core/waits.h"
 
 namespace gradsync::server {
 namespace {
@@ -17,6 +21,18 @@ constexpr std::size_t kMaxHandlesPerRank = 1U << 16U;
 constexpr std::size_t kReleasedSetsKept = 8;
 // The search for blocked questions is O(ranks). Larger jobs run it on ticks, not on each message.
 constexpr std::size_t kMaxRanksSearchedAtOnce = 64;
+
+constexpr Duration kLeastStallWarning = std::chrono::seconds(10);
+constexpr int kStepsBeforeStallWarning = 5;
+// Ranks that download or compile keep the others waiting for longer than any step will.
+constexpr Duration kStartUpStallWarning = std::chrono::seconds(60);
+
+// Returns the action's number.
+std::uint64_t NoteAction(Rank& rank, Time now) {
+  rank.last_action = now;
+  if (rank.wait && !rank.wait->wait.on_device()) rank.wait.reset();
+  return rank.actions++;
+}
 
 }  // namespace
 
@@ -47,7 +63,8 @@ Group& Groups::FindOrCreate(Key key) {
     std::iota(ranks.begin(), ranks.end(), 0);
   }
   Group& group = *groups_.emplace_back(
-      std::make_unique<Group>(key.first, std::move(ranks), key.second.empty()));
+      std::make_unique<Group>(key.first, std::move(ranks), key.second.empty(),
+                              Tolerates(settings_, v1::FINDING_KIND_OPERATION_MISMATCH)));
   by_key_[std::move(key)] = &group;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     Rank& rank = roster_[group.ranks()[member]];
@@ -68,23 +85,35 @@ absl::StatusOr<Seat> Groups::SeatOf(std::uint32_t rank, std::uint32_t handle) co
 absl::Status Groups::Submit(std::uint32_t rank, v1::Operation operation, Time now,
                             Progress& progress) {
   GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, operation.group()));
+  if (operation.request() != 0 && operation.request() <= roster_[rank].last_request) {
+    return absl::OkStatus();
+  }
+  GRADSYNC_RETURN_IF_ERROR(Enqueue(seat, std::move(operation), now, progress));
+  AdvanceGroup(*seat.group, now, progress);
+  AfterAction(now, progress);
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Enqueue(const Seat& seat, v1::Operation operation, Time now,
+                             Progress& progress) {
   Group& group = *seat.group;
+  Rank& sender = roster_[group.ranks()[seat.member]];
+  sender.last_request = std::max(sender.last_request, operation.request());
+  group.ledger().Acknowledge(seat.member, operation.known());
   GRADSYNC_RETURN_IF_ERROR(group.Push(seat.member, std::move(operation), now));
-  const std::uint64_t action = roster_[rank].actions++;
+  const std::uint64_t action = NoteAction(sender, now);
   if (group.head(seat.member)->question && group.IsLateQuestion(seat.member, action)) {
     DeclineQuestions(group, {seat.member}, roster_, progress);
   }
-  AdvanceGroup(group, now, progress);
-  AfterAction(now, progress);
   return absl::OkStatus();
 }
 
 absl::Status Groups::Release(std::uint32_t rank, const v1::ReleaseSet& release) {
   GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, release.group()));
-  GRADSYNC_ASSIGN_OR_RETURN(const std::shared_ptr<ParameterSet> set,
+  GRADSYNC_ASSIGN_OR_RETURN(const std::shared_ptr<ParameterSet> forgotten,
                             seat.group->ReleaseSet(seat.member, release.set()));
-  if (set->released_by_all()) {
-    released_sets_.push_back(set->Status(seat.group->name(), seat.group->ranks()));
+  if (forgotten != nullptr) {
+    released_sets_.push_back(forgotten->Status(seat.group->name(), seat.group->ranks()));
     if (released_sets_.size() > kReleasedSetsKept) released_sets_.pop_front();
   }
   return absl::OkStatus();
@@ -92,17 +121,87 @@ absl::Status Groups::Release(std::uint32_t rank, const v1::ReleaseSet& release) 
 
 absl::Status Groups::Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
                               Progress& progress) {
-  if (transfer.peer() >= roster_.size()) {
-    return Malformed("peer ", transfer.peer(), " is outside a world size of ", roster_.size());
-  }
-  if (transfer.send() && !transfer.has_peer()) return Malformed("the send names no peer");
-  if (transfer.send()) {
-    transfers_.Send(rank, transfer.peer());
-  } else {
-    transfers_.Receive(rank, transfer.has_peer() ? std::optional(transfer.peer()) : std::nullopt);
-  }
-  ++roster_[rank].actions;
+  GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, progress));
+  NoteAction(roster_[rank], now);
   AfterAction(now, progress);
+  return absl::OkStatus();
+}
+
+absl::Status Groups::NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& transfer,
+                                  Progress& progress) {
+  GRADSYNC_RETURN_IF_ERROR(ValidateTransfer(transfer, roster_.size()));
+  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, transfer.group()));
+  if (const std::optional<Misfit> misfit = transfers_.Note(rank, *seat.group, transfer)) {
+    progress.reports.push_back(TransferMisfit(*misfit, roster_));
+  }
+  return absl::OkStatus();
+}
+
+// Nothing is matched or declined until all of the rank's state is in.
+absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time now,
+                            Progress& progress) {
+  Rank& sender = roster_[rank];
+  const std::uint64_t last_request = sender.last_request;
+  for (const v1::ResumedGroup& resumed : resume.groups()) {
+    if (!sender.handles.contains(resumed.open().handle())) {
+      GRADSYNC_RETURN_IF_ERROR(Open(rank, resumed.open()));
+    }
+    const Seat seat = sender.handles.at(resumed.open().handle());
+    GRADSYNC_RETURN_IF_ERROR(ValidateResumedGroup(resumed, seat.group->size()));
+    GRADSYNC_ASSIGN_OR_RETURN(std::vector<v1::Operation> fresh,
+                              Reconcile(seat, resumed, last_request, progress));
+    for (v1::Operation& operation : fresh) {
+      GRADSYNC_RETURN_IF_ERROR(Enqueue(seat, std::move(operation), now, progress));
+    }
+    for (const v1::Operation& operation : resumed.operations()) {
+      sender.last_request = std::max(sender.last_request, operation.request());
+    }
+  }
+  for (const v1::PeerTransfer& transfer : resume.transfers()) {
+    GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, progress));
+  }
+  sender.steps = std::max(sender.steps, resume.steps());
+  for (const Seat& seat : sender.seats) AdvanceGroup(*seat.group, now, progress);
+  AfterAction(now, progress);
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
+                               v1::Pong& pong) {
+  for (const v1::GroupMark& mark : heartbeat.marks()) {
+    GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, mark.group()));
+    Ledger& ledger = seat.group->ledger();
+    ledger.Acknowledge(seat.member, mark.known());
+    v1::GroupMark& reply = *pong.add_marks();
+    reply.set_group(mark.group());
+    reply.set_known(ledger.completed());
+    reply.set_settled(ledger.settled());
+  }
+  roster_[rank].wait.reset();
+  if (!heartbeat.has_wait()) return absl::OkStatus();
+  v1::Wait wait = heartbeat.wait();
+  GRADSYNC_RETURN_IF_ERROR(ValidateTransfer(wait.transfer(), roster_.size()));
+  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, wait.group()));
+  wait.set_description(Clip(wait.description(), kMaxTextBytes));
+  const Time since = now - DurationOf(wait.waited_ms(), {});
+  roster_[rank].wait = {std::move(wait), seat, since, now};
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Compare(std::uint32_t rank, const v1::Fingerprint& fingerprint,
+                             Progress& progress) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, fingerprint.group()));
+  // The set may have been released or declared anew since the fingerprint was taken.
+  const auto found = seat.group->sets().find(fingerprint.set());
+  if (found == seat.group->sets().end()) return absl::OkStatus();
+  ParameterSet& set = *found->second;
+  set.drift().Add(rank, fingerprint, seat.group->size(), set, roster_, progress.reports);
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Claim(std::uint32_t rank, const v1::DeviceClaim& claim, Progress& progress) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, claim.group()));
+  progress.stop = devices_.Add(rank, *seat.group, claim, roster_);
   return absl::OkStatus();
 }
 
@@ -118,8 +217,24 @@ void Groups::OnTick(Time now, Progress& progress) {
   DeclineBlockedQuestions(now, progress);
   for (const std::unique_ptr<Group>& group : groups_) {
     if (group->conflict_since()) AdvanceGroup(*group, now, progress);
-    if (!progress.stop) progress.stop = CheckStall(*group, roster_, now);
+    group->ledger().Settle();
   }
+  if (progress.stop) return;
+  const Waits waits = FindWaits(roster_, transfers_, now);
+  deadlocks_.Check(waits, roster_, now, progress);
+  if (!progress.stop) stalls_.Check(waits, StallWarning(), settings_, roster_, now, progress);
+}
+
+Duration Groups::StallWarning() const {
+  bool under_way = false;
+  Duration usual_step{};
+  for (const std::unique_ptr<Group>& group : groups_) {
+    under_way |= group->pace().under_way();
+    usual_step = std::max(usual_step, group->pace().UsualStep());
+  }
+  return DurationOf(settings_.stall_warning_ms(),
+                    std::max(under_way ? kLeastStallWarning : kStartUpStallWarning,
+                             kStepsBeforeStallWarning * usual_step));
 }
 
 void Groups::AdvanceGroup(Group& group, Time now, Progress& progress) {
@@ -134,13 +249,15 @@ void Groups::AfterAction(Time now, Progress& progress) {
 }
 
 void Groups::DeclineBlockedQuestions(Time now, Progress& progress) {
+  if (asked_.empty()) return;
+  const OpenTransfers open = transfers_.Open();
   for (Group* group : std::exchange(asked_, {})) {
-    if (group->asking() > 0 && AskerIsAwaitedElsewhere(*group, roster_, transfers_)) {
+    if (group->asking() > 0 && AskerIsAwaitedElsewhere(*group, roster_, open)) {
       // Members that are still computing may be in the same backward. Their questions must not
       // wait for the next ones of those declined here, and be averaged with them.
       for (std::uint32_t member = 0; member < group->size(); ++member) {
         const std::uint32_t rank = group->ranks()[member];
-        if (!IsWaiting(rank, roster_, transfers_)) {
+        if (!IsWaiting(rank, roster_, open)) {
           group->ExpectLateQuestion(member, roster_[rank].actions);
         }
       }

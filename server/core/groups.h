@@ -15,6 +15,9 @@
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
 #include "server/core/clock_types.h"
+#include "server/core/detectors/bad_device.h"
+#include "server/core/detectors/deadlock.h"
+#include "server/core/detectors/stall.h"
 #include "server/core/group.h"
 #include "server/core/peer_transfers.h"
 #include "server/core/rank.h"
@@ -22,18 +25,25 @@
 
 namespace gradsync::server {
 
-// Each handler takes a message from `rank`. If it is malformed, the handler returns
-// INVALID_ARGUMENT and changes nothing.
+// Each handler takes a message from `rank`, and returns INVALID_ARGUMENT if it is malformed.
 class Groups {
  public:
-  // `roster` must outlive this.
-  explicit Groups(Roster& roster) : roster_(roster) {}
+  // Both must outlive this.
+  Groups(Roster& roster, const v1::Settings& settings) : roster_(roster), settings_(settings) {}
+
+  absl::StatusOr<Seat> SeatOf(std::uint32_t rank, std::uint32_t handle) const;
 
   absl::Status Open(std::uint32_t rank, const v1::OpenGroup& open);
   absl::Status Submit(std::uint32_t rank, v1::Operation operation, Time now, Progress& progress);
   absl::Status Release(std::uint32_t rank, const v1::ReleaseSet& release);
   absl::Status Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
                         Progress& progress);
+  absl::Status Resume(std::uint32_t rank, const v1::Resume& resume, Time now, Progress& progress);
+  // Takes the heartbeat's wait and marks, and fills in the answer.
+  absl::Status Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
+                         v1::Pong& pong);
+  absl::Status Compare(std::uint32_t rank, const v1::Fingerprint& fingerprint, Progress& progress);
+  absl::Status Claim(std::uint32_t rank, const v1::DeviceClaim& claim, Progress& progress);
 
   // `rank` has left. To be called once for it.
   void OnLeft(std::uint32_t rank, Time now, Progress& progress);
@@ -47,17 +57,27 @@ class Groups {
   using Key = std::pair<std::string, std::vector<std::uint32_t>>;
 
   Group& FindOrCreate(Key key);
-  absl::StatusOr<Seat> SeatOf(std::uint32_t rank, std::uint32_t handle) const;
+  // Queues an operation that the coordinator has not had before.
+  absl::Status Enqueue(const Seat& seat, v1::Operation operation, Time now, Progress& progress);
+  absl::Status NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& transfer,
+                            Progress& progress);
   void AdvanceGroup(Group& group, Time now, Progress& progress);
   void AfterAction(Time now, Progress& progress);
   // Declines the questions that would deadlock if they were left open.
   void DeclineBlockedQuestions(Time now, Progress& progress);
 
+  // How long a wait lasts before it is warned of.
+  Duration StallWarning() const;
+
   Roster& roster_;
+  const v1::Settings& settings_;
   std::vector<std::unique_ptr<Group>> groups_;  // In order of creation.
   std::map<Key, Group*> by_key_;
   std::vector<Group*> asked_;  // The groups that may have an open question.
   PeerTransfers transfers_;
+  StallDetector stalls_;
+  DeadlockDetector deadlocks_;
+  DeviceClaims devices_;
   std::deque<v1::SetStatus> released_sets_;
 };
 

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstddef>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "common/finding_text.h"
+#include "common/status_macros.h"
 #include "common/text.h"
+#include "server/core/detectors/bad_device.h"
+#include "server/core/detectors/bypass.h"
 #include "server/core/detectors/protocol_error.h"
 #include "server/core/status.h"
 #include "server/core/validation.h"
@@ -17,18 +20,19 @@ namespace {
 constexpr Duration kDefaultTimeout = std::chrono::minutes(30);
 // How long an exit code waits for the end of the rank's own stream, which may hold a goodbye.
 constexpr Duration kLastWordsGrace = std::chrono::milliseconds(500);
-constexpr std::size_t kMaxErrorBytes = 4096;
-constexpr std::size_t kFindingsKept = 64;
+constexpr Duration kLongestGoodbye = std::chrono::seconds(3);
 
-void SendPong(StreamId stream, Effects& effects) {
-  effects.sends.emplace_back(Send{.stream = stream}).message.mutable_pong();
+v1::AttachResponse& NewSend(StreamId stream, Effects& effects) {
+  return effects.sends.emplace_back(Send{.stream = stream}).message;
 }
 
-void SendNotice(StreamId stream, const v1::Finding& finding, bool print, Effects& effects) {
-  v1::Notice& notice = *effects.sends.emplace_back(Send{.stream = stream}).message.mutable_notice();
-  *notice.mutable_finding() = finding;
-  notice.set_print(print);
+// Whether `later` is the same process as `earlier`, on a newer stream.
+bool Succeeds(const v1::Attempt& later, const v1::Attempt& earlier) {
+  return later.incarnation() != 0 && later.incarnation() == earlier.incarnation() &&
+         later.number() > earlier.number();
 }
+
+absl::Status Replaced() { return absl::CancelledError("this process has opened a newer stream"); }
 
 absl::Status Unexpected(const v1::AttachRequest& message, const char* sender) {
   const auto* field = v1::AttachRequest::descriptor()->FindFieldByNumber(message.kind_case());
@@ -39,18 +43,20 @@ absl::Status Unexpected(const v1::AttachRequest& message, const char* sender) {
 }  // namespace
 
 Job::Job(std::uint64_t id, v1::JobKey key)
-    : id_(id), key_(std::move(key)), roster_(key_.world_size()), groups_(roster_) {
+    : id_(id), key_(std::move(key)), roster_(key_.world_size()), groups_(roster_, settings_) {
   for (std::uint32_t rank = 0; rank < roster_.size(); ++rank) roster_[rank].process.set_rank(rank);
 }
 
 bool Job::Expects(const v1::Hello& hello) const {
   const Rank& rank = roster_[hello.process().rank()];
-  return !rank.connected && (stopped_ || !rank.exit);
+  if (!rank.connected) return stopped() || !rank.exit;
+  return Succeeds(hello.attempt(), rank.attempt) && !rank.exit && !rank.process_gone;
 }
 
 bool Job::Expects(const v1::LauncherHello& hello) const {
-  return std::ranges::none_of(hello.processes(), [&](const v1::Process& process) {
-    return roster_[process.rank()].supervised;
+  return std::ranges::all_of(hello.processes(), [&](const v1::Process& process) {
+    const Rank& rank = roster_[process.rank()];
+    return !rank.supervised || Succeeds(hello.attempt(), rank.launcher_attempt);
   });
 }
 
@@ -62,7 +68,12 @@ absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Ti
         "rank ", rank.process.rank(), " of job ", Quote(key_.name()), " is already taken, by pid ",
         rank.process.pid(), " on ", Quote(rank.process.host())));
   }
+  if (rank.stream) Detach(*rank.stream, Replaced(), effects);
+  if (!rank.left()) first_cause_.OnReturn(rank.process.rank());
+  if (!std::exchange(has_settings_, true)) settings_ = hello.settings();
   rank.process = hello.process();
+  rank.attempt = hello.attempt();
+  rank.has_stacks = hello.has_stacks();
   rank.connected = true;
   rank.stream = stream;
   rank.local = local && hello.process().pid() != 0;
@@ -70,6 +81,23 @@ absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Ti
   rank.last_heard = now;
   ranks_by_stream_[stream] = hello.process().rank();
   Welcome(stream, effects);
+  if (!hello.has_resume() || stopped() || rank.left()) return absl::OkStatus();
+
+  if (hello.resume().has_stop()) {
+    v1::Finding stop = hello.resume().stop();
+    stop.set_severity(v1::SEVERITY_STOP);
+    Stop(std::move(stop), now, effects);
+    return absl::OkStatus();
+  }
+  Progress progress;
+  const absl::Status status = groups_.Resume(rank.process.rank(), hello.resume(), now, progress);
+  if (!status.ok()) {
+    OnMalformed(stream, status, now, effects);
+    return absl::OkStatus();
+  }
+  if (hello.resume().finished()) progress.deserted = nullptr;
+  Deliver(std::move(progress), now, effects);
+  if (hello.resume().finished()) OnGoodbye(rank.process.rank(), {}, now, effects);
   return absl::OkStatus();
 }
 
@@ -79,6 +107,9 @@ absl::Status Job::Attach(StreamId stream, const v1::LauncherHello& hello, Time n
     return absl::AlreadyExistsError(
         absl::StrCat("some of these ranks of job ", Quote(key_.name()), " have another launcher"));
   }
+  for (const v1::Process& process : hello.processes()) {
+    if (const auto older = roster_[process.rank()].launcher) Detach(*older, Replaced(), effects);
+  }
   Launcher& launcher = launchers_[stream];
   launcher.last_heard = now;
   for (const v1::Process& process : hello.processes()) {
@@ -86,6 +117,7 @@ absl::Status Job::Attach(StreamId stream, const v1::LauncherHello& hello, Time n
     if (!rank.connected) rank.process = process;
     rank.supervised = true;
     rank.launcher = stream;
+    rank.launcher_attempt = hello.attempt();
     launcher.ranks.push_back(process.rank());
   }
   Welcome(stream, effects);
@@ -93,8 +125,11 @@ absl::Status Job::Attach(StreamId stream, const v1::LauncherHello& hello, Time n
 }
 
 void Job::Welcome(StreamId stream, Effects& effects) {
-  effects.sends.emplace_back(Send{.stream = stream}).message.mutable_welcome();
-  if (stopped_) SendNotice(stream, findings_.back(), !std::exchange(stop_printed_, true), effects);
+  NewSend(stream, effects).mutable_welcome();
+  if (!stopped()) return;
+  v1::Notice& notice = *NewSend(stream, effects).mutable_notice();
+  *notice.mutable_finding() = bulletin_.stop();
+  notice.set_print(!std::exchange(stop_printed_, true));
 }
 
 void Job::OnMessage(StreamId stream, v1::AttachRequest message, Time now, Effects& effects) {
@@ -111,52 +146,130 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
   const StreamId stream = sender.stream.value_or(0);
   sender.last_heard = now;
   Progress progress;
-  absl::Status status;
+  if (message.has_heartbeat()) {
+    const v1::Heartbeat& heartbeat = message.heartbeat();
+    if (!v1::Phase_IsValid(heartbeat.phase())) {
+      return Malformed("phase ", heartbeat.phase(), " is unknown");
+    }
+    sender.phase = heartbeat.phase();
+    sender.buckets_launched = heartbeat.buckets_launched();
+    v1::Pong& pong = *NewSend(stream, effects).mutable_pong();
+    return stopped() || sender.left() ? absl::OkStatus()
+                                      : groups_.Heartbeat(rank, heartbeat, now, pong);
+  }
+  if (message.has_goodbye()) {
+    OnGoodbye(rank, message.goodbye(), now, effects);
+    return absl::OkStatus();
+  }
+  if (message.has_hello() || message.has_launcher_hello() || message.has_rank_exit() ||
+      message.kind_case() == v1::AttachRequest::KIND_NOT_SET) {
+    return Unexpected(message, "rank");
+  }
+  if (sender.left()) return absl::OkStatus();
+  if (message.has_transport_failure()) {
+    if (sender.transport_error) return absl::OkStatus();
+    sender.transport_error = Clip(message.transport_failure().error(), kMaxTextBytes);
+    sender.failed_call = Clip(message.transport_failure().call(), kMaxTextBytes);
+    first_cause_.OnTransportFailure(rank, now);
+  } else if (!stopped()) {
+    GRADSYNC_RETURN_IF_ERROR(OnTraining(rank, std::move(message), now, progress));
+  }
+  Deliver(std::move(progress), now, effects);
+  return absl::OkStatus();
+}
+
+absl::Status Job::OnTraining(std::uint32_t rank, v1::AttachRequest message, Time now,
+                             Progress& progress) {
   switch (message.kind_case()) {
-    case v1::AttachRequest::kHeartbeat:
-      if (!v1::Phase_IsValid(message.heartbeat().phase())) {
-        return Malformed("phase ", message.heartbeat().phase(), " is unknown");
-      }
-      sender.phase = message.heartbeat().phase();
-      sender.buckets_launched = message.heartbeat().buckets_launched();
-      SendPong(stream, effects);
-      return status;
-    case v1::AttachRequest::kGoodbye:
-      sender.goodbye = Clip(message.goodbye().error(), kMaxErrorBytes);
-      Detach(stream, absl::OkStatus(), effects);
-      OnRankDetached(rank, now, effects);
-      return status;
-    case v1::AttachRequest::kTransportFailure:
-      if (sender.transport_error) return status;
-      sender.transport_error = Clip(message.transport_failure().error(), kMaxErrorBytes);
-      first_cause_.OnTransportFailure(rank, now);
-      break;
     case v1::AttachRequest::kOpenGroup:
-      if (!stopped_) status = groups_.Open(rank, message.open_group());
-      break;
+      return groups_.Open(rank, message.open_group());
     case v1::AttachRequest::kOperation:
-      if (stopped_) break;
-      status = groups_.Submit(rank, std::move(*message.mutable_operation()), now, progress);
-      break;
+      return groups_.Submit(rank, std::move(*message.mutable_operation()), now, progress);
     case v1::AttachRequest::kReleaseSet:
-      if (!stopped_) status = groups_.Release(rank, message.release_set());
-      break;
+      return groups_.Release(rank, message.release_set());
     case v1::AttachRequest::kPeerTransfer:
-      if (!stopped_) status = groups_.Transfer(rank, message.peer_transfer(), now, progress);
-      break;
+      return groups_.Transfer(rank, message.peer_transfer(), now, progress);
+    case v1::AttachRequest::kFingerprint:
+      return groups_.Compare(rank, message.fingerprint(), progress);
+    case v1::AttachRequest::kDeviceClaim:
+      return groups_.Claim(rank, message.device_claim(), progress);
+    case v1::AttachRequest::kStack:
+      roster_[rank].stack = Clip(message.stack().text(), kMaxTextBytes);
+      return absl::OkStatus();
+    case v1::AttachRequest::kNonFinite: {
+      GRADSYNC_RETURN_IF_ERROR(ValidateNonFinite(message.non_finite()));
+      GRADSYNC_ASSIGN_OR_RETURN(const Seat seat,
+                                groups_.SeatOf(rank, message.non_finite().group()));
+      non_finite_.Add(rank, *seat.group, message.non_finite(), now);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kDataParallelUse:
+      if (roster_.size() > 1 && !std::exchange(saw_data_parallel_, true)) {
+        const std::string call_site = Clip(message.data_parallel_use().call_site(), kMaxTextBytes);
+        progress.reports.push_back({DataParallelWarning(rank, call_site, roster_)});
+      }
+      return absl::OkStatus();
     default:
       return Unexpected(message, "rank");
   }
-  if (status.ok()) Deliver(std::move(progress), now, effects);
-  return status;
+}
+
+void Job::OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Effects& effects) {
+  Rank& sender = roster_[rank];
+  const bool repeated = sender.goodbye.has_value();
+  // With the ranks gone, nobody might be left to print it.
+  PublishNonFinite(now, effects);
+  if (!repeated) sender.goodbye = Clip(goodbye.error(), kMaxTextBytes);
+  if (!goodbye.device_problem().empty()) {
+    Stop(MissingDevice(rank, goodbye.device_problem(), roster_), now, effects);
+  }
+  if (sender.raised()) {
+    Detach(sender.stream.value_or(0), absl::OkStatus(), effects);
+  } else {
+    finishing_.try_emplace(rank, now);
+  }
+  if (!repeated) OnRankDetached(rank, now, effects);
+  // Ticks look at all of them, so that each goodbye costs O(1) in a large job.
+  if (finishing_.size() == ranks_by_stream_.size() || stopped()) DismissFinished(now, effects);
+}
+
+void Job::DismissFinished(Time now, Effects& effects) {
+  std::set<Group*> unsettled;
+  for (auto next = finishing_.begin(); next != finishing_.end();) {
+    const auto [rank, since] = *next++;
+    bool needed = false;
+    for (const Seat& seat : roster_[rank].seats) {
+      Ledger& ledger = seat.group->ledger();
+      ledger.Settle();
+      const bool all_left = seat.group->departed() == seat.group->size();
+      if (all_left ||
+          (ledger.settled() == ledger.completed() && seat.group->depth(seat.member) == 0)) {
+        continue;
+      }
+      needed = true;
+      unsettled.insert(seat.group);
+    }
+    if (!needed || stopped() || now - since >= kLongestGoodbye) {
+      Detach(roster_[rank].stream.value_or(0), absl::OkStatus(), effects);
+    }
+  }
+  for (const Group* group : unsettled) {
+    for (std::uint32_t member = 0; member < group->size(); ++member) {
+      const Rank& rank = roster_[group->ranks()[member]];
+      if (rank.stream && !group->ledger().IsKnownTo(member)) {
+        NewSend(*rank.stream, effects).mutable_pong()->set_prompt(true);
+      }
+    }
+  }
 }
 
 absl::Status Job::OnLauncherMessage(StreamId stream, const v1::AttachRequest& message, Time now,
                                     Effects& effects) {
   launchers_.at(stream).last_heard = now;
   if (message.has_heartbeat()) {
-    SendPong(stream, effects);
+    NewSend(stream, effects).mutable_pong();
   } else if (message.has_goodbye()) {
+    PublishNonFinite(now, effects);
     Detach(stream, absl::OkStatus(), effects);
     Deliver({}, now, effects);
   } else if (message.has_rank_exit()) {
@@ -164,9 +277,7 @@ absl::Status Job::OnLauncherMessage(StreamId stream, const v1::AttachRequest& me
     if (exit.rank() >= roster_.size() || roster_[exit.rank()].launcher != stream) {
       return Malformed("rank ", exit.rank(), " is not one of this launcher's processes");
     }
-    if (roster_[exit.rank()].exit || early_exits_.contains(exit.rank())) {
-      return Malformed("the exit of rank ", exit.rank(), " has already been reported");
-    }
+    if (roster_[exit.rank()].exit || early_exits_.contains(exit.rank())) return absl::OkStatus();
     OnRankExit(exit.rank(), {exit.signal() == 0 ? exit.exit_code() : 0, exit.signal()}, now,
                effects);
   } else {
@@ -183,7 +294,7 @@ void Job::OnMalformed(StreamId stream, const absl::Status& problem, Time now, Ef
   }
   const std::uint32_t rank = found->second;
   Detach(stream, problem, effects);
-  Publish(MalformedMessage(rank, std::string(problem.message()), roster_), now, effects);
+  Stop(MalformedMessage(rank, std::string(problem.message()), roster_), now, effects);
   OnRankDetached(rank, now, effects);
 }
 
@@ -195,6 +306,7 @@ void Job::OnStreamBroken(StreamId stream, Time now, Effects& effects) {
   }
   const std::uint32_t rank = found->second;
   Detach(stream, std::nullopt, effects);
+  if (roster_[rank].goodbye) return;
   OnRankDetached(rank, now, effects);
   if (roster_[rank].local && !roster_[rank].ended()) {
     effects.probes.push_back({id_, rank, roster_[rank].process.pid()});
@@ -204,6 +316,7 @@ void Job::OnStreamBroken(StreamId stream, Time now, Effects& effects) {
 void Job::Detach(StreamId stream, std::optional<absl::Status> status, Effects& effects) {
   if (const auto rank = ranks_by_stream_.extract(stream)) {
     roster_[rank.mapped()].stream.reset();
+    finishing_.erase(rank.mapped());
   } else if (const auto launcher = launchers_.extract(stream)) {
     for (const std::uint32_t index : launcher.mapped().ranks) roster_[index].launcher.reset();
   }
@@ -213,7 +326,7 @@ void Job::Detach(StreamId stream, std::optional<absl::Status> status, Effects& e
 void Job::OnRankDetached(std::uint32_t rank, Time now, Effects& effects) {
   first_cause_.OnDeparture(rank, roster_, now);
   Progress progress;
-  if (roster_[rank].goodbye && !stopped_) groups_.OnLeft(rank, now, progress);
+  if (roster_[rank].goodbye && !stopped()) groups_.OnLeft(rank, now, progress);
   Deliver(std::move(progress), now, effects);
   if (const auto early = early_exits_.extract(rank)) {
     SettleExit(rank, early.mapped().exit, now, effects);
@@ -222,7 +335,7 @@ void Job::OnRankDetached(std::uint32_t rank, Time now, Effects& effects) {
 
 void Job::OnRankExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) {
   first_cause_.OnDeparture(rank, roster_, now);
-  if (roster_[rank].stream && exit.signal == 0) {
+  if (roster_[rank].stream && !roster_[rank].goodbye && exit.signal == 0) {
     early_exits_[rank] = {exit, now};
   } else {
     SettleExit(rank, exit, now, effects);
@@ -239,7 +352,7 @@ void Job::SettleExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) 
   exited.exit = exit;
   first_cause_.OnExit(rank, roster_, now);
   Progress progress;
-  if (exit.clean() && !exited.goodbye && !stopped_) groups_.OnLeft(rank, now, progress);
+  if (exit.clean() && !exited.goodbye && !stopped()) groups_.OnLeft(rank, now, progress);
   Deliver(std::move(progress), now, effects);
 }
 
@@ -265,14 +378,18 @@ void Job::OnTick(Time now, Effects& effects) {
     SettleExit(rank, overtaking.exit, now, effects);
   }
   Deliver({}, now, effects);  // A death comes before the silence and the stall that it causes.
-  if (!stopped_) {
-    if (auto finding = silence_.Check(roster_, now)) Publish(*std::move(finding), now, effects);
+  if (!stopped()) {
+    if (auto report = non_finite_.Check(roster_, now)) Publish(*std::move(report), now, effects);
+    if (auto report = silence_.Check(roster_, settings_, now)) {
+      Publish(*std::move(report), now, effects);
+    }
   }
-  if (!stopped_) {
+  if (!stopped()) {
     Progress progress;
     groups_.OnTick(now, progress);
     Deliver(std::move(progress), now, effects);
   }
+  DismissFinished(now, effects);
   DropSilentStreams(now, effects);
   for (const Rank& rank : roster_) {
     if (rank.local && !rank.ended() && (rank.broken() || rank.QuietFor(kMissedHeartbeats, now))) {
@@ -285,14 +402,14 @@ void Job::OnTick(Time now, Effects& effects) {
 void Job::DropSilentStreams(Time now, Effects& effects) {
   const absl::Status silent = absl::UnavailableError("no heartbeat came, and the job has ended");
   for (const Rank& rank : roster_) {
-    if (stopped_ && rank.stream && now - rank.last_heard >= kMissedHeartbeats) {
+    if (stopped() && rank.stream && now - rank.last_heard >= kMissedHeartbeats) {
       Detach(*rank.stream, silent, effects);
     }
   }
-  if (!stopped_ && !ranks_by_stream_.empty()) return;
+  if (!stopped() && !ranks_by_stream_.empty()) return;
   for (auto next = launchers_.begin(); next != launchers_.end();) {
     const auto& [stream, launcher] = *next++;
-    if (now - launcher.last_heard >= (stopped_ ? kSilenceWarning : kSilenceLimit)) {
+    if (now - launcher.last_heard >= (stopped() ? kSilenceWarning : kSilenceLimit)) {
       Detach(stream, silent, effects);
     }
   }
@@ -308,37 +425,52 @@ void Job::Supersede(std::uint32_t successor, Effects& effects) {
 }
 
 void Job::Deliver(Progress progress, Time now, Effects& effects) {
-  if (stopped_) return;
-  // Notes go first, so that a rank that exits on its answer has printed them.
-  for (v1::Finding& note : progress.notes) Publish(std::move(note), now, effects);
+  // Findings go first, so that a rank that exits on its answer has printed them.
+  for (Report& report : progress.reports) Publish(std::move(report), now, effects);
+  if (stopped()) return;
   for (auto& [rank, answer] : progress.answers) {
     if (const std::optional<StreamId> stream = roster_[rank].stream) {
-      *effects.sends.emplace_back(Send{.stream = *stream}).message.mutable_answer() =
-          std::move(answer);
+      *NewSend(*stream, effects).mutable_answer() = std::move(answer);
+    }
+  }
+  for (const std::uint32_t rank : progress.stacks_wanted) {
+    if (const std::optional<StreamId> stream = roster_[rank].stream) {
+      NewSend(*stream, effects).mutable_stack_request();
     }
   }
   if (progress.deserted != nullptr) first_cause_.OnDeserted(*progress.deserted, now);
   std::optional<v1::Finding> stop = first_cause_.Check(roster_, now);
   if (!stop) stop = std::move(progress.stop);
-  if (stop) Publish(*std::move(stop), now, effects);
+  if (stop) Stop(*std::move(stop), now, effects);
 }
 
-void Job::Publish(v1::Finding finding, Time now, Effects& effects) {
-  if (stopped_) return;
+void Job::Stop(v1::Finding finding, Time now, Effects& effects) {
+  // It may well be what led to the stop.
+  PublishNonFinite(now, effects);
+  Publish({.finding = std::move(finding), .adjustable = false}, now, effects);
+}
+
+void Job::PublishNonFinite(Time now, Effects& effects) {
+  if (auto report = non_finite_.Check(roster_, now, /*wait=*/false)) {
+    Publish(*std::move(report), now, effects);
+  }
+}
+
+void Job::Publish(Report report, Time now, Effects& effects) {
+  const std::optional<v1::Notice> notice = bulletin_.Admit(std::move(report), settings_);
+  if (!notice) return;
   const std::optional<StreamId> printer = ChoosePrinter(now);
-  for (const auto& [stream, launcher] : launchers_) {
-    SendNotice(stream, finding, stream == printer, effects);
-  }
-  for (const auto& [stream, rank] : ranks_by_stream_) {
-    SendNotice(stream, finding, stream == printer, effects);
-  }
-  std::string entry = absl::StrCat("job ", Quote(key_.name()), ": ", RenderFinding(finding, ""));
+  const auto send = [&](StreamId stream) {
+    v1::Notice& copy = *NewSend(stream, effects).mutable_notice() = *notice;
+    copy.set_print(stream == printer);
+  };
+  for (const auto& [stream, launcher] : launchers_) send(stream);
+  for (const auto& [stream, rank] : ranks_by_stream_) send(stream);
+  std::string entry =
+      absl::StrCat("job ", Quote(key_.name()), ": ", RenderFinding(notice->finding(), ""));
   entry.pop_back();
   effects.log.push_back(std::move(entry));
-  stopped_ = finding.severity() == v1::SEVERITY_STOP;
-  stop_printed_ = stopped_ && printer;
-  findings_.push_back(std::move(finding));
-  if (findings_.size() > kFindingsKept) findings_.pop_front();
+  stop_printed_ = stopped() && printer;
 }
 
 std::optional<StreamId> Job::ChoosePrinter(Time now) const {
@@ -362,13 +494,13 @@ v1::JobStatus Job::Status(Time now) const {
   *status.mutable_key() = key_;
   for (const Rank& rank : roster_) *status.add_ranks() = StatusOf(rank, now);
   groups_.DescribeSets(status);
-  for (const v1::Finding& finding : findings_) *status.add_findings() = finding;
+  bulletin_.Describe(status);
   status.set_state(state());
   return status;
 }
 
 v1::JobState Job::state() const {
-  if (stopped_) return v1::JOB_STATE_STOPPED;
+  if (stopped()) return v1::JOB_STATE_STOPPED;
   if (superseded_) return v1::JOB_STATE_SUPERSEDED;
   const bool finished =
       std::ranges::all_of(roster_, [](const Rank& rank) { return rank.left() && !rank.raised(); });

@@ -3,7 +3,6 @@
 #define GRADSYNC_SERVER_CORE_JOB_H_
 
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <optional>
 #include <string>
@@ -13,8 +12,10 @@
 #include "absl/status/status.h"
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
+#include "server/core/bulletin.h"
 #include "server/core/clock_types.h"
 #include "server/core/detectors/first_cause.h"
+#include "server/core/detectors/non_finite.h"
 #include "server/core/detectors/rank_silent.h"
 #include "server/core/effects.h"
 #include "server/core/groups.h"
@@ -33,7 +34,8 @@ class Job {
   const v1::JobKey& key() const { return key_; }
   bool has_streams() const { return !ranks_by_stream_.empty() || !launchers_.empty(); }
 
-  // Whether the job has yet to see the process that sends this hello.
+  // Whether the job has yet to see the process that sends this hello, or knows it and takes it
+  // back.
   bool Expects(const v1::Hello& hello) const;
   bool Expects(const v1::LauncherHello& hello) const;
 
@@ -68,20 +70,30 @@ class Job {
 
   absl::Status OnRankMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
                              Effects& effects);
+  // A message that only a running job has a use for.
+  absl::Status OnTraining(std::uint32_t rank, v1::AttachRequest message, Time now,
+                          Progress& progress);
+  void OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Effects& effects);
   absl::Status OnLauncherMessage(StreamId stream, const v1::AttachRequest& message, Time now,
                                  Effects& effects);
   void Welcome(StreamId stream, Effects& effects);
   // Forgets a stream, and closes it if there is a `status`.
   void Detach(StreamId stream, std::optional<absl::Status> status, Effects& effects);
-  // Draws the consequences of the end of a rank's stream.
+  // Draws the consequences of a rank's goodbye, or of the end of its stream without one.
   void OnRankDetached(std::uint32_t rank, Time now, Effects& effects);
   void OnRankExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
   void SettleExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
+  // Closes the streams of the finished ranks whose replay nobody can need.
+  void DismissFinished(Time now, Effects& effects);
   void DropSilentStreams(Time now, Effects& effects);
 
   // Sends the answers and findings of the groups, then looks for a reason to stop.
   void Deliver(Progress progress, Time now, Effects& effects);
-  void Publish(v1::Finding finding, Time now, Effects& effects);
+  void Publish(Report report, Time now, Effects& effects);
+  // Without waiting for more ranks to tell of it.
+  void PublishNonFinite(Time now, Effects& effects);
+  void Stop(v1::Finding finding, Time now, Effects& effects);
+  bool stopped() const { return bulletin_.stopped(); }
   std::optional<StreamId> ChoosePrinter(Time now) const;
 
   std::uint64_t id_;
@@ -90,12 +102,16 @@ class Job {
   std::map<StreamId, std::uint32_t> ranks_by_stream_;
   std::map<StreamId, Launcher> launchers_;
   std::map<std::uint32_t, EarlyExit> early_exits_;  // By rank.
+  std::map<std::uint32_t, Time> finishing_;         // Ranks that await the answer to a goodbye.
+  v1::Settings settings_;
+  bool has_settings_ = false;
   Groups groups_;
 
   FirstCause first_cause_;
   SilenceDetector silence_;
-  std::deque<v1::Finding> findings_;  // If `stopped_`, the last one stopped the job.
-  bool stopped_ = false;
+  NonFiniteDetector non_finite_;
+  bool saw_data_parallel_ = false;
+  Bulletin bulletin_;
   bool stop_printed_ = false;
   bool superseded_ = false;
 };

@@ -7,7 +7,6 @@
 
 #include "common/as_span.h"
 #include "common/bitmap.h"
-#include "server/core/bitmaps.h"
 #include "server/core/step_summary.h"
 #include "server/core/tensors.h"
 
@@ -107,6 +106,16 @@ void AddUnsentBuckets(const Held& held, const std::string& gathered, const v1::P
   }
 }
 
+// The parameters that every member sends in a step, with zeros if it has no gradient.
+std::string SentBitmap(const v1::Plan& plan, std::string used, const std::string& gathered) {
+  RemoveBits(used, gathered);
+  for (const v1::Bucket& bucket : plan.buckets()) {
+    if (bucket.launch() == v1::LAUNCH_DEFERRED) break;
+    for (const std::uint32_t index : bucket.parameters()) SetBit(used, index);
+  }
+  return used;
+}
+
 std::uint32_t BufferRoot(Reports reports) {
   auto root = std::ranges::find_if(reports, IsActive);
   if (root == reports.end()) {
@@ -145,6 +154,17 @@ v1::Registered ParameterSet::Registered() const {
   return registered;
 }
 
+void ParameterSet::Restore(const v1::ResumedSet& resumed) {
+  parameters_ = resumed.declaration().parameters();
+  buffers_ = resumed.declaration().buffers();
+  differentiable_ = DifferentiableBitmap(parameters_);
+  planner_ = Planner(parameters_, bucket_bytes_, resumed.plan());
+  missing_ = MissingGradients(parameters_.specs_size(), released_.size());
+  drift_ = {};
+  steps_ = resumed.steps();
+  followed_ = resumed.followed();
+}
+
 v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
   v1::SetVerdict verdict;
   if (Redeclare(reports)) *verdict.mutable_redeclared() = Registered();
@@ -158,7 +178,12 @@ v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
   const std::string gathered = AddSparseExchanges(reports, held, verdict);
   AddUnsentBuckets(held, gathered, plan(), verdict);
 
-  missing_.Record(reports, differentiable_, step.used_by_any);
+  followed_ |= std::ranges::count(reports, nullptr) > 0;
+  newly_missing_ |= missing_.Record({.number = verdict.step(),
+                                     .reports = reports,
+                                     .differentiable = differentiable_,
+                                     .used = step.used_by_any,
+                                     .sent = SentBitmap(plan(), held.used, gathered)});
   if (planner_.Observe(step)) *verdict.mutable_next_plan() = plan();
   verdict.set_wants_arrival_order(planner_.wants_arrival_order());
   return verdict;
@@ -179,6 +204,7 @@ bool ParameterSet::Redeclare(Reports reports) {
     differentiable_ = DifferentiableBitmap(parameters_);
   }
   planner_ = Planner(parameters_, bucket_bytes_, plan().version() + 1);
+  drift_ = {};
   return true;
 }
 

@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gradsync/v1/admin.pb.h"
-#include "gradsync/v1/operation.pb.h"
+#include "gradsync/v1/worker.pb.h"
 #include "server/core/detectors/missing_gradients.h"
+#include "server/core/detectors/replica_drift.h"
 #include "server/core/planner.h"
 
 namespace gradsync::server {
@@ -31,11 +33,21 @@ class ParameterSet {
   // Verdicts so far, which is also the number of the next step.
   std::uint64_t steps() const { return steps_; }
 
+  // Whether a member has ever been out of data and followed a step.
+  bool followed() const { return followed_; }
+  DriftDetector& drift() { return drift_; }
+
   v1::Registered Registered() const;
+
+  // Takes on the state that a member brought back, which is valid. The history starts afresh.
+  void Restore(const v1::ResumedSet& resumed);
 
   // Ends a step. `reports` is by member, with null for one that followed. At least one is not
   // null, all are valid, and their declarations agree.
   v1::SetVerdict Decide(std::span<const v1::SetReport* const> reports, std::uint32_t divisor);
+
+  // Whether a parameter has lacked a gradient for the first time since the last call.
+  bool TakeNewlyMissing() { return std::exchange(newly_missing_, false); }
 
   // True the first time that it is called with each outcome of a bypass.
   bool FirstBypass(bool synchronised);
@@ -60,7 +72,10 @@ class ParameterSet {
   std::string differentiable_;
   Planner planner_;
   MissingGradients missing_;
+  bool newly_missing_ = false;
+  DriftDetector drift_;
   std::uint64_t steps_ = 0;
+  bool followed_ = false;
   bool bypass_synchronised_ = false;
   bool bypass_stayed_local_ = false;
   std::vector<bool> released_;

@@ -1,56 +1,89 @@
 #include "server/core/peer_transfers.h"
 
+#include <algorithm>
+
+#include "common/protocol.h"
+
 namespace gradsync::server {
 namespace {
 
-using Counts = std::map<std::uint32_t, std::uint64_t>;
-
-// Takes one from a count, and returns whether there was one to take.
-bool Take(Counts& counts, std::uint32_t rank) {
-  const auto found = counts.find(rank);
-  if (found == counts.end()) return false;
-  if (--found->second == 0) counts.erase(found);
-  return true;
-}
-
-bool Take(std::map<std::uint32_t, Counts>& counts, std::uint32_t outer, std::uint32_t inner) {
-  const auto found = counts.find(outer);
-  if (found == counts.end() || !Take(found->second, inner)) return false;
-  if (found->second.empty()) counts.erase(found);
-  return true;
+std::uint64_t Excess(std::uint64_t count, std::uint64_t over) {
+  return count - std::min(count, over);
 }
 
 }  // namespace
 
-void PeerTransfers::Send(std::uint32_t sender, std::uint32_t receiver) {
-  if (Take(receives_from_, sender, receiver) || Take(receives_from_any_, receiver)) {
-    Take(open_, receiver);
-  } else {
-    ++sends_to_[receiver][sender];
-    ++open_[sender];
+std::uint64_t PeerTransfers::Inbox::Surplus() const {
+  std::uint64_t surplus = 0;
+  for (const auto& [sender, pair] : by_sender) {
+    surplus += Excess(pair.send.count(), pair.receive.count());
   }
+  return surplus;
 }
 
-void PeerTransfers::Receive(std::uint32_t receiver, std::optional<std::uint32_t> sender) {
-  if (const auto sends = sends_to_.find(receiver); !sender && sends != sends_to_.end()) {
-    sender = sends->second.begin()->first;
-  }
-  if (sender && Take(sends_to_, receiver, *sender)) {
-    Take(open_, *sender);
-    return;
-  }
-  ++(sender ? receives_from_[*sender][receiver] : receives_from_any_[receiver]);
-  ++open_[receiver];
+bool PeerTransfers::Inbox::IsSendOpen(std::uint32_t sender, std::uint64_t count) const {
+  const auto pair = by_sender.find(sender);
+  const std::uint64_t received = pair == by_sender.end() ? 0 : pair->second.receive.count();
+  return Excess(count, received) > receives_from_any;
 }
 
-std::vector<std::uint32_t> PeerTransfers::WaitingFor(std::uint32_t rank) const {
-  std::vector<std::uint32_t> waiting;
-  for (const auto* transfers : {&sends_to_, &receives_from_}) {
-    const auto found = transfers->find(rank);
-    if (found == transfers->end()) continue;
-    for (const auto& [peer, count] : found->second) waiting.push_back(peer);
+PeerTransfers::Key PeerTransfers::KeyOf(std::uint32_t rank, const Group& group,
+                                        const v1::PeerTransfer& transfer) {
+  return {transfer.send() ? transfer.peer() : rank, &group, transfer.tag() % kTagClasses};
+}
+
+std::optional<Misfit> PeerTransfers::Note(std::uint32_t rank, const Group& group,
+                                          const v1::PeerTransfer& transfer) {
+  const Key key = KeyOf(rank, group, transfer);
+  Inbox& inbox = inboxes_[key];
+  if (!transfer.has_peer()) {
+    inbox.receives_from_any = std::max(inbox.receives_from_any, transfer.count());
+    return std::nullopt;
   }
-  return waiting;
+  const std::uint32_t sender = transfer.send() ? rank : transfer.peer();
+  Pair& pair = inbox.by_sender[sender];
+  v1::PeerTransfer& latest = transfer.send() ? pair.send : pair.receive;
+  if (transfer.count() <= latest.count()) return std::nullopt;
+  latest = transfer;
+
+  const auto& [send, receive] = pair;
+  const bool partners = inbox.receives_from_any == 0 && send.count() == receive.count() &&
+                        send.tag() == receive.tag();
+  const bool fits =
+      receive.exact() ? send.bytes() == receive.bytes() : send.bytes() <= receive.bytes();
+  if (!partners || fits) return std::nullopt;
+  return Misfit{sender, std::get<0>(key), send, receive};
+}
+
+bool PeerTransfers::IsOpen(std::uint32_t rank, const Group& group,
+                           const v1::PeerTransfer& transfer) const {
+  const auto found = inboxes_.find(KeyOf(rank, group, transfer));
+  if (found == inboxes_.end()) return false;
+  const Inbox& inbox = found->second;
+  if (transfer.send()) return inbox.IsSendOpen(rank, transfer.count());
+  if (!transfer.has_peer()) return transfer.count() > inbox.Surplus();
+  const auto pair = inbox.by_sender.find(transfer.peer());
+  return pair != inbox.by_sender.end() && transfer.count() > pair->second.send.count();
+}
+
+OpenTransfers PeerTransfers::Open() const {
+  OpenTransfers open;
+  const auto add = [&](std::uint32_t waiter, std::uint32_t awaited) {
+    open.waiting_for[awaited].push_back(waiter);
+    open.waiting.insert(waiter);
+  };
+  for (const auto& [key, inbox] : inboxes_) {
+    const std::uint32_t receiver = std::get<0>(key);
+    for (const auto& [sender, pair] : inbox.by_sender) {
+      if (inbox.IsSendOpen(sender, pair.send.count())) add(sender, receiver);
+      if (pair.receive.count() > pair.send.count()) add(receiver, sender);
+    }
+    if (inbox.receives_from_any > inbox.Surplus()) {
+      open.waiting.insert(receiver);
+      open.waiting_for_anyone.insert(receiver);
+    }
+  }
+  return open;
 }
 
 }  // namespace gradsync::server

@@ -1,35 +1,69 @@
-// The balance of the framework's sends and receives between each pair of ranks.
+// The framework's sends and receives, counted for each pair of ranks.
 #ifndef GRADSYNC_SERVER_CORE_PEER_TRANSFERS_H_
 #define GRADSYNC_SERVER_CORE_PEER_TRANSFERS_H_
 
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
+#include <tuple>
 #include <vector>
+
+#include "gradsync/v1/observation.pb.h"
 
 namespace gradsync::server {
 
-// Holds only the transfers that the other side has not begun.
+class Group;
+
+// The transfers that the other side has certainly not begun.
+struct OpenTransfers {
+  std::map<std::uint32_t, std::vector<std::uint32_t>> waiting_for;  // By the rank that has not.
+  std::set<std::uint32_t> waiting;                                  // The ranks that began them.
+  std::set<std::uint32_t> waiting_for_anyone;  // Those with a receive from any source.
+};
+
+// A send, and the receive that it does not fit.
+struct Misfit {
+  std::uint32_t sender;
+  std::uint32_t receiver;
+  v1::PeerTransfer send;
+  v1::PeerTransfer receive;
+};
+
+// Counts are totals, so noting a transfer again changes nothing. Which send a receive from any
+// source took is never guessed.
 class PeerTransfers {
  public:
-  void Send(std::uint32_t sender, std::uint32_t receiver);
-  // Without a `sender`, the receive absorbs one send from anyone.
-  void Receive(std::uint32_t receiver, std::optional<std::uint32_t> sender);
+  // `rank` has begun `transfer`, which is valid.
+  std::optional<Misfit> Note(std::uint32_t rank, const Group& group,
+                             const v1::PeerTransfer& transfer);
 
-  // The ranks with a send to `rank`, or a receive from it, that it has not begun.
-  std::vector<std::uint32_t> WaitingFor(std::uint32_t rank) const;
-  // Whether `rank` has any transfer that the other side has not begun.
-  bool IsWaiting(std::uint32_t rank) const { return open_.contains(rank); }
-  bool IsWaitingForAnyone(std::uint32_t rank) const { return receives_from_any_.contains(rank); }
+  // Whether the other side of `rank`'s transfer has certainly not begun.
+  bool IsOpen(std::uint32_t rank, const Group& group, const v1::PeerTransfer& transfer) const;
+
+  // O(pairs of ranks that have had a transfer).
+  OpenTransfers Open() const;
 
  private:
-  // By rank. No entry is zero, and no inner map is empty.
-  using Counts = std::map<std::uint32_t, std::uint64_t>;
+  // The latest of each side.
+  struct Pair {
+    v1::PeerTransfer send;
+    v1::PeerTransfer receive;
+  };
+  // What comes to one receiver, in one group and class of tags.
+  struct Inbox {
+    // Sends that no receive from their sender has matched.
+    std::uint64_t Surplus() const;
+    bool IsSendOpen(std::uint32_t sender, std::uint64_t count) const;
 
-  std::map<std::uint32_t, Counts> sends_to_;       // Receiver, then sender.
-  std::map<std::uint32_t, Counts> receives_from_;  // Sender, then receiver.
-  Counts receives_from_any_;
-  Counts open_;
+    std::map<std::uint32_t, Pair> by_sender;
+    std::uint64_t receives_from_any = 0;
+  };
+  using Key = std::tuple<std::uint32_t, const Group*, std::uint32_t>;
+
+  static Key KeyOf(std::uint32_t rank, const Group& group, const v1::PeerTransfer& transfer);
+
+  std::map<Key, Inbox> inboxes_;
 };
 
 }  // namespace gradsync::server

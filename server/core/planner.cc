@@ -26,6 +26,12 @@ v1::Launch LaunchOf(Tier tier) {
   return tier == Tier::kHeld ? v1::LAUNCH_HELD : v1::LAUNCH_EAGER;
 }
 
+Tier TierOf(const v1::Bucket& bucket) {
+  if (bucket.launch() == v1::LAUNCH_DEFERRED) return Tier::kDeferred;
+  if (bucket.launch() == v1::LAUNCH_HELD) return Tier::kHeld;
+  return bucket.occasional() ? Tier::kOccasional : Tier::kCommon;
+}
+
 bool SameBucket(const v1::Bucket& a, const v1::Bucket& b) {
   return a.launch() == b.launch() && std::ranges::equal(a.parameters(), b.parameters());
 }
@@ -45,6 +51,23 @@ Planner::Planner(const v1::Parameters& parameters, std::uint64_t bucket_bytes,
     parameters_.push_back({.dtype = spec.dtype(), .bytes = ByteSize(spec)});
   }
   plan_ = Build(first_version);
+}
+
+Planner::Planner(const v1::Parameters& parameters, std::uint64_t bucket_bytes, const v1::Plan& plan)
+    : Planner(parameters, bucket_bytes, plan.version()) {
+  plan_ = plan;
+  // A plan that defers everything has learnt nothing.
+  if (plan.buckets().empty() || TierOf(plan.buckets(0)) == Tier::kDeferred) return;
+  double position = 0;
+  for (const v1::Bucket& bucket : plan.buckets()) {
+    for (const std::uint32_t index : bucket.parameters()) {
+      Parameter& parameter = parameters_[index];
+      parameter.planned = TierOf(bucket);
+      parameter.usage = Usage(parameter.planned);
+      if (parameter.planned == Tier::kDeferred) continue;
+      parameter.arrival = position++ / static_cast<double>(parameters_.size());
+    }
+  }
 }
 
 bool Planner::Observe(const StepSummary& step) {
@@ -156,6 +179,7 @@ void Planner::AddBuckets(Tier tier, v1::Plan& plan) const {
   for (const std::vector<std::uint32_t>& indices : buckets) {
     v1::Bucket& bucket = *plan.add_buckets();
     bucket.set_launch(LaunchOf(tier));
+    bucket.set_occasional(tier == Tier::kOccasional);
     bucket.mutable_parameters()->Add(indices.begin(), indices.end());
   }
 }

@@ -22,6 +22,9 @@ class Planner {
   Planner(const v1::Parameters& parameters, std::uint64_t bucket_bytes,
           std::uint64_t first_version);
 
+  // Carries on from another planner's valid `plan`, as if the steps so far had borne it out.
+  Planner(const v1::Parameters& parameters, std::uint64_t bucket_bytes, const v1::Plan& plan);
+
   const v1::Plan& plan() const { return plan_; }
 
   // Learns from a step. Returns whether plan() has changed.

@@ -35,6 +35,14 @@ struct Exit {
   bool clean() const { return code == 0 && signal == 0; }
 };
 
+// What a rank's latest heartbeat said it is blocked on.
+struct ReportedWait {
+  v1::Wait wait;
+  Seat seat;
+  Time since;
+  Time confirmed;  // It had not ended by then.
+};
+
 struct Rank {
   // Whether its stream ended with neither a goodbye nor a known exit.
   bool broken() const { return connected && !stream && !goodbye && !exit; }
@@ -52,18 +60,26 @@ struct Rank {
   bool connected = false;          // It has been welcomed, whatever happened since.
   std::optional<StreamId> stream;  // While attached.
   bool local = false;              // The coordinator can see its pid.
+  bool has_stacks = false;
+  v1::Attempt attempt;
   Duration timeout{};
 
   bool supervised = false;           // A launcher has claimed it, whatever happened since.
   std::optional<StreamId> launcher;  // While that launcher is attached.
+  v1::Attempt launcher_attempt;
 
   Time last_heard;
   v1::Phase phase = v1::PHASE_UNSPECIFIED;
   std::uint32_t buckets_launched = 0;
   std::uint64_t steps = 0;
   std::uint64_t actions = 0;  // Operations and peer transfers so far.
+  Time last_action;
+  std::uint64_t last_request = 0;
+  std::optional<ReportedWait> wait;
+  std::optional<std::string> stack;  // Since it was last asked for one.
 
   std::optional<std::string> transport_error;
+  std::string failed_call;             // The framework's call that `transport_error` came from.
   std::optional<std::string> goodbye;  // Its error; empty if it finished normally.
   std::optional<Exit> exit;
   bool process_gone = false;

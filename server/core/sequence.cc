@@ -6,6 +6,8 @@
 
 #include "common/protocol.h"
 #include "server/core/detectors/bypass.h"
+#include "server/core/detectors/collective_arguments.h"
+#include "server/core/detectors/missing_gradients.h"
 #include "server/core/detectors/model_mismatch.h"
 #include "server/core/detectors/operation_mismatch.h"
 #include "server/core/detectors/protocol_error.h"
@@ -27,10 +29,18 @@ void Reply(Group& group, std::uint32_t member, v1::Answer answer, Progress& prog
   group.Pop(member);
 }
 
-void ReplyToAll(Group& group, const v1::Answer& answer, Progress& progress) {
+// Completes a place.
+void ReplyToAll(Group& group, v1::Answer answer, Time now, Progress& progress) {
+  group.ledger().Settle();
+  answer.set_settled(group.ledger().settled());
+  bool any_answered = false;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
-    Reply(group, member, answer, progress);
+    const bool answered = group.head(member)->answered();
+    any_answered |= answered;
+    answered ? Reply(group, member, answer, progress) : group.Pop(member);
   }
+  group.pace().OnCompletion(answer.has_verdict(), now);
+  group.ledger().Append(any_answered ? std::optional(std::move(answer)) : std::nullopt);
 }
 
 // By set id.
@@ -54,8 +64,32 @@ std::map<std::uint32_t, Listing> ListSets(const Group& group) {
 void NoteBypass(const Listing& listing, bool synchronised, const Roster& roster,
                 Progress& progress) {
   if (listing.bypassing_ranks.empty() || !listing.set->FirstBypass(synchronised)) return;
-  progress.notes.push_back(
-      BypassNote(listing.set->name(), listing.bypassing_ranks, synchronised, roster));
+  progress.reports.push_back(
+      {BypassNote(listing.set->name(), listing.bypassing_ranks, synchronised, roster)});
+}
+
+v1::SetVerdict Decide(const Listing& listing, std::uint32_t divisor, const Group& group,
+                      const Roster& roster, Progress& progress) {
+  ParameterSet& set = *listing.set;
+  v1::SetVerdict verdict = set.Decide(listing.reports, divisor);
+  if (set.TakeNewlyMissing()) {
+    progress.reports.push_back(
+        MissingGradientNote(set.Status(group.name(), group.ranks()), roster));
+  }
+  set.drift().OnStep(set, roster, progress.reports);
+  return verdict;
+}
+
+// Returns how long the average member waited, or zero unless every member worked and was timed.
+std::uint64_t CompareTimes(Group& group, const Roster& roster, Progress& progress) {
+  std::vector<const v1::PhaseTimes*> times;
+  times.reserve(group.size());
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    const auto& reports = group.head(member)->operation.step().reports();
+    if (reports.empty() || reports[0].skipped() || !reports[0].has_times()) return 0;
+    times.push_back(&reports[0].times());
+  }
+  return group.stragglers().Observe(times, group.ranks(), roster, progress.reports);
 }
 
 // Present if a member that follows refuses to.
@@ -96,7 +130,7 @@ void CompleteStep(Group& group, Roster& roster, Time now, Progress& progress) {
     for (const auto& [id, listing] : listings) {
       if (listing.count == stepping) answer.mutable_uneven()->add_sets(id);
     }
-    ReplyToAll(group, answer, progress);
+    ReplyToAll(group, std::move(answer), now, progress);
     return;
   }
   for (const auto& [id, listing] : listings) {
@@ -113,11 +147,13 @@ void CompleteStep(Group& group, Roster& roster, Time now, Progress& progress) {
   }
   for (const auto& [id, listing] : listings) {
     const bool steps = listing.count == stepping;
-    if (steps)
-      *answer.mutable_verdict()->add_sets() = listing.set->Decide(listing.reports, divisor);
+    if (steps) {
+      *answer.mutable_verdict()->add_sets() = Decide(listing, divisor, group, roster, progress);
+    }
     NoteBypass(listing, steps, roster, progress);
   }
-  ReplyToAll(group, answer, progress);
+  answer.mutable_verdict()->set_wait_us(CompareTimes(group, roster, progress));
+  ReplyToAll(group, std::move(answer), now, progress);
 }
 
 v1::AllJoined AllJoined(const Group& group) {
@@ -136,10 +172,11 @@ void Complete(Group& group, Roster& roster, Time now, Progress& progress) {
   const v1::Operation& first = group.head(0)->operation;
   v1::Answer answer;
   if (first.has_framework_collective()) {
-    for (std::uint32_t member = 0; member < group.size(); ++member) group.Pop(member);
-    return;
-  }
-  if (first.has_register_set()) {
+    if (auto mismatch = CheckArguments(group, roster)) {
+      progress.reports.push_back(*std::move(mismatch));
+    }
+    answer.mutable_matched();
+  } else if (first.has_register_set()) {
     *answer.mutable_registered() = group.AddSet(first.register_set()).Registered();
   } else if (first.has_collective()) {
     v1::Matched& matched = *answer.mutable_matched();
@@ -162,7 +199,7 @@ void Complete(Group& group, Roster& roster, Time now, Progress& progress) {
     CompleteStep(group, roster, now, progress);
     return;
   }
-  ReplyToAll(group, answer, progress);
+  ReplyToAll(group, std::move(answer), now, progress);
 }
 
 v1::Finding Mismatch(const Group& group, const Roster& roster, Time now) {
@@ -192,7 +229,9 @@ void Advance(Group& group, Roster& roster, Time now, Progress& progress) {
     } else if (all_arrived) {
       Complete(group, roster, now, progress);
     } else {
-      if (group.arrived() > 0 && group.departed_without_head() > 0) progress.deserted = &group;
+      const std::uint32_t gone = group.departed_without_head();
+      const std::uint32_t still_waiting = group.arrived() - (group.departed() - gone);
+      if (gone > 0 && still_waiting > 0) progress.deserted = &group;
       return;
     }
   }

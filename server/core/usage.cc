@@ -21,6 +21,13 @@ int CountLatest(std::uint32_t history, int steps) {
 
 }  // namespace
 
+Usage::Usage(Tier tier)
+    : frequency_(tier == Tier::kHeld ? Tier::kCommon : tier),
+      used_by_any_(frequency_ == Tier::kDeferred ? 0 : ~0U),
+      used_by_all_(frequency_ == Tier::kCommon ? ~0U : 0),
+      samples_(kHistory),
+      late_steps_left_(tier == Tier::kHeld ? kFirstLateSpell : 0) {}
+
 bool Usage::Observe(const Sample& sample) {
   const Tier before = tier();
   const bool first = samples_ == 0;

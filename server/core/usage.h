@@ -27,6 +27,10 @@ class Usage {
     bool sparse;
   };
 
+  Usage() = default;
+  // With a record that puts it in `tier`.
+  explicit Usage(Tier tier);
+
   // Returns true if the step showed a change that should reach the plan without delay.
   bool Observe(const Sample& sample);
 

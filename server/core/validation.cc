@@ -11,7 +11,6 @@
 #include "common/protocol.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "server/core/bitmaps.h"
 #include "server/core/parameter_set.h"
 #include "server/core/tensors.h"
 
@@ -139,6 +138,42 @@ absl::Status ValidateCollective(const v1::Collective& collective, std::uint32_t 
   return ValidateTensor(collective.dtype(), collective.shape());
 }
 
+absl::Status ValidateFrameworkCollective(const v1::FrameworkCollective& collective,
+                                         std::uint32_t group_size) {
+  for (const std::string* text : {&collective.description(), &collective.call_site(),
+                                  &collective.signature(), &collective.dtype()}) {
+    GRADSYNC_RETURN_IF_ERROR(ValidateName("a text of the collective", *text));
+  }
+  for (const std::size_t counts : {collective.sends_size(), collective.receives_size()}) {
+    if (counts > 1 && counts != group_size) {
+      return Malformed("the collective has ", counts, " counts for a group of ", group_size);
+    }
+  }
+  return ValidateTensor(v1::DATA_TYPE_UINT8, collective.common_shape());
+}
+
+absl::Status ValidatePlan(const v1::Plan& plan, const Specs& specs) {
+  std::vector<std::uint32_t> planned;
+  for (const v1::Bucket& bucket : plan.buckets()) {
+    if (bucket.parameters().empty() || bucket.launch() == v1::LAUNCH_UNSPECIFIED ||
+        !v1::Launch_IsValid(bucket.launch())) {
+      return Malformed("a bucket of the plan is empty, or has no known launch");
+    }
+    planned.insert(planned.end(), bucket.parameters().begin(), bucket.parameters().end());
+  }
+  if (std::ssize(planned) != specs.size() ||
+      !std::ranges::is_sorted(plan.buckets(), {}, &v1::Bucket::launch)) {
+    return Malformed("the plan does not hold each parameter once, in launch order");
+  }
+  return ValidateDistinct("the plan", planned, specs.size());
+}
+
+absl::Status ValidateRegister(const v1::Register& registration) {
+  GRADSYNC_RETURN_IF_ERROR(ValidateName("the set's name", registration.name()));
+  GRADSYNC_RETURN_IF_ERROR(ValidateParameters(registration.parameters()));
+  return ValidateSpecs("buffer", registration.buffers().specs());
+}
+
 absl::Status ValidateStep(const v1::Step& step) {
   if (step.reports().empty()) return Malformed("the step has no report");
   for (int i = 1; i < step.reports_size(); ++i) {
@@ -224,15 +259,13 @@ absl::Status ValidateOpenGroup(const v1::OpenGroup& open, std::uint32_t sender,
 absl::Status ValidateOperation(const v1::Operation& operation, std::uint32_t group_size) {
   switch (operation.kind_case()) {
     case v1::Operation::kRegisterSet:
-      GRADSYNC_RETURN_IF_ERROR(ValidateName("the set's name", operation.register_set().name()));
-      GRADSYNC_RETURN_IF_ERROR(ValidateParameters(operation.register_set().parameters()));
-      return ValidateSpecs("buffer", operation.register_set().buffers().specs());
+      return ValidateRegister(operation.register_set());
     case v1::Operation::kStep:
       return ValidateStep(operation.step());
     case v1::Operation::kCollective:
       return ValidateCollective(operation.collective(), group_size);
     case v1::Operation::kFrameworkCollective:
-      return ValidateName("the collective's name", operation.framework_collective().name());
+      return ValidateFrameworkCollective(operation.framework_collective(), group_size);
     case v1::Operation::kFollow:
     case v1::Operation::kExchange:
       return absl::OkStatus();
@@ -240,6 +273,42 @@ absl::Status ValidateOperation(const v1::Operation& operation, std::uint32_t gro
       break;
   }
   return Malformed("the operation has no known kind");
+}
+
+absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t group_size) {
+  std::uint32_t previous = 0;
+  for (const v1::ResumedSet& set : resumed.sets()) {
+    if (set.set() <= previous || set.set() > resumed.last_set()) {
+      return Malformed("the resumed sets are not ascending from 1 to `last_set`");
+    }
+    previous = set.set();
+    GRADSYNC_RETURN_IF_ERROR(ValidateRegister(set.declaration()));
+    GRADSYNC_RETURN_IF_ERROR(ValidatePlan(set.plan(), set.declaration().parameters().specs()));
+  }
+  for (const auto& [place, answer] : resumed.answers()) {
+    if (place >= resumed.known()) return Malformed("an answer is for a place that is not known");
+  }
+  for (const v1::Operation& operation : resumed.operations()) {
+    GRADSYNC_RETURN_IF_ERROR(ValidateOperation(operation, group_size));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateTransfer(const v1::PeerTransfer& transfer, std::uint32_t world_size) {
+  if (transfer.peer() >= world_size) {
+    return Malformed("peer ", transfer.peer(), " is outside a world size of ", world_size);
+  }
+  if (transfer.send() && !transfer.has_peer()) return Malformed("the send names no peer");
+  GRADSYNC_RETURN_IF_ERROR(ValidateName("the transfer's description", transfer.description()));
+  return ValidateName("the transfer's call site", transfer.call_site());
+}
+
+absl::Status ValidateNonFinite(const v1::NonFinite& seen) {
+  if (seen.parameters().empty()) return Malformed("`non_finite` names no parameter");
+  for (const std::string& name : seen.parameters()) {
+    GRADSYNC_RETURN_IF_ERROR(ValidateName("a parameter's name", name));
+  }
+  return ValidateName("the set's name", seen.model());
 }
 
 absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set) {

@@ -3,6 +3,7 @@
 #ifndef GRADSYNC_SERVER_CORE_VALIDATION_H_
 #define GRADSYNC_SERVER_CORE_VALIDATION_H_
 
+#include <cstddef>
 #include <cstdint>
 
 #include "absl/status/status.h"
@@ -14,6 +15,8 @@ namespace gradsync::server {
 class ParameterSet;
 
 inline constexpr std::uint32_t kMaxWorldSize = 1U << 17U;
+// Errors, stacks and other text for people are cut to this, not refused.
+inline constexpr std::size_t kMaxTextBytes = 4096;
 
 template <typename... Pieces>
 absl::Status Malformed(const Pieces&... pieces) {
@@ -29,6 +32,13 @@ absl::Status ValidateOpenGroup(const v1::OpenGroup& open, std::uint32_t sender,
 
 // Checks all but the contents of a step's reports, which need their sets.
 absl::Status ValidateOperation(const v1::Operation& operation, std::uint32_t group_size);
+
+// Checks all but `resumed.open`.
+absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t group_size);
+
+absl::Status ValidateTransfer(const v1::PeerTransfer& transfer, std::uint32_t world_size);
+
+absl::Status ValidateNonFinite(const v1::NonFinite& seen);
 
 absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set);
 

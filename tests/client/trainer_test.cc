@@ -47,7 +47,9 @@ TEST_F(TrainerTest, Learns) {
     const Process::Ending ending = rank.Wait();
     EXPECT_EQ(ending.code, 0) << ending.output;
     EXPECT_THAT(ending.output,
-                ::testing::MatchesRegex(&rank == &ranks_[0] ? "accuracy 9[0-9][.][0-9]%\n" : ""));
+                ::testing::MatchesRegex(&rank == &ranks_[0]
+                                            ? ".*400 steps on 3 ranks\n.*accuracy 9[0-9][.][0-9]%\n"
+                                            : ""));
   }
 }
 

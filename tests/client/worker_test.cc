@@ -3,10 +3,13 @@
 #include "gradsync/worker.h"
 
 #include <array>
+#include <atomic>
+#include <cmath>
 #include <complex>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <mutex>
 #include <numeric>
 #include <thread>
 #include <vector>
@@ -89,8 +92,11 @@ class WorkerTest : public ::testing::Test {
   static void SetUpTestSuite() { setenv("GLOO_SOCKET_IFNAME", "lo", 1); }
 
   [[nodiscard]] WorkerOptions Options(int rank, int world_size) const {
-    return {
-        .coordinator = daemon_.address(), .job = "test", .rank = rank, .world_size = world_size};
+    WorkerOptions options = settings_;
+    options.coordinator = daemon_.address();
+    options.rank = rank;
+    options.world_size = world_size;
+    return options;
   }
 
   void RunJob(int world_size, const std::function<void(Worker&, int)>& rank_main) const {
@@ -120,6 +126,7 @@ class WorkerTest : public ::testing::Test {
   }
 
   testing::Daemon daemon_;
+  WorkerOptions settings_{.job = "test"};
 };
 
 TEST_F(WorkerTest, RegisteringGivesEveryRankTheFirstRanksState) {
@@ -272,8 +279,53 @@ TEST_F(WorkerTest, RankThatLeavesIsQuoted) {
   });
 }
 
+TEST_F(WorkerTest, StallNamesTheLateRanksPhaseAndItsBuckets) {
+  std::atomic<int> told = 0;
+  std::mutex mutex;
+  std::string text;
+  settings_.stall_warning = std::chrono::seconds(1);
+  settings_.on_finding = [&](const Finding& finding) {
+    const std::scoped_lock lock(mutex);
+    text = finding.text;
+    ++told;
+    told.notify_all();
+  };
+  RunNets(2, [&](Group& world, Net& net, ParameterSet& set) {
+    net.WarmUp(set);
+    net.Mark(set, 0, 1);
+    if (world.member() == 1) told.wait(0);
+    net.Mark(set, 1, 1);
+    net.Mark(set, 2, 1);
+    EXPECT_THAT(set.FinishStep(), IsOk());
+  });
+  EXPECT_EQ(told, 2);
+  EXPECT_THAT(text, ::testing::ContainsRegex("rank 1 .*: alive, in backward, 1 bucket launched"));
+}
+
+TEST_F(WorkerTest, ValuesThatDriftApartAndGradientsThatAreNotFiniteAreFound) {
+  for (const std::string kind : {"replica-drift", "non-finite"}) {
+    settings_ = {.job = kind, .policies = "non-finite=stop"};
+    RunJob(3, [&](Worker& worker, int rank) {
+      Net net(rank);
+      const auto set = worker.world().Register(net.Describe());
+      absl::Status status = set.status();
+      while (status.ok()) {
+        if (rank == 1 && kind == "replica-drift") net.values[1][0] += 1;
+        worker.Enter(Phase::kForward);
+        net.gradients[1][1] = rank == 1 && kind == "non-finite" ? NAN : 0;
+        status = (*set)->MarkReady(1);
+        if (status.ok()) status = (*set)->FinishStep();
+      }
+      ExpectFinding(status, kind, 1);
+      EXPECT_THAT(FindingOf(status).value_or(Finding{}).parameters, ElementsAre("a"));
+    });
+  }
+}
+
 TEST_F(WorkerTest, LostCoordinatorFailsCalls) {
-  const auto worker = Worker::Connect(Options(0, 2));
+  WorkerOptions impatient = Options(0, 2);
+  impatient.reconnect_timeout = std::chrono::milliseconds(200);
+  const auto worker = Worker::Connect(impatient);
   ASSERT_THAT(worker.status(), IsOk());
   daemon_.Kill();
   EXPECT_THAT((*worker)->world().Barrier(),

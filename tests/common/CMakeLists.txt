@@ -1,1 +1,1 @@
-gradsync_test(common_test SOURCES finding_text_test.cc LIBRARIES gradsync_common)
+gradsync_test(common_test SOURCES finding_text_test.cc settings_test.cc LIBRARIES gradsync_common)

@@ -58,8 +58,8 @@ def gradients(ranks, setting, runner, scratch, record, backend=None):
         for case in finished:
             record(case, "ok", notes.read(scratch, f"done-{case}")[0]["detail"])
         if not pending:
-            findings = [line for line in ending.output.splitlines() if "[gradsync]" in line]
-            _judge(record, "quiet and clean exit", ending.problem() or "".join(findings[:1]))
+            alarms = [line for line in ending.output.splitlines() if "[gradsync]" in line]
+            _judge(record, "quiet and clean exit", ending.problem() or "".join(alarms[:1]))
         elif not notes.read(scratch, f"began-{pending[0]}"):
             record("start", "failed", ending.problem() or "the ranks ran no case")
             break
@@ -103,6 +103,24 @@ def abort(setting, runner, scratch, record):
     _judge(record, "nothing is left running", leftovers)
 
 
+def findings(setting, runner, scratch, record):
+    ending = _gradsync_run(runner, 2, "findings_rank.py", setting.device, setting.backend, scratch)
+    strided = [note["right"] for note in notes.read(scratch, "strided").values()]
+    problem = "" if strided == [True, True] else f"right on each rank: {strided}"
+    _judge(record, "strided collectives", problem)
+    wanted = {
+        "non-finite": "in step 5 ",
+        "straggler": "forward phase",
+        "replica-drift": "200 steps",
+    }
+    for kind, phrase in wanted.items():
+        if not (found := notes.read(scratch, kind).get(0)):
+            record(kind, "failed", f"not found; {ending.problem() or 'the job succeeded'}")
+        else:
+            is_right = found["ranks"] == [1] and phrase in found["summary"]
+            record(kind, "ok" if is_right else "failed", found["summary"])
+
+
 def step_time(setting, runner, scratch, record):
     path = setting.out / "step-time.json"
     size = ["--steps=15"] if setting.device == "cuda" else ["--steps=3", "--warmup=1", "--layers=1"]
@@ -133,5 +151,6 @@ GROUPS = {
     "three-ranks": (partial(gradients, 3), 4),
     "staged": (partial(gradients, 2, backend="gloo"), 3),
     "abort": (abort, 2),
+    "findings": (findings, 3),
     "step-time": (step_time, 4),
 }

@@ -2,13 +2,23 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "oracle")
+pytest.register_assert_rewrite("faults", "harness", "oracle")
 
 for name in [name for name in os.environ if name.lstrip("_").startswith("GRADSYNC_")]:
     del os.environ[name]
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 # The ranks' fork server has to find the test modules before it is given this process's path.
 os.environ["PYTHONPATH"] = os.path.dirname(__file__)
+
+
+@pytest.fixture
+def two_hosts():
+    from namespaces import two_hosts
+
+    if os.geteuid() != 0:
+        pytest.skip("network namespaces need root")
+    with two_hosts() as hosts:
+        yield hosts
 
 
 @pytest.fixture

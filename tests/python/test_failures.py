@@ -1,40 +1,20 @@
 """A job that cannot go on is stopped on every rank, with one report that names the cause."""
 
 import os
-import pickle
 import select
 import signal
-import threading
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from faults import assert_stopped, train, wait_until_stopped
 from harness import Daemon, all_reports, free_port, run_ranks, try_ranks
 from oracle import Twins, mlp, plain_step
 from torch import nn
 from torch.utils.data import DataLoader
 
 import gradsync
-
-
-def assert_stopped(outcomes, error_type, culprit, *phrases, ranks=None):
-    for rank in range(len(outcomes)) if ranks is None else ranks:
-        error = outcomes[rank].error
-        assert type(error) is error_type, outcomes[rank]
-        assert error.finding.ranks == (culprit,), error
-        assert all(phrase in str(error) for phrase in phrases), error
-    stops = [line for line in all_reports(outcomes) if "] error" in line]
-    assert len(stops) == 1 and error.finding.summary in stops[0]
-    assert pickle.loads(pickle.dumps(error)).finding == error.finding
-    return error.finding
-
-
-def train(steps, **options):
-    model = gradsync.DistributedDataParallel(mlp(), **options)
-    for step in range(steps):
-        plain_step(model, dist.get_rank(), step)
-    return model
 
 
 def wrap_odd_model(rank, difference):
@@ -126,13 +106,6 @@ def test_frozen_rank():
     assert_stopped(outcomes, gradsync.RankSilentError, 1, ranks=[0])
 
 
-def wait_until_stopped(model):
-    """Stands for a rank that is busy elsewhere."""
-    link, never = model._gradsync.session.link, threading.Event()
-    while link.finding() is None:
-        never.wait(0.05)
-
-
 def stall_in_a_group_with_a_timeout(rank):
     model = train(2, process_group=dist.new_group(timeout=timedelta(seconds=8)))
     if rank == 1:
@@ -220,6 +193,11 @@ def just_train(rank):
     [
         ({"GRADSYNC_COORDINATOR": "127.0.0.1:{port}"}, gradsync.CoordinatorError, "cannot reach"),
         ({"GRADSYNC_COORDINATOR": "http://127.0.0.1:{port}"}, ValueError, "HOST:PORT"),
+        ({"GRADSYNC_TIMOUT": "5"}, ValueError, "is it GRADSYNC_TIMEOUT?"),
+        ({"GRADSYNC_STALL_WARNING": "-3"}, ValueError, "such as 30, 30s or 5m"),
+        ({"GRADSYNC_ON_FINDING": "nan=stop"}, ValueError, "straggler, non-finite"),
+        ({"GRADSYNC_SUMMARY": "maybe"}, ValueError, "on or off"),
+        ({"GRADSYNC_FINDINGS_FILE": "no/where"}, ValueError, "no/where: No such file"),
         ({"GRADSYNC_TIMEOUT": "5 minutes"}, ValueError, "GRADSYNC_TIMEOUT must be a duration"),
     ],
 )
@@ -231,15 +209,17 @@ def test_bad_settings(env, error_type, phrase):
 
 def kill_the_coordinator(rank, pid):
     model = train(3)
-    dist.barrier()
     if rank == 0:
         os.kill(pid, signal.SIGKILL)
     plain_step(model, rank, 0)
 
 
-def test_lost_coordinator():
+def test_coordinator_that_does_not_come_back():
     with Daemon() as daemon:
-        outcomes = try_ranks(kill_the_coordinator, 2, daemon.process.pid, env=daemon.env)
+        env = {**daemon.env, "GRADSYNC_RECONNECT_TIMEOUT": "5"}
+        outcomes = try_ranks(kill_the_coordinator, 2, daemon.process.pid, env=env)
+    (warning,) = all_reports(outcomes)
+    assert "Training pauses" in warning
     for outcome in outcomes:
         assert type(outcome.error) is gradsync.CoordinatorError, outcome
         assert f"lost the coordinator at {daemon.address}" in str(outcome.error)

@@ -44,7 +44,7 @@ def test_rehearsal_on_cpu(tmp_path):
     assert command.code == 0, command.output
     assert "proves nothing about a GPU" in command.output and "passed" not in command.output
     assert summary["verdict"] == "rehearsed"
-    trained = ["two-ranks", "three-ranks", "staged", "abort", "step-time"]
+    trained = ["two-ranks", "three-ranks", "staged", "abort", "findings", "step-time"]
     assert {(check["group"], check["status"]) for check in summary["checks"]} == {
         ("kernels", "skipped"),
         *((group, "ok") for group in trained),

@@ -3,9 +3,7 @@
 import json
 import os
 import signal
-import subprocess
 import sys
-import uuid
 
 import pytest
 from harness import Command, free_port, launch, reports, write_script
@@ -81,6 +79,74 @@ def test_rank_that_exits_before_it_wraps(tmp_path):
     assert job.code == 1 and "(rank-left): rank 1 " in report
 
 
+def test_first_error_is_quoted_and_not_buried(tmp_path):
+    body = """
+def read_shard():
+    raise KeyError("shard 7")
+
+twins = Twins(Branches, DDP).train()
+if rank == 1:
+    read_shard()
+dist.all_reduce(twins.model.module.trunk[0].bias.data)
+"""
+    job = run(tmp_path, body, ranks=3).wait()
+    (report,) = reports(job.output)
+    assert "(rank-left): rank 1 raised an error (KeyError: 'shard 7')" in report
+    assert "in read_shard" in job.output and job.output.count("Traceback (most recent") == 1
+    assert "KeyError: 'shard 7'" in job.output.splitlines()[-1]
+
+
+def test_missing_gpu_is_explained_before_there_is_a_process_group(tmp_path):
+    script = """
+        import os, signal, torch
+        if os.environ["RANK"] == "1":
+            torch.zeros(1, device="cuda:1")
+        signal.pause()
+    """
+    job = launch(write_script(tmp_path, script), env={"CUDA_VISIBLE_DEVICES": ""}).wait()
+    (report,) = reports(job.output)
+    assert "(bad-device): rank 1 " in report
+    assert 'local rank is 1, and it sees 0 GPUs (CUDA_VISIBLE_DEVICES is "")' in report
+
+
+def test_flags_and_the_warning_about_data_parallel(tmp_path):
+    script = "import torch; torch.nn.DataParallel(torch.nn.Linear(1, 1))" + PREAMBLE
+    script += "Twins(Branches, DDP).train()"
+    findings = tmp_path / "findings.jsonl"
+    options = ["--on-finding", "missing-gradient=warn", "--findings-file", findings, "--no-summary"]
+    job = launch(write_script(tmp_path, script), options=options).wait()
+    assert job.code == 0 and "gradsync: " not in job.output
+    first, second = reports(job.output)
+    assert "nn.DataParallel does not synchronise ranks" in first and "script.py:1" in job.output
+    assert "warning (missing-gradient)" in second
+    kinds = [json.loads(line)["kind"] for line in findings.read_text().splitlines()]
+    assert kinds == ["bypass", "missing-gradient"]
+
+
+def test_mistyped_flag_is_refused_before_any_rank_starts(tmp_path):
+    script = write_script(tmp_path, "print('started')")
+    job = launch(script, options=["--on-finding", "stall=abort"]).wait()
+    assert job.code == 1 and "=ignore, =warn or =stop" in job.output and "started" not in job.output
+
+
+def test_job_without_a_wrapper_gets_stacks_and_its_coordinator_is_restarted(tmp_path):
+    body = """
+import threading, gradsync
+warned = threading.Event()
+gradsync.on_finding(lambda finding: warned.set())
+if rank == 0:
+    from harness import status
+    os.kill(status(os.environ["GRADSYNC_COORDINATOR"])["coordinators"][0]["pid"], signal.SIGKILL)
+else:
+    warned.wait()
+dist.barrier()
+"""
+    job = run(tmp_path, body, options=["--stall-warning", "8s"]).wait()
+    (report,) = reports(job.output)
+    assert job.code == 0 and "for rank 1 at barrier" in report
+    assert "inside threading.py" in job.output
+
+
 def test_restart_is_a_new_generation(tmp_path):
     body = """
 twins = Twins(Branches, DDP).train()
@@ -133,28 +199,7 @@ def test_spawn(tmp_path):
         if __name__ == "__main__":
             mp.spawn(main, nprocs=2)
     """
-    assert Command(sys.executable, write_script(tmp_path, script)).succeed().count("trained") == 2
-
-
-@pytest.fixture
-def two_hosts():
-    """Network namespaces joined by a cable: each one's name and address."""
-    if os.geteuid() != 0:
-        pytest.skip("network namespaces need root")
-    hosts = [(f"gradsync-{uuid.uuid4().hex[:8]}", f"10.77.0.{number}") for number in (1, 2)]
-    (first, _), (second, _) = hosts
-    commands = [f"netns add {name}" for name, _ in hosts]
-    commands.append(f"link add cable netns {first} type veth peer cable netns {second}")
-    for name, address in hosts:
-        commands += [f"-n {name} address add {address}/24 dev cable"]
-        commands += [f"-n {name} link set {device} up" for device in ("lo", "cable")]
-    try:
-        for command in commands:
-            subprocess.run(["ip", *command.split()], check=True)
-        yield hosts
-    finally:
-        for name, _ in hosts:
-            subprocess.run(["ip", "netns", "delete", name], check=False)
+    assert Command(sys.executable, write_script(tmp_path, script)).succeed().count("trained\n") == 2
 
 
 @pytest.mark.parametrize("launcher", [("gradsync", "run"), ("torchrun",)])
@@ -165,11 +210,11 @@ def test_two_nodes_share_a_coordinator_that_the_job_starts(tmp_path, two_hosts, 
             script,
             ranks=1,
             launcher=launcher,
-            options=["--nnodes", 2, "--node-rank", node, "--master-addr", two_hosts[0][1]],
-            prefix=["ip", "netns", "exec", name],
-            env={"GLOO_SOCKET_IFNAME": "cable"},
+            options=["--nnodes", 2, "--node-rank", node, "--master-addr", two_hosts[0].address],
+            prefix=host.prefix,
+            env={"GLOO_SOCKET_IFNAME": "data"},
         )
-        for node, (name, _) in enumerate(two_hosts)
+        for node, host in enumerate(two_hosts)
     ]
     assert all("trained" in node.succeed() for node in reversed(nodes))
 

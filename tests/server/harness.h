@@ -17,6 +17,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/finding_text.h"
+#include "common/policy.h"
 #include "server/core/coordinator.h"
 
 namespace gradsync::server {
@@ -32,6 +33,7 @@ struct Inbox {
   bool welcomed = false;
   std::deque<v1::Answer> answers;
   std::vector<v1::Notice> notices;
+  int stack_requests = 0;
   bool closed = false;
   absl::Status status;
 };
@@ -60,6 +62,10 @@ class Harness {
   void SendGarbage(StreamId stream) { Apply(core_.OnUnparsable(stream, now_)); }
   void Break(StreamId stream) { Apply(core_.OnStreamBroken(stream, now_)); }
   void Freeze(StreamId stream) { beating_.erase(stream); }
+  // From now on the stream's heartbeats come on every tick, with this wait.
+  void Block(StreamId stream, const std::string& wait) {
+    blocked_[stream] = {Parse<v1::Wait>(wait), now_};
+  }
   // Later probes find the process gone.
   void EndProcess(std::uint32_t pid) { gone_.insert(pid); }
 
@@ -71,6 +77,12 @@ class Harness {
       now_ += kTickInterval;
       if (now_.time_since_epoch() % std::chrono::seconds(1) == Duration::zero()) {
         for (const StreamId stream : beating_) Send(stream, heartbeat);
+      }
+      for (const auto& [stream, blocked] : blocked_) {
+        v1::AttachRequest waiting = heartbeat;
+        v1::Wait& wait = *waiting.mutable_heartbeat()->mutable_wait() = blocked.first;
+        wait.set_waited_ms((now_ - blocked.second) / std::chrono::milliseconds(1));
+        Send(stream, waiting);
       }
       Apply(core_.OnTick(now_));
     }
@@ -88,6 +100,7 @@ class Harness {
       EXPECT_FALSE(to.closed) << "sent after the close: " << send.message.DebugString();
       to.welcomed |= send.message.has_welcome();
       if (send.message.has_answer()) to.answers.push_back(send.message.answer());
+      if (send.message.has_stack_request()) ++to.stack_requests;
       if (send.message.has_notice()) to.notices.push_back(send.message.notice());
     }
     for (const Close& close : effects.closes) {
@@ -104,6 +117,7 @@ class Harness {
   StreamId last_stream_ = 0;
   std::map<StreamId, Inbox> inboxes_;
   std::set<StreamId> beating_;
+  std::map<StreamId, std::pair<v1::Wait, Time>> blocked_;
   std::set<std::uint32_t> gone_;
 };
 
@@ -113,9 +127,12 @@ struct JobOptions {
   std::uint64_t launch_id = 7;
   std::uint32_t generation = 0;
   std::uint64_t timeout_ms = 0;
+  std::uint64_t stall_warning_ms = 0;
   std::string pid_space = "elsewhere";
   bool launcher = false;
   std::set<std::uint32_t> absent;  // Ranks that do not connect by themselves.
+  std::string policies;
+  std::string hello;  // Further fields.
 };
 
 // A declaration of float32 parameters of `size` elements, named "a", "b" and so on.
@@ -149,9 +166,13 @@ class FakeJob {
   Inbox& inbox(std::uint32_t rank) { return harness_.inbox(stream(rank)); }
 
   void Connect(std::uint32_t rank) {
-    streams_[rank] = harness_.Connect(absl::StrCat(
-        "hello { protocol_version: 1 ", Key(), " process ", Process(rank), " pid_space: '",
-        options_.pid_space, "' timeout_ms: ", options_.timeout_ms, " }"));
+    v1::Settings settings;
+    EXPECT_EQ(ParsePolicies(options_.policies, settings), absl::OkStatus());
+    settings.set_stall_warning_ms(options_.stall_warning_ms);
+    streams_[rank] = harness_.Connect(
+        absl::StrCat("hello { protocol_version: 1 ", Key(), " process ", Process(rank),
+                     " pid_space: '", options_.pid_space, "' timeout_ms: ", options_.timeout_ms,
+                     " settings { ", settings.ShortDebugString(), " } ", options_.hello, " }"));
     Send(rank, "open_group { name: 'world' }");
   }
 
@@ -221,6 +242,15 @@ class FakeJob {
     std::string text;
     for (const v1::Finding& finding : status.findings()) text += RenderFinding(finding, "");
     return text;
+  }
+  // What a user would have seen: the findings that were printed.
+  std::vector<std::string> Printed() {
+    std::vector<std::string> printed;
+    for (const v1::Notice& notice :
+         (launcher_ == 0 ? inbox(0) : harness_.inbox(launcher_)).notices) {
+      if (!notice.quiet()) printed.push_back(RenderFinding(notice.finding(), ""));
+    }
+    return printed;
   }
   // The kind and the culprits of the finding that stopped the job, such as "rank-died 2".
   std::string Stop() const {

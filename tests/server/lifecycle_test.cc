@@ -109,6 +109,10 @@ TEST_F(LifecycleTest, MalformedMessageEndsItsStreamAndStopsItsJob) {
       {"release_set { set: 2 }", "not registered"},
       {"peer_transfer { peer: 3 }", "outside"},
       {"peer_transfer { send: true }", "no peer"},
+      {"non_finite {}", "names no parameter"},
+      {"heartbeat { wait { group: 7 } }", "not been opened"},
+      {"heartbeat { wait { transfer { peer: 3 } } }", "outside"},
+      {"operation { framework_collective { sends: [1, 2] } }", "2 counts"},
       {"operation {}", "no known kind"},
       {"operation { group: 4 follow {} }", "not been opened"},
       {"operation { collective { kind: COLLECTIVE_KIND_BROADCAST dtype: 3 root: 3 } }", "root 3"},
@@ -169,13 +173,13 @@ TEST_F(LifecycleTest, RankThatFinishesIsAFindingOnlyOnceItIsNeeded) {
   job.Exit(1, "");
   for (const std::uint32_t rank : {0, 2}) job.Operate(rank, "framework_collective {}");
   harness_.Run(100s);
-  EXPECT_EQ(job.Findings(), "");
+  EXPECT_THAT(job.Printed(), IsEmpty());
   job.Operate(2, job.Step());
   EXPECT_EQ(job.Stop(), "rank-left 1");
   EXPECT_THAT(job.Findings(), AllOf(HasSubstr("finished after 1 step of \"Net\""),
                                     HasSubstr("gradients for step 1"), HasSubstr("join()")));
-  EXPECT_TRUE(harness_.inbox(job.launcher()).notices.at(0).print());
-  EXPECT_FALSE(job.inbox(0).notices.at(0).print());
+  EXPECT_TRUE(harness_.inbox(job.launcher()).notices.back().print());
+  EXPECT_FALSE(job.inbox(0).notices.back().print());
 }
 
 TEST_F(LifecycleTest, RankThatLeftIsMissedInAGroupOpenedLater) {
@@ -253,7 +257,7 @@ TEST_F(LifecycleTest, FirstCauseOutlastsTheFailuresThatFollowIt) {
   job.Send(1, "goodbye { error: 'connection closed by peer' }");
   job.Exit(0, "signal: 15");
   job.Exit(1, "exit_code: 1");
-  harness_.Run(900ms);
+  harness_.Run(700ms);
   EXPECT_EQ(job.Stop(), "");
   job.Exit(2, "signal: 9");
   EXPECT_EQ(job.Stop(), "rank-died 2");
@@ -340,7 +344,7 @@ TEST_F(LifecycleTest, StallNamesTheRankAtTheEndOfTheChainAndEndsAllAnswers) {
   FakeJob job(harness_, {.timeout_ms = 8000});
   job.Operate(0, kBarrier);
   job.Send(1, "open_group { handle: 1 name: 'pair' ranks: [1, 2] }");
-  job.Operate(1, "group: 1 framework_collective { name: 'all_reduce' }");
+  job.Operate(1, "group: 1 framework_collective { description: 'all_reduce' blocking: true }");
   harness_.Run(7950ms);
   EXPECT_EQ(job.Findings(), "");
   harness_.Run(50ms);
@@ -361,17 +365,10 @@ TEST_F(LifecycleTest, GroupsOwnTimeoutReplacesTheRanks) {
   EXPECT_EQ(job.Stop(), "stall 1");
 }
 
-TEST_F(LifecycleTest, UnansweredOperationNeverStalls) {
-  FakeJob job(harness_, {.timeout_ms = 500});
-  job.Operate(0, "framework_collective {}");
-  harness_.Run(20s);
-  EXPECT_EQ(job.Findings(), "");
-}
-
 TEST_F(LifecycleTest, TransportFailureWithoutACauseIsAStall) {
   FakeJob job(harness_, {});
   job.Send(1, kTransportFailure);
-  harness_.Run(950ms);
+  harness_.Run(700ms);
   EXPECT_EQ(job.Stop(), "");
   harness_.Run(50ms);
   EXPECT_EQ(job.Stop(), "stall 1");

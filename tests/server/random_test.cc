@@ -8,26 +8,16 @@
 #include <cstdint>
 #include <deque>
 #include <numeric>
-#include <random>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "common/bitmap.h"
+#include "tests/dice.h"
 #include "tests/server/harness.h"
 
 namespace gradsync::server {
 namespace {
-
-class Dice {
- public:
-  explicit Dice(std::uint32_t seed) : engine_(seed) {}
-  std::uint32_t Below(std::size_t limit) { return engine_() % limit; }
-  bool Percent(std::uint32_t chance) { return Below(100) < chance; }
-
- private:
-  std::mt19937 engine_;
-};
 
 v1::Operation RandomStep(Dice& dice, const std::vector<std::uint32_t>& use_percent,
                          std::uint64_t plan_version) {
@@ -183,7 +173,7 @@ TEST(RandomScheduleTest, EveryMemberGetsTheOraclesVerdict) {
           << verdict.DebugString() << "but expected\n"
           << expected.DebugString();
     }
-    EXPECT_EQ(job.Findings(), "");
+    EXPECT_TRUE(job.Printed().empty());
   }
   EXPECT_GT(plans, 200);
 }
@@ -235,16 +225,36 @@ TEST(RandomScheduleTest, DamagedMessagesNeverDisturbAnotherJob) {
   std::vector<std::string> corpus;
   for (const std::string& text : std::vector<std::string>{
            "hello { protocol_version: 1 job { name: 'job' world_size: 2 } process {} }",
-           "open_group { handle: 1 ranks: [1, 0] }", "release_set { set: 1 }",
-           "peer_transfer { send: true peer: 1 }", "peer_transfer {}", "transport_failure {}",
-           "goodbye {}", "goodbye { error: 'x' }", "rank_exit { rank: 1 exit_code: 1 }",
-           "rank_exit { signal: 9 }", "operation { follow { refuse_uneven: true } }",
-           "operation { register_set { " + Parameters(2) + " } }", "operation { exchange {} }",
+           "open_group { handle: 1 ranks: [1, 0] }",
+           "release_set { set: 1 }",
+           "peer_transfer { send: true peer: 1 }",
+           "peer_transfer {}",
+           "transport_failure {}",
+           "goodbye {}",
+           "goodbye { error: 'x' }",
+           "rank_exit { rank: 1 exit_code: 1 }",
+           "rank_exit { signal: 9 }",
+           "operation { follow { refuse_uneven: true } }",
+           "operation { register_set { " + Parameters(2) + " } }",
+           "operation { exchange {} }",
            "operation { framework_collective {} }",
+           "operation { framework_collective { sends: [1, 2] receives: 2 blocking: true } }",
+           "heartbeat { wait { waited_ms: 999 transfer { peer: 1 count: 1 } } marks { known: 9 } }",
+           "non_finite { parameters: 'a' }",
+           "device_claim { gpu: 'x' }",
+           "stack { text: 'x' }",
+           "fingerprint { set: 1 norms: [1, 2, 3] projections: [1, 2, 3] }",
+           "hello { protocol_version: 1 job { name: 'back' world_size: 1 } process {} resume { "
+           "groups "
+           "{ known: 1 last_set: 1 sets { set: 1 declaration { " +
+               Parameters(1) +
+               " } plan { buckets "
+               "{ parameters: 0 launch: 1 } } } operations { request: 2 exchange {} } } } }",
            "operation { collective { kind: 2 dtype: 3 root: 1 shape { sizes: 2 } } }",
            report +
                R"(used: '\5' late: '\1' sparse { parameter: 2 rows: 1 } arrival_order: 2 } } })",
-           report + "bypass: true } } }", report + Parameters(9) + R"( used: '\1\1' } } })"}) {
+           report + "bypass: true } } }",
+           report + Parameters(9) + R"( used: '\1\1' } } })"}) {
     corpus.push_back(Parse<v1::AttachRequest>(text).SerializeAsString());
   }
   const google::protobuf::LogSilencer invalid_utf8_is_expected;
@@ -279,7 +289,7 @@ TEST(RandomScheduleTest, DamagedMessagesNeverDisturbAnotherJob) {
     }
     ASSERT_EQ(bystander.StepAll().step(), seed);
   }
-  EXPECT_EQ(bystander.Findings(), "");
+  EXPECT_TRUE(bystander.Printed().empty());
   for (const char* kind :
        {"", "operation-mismatch", "protocol-error", "rank-died", "rank-left", "stall"}) {
     EXPECT_TRUE(stops.contains(kind)) << "no schedule ended in \"" << kind << "\"";

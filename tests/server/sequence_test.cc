@@ -32,7 +32,7 @@ class SequenceTest : public testing::Test {
   // Has `rank` wait in a group of two.
   void WaitInPair(std::uint32_t rank, const std::string& pair) {
     job_.Send(rank, "open_group { handle: 1 ranks: [" + pair + "] }");
-    job_.Operate(rank, "group: 1 framework_collective { name: 'barrier' }");
+    job_.Operate(rank, "group: 1 framework_collective { call_site: 'barrier' }");
   }
 
   Harness harness_;
@@ -72,7 +72,7 @@ TEST_F(SequenceTest, ModelMismatchNamesOnlyWhatDiffers) {
 TEST_F(SequenceTest, MismatchWaitsOnlyBrieflyForTheLastMember) {
   job_.Operate(0, "register_set {" + Parameters(1) + "}");
   job_.Operate(1, "register_set {" + Parameters(20) + "}");
-  harness_.Run(950ms);
+  harness_.Run(450ms);
   EXPECT_EQ(job_.Stop(), "");
   harness_.Run(50ms);
   EXPECT_EQ(job_.Stop(), "model-mismatch 1");
@@ -139,7 +139,7 @@ TEST_F(SequenceTest, UnanimousQuestionIsAStepAndIsNotedOnce) {
     Ask(2);
     EXPECT_EQ(FakeJob::OnlySet(job_.TakeAll()).step(), step);
   }
-  EXPECT_EQ(job_.Status().findings_size(), 1);
+  EXPECT_EQ(job_.Printed().size(), 1);
   EXPECT_THAT(job_.Findings(), HasSubstr("were averaged"));
 }
 
@@ -154,7 +154,7 @@ TEST_F(SequenceTest, QuestionIsDeclinedByAnyOtherOperationAndLeavesAFollowWaitin
   EXPECT_TRUE(Declined(0));
   job_.Operate(0, job_.Step());
   EXPECT_EQ(FakeJob::OnlySet(job_.TakeAll()).step(), 0);
-  EXPECT_EQ(job_.Status().findings_size(), 1);
+  EXPECT_EQ(job_.Printed().size(), 1);
 }
 
 TEST_F(SequenceTest, QuestionsAboutDifferentSetsAreAllDeclined) {
@@ -194,7 +194,7 @@ TEST_F(SequenceTest, QuestionIsDeclinedThroughARankOutsideItsGroup) {
   }
   job_.Take(0);
   job_.Operate(0, "group: 5 " + job_.Step("bypass: true"));
-  job_.Send(2, "peer_transfer { peer: 0 }");
+  job_.Send(2, "peer_transfer { count: 1 peer: 0 }");
   EXPECT_FALSE(Declined(0));
   WaitInPair(1, "1, 2");
   EXPECT_TRUE(Declined(0));
@@ -202,12 +202,12 @@ TEST_F(SequenceTest, QuestionIsDeclinedThroughARankOutsideItsGroup) {
 
 TEST_F(SequenceTest, MatchedTransfersAndWaitsForOthersLeaveAQuestionOpen) {
   job_.Register();
-  job_.Send(0, "peer_transfer { send: true peer: 1 }");
+  job_.Send(0, "peer_transfer { count: 1 send: true peer: 1 }");
   Ask(0);
-  job_.Send(1, "peer_transfer {}");  // Absorbs that send.
-  job_.Send(1, "peer_transfer {}");  // Rank 2 can still serve this one.
+  job_.Send(1, "peer_transfer { count: 1 }");  // Absorbs that send.
+  job_.Send(1, "peer_transfer { count: 2 }");  // Rank 2 can still serve this one.
   harness_.Run(1s);
-  job_.Send(2, "peer_transfer { send: true peer: 1 }");
+  job_.Send(2, "peer_transfer { count: 1 send: true peer: 1 }");
   WaitInPair(1, "1, 2");
   WaitInPair(2, "1, 2");
   Ask(1);
@@ -217,7 +217,7 @@ TEST_F(SequenceTest, MatchedTransfersAndWaitsForOthersLeaveAQuestionOpen) {
 
 TEST_F(SequenceTest, ReceiveFromAnySourceDeclinesOnceOnlyAskersCouldSend) {
   job_.Register();
-  job_.Send(1, "peer_transfer {}");
+  job_.Send(1, "peer_transfer { count: 1 }");
   Ask(0);
   Ask(2);
   EXPECT_TRUE(Declined(0) && Declined(2));
@@ -228,7 +228,7 @@ TEST(LargeJobTest, BlockedQuestionIsDeclinedOnTheNextTick) {
   FakeJob job(harness, {.ranks = 100});
   job.Register();
   job.Operate(0, job.Step("bypass: true"));
-  job.Send(99, "peer_transfer { send: true peer: 0 }");
+  job.Send(99, "peer_transfer { count: 1 send: true peer: 0 }");
   harness.Run(kTickInterval);
   EXPECT_EQ(job.Take(0).ShortDebugString(), "verdict { }");
 }
@@ -259,10 +259,10 @@ TEST_F(SequenceTest, AnswersListMembersInTheGroupsOrder) {
   EXPECT_EQ(job_.Take(0).matched().ShortDebugString(), "shapes { sizes: 2 } shapes { sizes: 0 }");
 }
 
-TEST_F(SequenceTest, FrameworkCollectivesQueueUpAndMatchWhateverTheirNames) {
+TEST_F(SequenceTest, FrameworkCollectivesQueueUpAndMatchWhateverTheirCallSites) {
   for (const std::uint32_t rank : {0, 1, 2}) {
     for (int i = 0; i < 50; ++i) {
-      job_.Operate(rank, absl::StrCat("framework_collective { name: '", rank, "' }"));
+      job_.Operate(rank, absl::StrCat("framework_collective { call_site: '", rank, "' }"));
     }
     job_.Operate(rank, kBarrier);
   }
@@ -307,7 +307,8 @@ TEST_F(SequenceTest, StatusNamesMissingGradientsAndKeepsFewReleasedSets) {
               HasSubstr("    2 parameters had no gradient:\n"
                         "      on ranks 0-1, in 2 of 2 steps (never used by any rank)\n"
                         "        c\n"
-                        "      on rank 1, in 1 of 2 steps (another rank always had one)\n"
+                        "      on rank 1, in 1 of 2 steps (another rank always had one); "
+                        "16 bytes sent as zeros\n"
                         "        b\n"));
   for (int i = 0; i < 30; ++i) {
     const std::string release = absl::StrCat("release_set { set: ", job_.Register().set(), " }");

@@ -9,12 +9,14 @@
 
 namespace gradsync {
 
-// Why the coordinator stopped a job. The status's message is the full report.
+// A diagnosis of the coordinator's.
 struct Finding {
-  std::string kind;  // Such as "rank-died".
+  std::string kind;      // Such as "rank-died".
+  std::string severity;  // "note", "warning", or "error" if it stops the job.
   std::string summary;
   std::vector<int> ranks;  // Those that it singles out.
   std::vector<std::string> parameters;
+  std::string text;  // The full report.
 };
 
 // The finding behind `status`, if that is why a call failed.

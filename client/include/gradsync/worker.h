@@ -3,7 +3,7 @@
 // Nothing here throws or exits. Any call may fail with:
 //   INVALID_ARGUMENT  The call was refused and changed nothing.
 //   ABORTED           The job was stopped; FindingOf() says why. Final.
-//   UNAVAILABLE       The coordinator was lost. Final.
+//   UNAVAILABLE       The coordinator was lost, and did not come back. Final.
 //
 // A group and its sets are used by one thread at a time, and all members make the same calls on
 // them in the same order. None of these objects may be used in a forked child.
@@ -37,10 +37,19 @@ struct WorkerOptions {
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   // How long to keep trying to reach the coordinator.
   std::chrono::milliseconds connect_timeout = std::chrono::seconds(5);
+  // How long training pauses for a coordinator that has been lost, before it fails.
+  std::chrono::milliseconds reconnect_timeout = std::chrono::seconds(60);
+
+  // A wait of this length is warned of. Zero picks one that suits the job's steps.
+  std::chrono::milliseconds stall_warning{0};
+  std::string policies;       // What to do by kind, such as "straggler=ignore,non-finite=stop".
+  std::string findings_file;  // Gets a line of JSON for each finding, from one process of the job.
+  bool summary = true;        // Print a few lines about the run when it ends normally.
+  // Called with each finding, on a thread of gradsync's. It must neither block nor use the worker.
+  std::function<void(const Finding&)> on_finding;
 
   // Reads what `gradsync run` sets: RANK, WORLD_SIZE, GRADSYNC_COORDINATOR and GRADSYNC_JOB, and
-  // if present GRADSYNC_LAUNCH_ID, GRADSYNC_GENERATION, GRADSYNC_TIMEOUT and
-  // GRADSYNC_CONNECT_TIMEOUT.
+  // whichever of the other GRADSYNC_ variables are present. docs/findings.md lists them.
   static absl::StatusOr<WorkerOptions> FromEnvironment();
 };
 
@@ -58,6 +67,7 @@ struct Model {
   std::vector<NamedTensor> buffers;
   Placement placement;
   std::size_t bucket_bytes = 0;  // Zero picks the default.
+  bool loss_scaled = false;      // Gradients that overflow now and then are no news.
 };
 
 // Averages one model's gradients. A parameter's index is its position in `Model::parameters`.
@@ -123,6 +133,10 @@ class Group {
   absl::StatusOr<std::vector<Gathered>> Gather(const TensorView& tensor);
 };
 
+// The parts of a step, for findings. Marking a gradient begins kBackward, and a step ends in
+// kInput.
+enum class Phase : std::uint8_t { kInput, kForward, kBackward, kOptimizer };
+
 // This process's place in a job. Groups and sets may outlive it, but then fail. Thread-safe.
 class Worker {
  public:
@@ -139,6 +153,11 @@ class Worker {
   // A group of `ranks`, this one among them. Only its members call this, with equal arguments.
   virtual absl::StatusOr<std::unique_ptr<Group>> NewGroup(std::string name,
                                                           std::vector<int> ranks) = 0;
+
+  // Says what the rank does next, so that findings can name the phase that is slow or stuck. Now
+  // and then kForward also reads the values of the sets in host memory, to see that the ranks' are
+  // still equal. Call it from the thread that uses those sets.
+  virtual void Enter(Phase phase, Stream stream = nullptr) = 0;
 
   // Leaves the job because of `error`, which the other ranks' finding then quotes.
   virtual void Leave(std::string_view error) = 0;

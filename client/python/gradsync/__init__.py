@@ -6,17 +6,23 @@ The names listed here are the public surface. Modules that start with an undersc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gradsync._callbacks import on_finding
 from gradsync._errors import (
+    BadDeviceError,
     CoordinatorError,
     Finding,
     GradsyncError,
     JobStoppedError,
+    MissingGradientError,
     ModelMismatchError,
+    NonFiniteError,
     OperationMismatchError,
     RankDiedError,
     RankLeftError,
     RankSilentError,
+    ReplicaDriftError,
     StallError,
+    StragglerError,
     UnevenInputsError,
     UnsupportedError,
 )
@@ -25,19 +31,25 @@ if TYPE_CHECKING:
     from gradsync._ddp import DistributedDataParallel
 
 __all__ = [
+    "BadDeviceError",
     "CoordinatorError",
     "DistributedDataParallel",
     "Finding",
     "GradsyncError",
     "JobStoppedError",
+    "MissingGradientError",
     "ModelMismatchError",
+    "NonFiniteError",
     "OperationMismatchError",
     "RankDiedError",
     "RankLeftError",
     "RankSilentError",
+    "ReplicaDriftError",
     "StallError",
+    "StragglerError",
     "UnevenInputsError",
     "UnsupportedError",
+    "on_finding",
 ]
 
 

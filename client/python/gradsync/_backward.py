@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradsync import _session
+from gradsync import _loss_scale, _session
 from gradsync import _torch_private as private
 from gradsync._errors import UnsupportedError
 from gradsync._gradients import Gradients, finish_step, optimizer_in_backward
@@ -110,7 +110,7 @@ class Backward:
                 if mode is Mode.STEP and id(tracked.parameter) in stepped:
                     raise optimizer_in_backward(parameters.names[tracked.index])
 
-    def finish(self) -> None:
+    def finish(self, is_scaled: bool) -> None:
         roles = {Mode.STEP: native.Role.STEP, Mode.BYPASS: native.Role.BYPASS}
         steps = [
             (each, self._gradients[each], roles[self._modes[each]])
@@ -119,7 +119,7 @@ class Backward:
         ]
         for _, gradients, _ in steps:
             gradients.check_not_stepped()
-        finish_step(steps)
+        finish_step(steps, is_scaled)
 
     def release(self) -> None:
         for each in self._modes:
@@ -130,10 +130,12 @@ class Backward:
         self._modes.clear()
 
 
-def _around_engine(run: Callable[[], Any], accumulates: bool, inputs: tuple[Any, ...]) -> Any:
+def _around_engine(
+    run: Callable[[], Any], accumulates: bool, roots: tuple[Any, ...], inputs: tuple[Any, ...]
+) -> Any:
     outer = private.engine_context()
     if accumulates and outer is None and ParameterSet.live():
-        return _run_backward(run, inputs)
+        return _run_backward(run, roots, inputs)
     if accumulates or outer is None:
         return run()
     # `autograd.grad` steps nothing, even when a backward calls it.
@@ -144,8 +146,9 @@ def _around_engine(run: Callable[[], Any], accumulates: bool, inputs: tuple[Any,
         private.set_engine_context(outer)
 
 
-def _run_backward(run: Callable[[], Any], inputs: tuple[Any, ...]) -> Any:
+def _run_backward(run: Callable[[], Any], roots: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
     backward = Backward(inputs)
+    is_scaled = _loss_scale.excuses_overflow(roots)
     phase_before = _session.enter(native.Phase.BACKWARD)
     try:
         private.set_engine_context(backward)
@@ -154,7 +157,7 @@ def _run_backward(run: Callable[[], Any], inputs: tuple[Any, ...]) -> Any:
                 result = run()
         finally:
             private.set_engine_context(None)
-        backward.finish()
+        backward.finish(is_scaled)
         return result
     finally:
         backward.release()

@@ -9,11 +9,11 @@ from typing import NoReturn
 from gradsync._load import program
 
 _USAGE = """\
-usage: gradsync run <torchrun's arguments> SCRIPT [ARGUMENT...]
+usage: gradsync run <torchrun's arguments> [--on-finding KIND=ACTION ...] SCRIPT [ARGUMENT...]
        gradsync --version
 
 Runs a PyTorch script as torchrun does, with gradsync in place of DistributedDataParallel.
-`gradsync run --help` lists the arguments, and `gradsyncctl status` shows a running job."""
+`gradsync run --help` lists all the arguments, and `gradsyncctl status` shows a running job."""
 
 
 def main() -> int:

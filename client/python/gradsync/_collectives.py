@@ -1,43 +1,195 @@
-"""Tells the coordinator of each `torch.distributed` call. PyTorch still moves the data.
-
-That is how it knows that a rank waits for another at something other than a step.
-"""
+"""Checks each `torch.distributed` call against the other ranks'. PyTorch still moves the data."""
 
 import functools
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from gradsync import _backward, _rendezvous
+from gradsync import _backward, _calls, _frames, _rendezvous
 from gradsync import _torch_private as private
+from gradsync._errors import GradsyncError
+from gradsync._load import native
+from gradsync._session import Group, Session
+from gradsync._strided import Contiguous
 
-_PUBLIC_NAMES = {
-    "allgather": "all_gather",
-    "allgather_base": "all_gather_into_tensor",
-    "allreduce": "all_reduce",
-    "alltoall": "all_to_all",
-    "alltoall_base": "all_to_all_single",
-    "reduce_scatter_base": "reduce_scatter_tensor",
-}
+_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
+
+
+@dataclass
+class _Begun:
+    """A call that the coordinator knows of."""
+
+    session: Session
+    group: Group
+    description: str
+    request: int = 0
+    transfer: native.Transfer | None = None
+    has_own_timeout: bool = False
+    """The script expects PyTorch to raise at that timeout, so the job's does not apply."""
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Tells the coordinator while the rank is blocked, and lets it explain a lost peer."""
+        session, phase = self.session, None
+        if session.is_open and session.is_training_thread:
+            if self.has_own_timeout:
+                phase = session.link.enter(native.Phase.SYNC, session.stream)
+            else:
+                link, stream = self.group.link, session.stream
+                phase = link.begin_wait(self.description, self.request, self.transfer, stream)
+        try:
+            yield
+        except GradsyncError:
+            raise
+        except RuntimeError as error:
+            if session.is_open and not self.has_own_timeout and _PEER_IS_GONE.search(str(error)):
+                session.link.explain_failure(_frames.as_text(str(error)), self.description)
+            raise
+        finally:
+            if phase is not None:
+                session.link.enter(phase, session.stream)
+
+
+def _waiting(begun: _Begun | None) -> AbstractContextManager[None]:
+    return nullcontext() if begun is None else begun.waiting()
+
+
+_unfinished: MutableMapping[dist.Work, tuple[_Begun | None, Contiguous]]
+_unfinished = weakref.WeakKeyDictionary()
+# A handle keeps its identity on its way to the script only while something holds it.
+_latest = threading.local()
 
 
 @functools.cache
-def announce_from_now_on() -> object:
-    return private.intercept_collectives(_announce)
+def check_from_now_on() -> object:
+    private.surround_wait(_around_wait)
+    return private.intercept_collectives(_around_call, _calls.OPERATORS)
 
 
-def _announce(operator: str, torch_group: dist.ProcessGroup, arguments: dict[str, Any]) -> None:
+def _around_call(
+    name: str,
+    torch_group: dist.ProcessGroup,
+    arguments: dict[str, Any],
+    run: Callable[[dict[str, Any]], Any],
+) -> Any:
     _backward.note_collective()
+    _latest.work = None
+    operator, device = _calls.operator_named(name), _calls.device_of(arguments)
+    call_site, function = _frames.caller()
+    begun = _announce(operator, torch_group, arguments, device, call_site, function)
+    # Inside a coalescing manager nothing moves until it ends, and we do not see that.
+    contiguous = Contiguous(operator, arguments, may_write=not private.is_coalescing(torch_group))
+
+    if not arguments.get("async_op", True) or name == "monitored_barrier_":
+        with _waiting(begun):
+            returned = run(contiguous.arguments)
+            if (work := private.work_in(returned)) is not None:
+                work.wait()
+        contiguous.store_results()
+        return contiguous.restore(returned)
+
+    with _waiting(begun) if device.type == "cpu" else nullcontext():
+        returned = run(contiguous.arguments)
+    # The handle of a call that native code makes never reaches the script.
+    is_followed = function or contiguous.has_results or operator.kind in ("send", "recv")
+    if is_followed and (work := private.work_in(returned)) is not None:
+        _follow(work, begun, contiguous, device)
+    return contiguous.restore(returned)
+
+
+def _announce(
+    operator: _calls.Operator,
+    torch_group: dist.ProcessGroup,
+    arguments: dict[str, Any],
+    device: torch.device,
+    call_site: str,
+    function: str,
+) -> _Begun | None:
+    """Waits for the other ranks' calls if this one would wait on the CPU anyway."""
     session = _rendezvous.launched_session()
-    if session is None or (group := session.group(torch_group)) is None:
-        return
+    if session is None or (group := session.group(torch_group, device)) is None:
+        return None
     session.link.raise_if_stopped()
-    name = operator.strip("_")
-    if name == "recv_any_source":
-        session.link.note_transfer(False, None)
-    elif name in ("send", "recv"):
-        peer = arguments["dst" if name == "send" else "src"]
-        if 0 <= peer < len(group.ranks):  # Otherwise PyTorch is about to raise.
-            session.link.note_transfer(name == "send", group.ranks[peer])
+    if len(group.ranks) == 1:
+        return None
+    session.note_threads()
+    on_cpu = device.type == "cpu"
+    if device.type == "cuda" and operator.reads + operator.writes:
+        session.use_gpu(group, torch_group, device)
+    where = f" ({call_site})" if call_site else ""
+
+    if operator.kind in ("send", "recv"):
+        description, transfer = _note_transfer(operator, group, arguments, on_cpu, call_site)
+        begun = _Begun(session, group, description + where, transfer=transfer)
     else:
-        group.link.announce(_PUBLIC_NAMES.get(name, name))
+        call = _calls.describe(operator, arguments, function, group.ranks, torch_group.rank())
+        begun = _Begun(session, group, call.description + where)
+        begun.has_own_timeout = arguments.get("timeout", -1) >= 0
+        if on_cpu and not arguments.get("async_op", True) and not begun.has_own_timeout:
+            with begun.waiting():
+                group.link.announce(call, call_site, True)
+            return begun
+        begun.request = group.link.announce(call, call_site, False)
+    if on_cpu:  # Gloo answers some mismatches by aborting the process.
+        session.link.flush()
+    return begun
+
+
+def _note_transfer(
+    operator: _calls.Operator, group: Group, arguments: dict[str, Any], on_cpu: bool, call_site: str
+) -> tuple[str, native.Transfer | None]:
+    is_send, tag, tensors = operator.kind == "send", arguments["tag"], arguments["tensors"]
+    member = arguments.get("dst" if is_send else "src")
+    if member is not None and not 0 <= member < len(group.ranks):
+        return operator.kind, None  # PyTorch is about to raise.
+    peer = None if member is None else group.ranks[member]
+    description = (
+        f"{'send to' if is_send else 'recv from'} {'any rank' if peer is None else f'rank {peer}'}"
+        f"{f' with tag {tag}' if tag else ''}{_calls.describe_tensors(tensors)}"
+    )
+    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    counted_tag = tag if on_cpu else 0  # NCCL ignores tags.
+    return description, group.link.note_transfer(
+        is_send, peer, counted_tag, size, not on_cpu, description, call_site
+    )
+
+
+def _follow(
+    work: dist.Work, begun: _Begun | None, contiguous: Contiguous, device: torch.device
+) -> None:
+    if contiguous.has_results and device.type == "cpu":
+
+        def store(done: "torch.futures.Future[Any]") -> None:
+            done.wait()
+            contiguous.store_results()
+
+        # Not everything that waits for a call does so through `Work.wait`.
+        with suppress(RuntimeError):  # Some calls have no future.
+            work.get_future().then(store)
+    elif contiguous.has_results and (begun is None or begun.transfer is None):
+        work.wait()  # Orders the streams; over NCCL the host goes on.
+        contiguous.store_results()
+    _unfinished[work] = begun, contiguous
+    _latest.work = work
+
+
+def _around_wait(work: dist.Work, wait: Callable[[], bool], has_own_timeout: bool) -> bool:
+    if (unfinished := _unfinished.get(work)) is None:
+        return wait()
+    begun, contiguous = unfinished
+    if begun is not None:
+        begun.has_own_timeout |= has_own_timeout
+        begun.session.link.raise_if_stopped()
+    with _waiting(begun):
+        completed = wait()
+    contiguous.store_results()
+    _unfinished.pop(work, None)
+    _latest.work = None
+    return completed

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradsync import _backward, _collectives, _forward, _join
+from gradsync import _backward, _collectives, _forward, _join, _loss_scale, _optimizers, _takeover
 from gradsync import _torch_private as private
 from gradsync._errors import UnsupportedError
 from gradsync._gradients import Gradients, finish_step
@@ -125,7 +125,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _adopt(self, options: Options) -> None:
         _backward.follow_from_now_on()
-        _collectives.announce_from_now_on()
+        _optimizers.follow_from_now_on()
+        _loss_scale.follow_from_now_on()
+        _collectives.check_from_now_on()
+        _takeover.watch_data_parallel()
         self._gradsync = ParameterSet(self.module, self.process_group, options)
 
     @functools.partial(private.never_compiled, recursive=False)
@@ -274,4 +277,4 @@ def replace_stock_class() -> None:
     for name, member in vars(DistributedDataParallel).items():
         if callable(member) or isinstance(member, property):
             setattr(stock, name, member)
-    _collectives.announce_from_now_on()
+    _takeover.take_over()

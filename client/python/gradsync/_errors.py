@@ -6,13 +6,17 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Finding:
-    """Why the coordinator stopped a job."""
+    """A diagnosis of the coordinator's."""
 
     kind: str
+    severity: str
+    """`note`, `warning`, or `error` if it stops the job."""
     summary: str
     ranks: tuple[int, ...]
     """The ranks that it singles out."""
     parameters: tuple[str, ...]
+    text: str
+    """The full report."""
 
 
 class GradsyncError(RuntimeError):
@@ -47,7 +51,7 @@ class ModelMismatchError(JobStoppedError):
 
 
 class OperationMismatchError(JobStoppedError):
-    """Ranks are at different operations."""
+    """Ranks are at different operations, or wait for each other."""
 
 
 class RankLeftError(JobStoppedError):
@@ -66,6 +70,26 @@ class StallError(JobStoppedError):
     """A rank did not arrive in time, or tensors could not be moved."""
 
 
+class MissingGradientError(JobStoppedError):
+    """A parameter had no gradient, and the job chose to stop for that."""
+
+
+class StragglerError(JobStoppedError):
+    """A rank is persistently slow, and the job chose to stop for that."""
+
+
+class NonFiniteError(JobStoppedError):
+    """A gradient held NaN or infinity, and the job chose to stop for that."""
+
+
+class ReplicaDriftError(JobStoppedError):
+    """The ranks' parameters are no longer equal."""
+
+
+class BadDeviceError(JobStoppedError):
+    """A rank has no GPU, or shares one where NCCL refuses that."""
+
+
 _BY_KIND = {
     "model-mismatch": ModelMismatchError,
     "operation-mismatch": OperationMismatchError,
@@ -73,6 +97,11 @@ _BY_KIND = {
     "rank-died": RankDiedError,
     "rank-silent": RankSilentError,
     "stall": StallError,
+    "missing-gradient": MissingGradientError,
+    "straggler": StragglerError,
+    "non-finite": NonFiniteError,
+    "replica-drift": ReplicaDriftError,
+    "bad-device": BadDeviceError,
 }
 _BY_CODE = {
     "ALREADY_EXISTS": CoordinatorError,
@@ -83,10 +112,15 @@ _BY_CODE = {
 }
 
 
+def finding_from(found: Any) -> Finding:
+    """Copies the native client's."""
+    ranks, parameters = tuple(found.ranks), tuple(found.parameters)
+    return Finding(found.kind, found.severity, found.summary, ranks, parameters, found.text)
+
+
 def from_status(code: str, message: str, found: Any) -> Exception:
     """The exception for a failed call of the native client, which may carry a finding."""
     if found is None:
         error: Exception = _BY_CODE.get(code, GradsyncError)(message)
         return error
-    finding = Finding(found.kind, found.summary, tuple(found.ranks), tuple(found.parameters))
-    return _BY_KIND.get(finding.kind, JobStoppedError)(message, finding)
+    return _BY_KIND.get(found.kind, JobStoppedError)(message, finding_from(found))

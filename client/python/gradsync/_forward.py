@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradsync import _backward, _session
+from gradsync import _backward, _fingerprint, _session
 from gradsync import _torch_private as private
 from gradsync._load import native
 from gradsync._parameter_set import ParameterSet
@@ -44,9 +44,10 @@ def arm(parameters: ParameterSet, synchronise: bool, opaque: bool) -> None:
 @private.never_compiled
 def begin(parameters: ParameterSet) -> native.Phase:
     """Returns what `end` needs."""
-    parameters.forwards_running += 1
     if torch.is_grad_enabled():
+        _fingerprint.offer(parameters)
         arm(parameters, False, opaque=False)
+    parameters.forwards_running += 1
     return _session.enter(native.Phase.FORWARD)
 
 

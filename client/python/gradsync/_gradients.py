@@ -156,13 +156,17 @@ class Gradients:
         self._set.armed = self._set.outputs_are_opaque = False
 
 
-def finish_step(steps: list[tuple[ParameterSet, Gradients, native.Role]]) -> None:
+def finish_step(
+    steps: list[tuple[ParameterSet, Gradients, native.Role]], is_scaled: bool = False
+) -> None:
     """Reports the sets together, and returns when their gradients have been written."""
     reducers = []
     for parameters, gradients, _ in steps:
         if parameters.session is not None:
             parameters.session.require_open()
+            parameters.session.note_threads()
         reducers.append(parameters.reducer or parameters.register())
+        reducers[-1].set_loss_scaled(is_scaled)
         gradients.lend_all(reducers[-1])
     try:
         native.finish_backward(

@@ -7,6 +7,8 @@ import re
 import secrets
 import socket
 import subprocess
+import threading
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -16,6 +18,9 @@ from gradsync._errors import CoordinatorError
 from gradsync._load import program
 
 LAUNCHED_RANKS = "_GRADSYNC_LAUNCHED_RANKS"
+LAUNCHER_PID = "_GRADSYNC_LAUNCHER_PID"
+_RESTART_ATTEMPTS = 300
+_SECONDS_BETWEEN_RESTARTS = 0.2
 
 
 def setting(variable: str) -> str:
@@ -38,6 +43,7 @@ class Job:
             "GRADSYNC_LAUNCH_ID": str(self.launch_id),
             "GRADSYNC_GENERATION": str(self.generation),
             LAUNCHED_RANKS: str(world_size),
+            LAUNCHER_PID: str(os.getpid()),
         }
 
     @classmethod
@@ -60,12 +66,44 @@ def new_launch_id() -> int:
 
 
 class OwnCoordinator:
-    """A `gradsyncd` that ends once this process has, and the job's other processes have too."""
+    """A `gradsyncd` that ends once this process has, and the job's other processes have too.
+
+    Until then, this process starts it again on the same port whenever it dies.
+    """
 
     def __init__(self, one_node: bool) -> None:
         self.one_node = one_node
+        self._lock = threading.Lock()
+        self._unwanted = threading.Event()
+        self.port = self._start(0)
+        self._keeper = threading.Thread(target=self._keep_alive, name="gradsyncd", daemon=True)
+        self._keeper.start()
+        atexit.register(self._unwanted.set)
+
+    def _keep_alive(self) -> None:
+        while True:
+            self._process.wait()
+            if not self._restart():
+                return
+
+    def _restart(self) -> bool:
+        """The port can be taken for a moment, even by a rank's attempt to connect to it."""
+        for _ in range(_RESTART_ATTEMPTS):
+            with self._lock, suppress(CoordinatorError):
+                if self._unwanted.is_set():
+                    return False
+                self._start(self.port)
+                return True
+            self._unwanted.wait(_SECONDS_BETWEEN_RESTARTS)
+        return False
+
+    def _let_go(self) -> None:
+        with self._lock:
+            self._unwanted.set()
+
+    def _start(self, port: int) -> int:
         # gRPC's wildcard covers IPv4 as well, and falls back on it where there is no IPv6.
-        listen = "127.0.0.1:0" if one_node else "[::]:0"
+        listen = f"127.0.0.1:{port}" if self.one_node else f"[::]:{port}"
         command = [str(program("gradsyncd")), "--listen", listen, "--owner-pid", str(os.getpid())]
         try:
             # In a session of its own it survives what ends a rank, and so can report that.
@@ -79,9 +117,7 @@ class OwnCoordinator:
             )
         except OSError as error:
             raise CoordinatorError(f"cannot start the job's coordinator: {error}") from error
-        self.port = self._read_port()
-        # Holds the handle to the end: outliving this process is not an oversight to warn about.
-        atexit.register(self._process.poll)
+        return self._read_port()
 
     def _read_port(self) -> int:
         assert self._process.stdout is not None
@@ -101,8 +137,9 @@ class OwnCoordinator:
         return f"{'' if on_store_node else socket.getfqdn()}:{self.port}"
 
     def stop(self) -> None:
+        self._let_go()
         self._process.terminate()
-        self._process.wait()
+        self._keeper.join()
 
 
 def publish(store: Store, key: str, outcome: Job | CoordinatorError) -> None:

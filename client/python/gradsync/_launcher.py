@@ -14,7 +14,7 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 
-from gradsync import _job
+from gradsync import _flags, _job
 from gradsync._errors import CoordinatorError
 from gradsync._job import Job, OwnCoordinator, setting
 from gradsync._load import native
@@ -98,7 +98,7 @@ class Supervisor:
 
     def disconnect(self) -> None:
         if self._link is not None:
-            self._link.close("")
+            self._link.close("", "")
             self.finding, self._link = self._link.finding(), None
 
     def close(self) -> None:
@@ -138,7 +138,7 @@ def _agent_class(supervisor: Supervisor) -> type[LocalElasticAgent]:
 
 def run(arguments: list[str]) -> int:
     sys.argv[0] = "gradsync run"
-    options = torch.distributed.run.parse_args(arguments)
+    options = _flags.parse(arguments)
     if options.run_path:  # The same script, in a process whose exit status this one can read.
         options.run_path = options.module = options.no_python = False
     bootstrap = str(Path(__file__).parent / "_site")
@@ -148,6 +148,7 @@ def run(arguments: list[str]) -> int:
     launcher: Any = torch.distributed.launcher.api
     launcher.LocalElasticAgent = _agent_class(supervisor)
     try:
+        native.check_settings()
         record(torch.distributed.run.run)(options)
     except ChildFailedError as error:
         print(error, file=sys.stderr)

@@ -227,8 +227,11 @@ class ParameterSet:
         if ranks is None:
             raise UnsupportedError("process_group must be one that torch.distributed made")
         self.session = _rendezvous.session_for(self.torch_group, ranks, self.device)
-        group = self.session.group(self.torch_group)
+        group = self.session.group(self.torch_group, self.device)
         assert group is not None
+        if self.device.type == "cuda":
+            self.session.use_gpu(group, self.torch_group, self.device)
+        self.session.note_threads()
         self.group = group.link
         self.reducer = native.Reducer.register(
             self.group,

@@ -16,6 +16,7 @@ from gradsync import _job, _session
 from gradsync import _torch_private as private
 from gradsync._errors import CoordinatorError
 from gradsync._job import Job, OwnCoordinator, setting
+from gradsync._load import native
 from gradsync._session import Session
 
 _lock = threading.RLock()
@@ -24,7 +25,7 @@ _launcher_was_tried = False
 
 
 def launched_session() -> Session | None:
-    """The current session, which under `gradsync run` begins with the first collective.
+    """The current session, which under `gradsync run` begins with the process group.
 
     The launcher's job is for the first process group of each process that it started. Later
     groups, and ranks that a script spawns itself, are jobs of their own.
@@ -47,9 +48,10 @@ def session_for(group: dist.ProcessGroup, ranks: list[int], device: torch.device
     """The session in which to wrap a model. Every member of `group` calls this."""
     with _lock:
         session = launched_session()
-        if session is None or session.group(group) is None:
+        if session is None or session.group(group, device) is None:
             # PyTorch's own collective notices a member that has ended; the coordinator cannot, if
             # that member never connected.
+            native.check_settings()
             one_node = _members_share_a_network(group, device)
             session = session or _session.begin(_agree_on_job(ranks, one_node))
             session.note_in_step(ranks)

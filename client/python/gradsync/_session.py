@@ -6,21 +6,23 @@ import multiprocessing.util
 import os
 import sys
 import threading
-import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
+from gradsync import _devices, _job
 from gradsync import _torch_private as private
+from gradsync._connection import Connection
 from gradsync._errors import UnsupportedError
-from gradsync._job import Job
+from gradsync._job import Job, setting
 from gradsync._load import native
 
 
-def timeout_for(group: dist.ProcessGroup) -> timedelta:
+def timeout_for(group: dist.ProcessGroup | None) -> timedelta:
     """Just under PyTorch's own, so that the finding comes before its anonymous error."""
-    theirs = private.timeout_of(group)
+    theirs = dist.default_pg_timeout if group is None else private.timeout_of(group)
     ours = theirs - min(theirs / 50, timedelta(seconds=5))
     return native.duration_setting("GRADSYNC_TIMEOUT", ours)
 
@@ -29,32 +31,73 @@ def timeout_for(group: dist.ProcessGroup) -> timedelta:
 class Group:
     link: native.Group
     ranks: list[int]
+    claimed: set[torch.device] = field(default_factory=set)
 
 
 class Session:
-    def __init__(self, job: Job) -> None:
-        assert dist.group.WORLD is not None
-        timeout = timeout_for(dist.group.WORLD)
-        self.link = native.Link.for_rank(job, dist.get_world_size(), dist.get_rank(), timeout)
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.link = connection.link
         self.is_open = True
         self._lock = threading.Lock()
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[tuple[str, str], Group] = {}
+        self._by_name: dict[str, Group] = {}
         self._in_step: set[frozenset[int]] = set()
+        self._gpu: int | None = None
+        self._training_thread = threading.main_thread().ident
+        self._has_background_calls = False
 
     def note_in_step(self, ranks: list[int]) -> None:
         """All of `ranks` are at this point of the script, and announce collectives from now on."""
         self._in_step.add(frozenset(ranks))
 
-    def group(self, group: dist.ProcessGroup) -> Group | None:
+    def group(self, group: dist.ProcessGroup, device: torch.device) -> Group | None:
         """None unless its members are known to count its collectives from the same one."""
+        key = group.group_name, device.type
         with self._lock:
-            if (known := self._groups.get(group.group_name)) is not None:
+            if (known := self._groups.get(key)) is not None:
                 return known
             ranks = ranks_of(group)
             if ranks is None or not any(map(frozenset(ranks).issubset, self._in_step)):
                 return None
-            link = native.Group.open(self.link, group.group_name, ranks, timeout_for(group))
-            return self._groups.setdefault(group.group_name, Group(link, ranks))
+            # Each backend of a group keeps an order of its own.
+            backends = backends_of(group)
+            is_apart = device.type == "cpu" and len(set(backends.values())) > 1
+            name = f"{group.group_name}, on the CPU" if is_apart else group.group_name
+            if name not in self._by_name:
+                link = native.Group.open(self.link, name, ranks, timeout_for(group))
+                self._by_name[name] = Group(link, ranks)
+            return self._groups.setdefault(key, self._by_name[name])
+
+    def use_gpu(self, group: Group, torch_group: dist.ProcessGroup, device: torch.device) -> None:
+        """To be called before `group` moves tensors that are on a GPU."""
+        if device in group.claimed:
+            return
+        group.claimed.add(device)
+        if backends_of(torch_group).get("cuda") == "nccl" and (gpu := _devices.identity(device)):
+            group.link.claim_device(gpu, f"on {device}; {_devices.surroundings()}")
+        if self._gpu is None:
+            self._gpu = device.index
+            self.link.time_on_gpu(device.index)
+
+    @property
+    def stream(self) -> int:
+        return 0 if self._gpu is None else private.current_stream(self._gpu)
+
+    def enter(self, phase: native.Phase) -> native.Phase:
+        if private.engine_context() is None:
+            self._training_thread = threading.get_ident()
+        return self.link.enter(phase, self.stream)
+
+    @property
+    def is_training_thread(self) -> bool:
+        return threading.get_ident() == self._training_thread or private.in_backward()
+
+    def note_threads(self) -> None:
+        """A rank with another thread that may make a call is never taken to be deadlocked."""
+        self._has_background_calls |= not self.is_training_thread
+        working = sum(not thread.daemon for thread in threading.enumerate())
+        self.link.set_concurrent(self._has_background_calls or working > 1)
 
     def require_open(self) -> None:
         if not self.is_open:
@@ -72,7 +115,15 @@ def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
         return None
 
 
+def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """By type of device."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return {device: backend for device, _, backend in pairs}
+
+
 _current: Session | None = None
+_early: Connection | None = None
+_has_connected = False
 
 
 def current() -> Session | None:
@@ -81,20 +132,37 @@ def current() -> Session | None:
 
 def enter(phase: native.Phase) -> native.Phase:
     """Says what this rank is doing, and returns what it was doing."""
-    return phase if _current is None else _current.link.enter(phase)
+    return phase if _current is None else _current.enter(phase)
 
 
 def begin(job: Job) -> Session:
-    global _current
-    _current = Session(job)
-    _watch_for_the_end(os.getpid())
+    global _current, _early, _has_connected
+    place = job, dist.get_world_size(), dist.get_rank()
+    if _early is not None and _early.place == place:
+        connection, _early = _early, None
+    else:
+        connection = Connection(*place, timeout_for(dist.group.WORLD))
+    _current, _has_connected = Session(connection), True
+    watch_for_the_end(os.getpid())
     return _current
 
 
+def link() -> native.Link | None:
+    """The session's link. Before that, one for a rank that `gradsync run` started."""
+    global _early, _has_connected
+    if not _has_connected and setting(_job.LAUNCHER_PID) == str(os.getppid()):
+        _has_connected = True
+        world_size, rank = int(setting(_job.LAUNCHED_RANKS)), int(setting("RANK"))
+        _early = Connection(Job.from_launcher(), world_size, rank, timeout_for(None))
+        watch_for_the_end(os.getpid())
+    holder = _current or _early
+    return None if holder is None else holder.link
+
+
 @functools.cache
-def _watch_for_the_end(pid: int) -> None:
+def watch_for_the_end(pid: int) -> None:
     """Once for each `pid`."""
-    private.on_default_group_destroyed(lambda: _end(sys.exc_info()[1]))
+    private.on_default_group(destroyed=lambda: _end_session(sys.exc_info()[1]))
     atexit.register(_end_with_process)
     # A child that multiprocessing forked runs these finalizers, but not atexit's.
     multiprocessing.util.Finalize(None, _end_with_process, exitpriority=0)
@@ -102,24 +170,28 @@ def _watch_for_the_end(pid: int) -> None:
 
 
 def _end_with_process() -> None:
-    _end(getattr(sys, "last_value", None) or sys.exc_info()[1])
+    end(getattr(sys, "last_value", None) or sys.exc_info()[1])
 
 
-def _end(error: BaseException | None) -> None:
-    if (session := _forget()) is not None:
-        session.link.close(_describe(error))
+def end(error: BaseException | None) -> None:
+    """The process is ending, because of `error` if there is one."""
+    global _early
+    _end_session(error)
+    early, _early = _early, None
+    if early is not None:
+        early.close(error)
 
 
-def _forget() -> Session | None:
+def _end_session(error: BaseException | None) -> None:
     global _current
     session, _current = _current, None
     if session is not None:
         session.is_open = False
-    return session
+        session.connection.close(error)
 
 
-def _describe(error: BaseException | None) -> str:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return ""
-    text = "".join(traceback.format_exception_only(error)).strip()
-    return text.encode(errors="backslashreplace").decode()
+def _forget() -> None:
+    global _current, _early
+    if _current is not None:
+        _current.is_open = False
+    _current = _early = None

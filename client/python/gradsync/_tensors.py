@@ -61,7 +61,7 @@ def placement(device: torch.device, group: dist.ProcessGroup) -> Placement:
 
 
 def current_stream(device: torch.device) -> int:
-    return 0 if device.type == "cpu" else int(torch.cuda.current_stream(device).cuda_stream)
+    return 0 if device.type == "cpu" else private.current_stream(device.index)
 
 
 class Borrowed:

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from itertools import chain
@@ -54,8 +54,14 @@ def set_engine_context(value: object) -> None:
     _C._stash_obj_in_tls(_TLS_KEY, value)
 
 
-def surround_backward(around: Callable[[Callable[[], Any], bool, tuple[Any, ...]], Any]) -> None:
-    """Sends every run of the engine through `around(run, accumulates, inputs)`.
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def surround_backward(
+    around: Callable[[Callable[[], Any], bool, tuple[Any, ...], tuple[Any, ...]], Any],
+) -> None:
+    """Sends every run of the engine through `around(run, accumulates, roots, inputs)`.
 
     `accumulates` is true for `backward()` and false for `autograd.grad`.
     """
@@ -69,9 +75,23 @@ def surround_backward(around: Callable[[Callable[[], Any], bool, tuple[Any, ...]
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
             given = dict(zip(names, args, strict=False), **kwargs)
             run = functools.partial(engine.run_backward, *args, **kwargs)
-            return around(run, given.get("accumulate_grad", False), given.get("inputs") or ())
+            accumulates, inputs = given.get("accumulate_grad", False), given.get("inputs") or ()
+            return around(run, accumulates, given.get("tensors") or (), inputs)
 
     variable._execution_engine = Engine()
+
+
+def last_factor(tensor: Tensor) -> float | None:
+    """The number that `tensor` was last multiplied by, if that is how it was made."""
+    node: Any = tensor.grad_fn
+    if type(node).__name__ != "MulBackward0" or node.next_functions[1][0] is not None:
+        return None
+    saved = node._raw_saved_other
+    # Unpacking a tensor that a hook saved could recompute it, or use it up.
+    factor = saved.data if saved.unpack_hook is None else None
+    if factor is None or not factor.is_cpu or factor.numel() != 1 or factor.is_complex():
+        return None
+    return float(factor)
 
 
 def hook_first(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
@@ -123,6 +143,10 @@ def ignored_names(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def current_stream(ordinal: int) -> int:
+    return int(_C._cuda_getCurrentRawStream(ordinal))
+
+
 def device_index(device: Any) -> int:
     return torch._utils._get_device_index(device, optional=True)
 
@@ -162,23 +186,52 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return max(timeouts, default=dist.default_pg_timeout)
 
 
-def on_default_group_destroyed(callback: Callable[[], None]) -> None:
+def on_default_group(
+    created: Callable[[], object] = lambda: None, destroyed: Callable[[], object] = lambda: None
+) -> None:
     update = distributed_c10d._update_default_pg
 
     def update_and_tell(group: dist.ProcessGroup | None) -> None:
         if group is None:
-            callback()
+            destroyed()
         update(group)
+        if group is not None:
+            created()
 
     distributed_c10d._update_default_pg = update_and_tell  # type: ignore[assignment]
 
 
-def intercept_collectives(
-    observe: Callable[[str, dist.ProcessGroup, dict[str, Any]], None],
-) -> object:
-    """Calls `observe(operator, group, arguments)` before each collective, whoever makes it.
+def is_coalescing(group: dist.ProcessGroup) -> bool:
+    return group in distributed_c10d._world.pg_coalesce_state
 
-    Lasts for as long as the result is kept.
+
+def work_in(returned: Any) -> dist.Work | None:
+    """The handle among what one of c10d's operators returned."""
+    boxed = returned[-1] if isinstance(returned, tuple) else returned
+    return None if boxed is None else dist.Work.unbox(boxed)
+
+
+def surround_wait(around: Callable[[dist.Work, Callable[[], bool], bool], bool]) -> None:
+    """Sends each `Work.wait` from Python through `around(work, wait, has_own_timeout)`."""
+    wait = dist.Work.wait
+
+    @never_compiled
+    def surrounded(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+        return around(work, lambda: wait(work, *args, **kwargs), bool(args or kwargs))
+
+    dist.Work.wait = surrounded  # type: ignore[method-assign,assignment]
+
+
+def intercept_collectives(
+    around: Callable[
+        [str, dist.ProcessGroup, dict[str, Any], Callable[[dict[str, Any]], Any]], Any
+    ],
+    resolves_views: Container[str],
+) -> object:
+    """Sends each collective, whoever makes it, through `around(operator, group, arguments, run)`.
+
+    Arguments at their default value may be left out. For the operators in `resolves_views`, tensors
+    may be conjugated or negated views. Lasts for as long as the result is kept.
     """
     library = torch.library.Library("c10d", "IMPL")
     below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
@@ -186,12 +239,18 @@ def intercept_collectives(
     def intercept(name: str, operator: Any, names: list[str]) -> None:
         @never_compiled
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if not keys.has(_C.DispatchKey.Meta):
-                arguments = dict(zip(names, args, strict=False), **kwargs)
-                observe(name, dist.ProcessGroup.unbox(arguments["process_group"]), arguments)
-            return operator.redispatch(keys & below, *args, **kwargs)
+            def run(arguments: dict[str, Any]) -> Any:
+                return operator.redispatch(keys & below, **arguments)
+
+            arguments = dict(zip(names, args, strict=False), **kwargs)
+            if keys.has(_C.DispatchKey.Meta):
+                return run(arguments)
+            return around(name, dist.ProcessGroup.unbox(arguments["process_group"]), arguments, run)
 
         library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        # PyTorch would give the call a resolved copy of such a view, and drop what it writes.
+        for view in ("Conjugate", "Negative") if name in resolves_views else ():
+            library.impl(name, torch.library.fallthrough_kernel, view)
 
     for qualified in _C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")

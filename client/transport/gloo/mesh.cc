@@ -227,7 +227,8 @@ void PeerChannel::Post(Direction direction, std::uint64_t tag, std::span<std::by
 
 absl::Status PeerChannel::Await(Direction direction, std::int64_t count) {
   // A failure to post on any channel dooms the collective, however slow this one's peer is.
-  for (const PeerChannel* const channel : mesh_.channels_) GRADSYNC_RETURN_IF_ERROR(channel->status_);
+  for (const PeerChannel* const channel : mesh_.channels_)
+    GRADSYNC_RETURN_IF_ERROR(channel->status_);
   const absl::Cleanup not_waiting = [this] { mesh_.SetAwaited(nullptr); };
   Tally& tally = TallyOf(direction);
   const Clock::time_point deadline = Clock::now() + mesh_.timeout_;

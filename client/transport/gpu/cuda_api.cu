@@ -48,6 +48,13 @@ absl::Status Check(cudaError_t error, const char* call) {
 cudaStream_t Native(Stream stream) { return static_cast<cudaStream_t>(stream); }
 cudaEvent_t Native(CudaEvent event) { return reinterpret_cast<cudaEvent_t>(event); }
 
+absl::StatusOr<CudaEvent> NewEvent(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  GRADSYNC_RETURN_IF_ERROR(
+      Check(cudaEventCreateWithFlags(&event, flags), "cudaEventCreateWithFlags"));
+  return reinterpret_cast<CudaEvent>(event);
+}
+
 template <typename... Parameters, typename... Arguments>
 absl::Status Launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, Stream stream,
                     const Arguments&... arguments) {
@@ -126,11 +133,15 @@ class RealCuda final : public CudaApi {
     return capture != cudaStreamCaptureStatusNone;
   }
 
-  absl::StatusOr<CudaEvent> CreateEvent() override {
-    cudaEvent_t event = nullptr;
-    GRADSYNC_RETURN_IF_ERROR(Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
-                                   "cudaEventCreateWithFlags"));
-    return reinterpret_cast<CudaEvent>(event);
+  absl::StatusOr<CudaEvent> CreateEvent() override { return NewEvent(cudaEventDisableTiming); }
+
+  absl::StatusOr<CudaEvent> CreateTimedEvent() override { return NewEvent(cudaEventDefault); }
+
+  absl::StatusOr<float> MillisecondsBetween(CudaEvent start, CudaEvent end) override {
+    float elapsed = 0;
+    GRADSYNC_RETURN_IF_ERROR(
+        Check(cudaEventElapsedTime(&elapsed, Native(start), Native(end)), "cudaEventElapsedTime"));
+    return elapsed;
   }
 
   absl::Status DestroyEvent(CudaEvent event) override {
@@ -191,7 +202,7 @@ class RealCuda final : public CudaApi {
       return absl::InvalidArgumentError("a transfer is too large for one kernel");
     }
     absl::Status status;
-    VisitScaling(launch.dtype, launch.scale, [&](auto scaling) {
+    launch.Visit([&](auto scaling) {
       status.Update(Launch(CopyKernelFor(launch.direction, scaling), launch.tiles, kThreadsPerTile,
                            stream, launch.arguments, scaling));
     });

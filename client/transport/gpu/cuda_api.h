@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/transport/gpu/kernel.h"
+#include "client/transport/scaling.h"
 #include "client/transport/transport.h"
 #include "gradsync/dtype.h"
 
@@ -20,6 +21,12 @@ using CudaEvent = struct OpaqueCudaEvent*;
 using CudaContext = struct OpaqueCudaContext*;
 
 struct CopyLaunch {
+  // Calls `visit` with the scaling that the kernel is to use.
+  template <typename Visitor>
+  void Visit(const Visitor& visit) const {
+    VisitScaling(dtype, scale, visit, /*as_numbers=*/arguments.mark != 0);
+  }
+
   CopyDirection direction;
   DType dtype;
   double scale;
@@ -50,6 +57,9 @@ class CudaApi {
   virtual absl::StatusOr<bool> IsCapturing(Stream stream) = 0;
 
   virtual absl::StatusOr<CudaEvent> CreateEvent() = 0;
+  virtual absl::StatusOr<CudaEvent> CreateTimedEvent() = 0;
+  // Both events are timed, and complete.
+  virtual absl::StatusOr<float> MillisecondsBetween(CudaEvent start, CudaEvent end) = 0;
   virtual absl::Status DestroyEvent(CudaEvent event) = 0;
   virtual absl::Status RecordEvent(CudaEvent event, Stream stream) = 0;
   virtual absl::Status StreamWaitEvent(Stream stream, CudaEvent event) = 0;

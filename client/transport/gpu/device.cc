@@ -1,6 +1,7 @@
 #include "client/transport/gpu/device.h"
 
 #include <bit>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -131,6 +132,21 @@ absl::Status Device::Release(GpuBuffer& buffer, Stream stream) const {
   if (released.data == nullptr) return absl::OkStatus();
   if (released.kind == MemoryKind::kPinned) return PinnedPool::Get().Give(cuda_, released, stream);
   return cuda_.FreeAsync(released.data, stream);
+}
+
+absl::StatusOr<Alarms> PinnedAlarms(const std::shared_ptr<Device>& device, std::size_t count) {
+  GpuBuffer buffer{.kind = MemoryKind::kPinned};
+  const auto bytes = static_cast<std::int64_t>(count * sizeof(std::uint32_t));
+  GRADSYNC_RETURN_IF_ERROR(
+      device->Use([&] { return device->Reserve(buffer, bytes, device->pack_stream()); }));
+  std::memset(buffer.data, 0, bytes);
+  return Alarms(reinterpret_cast<std::uint32_t*>(buffer.data),
+                [device, buffer](std::uint32_t* /*words*/) mutable {
+                  const auto release = [&] {
+                    return device->Release(buffer, device->pack_stream());
+                  };
+                  device->Use(release).IgnoreError();
+                });
 }
 
 }  // namespace gradsync::internal

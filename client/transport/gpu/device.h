@@ -66,6 +66,9 @@ class Device {
   CudaEvent produced_ = nullptr;
 };
 
+// For Transport::NewAlarms().
+absl::StatusOr<Alarms> PinnedAlarms(const std::shared_ptr<Device>& device, std::size_t count);
+
 }  // namespace gradsync::internal
 
 #endif  // GRADSYNC_CLIENT_TRANSPORT_GPU_DEVICE_H_

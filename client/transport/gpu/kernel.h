@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "client/transport/scalar.h"
 
@@ -25,6 +26,7 @@ struct KernelSegment {
   std::int64_t first_tile;
   std::int64_t dims;  // Zero: contiguous.
   std::int64_t first_dim;
+  std::uint32_t* alarm;  // In pinned memory, or null.
 };
 
 struct KernelDim {
@@ -41,6 +43,7 @@ struct KernelArguments {
   // If this points to a non-zero value, the flat array is invalid. Unpacking then sets every bit of
   // the destinations, which is NaN in each floating-point type. May be null.
   const int* spoiled;
+  std::uint32_t mark;  // For the segments' alarms.
 };
 
 template <typename T>
@@ -76,9 +79,9 @@ GRADSYNC_HOST_DEVICE inline std::int64_t PositionInTensor(const KernelSegment& s
 
 // Copies the vectors that fall to `thread`. It loads all before it stores any, to keep several
 // loads in flight.
-template <typename Scaling, typename Vector>
-GRADSYNC_HOST_DEVICE void CopyVectors(Scaling scaling, const Vector* from, Vector* to, int count,
-                                      int thread) {
+template <typename Scaling, typename Check, typename Vector>
+GRADSYNC_HOST_DEVICE void CopyVectors(Scaling scaling, Check& check, const Vector* from, Vector* to,
+                                      int count, int thread) {
   constexpr int kPerThread = kTileBytes / kVectorBytes / kThreadsPerTile;
   Vector held[kPerThread] = {};  // NOLINT(modernize-avoid-c-arrays)
   for (int i = 0; i < kPerThread; ++i) {
@@ -88,6 +91,7 @@ GRADSYNC_HOST_DEVICE void CopyVectors(Scaling scaling, const Vector* from, Vecto
   for (int i = 0; i < kPerThread; ++i) {
     const int index = thread + (i * kThreadsPerTile);
     for (int lane = 0; lane < Vector::kLanes; ++lane) {
+      check.See(held[i].lanes[lane]);
       held[i].lanes[lane] = scaling(held[i].lanes[lane]);
     }
     if (index < count) to[index] = held[i];
@@ -124,6 +128,7 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling sca
     return;
   }
 
+  FiniteCheck<std::conditional_t<kPack, Scaling, void>> check;
   // Scalars from `head` to `tail` go as vectors, if both sides reach a boundary together.
   int head = 0;
   int tail = 0;
@@ -137,17 +142,22 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling sca
     tail = head + (vectors * Vector::kLanes);
     auto* const flat_vectors = reinterpret_cast<Vector*>(flat + head);
     auto* const tensor_vectors = reinterpret_cast<Vector*>(tensor + first + head);
-    CopyVectors(scaling, kPack ? tensor_vectors : flat_vectors,
+    CopyVectors(scaling, check, kPack ? tensor_vectors : flat_vectors,
                 kPack ? flat_vectors : tensor_vectors, vectors, thread);
   }
   for (int n = thread; n < count - (tail - head); n += kThreadsPerTile) {
     const int i = n < head ? n : n + (tail - head);
     if constexpr (kPack) {
-      flat[i] = scaling(in_tensor(i));
+      const T value = in_tensor(i);
+      check.See(value);
+      flat[i] = scaling(value);
     } else {
       in_tensor(i) = scaling(flat[i]);
     }
   }
+  // Threads that race here store the same word. Finite data never touches the host's memory.
+  volatile std::uint32_t* const alarm = segment.alarm;
+  if (check.failed() && alarm != nullptr && *alarm == 0) *alarm = arguments.mark;
 }
 
 }  // namespace gradsync::internal

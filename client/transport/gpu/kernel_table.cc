@@ -36,7 +36,8 @@ KernelTable KernelTable::Build(CopyDirection direction, DType dtype,
                               .count = segment.count * parts,
                               .first_tile = table.tiles,
                               .dims = std::ssize(dims) - first_dim,
-                              .first_dim = first_dim},
+                              .first_dim = first_dim,
+                              .alarm = segment.alarm},
                 table.words);
     ++table.segment_count;
     table.tiles += ((segment.count * SizeOf(dtype)) + kTileBytes - 1) / kTileBytes;

@@ -40,6 +40,10 @@ class NcclTransport final : public Transport {
     return worker_->AwaitCompletion(*static_cast<NcclSlot&>(*slot).job);
   }
 
+  absl::StatusOr<Alarms> NewAlarms(std::size_t count) override {
+    return PinnedAlarms(device_, count);
+  }
+
   std::unique_ptr<Slot> NewSlot() override {
     auto slot = std::make_unique<NcclSlot>();
     slot->staging = std::make_shared<Staging>(device_, MemoryKind::kDevice, member_, size_);

@@ -48,6 +48,10 @@ class StagedTransport final : public Transport {
         device_(std::move(device)),
         worker_(std::move(worker)) {}
 
+  absl::StatusOr<Alarms> NewAlarms(std::size_t count) override {
+    return PinnedAlarms(device_, count);
+  }
+
   std::unique_ptr<Slot> NewSlot() override {
     auto slot = std::make_unique<StagedSlot>();
     slot->staging = std::make_shared<Staging>(device_, MemoryKind::kPinned, member_, size_);

@@ -27,6 +27,7 @@ Staging::~Staging() {
 absl::Status Staging::Pack(const Transfer& transfer, std::span<const Segment> sources, double scale,
                            std::span<const Stream> producers) {
   dtype_ = transfer.dtype;
+  mark_ = transfer.mark;
   Stream stream = device_->pack_stream();
   return device_->Use([&] {
     GRADSYNC_RETURN_IF_ERROR(device_->AwaitProducers(producers));
@@ -94,8 +95,9 @@ absl::Status Staging::Copy(CopyDirection direction, std::span<const Segment> seg
   if (built.tiles == 0) return absl::OkStatus();
   Table& table = direction == CopyDirection::kPack ? pack_table_ : unpack_table_;
   GRADSYNC_RETURN_IF_ERROR(Upload(std::move(built.words), table, stream));
-  const KernelArguments arguments =
+  KernelArguments arguments =
       built.Arguments(table.buffer.data, flat, reinterpret_cast<const int*>(spoiled_.data));
+  if (direction == CopyDirection::kPack) arguments.mark = mark_;
   return device_->cuda().LaunchCopy({direction, dtype_, scale, built.tiles, arguments}, stream);
 }
 

@@ -63,6 +63,7 @@ class Staging {
   const int member_;
   const int size_;
   DType dtype_ = DType::kUInt8;
+  std::uint32_t mark_ = 0;
   CudaEvent last_use_ = nullptr;
   GpuBuffer flat_;
   GpuBuffer spoiled_;

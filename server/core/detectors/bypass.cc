@@ -25,4 +25,17 @@ v1::Finding BypassNote(const std::string& set, Ranks ranks, bool synchronised,
   return finding;
 }
 
+v1::Finding DataParallelWarning(std::uint32_t rank, const std::string& call_site,
+                                const Roster& roster) {
+  v1::Finding finding =
+      NewFinding(v1::FINDING_KIND_BYPASS, v1::SEVERITY_WARNING,
+                 absl::StrCat("nn.DataParallel does not synchronise ranks, and this job has ",
+                              roster.size(), "."),
+                 {}, roster);
+  AddEvidence({rank}, DescribeCall("made an nn.DataParallel", call_site), finding);
+  finding.set_advice(
+      "Each rank that trains through it learns a model of its own. Use DistributedDataParallel.");
+  return finding;
+}
+
 }  // namespace gradsync::server

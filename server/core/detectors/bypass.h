@@ -14,6 +14,9 @@ namespace gradsync::server {
 v1::Finding BypassNote(const std::string& set, Ranks ranks, bool synchronised,
                        const Roster& roster);
 
+v1::Finding DataParallelWarning(std::uint32_t rank, const std::string& call_site,
+                                const Roster& roster);
+
 }  // namespace gradsync::server
 
 #endif  // GRADSYNC_SERVER_CORE_DETECTORS_BYPASS_H_

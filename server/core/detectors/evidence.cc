@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cstddef>
 #include <utility>
 
@@ -60,7 +59,9 @@ std::string DescribePhase(const Rank& rank) {
       return absl::StrCat("alive, in backward, ", Count(rank.buckets_launched, "bucket"),
                           " launched");
     case v1::PHASE_SYNC:
-      return "alive, finishing a step";
+      return "alive, finishing a step or a collective";
+    case v1::PHASE_OPTIMIZER:
+      return "alive, in the optimizer";
     default:
       return "alive";
   }
@@ -124,6 +125,15 @@ Ranks OddRanks(const std::vector<Tally::Entry>& entries) {
   return odd;
 }
 
+std::string InGroup(const Group& group) {
+  return group.whole_job() ? "" : " in group " + Quote(group.name());
+}
+
+std::string DescribeCall(const std::string& description, const std::string& call_site) {
+  return Printable(call_site.empty() ? description
+                                     : absl::StrCat(description, " (", call_site, ")"));
+}
+
 std::string DescribeOperation(const Pending& pending, const Group& group) {
   const v1::Operation& operation = pending.operation;
   std::string text;
@@ -136,11 +146,17 @@ std::string DescribeOperation(const Pending& pending, const Group& group) {
   } else if (operation.has_collective()) {
     text = DescribeCollective(operation.collective(), group);
   } else if (operation.has_framework_collective()) {
-    text = "the framework's collective " + Quote(operation.framework_collective().name());
+    const v1::FrameworkCollective& collective = operation.framework_collective();
+    text = DescribeCall(collective.description(), collective.call_site());
   } else {
     text = "the set-up of a transport";
   }
-  return group.whole_job() ? text : absl::StrCat(text, " in group ", Quote(group.name()));
+  return text + InGroup(group);
+}
+
+std::string DescribeTransportFailure(const Rank& rank) {
+  return absl::StrCat("its transport failed", rank.failed_call.empty() ? "" : " at ",
+                      Printable(rank.failed_call), "\n", rank.transport_error.value_or(""));
 }
 
 std::string DescribeRank(const Rank& rank, Time now) {
@@ -155,14 +171,24 @@ std::string DescribeRank(const Rank& rank, Time now) {
   if (rank.exit) return DescribeExit(*rank.exit);
   if (rank.process_gone) return "its process is gone, and it said no goodbye";
   if (!rank.connected) return "has not connected to the coordinator";
-  if (rank.transport_error) return "its transport failed\n" + *rank.transport_error;
+  if (rank.transport_error) return DescribeTransportFailure(rank);
   if (rank.broken()) return "its connection to the coordinator ended without a goodbye";
   if (rank.QuietFor(kMissedHeartbeats, now)) {
     return "no heartbeat for " + DescribeDuration(now - rank.last_heard);
   }
   for (const Seat& seat : rank.seats) {
+    if (const Pending* awaited = seat.group->awaited(seat.member)) {
+      return "waiting at " + DescribeOperation(*awaited, *seat.group);
+    }
+  }
+  if (rank.wait) {
+    return absl::StrCat(rank.wait->wait.on_device() ? "its GPU is waiting at " : "waiting at ",
+                        Printable(rank.wait->wait.description()), InGroup(*rank.wait->seat.group));
+  }
+  for (const Seat& seat : rank.seats) {
     if (const Pending* head = seat.group->head(seat.member)) {
-      return "waiting at " + DescribeOperation(*head, *seat.group);
+      return absl::StrCat(DescribePhase(rank), "; has begun ",
+                          DescribeOperation(*head, *seat.group));
     }
   }
   return DescribePhase(rank);
@@ -172,14 +198,6 @@ std::string DescribeExit(const Exit& exit) {
   if (exit.signal == 0) return absl::StrCat("exited with code ", exit.code);
   if (exit.signal >= kSignalNames.size()) return absl::StrCat("was killed by signal ", exit.signal);
   return absl::StrCat("was killed by ", kSignalNames[exit.signal], " (signal ", exit.signal, ")");
-}
-
-std::string DescribeDuration(Duration duration) {
-  const auto milliseconds = std::chrono::round<std::chrono::milliseconds>(duration).count();
-  const auto seconds = std::chrono::round<std::chrono::seconds>(duration).count();
-  if (milliseconds < 1000) return absl::StrCat(milliseconds, " ms");
-  if (seconds < 120) return absl::StrCat(seconds, " s");
-  return absl::StrCat(std::chrono::round<std::chrono::minutes>(duration).count(), " min");
 }
 
 }  // namespace gradsync::server

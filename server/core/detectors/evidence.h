@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "common/text.h"
 #include "gradsync/v1/finding.pb.h"
 #include "server/core/clock_types.h"
 #include "server/core/group.h"
@@ -45,17 +46,23 @@ class Tally {
 // The ranks outside the first of `entries`, ascending.
 Ranks OddRanks(const std::vector<Tally::Entry>& entries);
 
+// Such as " in group \"1\""; empty for the whole job.
+std::string InGroup(const Group& group);
+
+// Such as "all_reduce of float32 [8] (train.py:88 in main)".
+std::string DescribeCall(const std::string& description, const std::string& call_site);
+
 // Such as "all-reduce (sum) of float32 [8]", with the group's name unless it is the whole job.
 std::string DescribeOperation(const Pending& pending, const Group& group);
+
+// For a rank with a `transport_error`. Completes "rank 3: ...".
+std::string DescribeTransportFailure(const Rank& rank);
 
 // What a rank is doing or waiting for, or how it ended. Completes "rank 3: ...".
 std::string DescribeRank(const Rank& rank, Time now);
 
 // Such as "was killed by SIGKILL (signal 9)" or "exited with code 1".
 std::string DescribeExit(const Exit& exit);
-
-// Such as "12 s" or "30 min".
-std::string DescribeDuration(Duration duration);
 
 }  // namespace gradsync::server
 

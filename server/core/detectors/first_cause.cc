@@ -21,6 +21,11 @@ void FirstCause::OnDeparture(std::uint32_t rank, const Roster& roster, Time now)
   if (roster[rank].raised()) last_raise_ = now;
 }
 
+void FirstCause::OnReturn(std::uint32_t rank) {
+  if (departed_.erase(rank) == 0) return;
+  std::erase_if(departures_, [&](const Departure& departure) { return departure.rank == rank; });
+}
+
 void FirstCause::OnExit(std::uint32_t rank, const Roster& roster, Time now) {
   vanished_.erase(rank);
   const Rank& exited = roster[rank];

@@ -16,7 +16,7 @@
 namespace gradsync::server {
 
 // How long a failure waits for the news that would explain it, such as a launcher's exit status.
-inline constexpr Duration kCauseGrace = std::chrono::seconds(1);
+inline constexpr Duration kCauseGrace = std::chrono::milliseconds(750);
 
 // One failure sets off others: peers lose their connections and raise, and the launcher kills the
 // rest. So this keeps apart *that* the job must stop and *who* showed trouble first.
@@ -26,6 +26,8 @@ class FirstCause {
  public:
   // The rank's stream ended, with or without a goodbye, or its launcher saw it exit.
   void OnDeparture(std::uint32_t rank, const Roster& roster, Time now);
+  // A rank whose stream had broken has attached again.
+  void OnReturn(std::uint32_t rank);
   // The launcher's exit status is final: the rank's stream has nothing more to say.
   void OnExit(std::uint32_t rank, const Roster& roster, Time now);
   void OnProcessGone(std::uint32_t rank, const Roster& roster, Time now);

@@ -5,23 +5,34 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "common/module_names.h"
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/operation.pb.h"
+#include "server/core/bulletin.h"
+#include "server/core/rank.h"
 
 namespace gradsync::server {
 
-// Takes two counters for each parameter, and a bit for each parameter and member.
+// Takes a few counters for each parameter, and a bit for each parameter and member.
 class MissingGradients {
  public:
   MissingGradients(std::uint32_t parameter_count, std::uint32_t group_size)
       : counts_(parameter_count), ever_missed_(group_size) {}
 
-  // Adds a step. `reports` is by member, with null for one that followed. `differentiable` and
-  // `used`, by any member, are bitmaps.
-  void Record(std::span<const v1::SetReport* const> reports, const std::string& differentiable,
-              const std::string& used);
+  // The strings are bitmaps.
+  struct Step {
+    std::uint64_t number;
+    std::span<const v1::SetReport* const> reports;  // By member; null for one that followed.
+    std::string_view differentiable;
+    std::string_view used;  // By any active member.
+    std::string_view sent;  // By every member, with or without a gradient.
+  };
+
+  // Returns whether a parameter lacked a gradient for the first time.
+  bool Record(const Step& step);
 
   // Keeps the record of the parameters whose names last from `before` to `after`.
   void Redeclare(const v1::Parameters& before, const v1::Parameters& after);
@@ -34,12 +45,28 @@ class MissingGradients {
   struct Counts {
     std::uint64_t missed = 0;
     std::uint64_t unused = 0;
+    std::uint64_t first_step = 0;
+    std::uint64_t last_step = 0;
+    std::uint64_t sent_as_zeros = 0;  // Once for each member and step.
     bool ever_used = false;
   };
 
   std::vector<Counts> counts_;            // By parameter.
   std::vector<std::string> ever_missed_;  // A bitmap for each member.
 };
+
+// Parameters of one set with the same record, the worst first.
+struct MissingAlike {
+  std::string how;  // Such as "on rank 1, in 3 of 4 steps (another rank always had one)".
+  std::vector<std::string> parameters;
+  std::uint64_t wasted_bytes = 0;
+};
+std::vector<MissingAlike> GroupMissing(const v1::SetStatus& set);
+
+// For folding lists of the set's parameters.
+ModuleNames ModulesOf(const v1::SetStatus& set);
+
+Report MissingGradientNote(const v1::SetStatus& set, const Roster& roster);
 
 }  // namespace gradsync::server
 

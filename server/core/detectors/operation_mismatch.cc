@@ -33,6 +33,9 @@ std::string Signature(const v1::Collective& collective) {
 // Equal for members that are not at odds with each other, so that only the odd ones are blamed.
 std::string Signature(const v1::Operation& operation, bool only_steps) {
   if (operation.has_collective()) return "collective " + Signature(operation.collective());
+  if (operation.has_framework_collective()) {
+    return "framework " + operation.framework_collective().signature();
+  }
   if (!IsStepOrFollow(operation)) return absl::StrCat(operation.kind_case());
   std::string signature = "step";
   for (const v1::SetReport& report : operation.step().reports()) {
@@ -43,10 +46,13 @@ std::string Signature(const v1::Operation& operation, bool only_steps) {
 
 }  // namespace
 
-bool Alike(const v1::Operation& a, const v1::Operation& b) {
+bool Alike(const v1::Operation& a, const v1::Operation& b, bool lenient) {
   if (IsStepOrFollow(a)) return IsStepOrFollow(b);
   if (a.kind_case() != b.kind_case()) return false;
   if (a.has_register_set()) return SameModel(a.register_set(), b.register_set());
+  if (a.has_framework_collective()) {
+    return lenient || a.framework_collective().signature() == b.framework_collective().signature();
+  }
   return !a.has_collective() || Signature(a.collective()) == Signature(b.collective());
 }
 

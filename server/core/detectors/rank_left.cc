@@ -1,5 +1,6 @@
 #include "server/core/detectors/rank_left.h"
 
+#include <cstddef>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -27,6 +28,28 @@ Need FindNeed(const Rank& rank) {
   return {};
 }
 
+// The framework's call that another rank is blocked in, or that failed on it.
+std::string BlockedCall(std::uint32_t leaver, const Roster& roster) {
+  for (const Rank& rank : roster) {
+    if (!rank.failed_call.empty()) return Printable(rank.failed_call);
+    if (!rank.wait || !rank.wait->wait.has_transfer()) continue;
+    const v1::PeerTransfer& transfer = rank.wait->wait.transfer();
+    if (!transfer.has_peer() || transfer.peer() == leaver) {
+      return Printable(rank.wait->wait.description());
+    }
+  }
+  return "";
+}
+
+// Such as "finished" or "raised KeyError: 'x'".
+std::string DescribeEnding(const Rank& rank) {
+  constexpr std::size_t kMaxQuotedBytes = 120;
+  if (!rank.raised()) return "finished";
+  const std::string error = rank.goodbye.value_or("");
+  return absl::StrCat("raised an error (", Clip(error.substr(0, error.find('\n')), kMaxQuotedBytes),
+                      ")");
+}
+
 // Whether another rank was sending gradients when its transport failed. Buckets leave before the
 // step is reported, so that can be all that shows of the step.
 bool GradientsFailed(const Roster& roster) {
@@ -45,7 +68,9 @@ v1::Finding RankLeft(std::uint32_t rank, const Roster& roster, Time now) {
   const Rank& leaver = roster[rank];
   const Need need = FindNeed(leaver);
   const bool at_step = need.pending != nullptr && need.pending->operation.has_step();
-  const bool training = at_step || (need.pending == nullptr && GradientsFailed(roster));
+  const std::string call = BlockedCall(rank, roster);
+  const bool training =
+      at_step || (need.pending == nullptr && call.empty() && GradientsFailed(roster));
 
   std::string steps = Count(leaver.steps, "step");
   std::string others = "other ranks were still running";
@@ -55,14 +80,15 @@ v1::Finding RankLeft(std::uint32_t rank, const Roster& roster, Time now) {
     others = absl::StrCat("other ranks need its gradients for step ", set.steps());
   } else if (need.pending != nullptr) {
     others = "other ranks need it at " + DescribeOperation(*need.pending, *need.group);
+  } else if (!call.empty()) {
+    others = "another rank needs it at " + call;
   } else if (training) {
     others = "other ranks were still sending gradients or other tensors";
   }
-  v1::Finding finding =
-      NewFinding(v1::FINDING_KIND_RANK_LEFT, v1::SEVERITY_STOP,
-                 absl::StrCat("rank ", rank, leaver.raised() ? " raised an error" : " finished",
-                              " after ", steps, ", while ", others, "."),
-                 {rank}, roster);
+  v1::Finding finding = NewFinding(v1::FINDING_KIND_RANK_LEFT, v1::SEVERITY_STOP,
+                                   absl::StrCat("rank ", rank, " ", DescribeEnding(leaver),
+                                                " after ", steps, ", while ", others, "."),
+                                   {rank}, roster);
 
   Tally seen;
   for (std::uint32_t other = 0; other < roster.size(); ++other) {

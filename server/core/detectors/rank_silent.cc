@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/policy.h"
 #include "common/rank_set.h"
 
 namespace gradsync::server {
@@ -14,8 +16,8 @@ constexpr const char* kAdvice =
     "off.";
 
 // However short the timeout, a healthy rank is quiet between heartbeats.
-Duration LimitOf(const Rank& rank) {
-  return std::clamp(rank.timeout, kMissedHeartbeats, kSilenceLimit);
+Duration LimitOf(const Rank& rank, bool tolerated) {
+  return std::clamp(rank.timeout, kMissedHeartbeats, tolerated ? Duration::max() : kSilenceLimit);
 }
 
 v1::Finding Silence(v1::Severity severity, const Ranks& ranks, const Roster& roster, Time now) {
@@ -46,7 +48,11 @@ v1::Finding SilenceStop(const Ranks& ranks, const Roster& roster, Time now) {
   return Silence(v1::SEVERITY_STOP, ranks, roster, now);
 }
 
-std::optional<v1::Finding> SilenceDetector::Check(const Roster& roster, Time now) {
+std::optional<Report> SilenceDetector::Check(const Roster& roster, const v1::Settings& settings,
+                                             Time now) {
+  const bool tolerated = Tolerates(settings, v1::FINDING_KIND_RANK_SILENT);
+  std::erase_if(warned_,
+                [&](std::uint32_t rank) { return !roster[rank].QuietFor(kMissedHeartbeats, now); });
   // Ranks that fell silent together last spoke up to a heartbeat apart. They share one finding.
   Ranks quiet;
   Ranks unreported;
@@ -56,18 +62,21 @@ std::optional<v1::Finding> SilenceDetector::Check(const Roster& roster, Time now
     const Rank& rank = roster[index];
     if (!rank.QuietFor(kMissedHeartbeats, now)) continue;
     quiet.push_back(index);
-    stop |= rank.QuietFor(LimitOf(rank), now);
+    const Duration limit = LimitOf(rank, tolerated);
+    stop |= rank.QuietFor(limit, now);
     if (warned_.contains(index)) continue;
     unreported.push_back(index);
-    if (rank.QuietFor(kSilenceWarning, now)) time_left = rank.last_heard + LimitOf(rank) - now;
+    if (rank.QuietFor(kSilenceWarning, now)) time_left = rank.last_heard + limit - now;
   }
-  if (stop) return SilenceStop(quiet, roster, now);
+  if (stop) return Report{.finding = SilenceStop(quiet, roster, now), .adjustable = false};
   if (!time_left) return std::nullopt;
   warned_.insert(unreported.begin(), unreported.end());
   v1::Finding finding = Silence(v1::SEVERITY_WARNING, unreported, roster, now);
-  finding.set_advice(
-      absl::StrCat(kAdvice, " The job stops in ", DescribeDuration(*time_left), "."));
-  return finding;
+  if (ActionFor(settings, v1::FINDING_KIND_RANK_SILENT) != v1::ACTION_STOP) {
+    finding.set_advice(
+        absl::StrCat(kAdvice, " The job stops in ", DescribeDuration(*time_left), "."));
+  }
+  return Report{std::move(finding), FormatRankSet(unreported)};
 }
 
 }  // namespace gradsync::server

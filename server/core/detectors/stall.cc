@@ -1,12 +1,16 @@
 #include "server/core/detectors/stall.h"
 
 #include <algorithm>
+#include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "common/policy.h"
 #include "common/rank_set.h"
 #include "server/core/detectors/evidence.h"
 #include "server/core/detectors/rank_silent.h"
@@ -14,31 +18,77 @@
 namespace gradsync::server {
 namespace {
 
-struct Absentees {
-  std::set<std::uint32_t> all;    // That the group waits for, directly or through other groups.
-  std::set<std::uint32_t> roots;  // Those that wait for nobody themselves.
+using For = Waiting::For;
+
+constexpr int kGrowthBetweenWarnings = 6;
+// Stacks are asked for this long before they are needed, and awaited for as long again.
+constexpr Duration kStackLead = std::chrono::milliseconds(450);
+constexpr std::size_t kMaxStacks = 8;
+
+Duration TimeoutOf(const Waiting& waiting) {
+  return waiting.seat.group->timeout(waiting.seat.member);
+}
+
+// The next thing to be said about a wait.
+struct Due {
+  const Waiting* waiting = nullptr;
+  Duration in = Duration::max();  // Negative once overdue.
+  bool stop = false;
 };
 
-Absentees FindAbsentees(const Group& stalled, const Roster& roster) {
-  Absentees absentees;
-  std::set<const Group*> visited{&stalled};
-  std::vector<const Group*> frontier{&stalled};
+// Follows a wait to the ranks that hold it up.
+struct Chain {
+  std::set<std::uint32_t> involved;
+  Ranks culprits;
+  const Waiting* transfer = nullptr;  // Set if it ends at ranks that wait for tensors.
+  bool cycle = false;
+};
+
+Chain Follow(const Waiting& first, const Waits& waits, const Roster& roster) {
+  Chain chain;
+  std::set<std::uint32_t> awaited;
+  std::set<const Group*> searched;
+  std::vector<const Waiting*> frontier{&first};
+  chain.involved.insert(first.seat.group->ranks()[first.seat.member]);
   while (!frontier.empty()) {
-    const Group& group = *frontier.back();
+    const Waiting& waiting = *frontier.back();
     frontier.pop_back();
-    for (std::uint32_t member = 0; member < group.size(); ++member) {
-      const std::uint32_t rank = group.ranks()[member];
-      if (group.head(member) != nullptr || !absentees.all.insert(rank).second) continue;
-      bool waits = false;
-      for (const Seat& seat : roster[rank].seats) {
-        if (seat.group->head(seat.member) == nullptr) continue;
-        waits = true;
-        if (visited.insert(seat.group).second) frontier.push_back(seat.group);
+    const Group& group = *waiting.seat.group;
+    if (waiting.what == For::kTensors && chain.transfer == nullptr) chain.transfer = &waiting;
+    if (waiting.what == For::kMembers) {
+      if (!searched.insert(&group).second) continue;
+      chain.involved.insert(group.ranks().begin(), group.ranks().end());
+    }
+    for (const std::uint32_t rank : waiting.Awaited()) {
+      if (!awaited.insert(rank).second) continue;
+      const std::optional<Waiting>& next = waits[rank];
+      if (next && next->blocked) {
+        frontier.push_back(&*next);
+      } else {
+        chain.culprits.push_back(rank);
       }
-      if (!waits) absentees.roots.insert(rank);
     }
   }
-  return absentees;
+  chain.involved.insert(awaited.begin(), awaited.end());
+
+  if (!chain.culprits.empty()) {
+    chain.transfer = nullptr;
+  } else if (chain.transfer != nullptr) {
+    // A member that is not waiting for these tensors may be what keeps them.
+    const v1::Wait& wait = *chain.transfer->reported;
+    const Seat& seat = chain.transfer->seat;
+    Ranks parties = seat.group->ranks();
+    if (wait.transfer().has_peer()) parties = {parties[seat.member], wait.transfer().peer()};
+    for (const std::uint32_t rank : parties) {
+      chain.involved.insert(rank);
+      if (!waits[rank] && !roster[rank].left()) chain.culprits.push_back(rank);
+    }
+  } else {
+    chain.cycle = true;
+    chain.culprits.assign(awaited.begin(), awaited.end());
+  }
+  std::ranges::sort(chain.culprits);
+  return chain;
 }
 
 Ranks QuietAmong(const Ranks& ranks, const Roster& roster, Time now) {
@@ -49,48 +99,122 @@ Ranks QuietAmong(const Ranks& ranks, const Roster& roster, Time now) {
   return quiet;
 }
 
-v1::Finding Stall(const Group& group, std::uint32_t waiter, const Pending& awaited,
-                  const Roster& roster, Time now) {
-  const Absentees absentees = FindAbsentees(group, roster);
-  const bool cycle = absentees.roots.empty();
-  const std::set<std::uint32_t>& blamed = cycle ? absentees.all : absentees.roots;
-  const Ranks culprits(blamed.begin(), blamed.end());
-  if (const Ranks quiet = QuietAmong(culprits, roster, now); !quiet.empty()) {
-    return SilenceStop(quiet, roster, now);
+std::string LikelyCause(const Chain& chain, const Roster& roster) {
+  if (chain.cycle) return "The ranks seem to wait for each other. Make their calls in one order.";
+  if (chain.transfer != nullptr) {
+    return chain.culprits.empty()
+               ? "The network between the ranks is the likely cause, or a very large transfer."
+               : "Either the network is at fault, or a rank that is not waiting: its GPU may hang.";
   }
-  v1::Finding finding = NewFinding(
-      v1::FINDING_KIND_STALL, v1::SEVERITY_STOP,
-      absl::StrCat("the job has waited ", DescribeDuration(now - awaited.since), " for ",
-                   NameRanks(culprits), " at ", DescribeOperation(*group.head(waiter), group), "."),
-      culprits, roster);
-  std::set<std::uint32_t> involved = absentees.all;
-  involved.insert(group.ranks().begin(), group.ranks().end());
-  Tally waiting;
+  if (chain.culprits.empty()) return "";
+  const Rank& late = roster[chain.culprits.front()];
+  if (!late.connected) return "It may be stuck before init_process_group, or on another address.";
+  if (late.phase != v1::PHASE_OTHER) return "Look at what holds it up there.";
+  return "Its input pipeline is the likely cause, or work that only it does, such as a checkpoint.";
+}
+
+v1::Finding Stall(const Due& due, const Chain& chain, const Roster& roster, Time now) {
+  const Waiting& waiting = *due.waiting;
+  const std::string summary =
+      chain.transfer != nullptr
+          ? absl::StrCat("all ranks have arrived at ", chain.transfer->Describe(),
+                         ", but the transport has been stuck for ",
+                         DescribeDuration(chain.transfer->age), ".")
+          : absl::StrCat("the job has waited ", DescribeDuration(waiting.age), " for ",
+                         NameRanks(chain.culprits), " at ", waiting.Describe(), ".");
+  v1::Finding finding =
+      NewFinding(v1::FINDING_KIND_STALL, due.stop ? v1::SEVERITY_STOP : v1::SEVERITY_WARNING,
+                 summary, chain.culprits, roster);
+  Tally others;
   Tally late;
-  for (const std::uint32_t rank : involved) {
-    (blamed.contains(rank) ? late : waiting).Add(rank, DescribeRank(roster[rank], now));
+  for (const std::uint32_t index : chain.involved) {
+    const Rank& rank = roster[index];
+    if (!std::ranges::binary_search(chain.culprits, index)) {
+      others.Add(index, DescribeRank(rank, now));
+    } else {
+      late.Add(index, absl::StrCat(DescribeRank(rank, now), "\n", rank.stack.value_or("")));
+    }
   }
-  waiting.AddTo(finding);
+  others.AddTo(finding);
   late.AddTo(finding);
-  finding.set_advice(
-      cycle ? "The ranks wait for each other in different groups. Make their calls in one order."
-            : "Look at what holds the late rank up, such as its input pipeline. If it is merely "
-              "slow, raise the timeout (GRADSYNC_TIMEOUT).");
+  finding.set_advice(LikelyCause(chain, roster));
   return finding;
+}
+
+// The same ranks at the same line.
+std::string FoldKey(const Chain& chain, const Roster& roster) {
+  const std::string stack =
+      chain.culprits.empty() ? "" : roster[chain.culprits.front()].stack.value_or("");
+  return absl::StrCat(FormatRankSet(chain.culprits), "/", stack.substr(0, stack.find('\n')));
+}
+
+Due NextDue(const Waits& waits, std::optional<Duration> next_warning) {
+  Due due;
+  for (const std::optional<Waiting>& waiting : waits) {
+    if (!waiting) continue;
+    if (const Duration in = TimeoutOf(*waiting) - waiting->age;
+        waiting->blocked && (in < due.in || (in <= kStackLead && !due.stop))) {
+      due = {&*waiting, in, true};
+    }
+    if (!next_warning || (due.stop && due.in <= kStackLead)) continue;
+    if (const Duration in = *next_warning - waiting->age; in < due.in) due = {&*waiting, in, false};
+  }
+  return due;
 }
 
 }  // namespace
 
-std::optional<v1::Finding> CheckStall(const Group& group, const Roster& roster, Time now) {
-  if (group.arrived() == 0 || group.conflict_since()) return std::nullopt;
-  for (std::uint32_t member = 0; member < group.size(); ++member) {
-    const Rank& rank = roster[group.ranks()[member]];
-    const Pending* awaited = group.awaited(member);
-    if (awaited != nullptr && rank.stream && now - awaited->since >= group.timeout(member)) {
-      return Stall(group, member, *awaited, roster, now);
-    }
+void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settings& settings,
+                          Roster& roster, Time now, Progress& progress) {
+  const auto is_stalled = [&](const auto& waiting) { return waiting && waiting->age >= warning; };
+  if (std::ranges::none_of(waits, is_stalled)) warnings_ = 0;
+  std::optional<Duration> next_warning = warning;
+  for (int i = 0; i < warnings_; ++i) *next_warning *= kGrowthBetweenWarnings;
+  const v1::Action action = ActionFor(settings, v1::FINDING_KIND_STALL);
+  if (action == v1::ACTION_IGNORE) next_warning.reset();
+
+  const Due due = NextDue(waits, next_warning);
+  if (due.in > kStackLead) {
+    asked_for_stacks_.reset();
+    return;
   }
-  return std::nullopt;
+  const Chain chain = Follow(*due.waiting, waits, roster);
+  if (const Ranks quiet = QuietAmong(chain.culprits, roster, now); !quiet.empty()) {
+    // Their silence has a warning of its own.
+    if (due.stop && due.in <= Duration::zero()) progress.stop = SilenceStop(quiet, roster, now);
+    if (quiet.size() == chain.culprits.size() || due.stop) return;
+  }
+
+  Ranks traceable;
+  for (const std::uint32_t rank : chain.culprits) {
+    if (roster[rank].stream && traceable.size() < kMaxStacks) traceable.push_back(rank);
+  }
+  if (!asked_for_stacks_) {
+    asked_for_stacks_ = now;
+    for (Rank& rank : roster) rank.stack.reset();
+    progress.stacks_wanted = traceable;
+  }
+  const bool stacks_are_in = std::ranges::all_of(traceable, [&](std::uint32_t rank) {
+    return roster[rank].stack || !roster[rank].has_stacks;
+  });
+  if (due.in > Duration::zero() || (!stacks_are_in && now - *asked_for_stacks_ < 2 * kStackLead)) {
+    return;
+  }
+  asked_for_stacks_.reset();
+
+  v1::Finding finding = Stall(due, chain, roster, now);
+  if (due.stop) {
+    absl::StrAppend(finding.mutable_advice(), " If it is merely slow, raise GRADSYNC_TIMEOUT.");
+    progress.stop = std::move(finding);
+    return;
+  }
+  if (due.waiting->blocked && action != v1::ACTION_STOP) {
+    absl::StrAppend(finding.mutable_advice(), " The job stops in ",
+                    DescribeDuration(TimeoutOf(*due.waiting) - due.waiting->age),
+                    " (GRADSYNC_TIMEOUT).");
+  }
+  progress.reports.push_back({std::move(finding), warnings_ == 0 ? FoldKey(chain, roster) : ""});
+  ++warnings_;
 }
 
 v1::Finding TransportStall(const Roster& roster, Time now) {
@@ -100,7 +224,8 @@ v1::Finding TransportStall(const Roster& roster, Time now) {
   for (std::uint32_t rank = 0; rank < roster.size(); ++rank) {
     const std::optional<std::string>& error = roster[rank].transport_error;
     (error ? failed : others).push_back(rank);
-    seen.Add(rank, error ? "its transport failed\n" + *error : DescribeRank(roster[rank], now));
+    seen.Add(rank,
+             error ? DescribeTransportFailure(roster[rank]) : DescribeRank(roster[rank], now));
   }
   if (const Ranks quiet = QuietAmong(others, roster, now); !quiet.empty()) {
     return SilenceStop(quiet, roster, now);

@@ -6,13 +6,24 @@
 
 #include "gradsync/v1/finding.pb.h"
 #include "server/core/clock_types.h"
-#include "server/core/group.h"
+#include "server/core/progress.h"
 #include "server/core/rank.h"
+#include "server/core/waits.h"
 
 namespace gradsync::server {
 
-// Returns a stop if a member has waited out its timeout for an answer. O(members).
-std::optional<v1::Finding> CheckStall(const Group& group, const Roster& roster, Time now);
+// Warns when a wait has lasted for `warning`, and again each time that it has grown sixfold. Stops
+// the job at the waiter's timeout. Asks the late ranks for their stacks shortly before either.
+class StallDetector {
+ public:
+  // O(ranks).
+  void Check(const Waits& waits, Duration warning, const v1::Settings& settings, Roster& roster,
+             Time now, Progress& progress);
+
+ private:
+  int warnings_ = 0;  // Of the stall that is going on.
+  std::optional<Time> asked_for_stacks_;
+};
 
 // The stop for a transport failure that nothing else explains.
 v1::Finding TransportStall(const Roster& roster, Time now);

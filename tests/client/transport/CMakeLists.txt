@@ -5,8 +5,8 @@ gradsync_library(gradsync_kernel_comparison
 gradsync_test(transport_test
   SOURCES
     cuda_double.cc members.cc nccl_double.cc
-    doubles_test.cc failure_test.cc gpu_test.cc host_test.cc transfer_test.cc
-  LIBRARIES gradsync_kernel_comparison)
+    doubles_test.cc failure_test.cc gpu_test.cc host_test.cc transfer_test.cc watch_test.cc
+  LIBRARIES gradsync_kernel_comparison gradsync_link)
 
 if(GRADSYNC_HAVE_CUDA)
   add_executable(gradsync_kernel_check kernel_check.cc)

@@ -36,7 +36,7 @@ void Require(bool kept, std::string_view rule) {
 }
 
 void RunTileOnHost(const CopyLaunch& launch, std::int64_t tile) {
-  VisitScaling(launch.dtype, launch.scale, [&](auto scaling) {
+  launch.Visit([&](auto scaling) {
     for (int thread = 0; thread < kThreadsPerTile; ++thread) {
       if (launch.direction == CopyDirection::kPack) {
         CopyTile<CopyDirection::kPack>(launch.arguments, scaling, tile, thread);
@@ -98,6 +98,23 @@ absl::StatusOr<CudaEvent> CudaDouble::CreateEvent() {
   return reinterpret_cast<CudaEvent>(&events_.emplace_back(Event{.device = CurrentDevice()}));
 }
 
+absl::StatusOr<CudaEvent> CudaDouble::CreateTimedEvent() {
+  GRADSYNC_ASSIGN_OR_RETURN(CudaEvent event, CreateEvent());
+  const std::lock_guard lock(mutex_);
+  EventOf(event).timed = true;
+  return event;
+}
+
+absl::StatusOr<float> CudaDouble::MillisecondsBetween(CudaEvent start, CudaEvent end) {
+  const std::lock_guard lock(mutex_);
+  for (CudaEvent event : {start, end}) {
+    const Event& state = EventOf(event);
+    Require(state.timed && !state.recorded.empty() && HasPassed(state.recorded),
+            "the time of an event that is not timed, or not complete");
+  }
+  return static_cast<float>(EventOf(end).reached_ms - EventOf(start).reached_ms);
+}
+
 absl::Status CudaDouble::DestroyEvent(CudaEvent event) {
   const std::lock_guard lock(mutex_);
   EventOf(event).destroyed = true;
@@ -108,7 +125,10 @@ absl::Status CudaDouble::RecordEvent(CudaEvent event, Stream stream) {
   const std::lock_guard lock(mutex_);
   Queue& queue = UsableQueue(stream);
   Require(EventOf(event).device == queue.device, "an event recorded on another device");
-  Push(queue, [] {});
+  Push(queue, [this, &state = EventOf(event)] {
+    const std::lock_guard reached(mutex_);
+    state.reached_ms = clock_ms;
+  });
   EventOf(event).recorded = queue.clock;
   return absl::OkStatus();
 }

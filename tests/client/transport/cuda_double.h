@@ -53,6 +53,8 @@ class CudaDouble final : public CudaApi {
   absl::Status DestroyStream(Stream stream) override;
   absl::StatusOr<bool> IsCapturing(Stream stream) override;
   absl::StatusOr<CudaEvent> CreateEvent() override;
+  absl::StatusOr<CudaEvent> CreateTimedEvent() override;
+  absl::StatusOr<float> MillisecondsBetween(CudaEvent start, CudaEvent end) override;
   absl::Status DestroyEvent(CudaEvent event) override;
   absl::Status RecordEvent(CudaEvent event, Stream stream) override;
   absl::Status StreamWaitEvent(Stream stream, CudaEvent event) override;
@@ -82,6 +84,9 @@ class CudaDouble final : public CudaApi {
 
   Counts counts();
 
+  // What timed events read. Only a test's kernels move it.
+  std::atomic<int> clock_ms = 0;
+
   // Larger allocations fail.
   std::atomic<std::int64_t> allocation_limit = std::int64_t{1} << 30;
 
@@ -104,6 +109,8 @@ class CudaDouble final : public CudaApi {
   struct Event {
     int device = 0;
     bool destroyed = false;
+    bool timed = false;
+    int reached_ms = 0;
     VectorClock recorded;  // Empty: never.
   };
   struct Allocation {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <random>
 #include <string>
@@ -96,6 +97,33 @@ class Comparison {
     return Compare("unpacking", dtype, scale, tensors.storage, arena_);
   }
 
+  // Puts one bad value in each of several tensors, at a tile's end, in a vector and in a tail.
+  absl::Status RunAlarms(DType dtype, double scale, std::uint32_t* alarms) {
+    TestTensors tensors(dtype, Shapes(dtype));
+    std::vector<Segment> sources = tensors.SegmentsIn(arena_);
+    std::map<std::int64_t, double> bad;
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      alarms[i] = i == 3 ? 5 : 0;
+      sources[i].alarm = &alarms[i];
+      if (i % 3 == 1 || sources[i].count == 0) continue;
+      const std::int64_t element =
+          sources[i].offset + (i % 2 == 0 ? sources[i].count - 1 : sources[i].count / 2);
+      bad[element * ScalarsPerElement(dtype)] = i % 4 == 0 ? NAN : -INFINITY;
+    }
+    tensors.Fill([&](std::int64_t i) { return bad.contains(i) ? bad[i] : 60000; });
+    std::memcpy(arena_, tensors.storage.data(), tensors.storage.size());
+    GRADSYNC_RETURN_IF_ERROR(
+        staging_.Pack({.dtype = dtype, .count = tensors.count(), .mark = 7}, sources, scale, {}));
+    GRADSYNC_RETURN_IF_ERROR(AwaitIdle());
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      const std::uint32_t expected = i % 3 == 1 || sources[i].count == 0 ? 0 : 7;
+      if (alarms[i] == (i == 3 ? 5 : expected)) continue;
+      return absl::DataLossError(absl::StrFormat("packing %s left %d in the alarm of tensor %d",
+                                                 std::string(NameOf(dtype)), alarms[i], i));
+    }
+    return absl::OkStatus();
+  }
+
   // Leaves the staging spoiled.
   absl::Status RunSpoiled(int* flag) {
     TestTensors tensors(DType::kInt32, AwkwardShapes());
@@ -134,6 +162,7 @@ absl::StatusOr<int> CompareKernelsWithHost(CudaApi& cuda, int ordinal) {
   GRADSYNC_RETURN_IF_ERROR(device->AdoptThread());
   GRADSYNC_ASSIGN_OR_RETURN(void* const arena, cuda.MallocPinned(kArenaBytes));
   GRADSYNC_ASSIGN_OR_RETURN(void* const flag, cuda.MallocPinned(sizeof(int)));
+  GRADSYNC_ASSIGN_OR_RETURN(void* const alarms, cuda.MallocPinned(kArenaBytes));
   int cases = 0;
   for (const MemoryKind kind : {MemoryKind::kPinned, MemoryKind::kDevice}) {
     Comparison comparison(device, kind, static_cast<std::byte*>(arena));
@@ -141,6 +170,10 @@ absl::StatusOr<int> CompareKernelsWithHost(CudaApi& cuda, int ordinal) {
       for (const double scale : {1.0, 1.0 / 3, 3.0}) {
         if (scale != 1 && !IsDifferentiable(dtype)) continue;
         GRADSYNC_RETURN_IF_ERROR(comparison.Run(dtype, scale));
+        ++cases;
+        if (scale > 1 || !IsDifferentiable(dtype) || kind == MemoryKind::kPinned) continue;
+        GRADSYNC_RETURN_IF_ERROR(
+            comparison.RunAlarms(dtype, scale, static_cast<std::uint32_t*>(alarms)));
         ++cases;
       }
     }

@@ -1,6 +1,6 @@
-// Who waits for whom, across groups and peer transfers.
-#ifndef GRADSYNC_SERVER_CORE_WAIT_GRAPH_H_
-#define GRADSYNC_SERVER_CORE_WAIT_GRAPH_H_
+// Finds the bypass questions that would deadlock if they were left open.
+#ifndef GRADSYNC_SERVER_CORE_BLOCKED_QUESTIONS_H_
+#define GRADSYNC_SERVER_CORE_BLOCKED_QUESTIONS_H_
 
 #include <cstdint>
 
@@ -11,13 +11,13 @@
 namespace gradsync::server {
 
 // Whether `rank` has begun an operation or a transfer that others have yet to join.
-bool IsWaiting(std::uint32_t rank, const Roster& roster, const PeerTransfers& transfers);
+bool IsWaiting(std::uint32_t rank, const Roster& roster, const OpenTransfers& transfers);
 
 // Whether a member that has not arrived in `group` waits elsewhere, directly or through other
 // ranks, for one that asks a question there. That question can never become a step. O(ranks).
 bool AskerIsAwaitedElsewhere(const Group& group, const Roster& roster,
-                             const PeerTransfers& transfers);
+                             const OpenTransfers& transfers);
 
 }  // namespace gradsync::server
 
-#endif  // GRADSYNC_SERVER_CORE_WAIT_GRAPH_H_
+#endif  // GRADSYNC_SERVER_CORE_BLOCKED_QUESTIONS_H_

@@ -1,4 +1,4 @@
-#include "server/core/wait_graph.h"
+#include "server/core/blocked_questions.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -11,7 +11,7 @@ namespace {
 // Finds the ranks that cannot go on until the question in one group is answered.
 class BlockedRanks {
  public:
-  BlockedRanks(const Group& asked, const Roster& roster, const PeerTransfers& transfers)
+  BlockedRanks(const Group& asked, const Roster& roster, const OpenTransfers& transfers)
       : asked_(asked), roster_(roster), transfers_(transfers), blocked_(roster.size()) {}
 
   bool contains(std::uint32_t rank) const { return blocked_[rank]; }
@@ -22,7 +22,10 @@ class BlockedRanks {
     while (!frontier_.empty()) {
       const std::uint32_t next = frontier_.back();
       frontier_.pop_back();
-      for (const std::uint32_t waiter : transfers_.WaitingFor(next)) Visit(waiter);
+      if (const auto found = transfers_.waiting_for.find(next);
+          found != transfers_.waiting_for.end()) {
+        for (const std::uint32_t waiter : found->second) Visit(waiter);
+      }
       for (const Seat& seat : roster_[next].seats) VisitMembersAhead(seat);
     }
   }
@@ -48,7 +51,7 @@ class BlockedRanks {
 
   const Group& asked_;
   const Roster& roster_;
-  const PeerTransfers& transfers_;
+  const OpenTransfers& transfers_;
   std::vector<bool> blocked_;
   std::vector<std::uint32_t> frontier_;
   std::map<const Group*, std::size_t> searched_depth_;  // Members beyond it have been visited.
@@ -56,14 +59,14 @@ class BlockedRanks {
 
 }  // namespace
 
-bool IsWaiting(std::uint32_t rank, const Roster& roster, const PeerTransfers& transfers) {
-  return transfers.IsWaiting(rank) || std::ranges::any_of(roster[rank].seats, [](const Seat& seat) {
-           return seat.group->depth(seat.member) > 0;
-         });
+bool IsWaiting(std::uint32_t rank, const Roster& roster, const OpenTransfers& transfers) {
+  return transfers.waiting.contains(rank) ||
+         std::ranges::any_of(roster[rank].seats,
+                             [](const Seat& seat) { return seat.group->depth(seat.member) > 0; });
 }
 
 bool AskerIsAwaitedElsewhere(const Group& group, const Roster& roster,
-                             const PeerTransfers& transfers) {
+                             const OpenTransfers& transfers) {
   BlockedRanks blocked(group, roster, transfers);
   for (const std::uint32_t member : group.askers()) blocked.Add(group.ranks()[member]);
 
@@ -73,7 +76,7 @@ bool AskerIsAwaitedElsewhere(const Group& group, const Roster& roster,
     anyone_free = !roster[rank].ended() && !IsWaiting(rank, roster, transfers);
   }
   for (std::uint32_t rank = 0; rank < roster.size() && !anyone_free; ++rank) {
-    if (transfers.IsWaitingForAnyone(rank)) blocked.Add(rank);
+    if (transfers.waiting_for_anyone.contains(rank)) blocked.Add(rank);
   }
 
   for (std::uint32_t member = 0; member < group.size(); ++member) {

@@ -1,0 +1,2 @@
+add_executable(straggler_sim EXCLUDE_FROM_ALL straggler_sim.cc)
+target_link_libraries(straggler_sim PRIVATE gradsync_core)

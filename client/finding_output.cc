@@ -1,0 +1,43 @@
+#include "client/finding_output.h"
+
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+#include "client/utf8.h"
+#include "common/finding_text.h"
+#include "common/text.h"
+
+namespace gradsync::internal {
+namespace {
+
+absl::Status Append(const std::string& path, const std::string& text) {
+  std::FILE* const file = std::fopen(path.c_str(), "ae");
+  if (file != nullptr) {
+    const bool written = std::fwrite(text.data(), 1, text.size(), file) == text.size();
+    if (std::fclose(file) == 0 && written) return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat("cannot write the findings file ", Printable(path),
+                                                 ": ", std::generic_category().message(errno)));
+}
+
+}  // namespace
+
+void PrintToStderr(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+
+absl::Status CheckFindingsFile(const WorkerOptions& options) {
+  return options.findings_file.empty() ? absl::OkStatus() : Append(options.findings_file, "");
+}
+
+void ShowFinding(const v1::Notice& notice, const WorkerOptions& options) {
+  // A progress bar may have left its line unfinished.
+  if (!notice.quiet()) PrintToStderr(absl::StrCat("\n", RenderFinding(notice.finding())));
+  if (options.findings_file.empty()) return;
+  const absl::Status status =
+      Append(options.findings_file,
+             FindingAsJson(notice.finding(), PrintableExcerpt(options.job), options.generation));
+  if (!status.ok()) PrintToStderr(absl::StrCat("gradsync: ", status.message(), "\n"));
+}
+
+}  // namespace gradsync::internal

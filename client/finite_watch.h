@@ -1,0 +1,63 @@
+// Turns the packing pass's alarms into news of NaN and infinity.
+#ifndef GRADSYNC_CLIENT_FINITE_WATCH_H_
+#define GRADSYNC_CLIENT_FINITE_WATCH_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "client/transport/transport.h"
+#include "gradsync/v1/model.pb.h"
+#include "gradsync/v1/observation.pb.h"
+
+namespace gradsync::internal {
+
+// A loss scaler halves its scale at each overflow, so it has tried every scale by then.
+inline constexpr std::uint32_t kRoutineOverflowSteps = 128;
+
+// For one declaration of a set. Each backward packs under a mark of its own, so an alarm that a GPU
+// raises steps later still says which step it belongs to, or that it belongs to none.
+class FiniteWatch {
+ public:
+  // There is an alarm for each parameter.
+  FiniteWatch(Alarms alarms, std::size_t count) : alarms_(std::move(alarms)), count_(count) {}
+
+  [[nodiscard]] std::uint32_t* alarm(std::size_t parameter) const {
+    return alarms_.get() + parameter;
+  }
+  [[nodiscard]] std::uint32_t mark() const { return mark_; }
+
+  // What has been packed under the current mark went into a step.
+  void Commit(std::uint64_t step, bool loss_scaled);
+  void NextMark();
+
+  // Clears the alarms, and returns what is news, without its group and model. `order` has some of
+  // the parameters, as backward reaches them.
+  std::vector<v1::NonFinite> Collect(const v1::Parameters& parameters,
+                                     std::span<const std::uint32_t> order);
+
+ private:
+  struct Step {
+    std::uint64_t number;
+    bool loss_scaled;
+  };
+
+  // Notes a step that was not finite. Returns `NonFinite.overflowed_steps` if it is news.
+  std::optional<std::uint32_t> Judge(const Step& step);
+
+  Alarms alarms_;
+  std::size_t count_;
+  std::uint32_t mark_ = 1;
+  std::map<std::uint32_t, Step> committed_;  // The last few, by mark.
+  std::optional<std::uint64_t> last_bad_step_;
+  std::uint32_t bad_steps_ = 0;  // In a row.
+  bool told_ = false;
+};
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_FINITE_WATCH_H_

@@ -1,0 +1,123 @@
+#include "client/transport/timeline.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstddef>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "client/transport/gpu/device.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+namespace {
+
+constexpr std::chrono::milliseconds kPollInterval{5};
+constexpr std::size_t kMaxPoints = 1U << 14U;
+
+// It has a thread to itself, because a query can block behind another thread's CUDA call.
+class EventTimeline final : public DeviceTimeline {
+ public:
+  EventTimeline(CudaApi& cuda, int ordinal)
+      : device_(cuda, ordinal), cuda_(cuda), thread_([this] { Fail(Watch()); }) {}
+
+  ~EventTimeline() override {
+    Fail(absl::CancelledError());
+    thread_.join();
+    const auto destroy = [&] {
+      for (const Point& point : points_) spare_.push_back(point.event);
+      if (previous_ != nullptr) spare_.push_back(previous_);
+      for (CudaEvent event : spare_) GRADSYNC_RETURN_IF_ERROR(cuda_.DestroyEvent(event));
+      return absl::OkStatus();
+    };
+    device_.Use(destroy).IgnoreError();
+  }
+
+  void Mark(Stream stream, Reached reached) override {
+    Fail(device_.Use([&] {
+      GRADSYNC_ASSIGN_OR_RETURN(const bool capturing, cuda_.IsCapturing(stream));
+      const std::scoped_lock lock(mutex_);
+      if (capturing || failed_ || points_.size() >= kMaxPoints) return absl::OkStatus();
+      if (spare_.empty()) {
+        GRADSYNC_ASSIGN_OR_RETURN(CudaEvent created, cuda_.CreateTimedEvent());
+        spare_.push_back(created);
+      }
+      GRADSYNC_RETURN_IF_ERROR(cuda_.RecordEvent(spare_.back(), stream));
+      points_.push_back({spare_.back(), std::move(reached)});
+      spare_.pop_back();
+      if (points_.size() == 1) changed_.notify_one();
+      return absl::OkStatus();
+    }));
+  }
+
+ private:
+  struct Point {
+    CudaEvent event;
+    Reached reached;
+  };
+
+  void Fail(const absl::Status& status) {
+    if (status.ok()) return;
+    const std::scoped_lock lock(mutex_);
+    failed_ = true;
+    changed_.notify_one();
+  }
+
+  absl::Status Watch() {
+    GRADSYNC_RETURN_IF_ERROR(device_.AdoptThread());
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [&] { return failed_ || !points_.empty(); });
+      if (failed_) return absl::OkStatus();
+      const Point& point = points_.front();
+      lock.unlock();
+      GRADSYNC_ASSIGN_OR_RETURN(const bool reached, Report(point));
+      lock.lock();
+      if (!reached) {
+        changed_.wait_for(lock, kPollInterval, [&] { return failed_; });
+        continue;
+      }
+      if (previous_ != nullptr) spare_.push_back(previous_);
+      previous_ = point.event;
+      points_.pop_front();
+    }
+  }
+
+  absl::StatusOr<bool> Report(const Point& point) {
+    GRADSYNC_ASSIGN_OR_RETURN(const bool complete, cuda_.IsComplete(point.event));
+    if (!complete) return false;
+    float elapsed = 0;
+    if (previous_ != nullptr) {
+      GRADSYNC_ASSIGN_OR_RETURN(elapsed, cuda_.MillisecondsBetween(previous_, point.event));
+    }
+    // Points on different streams can be reached out of order.
+    const std::chrono::duration<float, std::milli> since(std::max(elapsed, 0.0F));
+    point.reached(std::chrono::duration_cast<std::chrono::nanoseconds>(since));
+    return true;
+  }
+
+  const Device device_;
+  CudaApi& cuda_;
+  CudaEvent previous_ = nullptr;  // The thread's own.
+
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable changed_;
+  std::deque<Point> points_;
+  std::vector<CudaEvent> spare_;
+  bool failed_ = false;
+  std::thread thread_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<DeviceTimeline>> DeviceTimeline::Open(int ordinal, CudaApi* cuda) {
+  if (cuda == nullptr) {
+    GRADSYNC_ASSIGN_OR_RETURN(cuda, LoadCuda());
+  }
+  return std::make_unique<EventTimeline>(*cuda, ordinal);
+}
+
+}  // namespace gradsync::internal

@@ -1,0 +1,38 @@
+// Finds ranks without a GPU of their own.
+#ifndef GRADSYNC_SERVER_CORE_DETECTORS_BAD_DEVICE_H_
+#define GRADSYNC_SERVER_CORE_DETECTORS_BAD_DEVICE_H_
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "gradsync/v1/finding.pb.h"
+#include "gradsync/v1/observation.pb.h"
+#include "server/core/group.h"
+#include "server/core/rank.h"
+
+namespace gradsync::server {
+
+// `rank` has raised an error for want of a GPU. `problem` is its account of its devices.
+v1::Finding MissingDevice(std::uint32_t rank, const std::string& problem, const Roster& roster);
+
+class DeviceClaims {
+ public:
+  // Returns a stop if another member of `group` has claimed the same GPU.
+  std::optional<v1::Finding> Add(std::uint32_t rank, const Group& group,
+                                 const v1::DeviceClaim& claim, const Roster& roster);
+
+ private:
+  struct Holder {
+    std::uint32_t rank;
+    std::string description;
+  };
+
+  std::map<std::pair<const Group*, std::string>, Holder> holders_;
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_DETECTORS_BAD_DEVICE_H_

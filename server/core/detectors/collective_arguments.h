@@ -1,0 +1,21 @@
+// Finds calls of the framework whose tensors do not fit together.
+#ifndef GRADSYNC_SERVER_CORE_DETECTORS_COLLECTIVE_ARGUMENTS_H_
+#define GRADSYNC_SERVER_CORE_DETECTORS_COLLECTIVE_ARGUMENTS_H_
+
+#include <optional>
+
+#include "server/core/bulletin.h"
+#include "server/core/group.h"
+#include "server/core/peer_transfers.h"
+#include "server/core/rank.h"
+
+namespace gradsync::server {
+
+// Every member's head is one of the framework's collectives. Linear in the counts that they give.
+std::optional<Report> CheckArguments(const Group& group, const Roster& roster);
+
+Report TransferMisfit(const Misfit& misfit, const Roster& roster);
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_DETECTORS_COLLECTIVE_ARGUMENTS_H_

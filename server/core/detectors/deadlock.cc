@@ -1,0 +1,132 @@
+#include "server/core/detectors/deadlock.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <iterator>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "common/rank_set.h"
+#include "server/core/detectors/evidence.h"
+#include "server/core/detectors/rank_left.h"
+
+namespace gradsync::server {
+namespace {
+
+using For = Waiting::For;
+
+// Ranks that wait in one group wait for the same members.
+class AwaitedRanks {
+ public:
+  const Ranks& Of(const Waiting& waiting) {
+    const bool shared = waiting.what == For::kMembers;
+    const auto [entry, added] =
+        known_.try_emplace(shared ? static_cast<const void*>(waiting.seat.group) : &waiting);
+    if (added) entry->second = waiting.Awaited();
+    return entry->second;
+  }
+
+ private:
+  std::map<const void*, Ranks> known_;
+};
+
+// Removes from `stuck` every rank that someone outside it could release.
+void KeepDeadlocked(const Waits& waits, const Roster& roster, AwaitedRanks& awaited,
+                    std::set<std::uint32_t>& stuck) {
+  const auto is_stuck = [&](std::uint32_t rank) { return stuck.contains(rank); };
+  const auto cannot_send = [&](std::uint32_t rank) {
+    return is_stuck(rank) || roster[rank].left();
+  };
+  for (bool shrank = true; shrank;) {
+    std::map<const Ranks*, bool> hopeless;
+    Ranks released;
+    for (const std::uint32_t rank : stuck) {
+      const Waiting& waiting = *waits[rank];  // NOLINT(bugprone-unchecked-optional-access)
+      const Ranks& ranks = awaited.Of(waiting);
+      const auto [entry, added] = hopeless.try_emplace(&ranks);
+      if (added) {
+        entry->second = std::ranges::any_of(ranks, is_stuck) &&
+                        (waiting.what != For::kAnyPeer || std::ranges::all_of(ranks, cannot_send));
+      }
+      if (!entry->second) released.push_back(rank);
+    }
+    for (const std::uint32_t rank : released) stuck.erase(rank);
+    shrank = !released.empty();
+  }
+}
+
+Report Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits, AwaitedRanks& awaited,
+                const Roster& roster) {
+  Tally seen;
+  Tally places;
+  std::set<std::uint32_t> needed;
+  std::map<const Ranks*, std::string> named;
+  bool any_transfer = false;
+  for (const std::uint32_t rank : stuck) {
+    const Waiting& waiting = *waits[rank];  // NOLINT(bugprone-unchecked-optional-access)
+    const Ranks& ranks = awaited.Of(waiting);
+    const auto [name, added] = named.try_emplace(&ranks);
+    if (added) {
+      Ranks sorted = ranks;
+      std::ranges::sort(sorted);
+      name->second = NameRanks(sorted);
+      needed.insert(ranks.begin(), ranks.end());
+    }
+    any_transfer |= waiting.what != For::kMembers;
+    seen.Add(rank, absl::StrCat("waiting for ", name->second, " at ", waiting.Describe()));
+    places.Add(rank, waiting.what == For::kMembers ? waiting.seat.group->name() + name->second
+                                                   : absl::StrCat(rank));
+  }
+  // Those outside a clear majority are the likely cause. Without one, all in the cycle are.
+  const std::vector<Tally::Entry> camps = places.Entries();
+  Ranks culprits = OddRanks(camps);
+  if (camps.size() < 2 || camps[0].ranks.size() == camps[1].ranks.size()) {
+    culprits.assign(stuck.begin(), stuck.end());
+  }
+  std::erase_if(culprits, [&](std::uint32_t rank) { return !needed.contains(rank); });
+  Ranks others;
+  std::ranges::set_difference(stuck, culprits, std::back_inserter(others));
+
+  v1::Finding finding = NewFinding(
+      v1::FINDING_KIND_OPERATION_MISMATCH, v1::SEVERITY_STOP,
+      absl::StrCat(NameRanks(culprits), others.empty() ? "" : " and " + NameRanks(others),
+                   " wait for each other: a deadlock."),
+      culprits, roster);
+  seen.AddTo(finding);
+  finding.set_advice(any_transfer
+                         ? "Each send needs a receive with the same tag and group. If two ranks "
+                           "send to each other, let one receive first, or use isend and irecv."
+                         : "Ranks that share several groups must use them in one order.");
+  return {std::move(finding), "deadlock"};
+}
+
+}  // namespace
+
+void DeadlockDetector::Check(const Waits& waits, const Roster& roster, Time now,
+                             Progress& progress) {
+  AwaitedRanks awaited;
+  std::set<std::uint32_t> stuck;
+  for (std::uint32_t rank = 0; rank < waits.size(); ++rank) {
+    const std::optional<Waiting>& waiting = waits[rank];
+    if (!waiting || waiting->what == For::kTensors || waiting->age < kDeadlockGrace) continue;
+    if (waiting->certain) stuck.insert(rank);
+    if (waiting->what == For::kMembers) continue;
+    const Ranks& peers = awaited.Of(*waiting);
+    const auto has_left = [&](std::uint32_t peer) { return roster[peer].left(); };
+    if (!peers.empty() && std::ranges::all_of(peers, has_left)) {
+      progress.stop = RankLeft(peers.front(), roster, now);
+      return;
+    }
+  }
+  KeepDeadlocked(waits, roster, awaited, stuck);
+  if (!std::exchange(reported_, !stuck.empty()) && !stuck.empty()) {
+    progress.reports.push_back(Deadlock(stuck, waits, awaited, roster));
+  }
+}
+
+}  // namespace gradsync::server

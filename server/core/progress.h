@@ -1,0 +1,31 @@
+// What came of one event in a job's groups.
+#ifndef GRADSYNC_SERVER_CORE_PROGRESS_H_
+#define GRADSYNC_SERVER_CORE_PROGRESS_H_
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "gradsync/v1/finding.pb.h"
+#include "gradsync/v1/operation.pb.h"
+#include "server/core/bulletin.h"
+
+namespace gradsync::server {
+
+class Group;
+
+struct Progress {
+  // Published before the answers, which are withheld if one of these stops the job.
+  std::vector<Report> reports;
+  std::vector<std::pair<std::uint32_t, v1::Answer>> answers;  // Each with its rank.
+  // A reason to stop that no policy can lift, though an earlier cause takes its place.
+  std::optional<v1::Finding> stop;
+  // A group whose members wait for an operation that one who has left never gave.
+  const Group* deserted = nullptr;
+  std::vector<std::uint32_t> stacks_wanted;  // Ranks.
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_PROGRESS_H_

@@ -1,0 +1,85 @@
+#include "server/core/resume.h"
+
+#include <utility>
+
+#include "common/status_macros.h"
+#include "server/core/group.h"
+#include "server/core/validation.h"
+
+namespace gradsync::server {
+namespace {
+
+void Reply(const Seat& seat, const v1::Operation& operation, v1::Answer answer,
+           Progress& progress) {
+  answer.set_request(operation.request());
+  progress.answers.emplace_back(seat.group->ranks()[seat.member], std::move(answer));
+}
+
+void Decline(const Seat& seat, const v1::Operation& question, Progress& progress) {
+  v1::Answer answer;
+  answer.mutable_verdict();
+  Reply(seat, question, std::move(answer), progress);
+}
+
+// Ends an operation that came at `place`, which is complete. Moves `place` on if it took that.
+absl::Status Repeat(const Seat& seat, const v1::Operation& operation, std::uint64_t& place,
+                    Progress& progress) {
+  const v1::Answer* answer = seat.group->ledger().AnswerAt(place);
+  const bool was_step = answer != nullptr && (answer->has_verdict() || answer->has_uneven());
+  if (IsQuestion(operation) && !was_step) {
+    Decline(seat, operation, progress);
+    return absl::OkStatus();
+  }
+  ++place;
+  if (!IsAnswered(operation)) return absl::OkStatus();
+  if (answer != nullptr) {
+    Reply(seat, operation, *answer, progress);
+  } else if (operation.has_framework_collective()) {
+    // The members that went on did not block on it, and so hold no answer.
+    v1::Answer matched;
+    matched.mutable_matched();
+    Reply(seat, operation, std::move(matched), progress);
+  } else {
+    return Malformed("no member holds the answer at place ", place - 1, " of its group");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<v1::Operation>> Reconcile(const Seat& seat,
+                                                     const v1::ResumedGroup& resumed,
+                                                     std::uint64_t last_request,
+                                                     Progress& progress) {
+  Group& group = *seat.group;
+  Ledger& ledger = group.ledger();
+  const std::uint64_t completed_before = ledger.completed();
+  ledger.Merge(resumed);
+  ledger.Acknowledge(seat.member, resumed.known());
+  group.RestoreSets(seat.member, resumed);
+
+  for (std::uint32_t member = 0; completed_before < ledger.completed() && member < group.size();
+       ++member) {
+    for (std::uint64_t place = completed_before;
+         place < ledger.completed() && group.head(member) != nullptr; group.Pop(member)) {
+      GRADSYNC_RETURN_IF_ERROR(
+          Repeat({&group, member}, group.head(member)->operation, place, progress));
+    }
+  }
+
+  std::vector<v1::Operation> fresh;
+  std::uint64_t place = resumed.known();
+  for (const v1::Operation& operation : resumed.operations()) {
+    const Pending* head = group.head(seat.member);
+    if (place < ledger.completed()) {
+      GRADSYNC_RETURN_IF_ERROR(Repeat(seat, operation, place, progress));
+    } else if (operation.request() > last_request) {
+      fresh.push_back(operation);
+    } else if (head == nullptr || operation.request() < head->operation.request()) {
+      Decline(seat, operation, progress);  // Nothing else leaves a queue without taking a place.
+    }
+  }
+  return fresh;
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,279 @@
+// Seeded schedules of the core and the ranks' journals, over streams that delay, repeat and break,
+// and with a coordinator that crashes.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "client/hello.h"
+#include "client/journal.h"
+#include "server/core/coordinator.h"
+#include "tests/protocol/scripted_job.h"
+
+namespace gradsync {
+namespace {
+
+using server::Coordinator;
+
+// A test double of a stream. Each end may be gone before the other knows.
+struct Wire {
+  std::deque<v1::AttachRequest> up;
+  std::deque<v1::AttachResponse> down;
+  bool opened = false;
+  bool server_attached = true;
+  bool client_attached = true;
+  std::optional<absl::Status> end;  // What the client finds after `down`.
+};
+
+// A rank, or the launcher.
+struct Client {
+  internal::Journal journal;
+  v1::AttachRequest hello;
+  std::optional<std::size_t> wire;
+  bool started = false;
+  bool leaving = false;
+  bool gone = false;
+};
+
+struct Hazards {
+  std::uint32_t per_mille = 0;          // Of a break at each event. A crash is half as likely.
+  std::optional<int> crash_after = {};  // So many messages, in either direction.
+};
+
+class Schedule {
+ public:
+  Schedule(std::uint32_t seed, Hazards hazards) : dice_(seed), hazards_(hazards) {
+    const std::uint32_t size = 2 + dice_.Below(3);
+    WorkerOptions options{
+        .job = "job", .launch_id = seed % 2, .world_size = static_cast<int>(size)};
+    std::map<int, int> pids;
+    for (; options.rank < options.world_size; ++options.rank) {
+      scripts_.emplace_back(seed, options.rank, size);
+      clients_.push_back({.hello = *internal::RankHello(options, false)});
+      clients_.back().hello.mutable_hello()->clear_pid_space();
+      pids[options.rank] = 1;
+    }
+    clients_.push_back({.hello = internal::LauncherHello(options, pids)});
+  }
+
+  void Run() {
+    int idle_ticks = 0;
+    while (!std::all_of(clients_.begin(), clients_.end() - 1, [](auto& c) { return c.gone; })) {
+      if (testing::Test::HasFailure()) return;
+      Disturb();
+      if (Move()) continue;
+      ASSERT_LT(++idle_ticks, 200) << "deadlock\n" << core_->Status("").DebugString();
+      Tick();
+    }
+    ExpectOneHistory(scripts_);
+  }
+
+  int messages() const { return messages_; }
+  int crashes() const { return crashes_; }
+
+ private:
+  // Makes one of the moves that are possible.
+  bool Move() {
+    std::vector<std::pair<bool, std::size_t>> moves;
+    for (std::size_t index = 0; index < wires_.size(); ++index) {
+      const Wire& wire = wires_[index];
+      // The coordinator may never learn that a client has let go of a stream.
+      const bool notices = !wire.client_attached && index % 3 != 0;
+      if (wire.server_attached && (!wire.up.empty() || notices)) moves.emplace_back(true, index);
+    }
+    for (std::size_t index = 0; index < clients_.size(); ++index) {
+      if (CanReceive(clients_[index]) || CanAct(index)) moves.emplace_back(false, index);
+    }
+    if (moves.empty()) return false;
+    const auto [at_server, index] = moves[dice_.Below(moves.size())];
+    if (at_server) {
+      ServerReads(index);
+    } else if (CanAct(index) && (!CanReceive(clients_[index]) || dice_.Percent(50))) {
+      Act(index);
+    } else {
+      Receive(index);
+    }
+    return true;
+  }
+
+  bool CanAct(std::size_t index) const {
+    const Client& client = clients_[index];
+    return client.started && index < scripts_.size() && !client.leaving &&
+           !client.journal.awaits_answer();
+  }
+
+  bool CanReceive(const Client& client) const {
+    if (client.gone) return false;
+    return !client.wire || !wires_[*client.wire].down.empty() || wires_[*client.wire].end;
+  }
+
+  void Act(std::size_t rank) {
+    std::optional<v1::AttachRequest> message = scripts_[rank].Next();
+    if (!message) message.emplace().mutable_goodbye();
+    clients_[rank].leaving = message->has_goodbye();
+    Send(clients_[rank], *std::move(message));
+  }
+
+  void Send(Client& client, v1::AttachRequest message) {
+    client.journal.Record(message);
+    if (!client.wire || wires_[*client.wire].end) return;
+    std::deque<v1::AttachRequest>& up = wires_[*client.wire].up;
+    if (message.has_operation() && dice_.Percent(5)) up.push_back(message);
+    up.push_back(std::move(message));
+  }
+
+  void Heartbeat(Client& client) {
+    v1::AttachRequest message;
+    client.journal.AddMarks(*message.mutable_heartbeat());
+    if (client.started) Send(client, std::move(message));
+  }
+
+  void Connect(Client& client) {
+    std::vector<v1::AttachRequest> opening{client.hello};
+    if (std::exchange(client.started, true) || &client == &clients_.back()) {
+      internal::CountAttempt(client.hello);
+      opening = client.journal.Replay(client.hello, {});
+    }
+    client.wire = wires_.size();
+    wires_.push_back({.up = {opening.begin(), opening.end()}});
+  }
+
+  void Receive(std::size_t index) {
+    Client& client = clients_[index];
+    if (!client.wire) return Connect(client);
+    Wire& wire = wires_[*client.wire];
+    if (wire.down.empty()) {
+      const absl::Status end = wire.end.value_or(absl::UnknownError(""));
+      ASSERT_TRUE((end.ok() && client.leaving) || absl::IsUnavailable(end)) << end;
+      wire.client_attached = false;
+      client.wire.reset();
+      client.gone = end.ok();
+      v1::AttachRequest exit;
+      exit.mutable_rank_exit()->set_rank(index);
+      if (client.gone) Send(clients_.back(), exit);
+      return;
+    }
+    const v1::AttachResponse message = wire.down.front();
+    if (!dice_.Percent(5)) wire.down.pop_front();  // Otherwise it comes again.
+    if (message.has_answer() && client.journal.OnAnswer(message.answer())) {
+      scripts_[index].OnAnswer(message.answer());
+    }
+    client.journal.OnPong(message.pong());
+    if (message.pong().prompt()) Heartbeat(client);
+    if (message.has_notice()) {
+      const v1::Finding& finding = message.notice().finding();
+      ASSERT_EQ(finding.severity(), v1::SEVERITY_NOTE) << finding.DebugString();
+    }
+    Count();
+  }
+
+  void ServerReads(std::size_t index) {
+    Wire& wire = wires_[index];
+    if (!std::exchange(wire.opened, true)) Apply(core_->OnStreamOpened(index, now_));
+    if (wire.up.empty()) {
+      wire.server_attached = false;
+      return Apply(core_->OnStreamBroken(index, now_));
+    }
+    v1::AttachRequest message = std::move(wire.up.front());
+    wire.up.pop_front();
+    Apply(core_->OnMessage(index, std::move(message), now_));
+    Count();
+  }
+
+  void Apply(const server::Effects& effects) {
+    for (const server::Send& send : effects.sends) {
+      if (!wires_[send.stream].end) wires_[send.stream].down.push_back(send.message);
+    }
+    for (const server::Close& close : effects.closes) {
+      Wire& wire = wires_[close.stream];
+      wire.server_attached = false;
+      if (!wire.end) wire.end = close.status;
+    }
+  }
+
+  void Tick() {
+    now_ += server::kTickInterval;
+    Apply(core_->OnTick(now_));
+    for (Client& client : clients_) {
+      if (dice_.Percent(30)) Heartbeat(client);
+    }
+  }
+
+  // Each end still gets some of what was on its way.
+  void Break(Wire& wire) {
+    if (!wire.client_attached) return;
+    wire.up.resize(dice_.Below(wire.up.size() + 1));
+    wire.down.resize(dice_.Below(wire.down.size() + 1));
+    wire.end = absl::UnavailableError("broken");
+  }
+
+  void Crash() {
+    ++crashes_;
+    core_ = std::make_unique<Coordinator>("");
+    for (Wire& wire : wires_) {
+      Break(wire);
+      wire.server_attached = false;
+    }
+  }
+
+  void Count() {
+    if (++messages_ == hazards_.crash_after) Crash();
+  }
+
+  void Disturb() {
+    if (dice_.Percent(2)) Tick();
+    if (messages_ > 2000) return;  // Or it might never get through.
+    if (dice_.Below(2000) < hazards_.per_mille) Crash();
+    const Client& client = clients_[dice_.Below(clients_.size())];
+    if (client.wire && dice_.Below(1000) < hazards_.per_mille) Break(wires_[*client.wire]);
+  }
+
+  Dice dice_;
+  Hazards hazards_;
+  std::unique_ptr<Coordinator> core_ = std::make_unique<Coordinator>("");
+  server::Time now_;
+  std::vector<ScriptedRank> scripts_;
+  std::vector<Client> clients_;  // The ranks, then the launcher.
+  std::deque<Wire> wires_;       // By stream.
+  int messages_ = 0;
+  int crashes_ = 0;
+};
+
+class ScheduleTest : public testing::TestWithParam<std::uint32_t> {};
+
+TEST_P(ScheduleTest, RandomBreaksAndCrashes) {
+  int crashes = 0;
+  for (std::uint32_t seed = GetParam() * 500; seed < (GetParam() + 1) * 500; ++seed) {
+    Schedule schedule(seed, {.per_mille = (seed % 5) * 15});
+    schedule.Run();
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+    crashes += schedule.crashes();
+  }
+  EXPECT_GT(crashes, 500);
+}
+
+TEST_P(ScheduleTest, CrashAtEachMessageInTurn) {
+  for (std::uint32_t seed = GetParam() * 3; seed < (GetParam() + 1) * 3; ++seed) {
+    Schedule undisturbed(seed, {});
+    undisturbed.Run();
+    for (int message = 1; message <= undisturbed.messages(); ++message) {
+      Schedule schedule(seed, {.crash_after = message});
+      schedule.Run();
+      ASSERT_FALSE(HasFailure()) << "seed " << seed << ", message " << message;
+      ASSERT_EQ(schedule.crashes(), 1);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, ScheduleTest, testing::Range(0U, 4U));
+
+}  // namespace
+}  // namespace gradsync

@@ -1,0 +1,145 @@
+#include "tests/protocol/scripted_job.h"
+
+#include <gtest/gtest.h>
+
+#include "common/bitmap.h"
+
+namespace gradsync {
+namespace {
+
+constexpr int kParameters = 5;
+
+v1::Parameters Declaration() {
+  v1::Parameters parameters;
+  parameters.set_backend(v1::BACKEND_CPU);
+  for (int index = 0; index < kParameters; ++index) {
+    v1::TensorSpec& spec = *parameters.add_specs();
+    spec.set_name(std::to_string(index));
+    spec.set_dtype(v1::DATA_TYPE_FLOAT32);
+  }
+  return parameters;
+}
+
+}  // namespace
+
+ScriptedRank::ScriptedRank(std::uint32_t seed, std::uint32_t rank, std::uint32_t size)
+    : rank_(rank), own_((seed * 8) + rank) {
+  Dice shared(seed);
+  Write(shared, size);
+}
+
+void ScriptedRank::Write(Dice& shared, std::uint32_t size) {
+  script_ = {{Act::kOpen}, {Act::kRegister}};
+  if (rank_ < 2) script_.push_back({Act::kOpen, 1});
+  for (int line = 0; line < 10; ++line) {
+    const std::uint32_t draw = shared.Below(14);
+    const std::uint32_t group = shared.Below(2);
+    const std::uint32_t chosen = shared.Below(size);
+    if (draw < 4) {
+      script_.push_back({Act::kStep});
+    } else if (draw < 5) {
+      script_.push_back({Act::kRedeclare});
+    } else if (draw < 6) {
+      script_.insert(script_.end(), {{Act::kRelease}, {Act::kRegister}});
+    } else if (draw < 8) {
+      if (group == 0 || rank_ == chosen) script_.push_back({Act::kQuestion});
+    } else if (draw < 9) {
+      if (rank_ != chosen) script_.insert(script_.end(), {{Act::kStep}, {Act::kStep}});
+      script_.push_back({Act::kJoin});
+    } else if (group == 0 || rank_ < 2) {
+      script_.push_back({draw < 11   ? Act::kAnnounce
+                         : draw < 13 ? Act::kCollective
+                                     : Act::kExchange,
+                         group});
+    }
+  }
+}
+
+v1::Step ScriptedRank::Step(Act act) {
+  v1::Step step;
+  v1::SetReport& report = *step.add_reports();
+  report.set_set(set_);
+  report.set_plan_version(plan_version_);
+  report.set_bypass(act == Act::kQuestion);
+  if (act == Act::kRedeclare) *report.mutable_parameters() = Declaration();
+  for (std::uint32_t index = 0; index < kParameters; ++index) {
+    if (own_.Percent(10)) SetBit(*report.mutable_late(), index);
+    if (!own_.Percent(index * 25)) continue;
+    SetBit(*report.mutable_used(), index);
+    report.add_arrival_order(index);
+  }
+  used_ = report.used();
+  return step;
+}
+
+std::optional<v1::AttachRequest> ScriptedRank::Next() {
+  if (next_ == script_.size()) return std::nullopt;
+  const auto [act, group] = script_[next_++];
+  v1::AttachRequest message;
+  if (act == Act::kOpen) {
+    message.mutable_open_group()->set_handle(group);
+    for (std::uint32_t rank = 0; group == 1 && rank < 2; ++rank) {
+      message.mutable_open_group()->add_ranks(rank);
+    }
+    message.mutable_open_group()->set_name(std::to_string(group));
+    return message;
+  }
+  if (act == Act::kRelease) {
+    message.mutable_release_set()->set_set(set_);
+    return message;
+  }
+  v1::Operation& operation = *message.mutable_operation();
+  operation.set_group(group);
+  if (act == Act::kRegister) {
+    *operation.mutable_register_set()->mutable_parameters() = Declaration();
+    operation.mutable_register_set()->set_bucket_bytes(8);
+  } else if (act == Act::kJoin) {
+    operation.mutable_follow();
+    used_.clear();
+  } else if (act == Act::kAnnounce || act == Act::kCollective) {
+    operation.mutable_framework_collective()->set_blocking(act == Act::kCollective &&
+                                                           own_.Percent(70));
+  } else if (act == Act::kExchange) {
+    operation.mutable_exchange()->set_value(std::to_string(own_.Below(1000)));
+  } else {
+    *operation.mutable_step() = Step(act);
+  }
+  return message;
+}
+
+void ScriptedRank::OnAnswer(const v1::Answer& answer) {
+  const auto [act, group] = script_[next_ - 1];
+  if (act == Act::kCollective) {
+    EXPECT_TRUE(answer.has_matched());
+    return;
+  }
+  if (answer.has_verdict() && answer.verdict().sets().empty()) {
+    EXPECT_EQ(act, Act::kQuestion);
+    return;
+  }
+  if (answer.has_registered()) {
+    EXPECT_EQ(answer.registered().set(), ++set_);
+    plan_version_ = answer.registered().plan().version();
+    steps_ = 0;
+  }
+  for (const v1::SetVerdict& verdict : answer.verdict().sets()) {
+    EXPECT_EQ(verdict.step(), steps_++);
+    RemoveBits(used_, verdict.used());
+    EXPECT_FALSE(AnyBit(used_)) << "the verdict is not of this rank's report";
+    if (verdict.has_redeclared()) plan_version_ = verdict.redeclared().plan().version();
+    if (verdict.has_next_plan()) plan_version_ = verdict.next_plan().version();
+    if (act == Act::kJoin) --next_;
+  }
+  v1::Answer shared = answer;
+  shared.clear_request();
+  answers_[group].push_back(shared.SerializeAsString());
+}
+
+void ExpectOneHistory(const std::vector<ScriptedRank>& ranks) {
+  for (std::size_t rank = 1; rank < ranks.size(); ++rank) {
+    EXPECT_EQ(ranks[rank].answers().at(0), ranks[0].answers().at(0)) << "rank " << rank;
+  }
+  EXPECT_EQ(ranks[1].answers(), ranks[0].answers());
+}
+
+}  // namespace gradsync

@@ -1,0 +1,67 @@
+// A seeded, healthy job, as the operations that each of its ranks gives.
+#ifndef GRADSYNC_TESTS_PROTOCOL_SCRIPTED_JOB_H_
+#define GRADSYNC_TESTS_PROTOCOL_SCRIPTED_JOB_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gradsync/v1/worker.pb.h"
+#include "tests/dice.h"
+
+namespace gradsync {
+
+// Handle 0 is the group of all ranks, and handle 1 that of ranks 0 and 1.
+class ScriptedRank {
+ public:
+  // The ranks of one job have the same `seed`.
+  ScriptedRank(std::uint32_t seed, std::uint32_t rank, std::uint32_t size);
+
+  // Its next message, which it gives only once it has had the answer to the last. None at the end.
+  std::optional<v1::AttachRequest> Next();
+  void OnAnswer(const v1::Answer& answer);
+
+  // By handle, the answers that all members must share, in order.
+  const std::map<std::uint32_t, std::vector<std::string>>& answers() const { return answers_; }
+
+ private:
+  enum class Act : std::uint8_t {
+    kOpen,
+    kRegister,
+    kRelease,
+    kStep,
+    kRedeclare,
+    kQuestion,
+    kJoin,
+    kAnnounce,
+    kCollective,
+    kExchange,
+  };
+  struct Line {
+    Act act;
+    std::uint32_t group = 0;
+  };
+
+  void Write(Dice& shared, std::uint32_t size);
+  v1::Step Step(Act act);
+
+  std::uint32_t rank_;
+  Dice own_;
+  std::vector<Line> script_;
+  std::size_t next_ = 0;
+  std::uint32_t set_ = 0;
+  std::uint64_t plan_version_ = 0;
+  std::uint64_t steps_ = 0;
+  std::string used_;  // In its last report.
+  std::map<std::uint32_t, std::vector<std::string>> answers_;
+};
+
+// Fails the test unless the members of each group have had the same answers.
+void ExpectOneHistory(const std::vector<ScriptedRank>& ranks);
+
+}  // namespace gradsync
+
+#endif  // GRADSYNC_TESTS_PROTOCOL_SCRIPTED_JOB_H_

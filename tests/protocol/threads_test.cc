@@ -1,0 +1,211 @@
+// The same jobs through real links and the real dispatcher, with all their threads, over channels
+// in memory. gRPC itself floods TSan with false reports.
+
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "client/link.h"
+#include "common/protocol.h"
+#include "server/dispatcher.h"
+#include "tests/protocol/scripted_job.h"
+
+namespace gradsync {
+namespace {
+
+using internal::Link;
+using server::Dispatcher;
+
+// From the coordinator to one client.
+class Pipe final : public server::Outbox {
+ public:
+  void Enqueue(v1::AttachResponse message) override {
+    const std::scoped_lock lock(mutex_);
+    if (!end_) messages_.push_back(std::move(message));
+  }
+  void EnqueueClose(absl::Status status) override {
+    const std::scoped_lock lock(mutex_);
+    if (!end_) end_ = std::move(status);
+  }
+  void Flush() override { changed_.notify_all(); }
+
+  // What has not been read is lost.
+  void Break() {
+    const std::scoped_lock lock(mutex_);
+    messages_.clear();
+    end_ = absl::UnavailableError("broken");
+    changed_.notify_all();
+  }
+
+  bool Read(v1::AttachResponse& message) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return end_ || !messages_.empty(); });
+    if (messages_.empty()) return false;
+    message = std::move(messages_.front());
+    messages_.pop_front();
+    return true;
+  }
+
+  std::optional<absl::Status> end() {
+    const std::scoped_lock lock(mutex_);
+    return end_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<v1::AttachResponse> messages_;
+  std::optional<absl::Status> end_;
+};
+
+// A test double of the network, and of whatever restarts the daemon.
+class Network {
+ public:
+  explicit Network(std::uint32_t seed) : dice_(seed) {}
+
+  std::unique_ptr<internal::Channel> Dial() {
+    const std::scoped_lock lock(mutex_);
+    return std::make_unique<MemoryChannel>(*this, coordinator_,
+                                           pipes_.emplace_back(std::make_shared<Pipe>()));
+  }
+
+  void Tick() {
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<Dispatcher> coordinator = coordinator_;
+    lock.unlock();
+    coordinator->Tick();
+  }
+
+  int faults() {
+    const std::scoped_lock lock(mutex_);
+    return faults_;
+  }
+
+ private:
+  class MemoryChannel final : public internal::Channel {
+   public:
+    MemoryChannel(Network& network, std::shared_ptr<Dispatcher> coordinator,
+                  const std::shared_ptr<Pipe>& pipe)
+        : network_(network),
+          coordinator_(std::move(coordinator)),
+          pipe_(pipe),
+          stream_(coordinator_->Open(pipe)) {}
+    ~MemoryChannel() override { coordinator_->OnBroken(stream_); }
+
+    bool Write(const v1::AttachRequest& request, bool /*more*/) override {
+      if (pipe_->end()) return false;
+      coordinator_->OnMessage(stream_, request);
+      network_.Disturb(*pipe_);
+      return true;
+    }
+    bool Read(v1::AttachResponse& response) override { return pipe_->Read(response); }
+    absl::Status Finish() override { return pipe_->end().value_or(absl::UnknownError("")); }
+    void Cancel() override { pipe_->Break(); }
+
+   private:
+    Network& network_;
+    const std::shared_ptr<Dispatcher> coordinator_;
+    const std::shared_ptr<Pipe> pipe_;
+    const server::StreamId stream_;
+  };
+
+  static std::shared_ptr<Dispatcher> NewCoordinator() {
+    return std::make_shared<Dispatcher>([](const std::string& /*entry*/) {});
+  }
+
+  void Disturb(Pipe& pipe) {
+    const std::scoped_lock lock(mutex_);
+    if (faults_ >= 6 || !dice_.Percent(8)) return;
+    ++faults_;
+    if (dice_.Percent(50)) return pipe.Break();
+    for (const std::shared_ptr<Pipe>& each : std::exchange(pipes_, {})) each->Break();
+    coordinator_ = NewCoordinator();
+  }
+
+  std::mutex mutex_;
+  Dice dice_;
+  std::shared_ptr<Dispatcher> coordinator_ = NewCoordinator();
+  std::vector<std::shared_ptr<Pipe>> pipes_;
+  int faults_ = 0;
+};
+
+void Play(ScriptedRank& script, Link& link) {
+  while (std::optional<v1::AttachRequest> message = script.Next()) {
+    if (!message->has_operation()) {
+      link.Send(*std::move(message));
+      continue;
+    }
+    const std::uint64_t request = link.Submit(message->operation());
+    if (!IsAnswered(message->operation())) continue;
+    const absl::StatusOr<v1::Answer> answer = link.Await(request);
+    ASSERT_EQ(answer.status(), absl::OkStatus());
+    script.OnAnswer(*answer);
+  }
+}
+
+// Returns how many breaks and crashes there were.
+int RunJob(std::uint32_t seed) {
+  constexpr int kRanks = 3;
+  Network network(seed);
+  const std::jthread clock([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
+      network.Tick();
+    }
+  });
+  const internal::LinkHooks hooks{
+      [&](const auto& /*address*/, auto /*timeout*/) { return network.Dial(); }};
+  const WorkerOptions job{.job = "job",
+                          .launch_id = 1,
+                          .world_size = kRanks,
+                          .timeout = std::chrono::seconds(60),
+                          .policies = "bypass=ignore"};
+  const auto launcher = Link::ForLauncher(job, {{0, 1}, {1, 1}, {2, 1}}, hooks);
+  EXPECT_EQ(launcher.status(), absl::OkStatus());
+
+  std::vector<ScriptedRank> scripts;
+  scripts.reserve(kRanks);
+  std::vector<std::jthread> ranks;
+  for (int rank = 0; launcher.ok() && rank < kRanks; ++rank) {
+    ranks.emplace_back([&, rank, &script = scripts.emplace_back(seed, rank, kRanks)] {
+      WorkerOptions options = job;
+      options.rank = rank;
+      const auto link = Link::ForRank(options, hooks);
+      ASSERT_EQ(link.status(), absl::OkStatus());
+      (*link)->SetConcurrent(false);
+      Play(script, **link);
+      (*link)->Close();
+      v1::AttachRequest exit;
+      exit.mutable_rank_exit()->set_rank(rank);
+      (*launcher)->Send(exit);
+    });
+  }
+  ranks.clear();
+  if (!testing::Test::HasFailure()) ExpectOneHistory(scripts);
+  return network.faults();
+}
+
+class ThreadsTest : public testing::TestWithParam<std::uint32_t> {};
+
+TEST_P(ThreadsTest, JobsSurviveBreaksAndCrashes) {
+  int faults = 0;
+  for (std::uint32_t seed = GetParam() * 100; seed < (GetParam() + 1) * 100; ++seed) {
+    faults += RunJob(seed);
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+  }
+  EXPECT_GT(faults, 100);
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, ThreadsTest, testing::Range(0U, 4U));
+
+}  // namespace
+}  // namespace gradsync
