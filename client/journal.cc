@@ -3,26 +3,9 @@
 #include <utility>
 
 #include "common/protocol.h"
+#include "common/resumed_set.h"
 
 namespace gradsync::internal {
-namespace {
-
-void Advance(const v1::Operation& operation, const v1::SetVerdict& verdict, v1::ResumedSet& set) {
-  set.set_steps(verdict.step() + 1);
-  if (operation.has_follow()) set.set_followed(true);
-  if (verdict.has_redeclared()) {
-    *set.mutable_declaration()->mutable_parameters() = verdict.redeclared().parameters();
-    *set.mutable_plan() = verdict.redeclared().plan();
-  }
-  if (verdict.has_next_plan()) *set.mutable_plan() = verdict.next_plan();
-  for (const v1::SetReport& report : operation.step().reports()) {
-    if (report.set() == verdict.set() && report.has_buffers()) {
-      *set.mutable_declaration()->mutable_buffers() = report.buffers();
-    }
-  }
-}
-
-}  // namespace
 
 void Journal::Record(v1::AttachRequest& message) {
   if (message.has_operation()) {
@@ -73,18 +56,13 @@ bool Journal::OnAnswer(const v1::Answer& answer) {
 
 void Journal::Apply(const v1::Operation& operation, const v1::Answer& answer, Group& group) {
   if (answer.has_registered()) {
-    const v1::Registered& registered = answer.registered();
-    v1::ResumedSet& set = group.sets[registered.set()];
-    set.set_set(registered.set());
-    *set.mutable_declaration() = operation.register_set();
-    *set.mutable_declaration()->mutable_parameters() = registered.parameters();
-    *set.mutable_plan() = registered.plan();
-    group.last_set = registered.set();
+    group.last_set = answer.registered().set();
+    group.sets[group.last_set] = NewResumedSet(operation.register_set(), answer.registered());
   }
   if (answer.has_verdict() && operation.has_step()) ++steps_;
   for (const v1::SetVerdict& verdict : answer.verdict().sets()) {
     const auto set = group.sets.find(verdict.set());
-    if (set != group.sets.end()) Advance(operation, verdict, set->second);
+    if (set != group.sets.end()) AdvanceResumedSet(operation, verdict, set->second);
   }
 }
 

@@ -5,5 +5,5 @@ gradsync_library(gradsync_base
 target_include_directories(gradsync_base PUBLIC include)
 
 gradsync_library(gradsync_common
-  SOURCES finding_text.cc module_names.cc policy.cc protocol.cc rank_set.cc text.cc
+  SOURCES finding_text.cc module_names.cc policy.cc protocol.cc rank_set.cc resumed_set.cc text.cc
   PUBLIC gradsync_base gradsync_proto)

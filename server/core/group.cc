@@ -163,8 +163,6 @@ ParameterSet& Group::AddSet(const v1::Register& registration) {
 
 absl::StatusOr<std::shared_ptr<ParameterSet>> Group::ReleaseSet(std::uint32_t member,
                                                                 std::uint32_t id) {
-  // The members that brought the news of its registration may have released it before they came.
-  if (id != 0 && id <= last_set_id_ && !sets_.contains(id)) return nullptr;
   GRADSYNC_ASSIGN_OR_RETURN(std::shared_ptr<ParameterSet> set, HeldSet(member, id));
   set->Release(member);
   if (!set->released_by_all()) return nullptr;
@@ -172,20 +170,24 @@ absl::StatusOr<std::shared_ptr<ParameterSet>> Group::ReleaseSet(std::uint32_t me
   return set;
 }
 
+void Group::RestoreSet(std::uint32_t member, const v1::ResumedSet& brought) {
+  std::shared_ptr<ParameterSet>& set = sets_[brought.set()];
+  if (set != nullptr) {
+    if (brought.steps() > set->steps()) set->Restore(brought);
+    return;
+  }
+  set = std::make_shared<ParameterSet>(brought.set(), brought.declaration(), size());
+  set->Restore(brought);
+  for (std::uint32_t other = 0; other < size(); ++other) {
+    if (other != member && members_[other].last_set_resumed >= set->id()) set->Release(other);
+  }
+}
+
 void Group::RestoreSets(std::uint32_t member, const v1::ResumedGroup& resumed) {
   std::set<std::uint32_t> held;
   for (const v1::ResumedSet& brought : resumed.sets()) {
     held.insert(brought.set());
-    std::shared_ptr<ParameterSet>& set = sets_[brought.set()];
-    if (set != nullptr) {
-      if (brought.steps() > set->steps()) set->Restore(brought);
-      continue;
-    }
-    set = std::make_shared<ParameterSet>(brought.set(), brought.declaration(), size());
-    set->Restore(brought);
-    for (std::uint32_t other = 0; other < size(); ++other) {
-      if (other != member && members_[other].last_set_resumed >= set->id()) set->Release(other);
-    }
+    RestoreSet(member, brought);
   }
   members_[member].last_set_resumed = resumed.last_set();
   last_set_id_ = std::max(last_set_id_, resumed.last_set());

@@ -92,7 +92,9 @@ class Group {
   ParameterSet& AddSet(const v1::Register& registration);
   // Returns the set if that was its last holder. The group then forgets it.
   absl::StatusOr<std::shared_ptr<ParameterSet>> ReleaseSet(std::uint32_t member, std::uint32_t id);
-  // Takes on the sets of a member that comes back, where they are newer, and its releases.
+  // Takes on a valid set that `member` holds, unless the group's is as new.
+  void RestoreSet(std::uint32_t member, const v1::ResumedSet& brought);
+  // Does so for all the sets of a member that comes back, and notes which it has released.
   void RestoreSets(std::uint32_t member, const v1::ResumedGroup& resumed);
   const std::map<std::uint32_t, std::shared_ptr<ParameterSet>>& sets() const { return sets_; }
 

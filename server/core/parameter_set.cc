@@ -7,6 +7,7 @@
 
 #include "common/as_span.h"
 #include "common/bitmap.h"
+#include "common/resumed_set.h"
 #include "server/core/step_summary.h"
 #include "server/core/tensors.h"
 
@@ -152,6 +153,15 @@ v1::Registered ParameterSet::Registered() const {
   *registered.mutable_parameters() = parameters_;
   *registered.mutable_plan() = plan();
   return registered;
+}
+
+v1::ResumedSet ParameterSet::AsResumed() const {
+  v1::Register registration;
+  *registration.mutable_buffers() = buffers_;
+  v1::ResumedSet resumed = NewResumedSet(registration, Registered());
+  resumed.set_steps(steps_);
+  resumed.set_followed(followed_);
+  return resumed;
 }
 
 void ParameterSet::Restore(const v1::ResumedSet& resumed) {

@@ -39,6 +39,7 @@ class ParameterSet {
 
   v1::Registered Registered() const;
 
+  v1::ResumedSet AsResumed() const;
   // Takes on the state that a member brought back, which is valid. The history starts afresh.
   void Restore(const v1::ResumedSet& resumed);
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "common/resumed_set.h"
 #include "common/status_macros.h"
 #include "server/core/group.h"
 #include "server/core/validation.h"
@@ -21,6 +22,25 @@ void Decline(const Seat& seat, const v1::Operation& question, Progress& progress
   Reply(seat, question, std::move(answer), progress);
 }
 
+// The members that went on may have released a set since, and so brought no news of it.
+absl::Status ApplyToSets(const Seat& seat, const v1::Operation& operation,
+                         const v1::Answer& answer) {
+  std::vector<v1::ResumedSet> changed;
+  if (answer.has_registered()) {
+    changed.push_back(NewResumedSet(operation.register_set(), answer.registered()));
+  }
+  for (const v1::SetVerdict& verdict : answer.verdict().sets()) {
+    const auto set = seat.group->sets().find(verdict.set());
+    if (set == seat.group->sets().end() || set->second->steps() != verdict.step()) continue;
+    AdvanceResumedSet(operation, verdict, changed.emplace_back(set->second->AsResumed()));
+  }
+  for (const v1::ResumedSet& set : changed) {
+    GRADSYNC_RETURN_IF_ERROR(ValidateResumedSet(set));
+    seat.group->RestoreSet(seat.member, set);
+  }
+  return absl::OkStatus();
+}
+
 // Ends an operation that came at `place`, which is complete. Moves `place` on if it took that.
 absl::Status Repeat(const Seat& seat, const v1::Operation& operation, std::uint64_t& place,
                     Progress& progress) {
@@ -33,6 +53,7 @@ absl::Status Repeat(const Seat& seat, const v1::Operation& operation, std::uint6
   ++place;
   if (!IsAnswered(operation)) return absl::OkStatus();
   if (answer != nullptr) {
+    GRADSYNC_RETURN_IF_ERROR(ApplyToSets(seat, operation, *answer));
     Reply(seat, operation, *answer, progress);
   } else if (operation.has_framework_collective()) {
     // The members that went on did not block on it, and so hold no answer.

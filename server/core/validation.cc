@@ -275,6 +275,11 @@ absl::Status ValidateOperation(const v1::Operation& operation, std::uint32_t gro
   return Malformed("the operation has no known kind");
 }
 
+absl::Status ValidateResumedSet(const v1::ResumedSet& set) {
+  GRADSYNC_RETURN_IF_ERROR(ValidateRegister(set.declaration()));
+  return ValidatePlan(set.plan(), set.declaration().parameters().specs());
+}
+
 absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t group_size) {
   std::uint32_t previous = 0;
   for (const v1::ResumedSet& set : resumed.sets()) {
@@ -282,8 +287,7 @@ absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t
       return Malformed("the resumed sets are not ascending from 1 to `last_set`");
     }
     previous = set.set();
-    GRADSYNC_RETURN_IF_ERROR(ValidateRegister(set.declaration()));
-    GRADSYNC_RETURN_IF_ERROR(ValidatePlan(set.plan(), set.declaration().parameters().specs()));
+    GRADSYNC_RETURN_IF_ERROR(ValidateResumedSet(set));
   }
   for (const auto& [place, answer] : resumed.answers()) {
     if (place >= resumed.known()) return Malformed("an answer is for a place that is not known");

@@ -33,7 +33,8 @@ absl::Status ValidateOpenGroup(const v1::OpenGroup& open, std::uint32_t sender,
 // Checks all but the contents of a step's reports, which need their sets.
 absl::Status ValidateOperation(const v1::Operation& operation, std::uint32_t group_size);
 
-// Checks all but `resumed.open`.
+absl::Status ValidateResumedSet(const v1::ResumedSet& set);
+// Checks all but `resumed.open`, and the contents of its answers.
 absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t group_size);
 
 absl::Status ValidateTransfer(const v1::PeerTransfer& transfer, std::uint32_t world_size);
