@@ -24,7 +24,7 @@ absl::StatusOr<std::shared_ptr<GroupLink>> GroupLink::Open(std::shared_ptr<Link>
                                                    ", not [", absl::StrJoin(ranks, ", "), "]"));
   }
 
-  const std::shared_ptr<GroupLink> group(new GroupLink);
+  std::shared_ptr<GroupLink> group(new GroupLink);
   group->handle_ = link->NewHandle();
   group->member_ = static_cast<int>(std::ranges::find(ranks, job.rank) - ranks.begin());
   v1::AttachRequest request;

@@ -63,7 +63,7 @@ absl::StatusOr<std::shared_ptr<Link>> Link::ForLauncher(const WorkerOptions& opt
 absl::StatusOr<std::shared_ptr<Link>> Link::Open(const WorkerOptions& options,
                                                  v1::AttachRequest hello, LinkHooks hooks) {
   GRADSYNC_ASSIGN_OR_RETURN(auto channel, hooks.dial(options.coordinator, options.connect_timeout));
-  const auto link = OwnedByThisProcess(new Link(options, std::move(hello), std::move(hooks)));
+  auto link = OwnedByThisProcess(new Link(options, std::move(hello), std::move(hooks)));
   std::unique_lock lock(link->mutex_);
   link->channel_ = std::move(channel);
   link->Enqueue(link->hello_);

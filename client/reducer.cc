@@ -79,7 +79,7 @@ absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<Group
   GRADSYNC_ASSIGN_OR_RETURN(*request.mutable_buffers()->mutable_specs(),
                             Describe(declaration.buffers));
 
-  const std::shared_ptr<Reducer> reducer = OwnedByThisProcess(new Reducer(std::move(group)));
+  std::shared_ptr<Reducer> reducer = OwnedByThisProcess(new Reducer(std::move(group)));
   reducer->name_ = request.name();
   if (const GroupLink& members = *reducer->group_; members.member() == 0) {
     reducer->summary_key_ = members.link()->summary().AddSet(request.name(), members.size());
@@ -296,7 +296,8 @@ absl::Status Reducer::Accept(v1::SetVerdict verdict, Stream stream) {
     return absl::FailedPreconditionError(
         "this rank's model changed after its last step, so it cannot follow the others' steps");
   }
-  if (new_buffers_.has_value()) agreed_buffers_ = *std::exchange(new_buffers_, std::nullopt);
+  if (new_buffers_.has_value()) agreed_buffers_ = *std::move(new_buffers_);
+  new_buffers_.reset();
   if (!verdict_.has_redeclared()) return absl::OkStatus();
   GRADSYNC_RETURN_IF_ERROR(Discard(stream));
   declared_at_ = steps_ + 1;

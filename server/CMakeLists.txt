@@ -24,6 +24,7 @@ gradsync_library(gradsync_core
     core/group.cc
     core/groups.cc
     core/job.cc
+    core/job_delivery.cc
     core/ledger.cc
     core/parameter_set.cc
     core/peer_transfers.cc

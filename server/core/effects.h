@@ -35,6 +35,11 @@ struct ProcessProbe {
 
 // The outcome of one event. To be carried out in the order of the fields.
 struct Effects {
+  // Adds a message, to be filled in.
+  v1::AttachResponse& SendTo(StreamId stream) {
+    return sends.emplace_back(Send{.stream = stream}).message;
+  }
+
   std::vector<Send> sends;
   std::vector<Close> closes;
   std::vector<ProcessProbe> probes;

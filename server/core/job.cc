@@ -5,7 +5,6 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "common/finding_text.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "server/core/detectors/bad_device.h"
@@ -21,10 +20,6 @@ constexpr Duration kDefaultTimeout = std::chrono::minutes(30);
 // How long an exit code waits for the end of the rank's own stream, which may hold a goodbye.
 constexpr Duration kLastWordsGrace = std::chrono::milliseconds(500);
 constexpr Duration kLongestGoodbye = std::chrono::seconds(3);
-
-v1::AttachResponse& NewSend(StreamId stream, Effects& effects) {
-  return effects.sends.emplace_back(Send{.stream = stream}).message;
-}
 
 // Whether `later` is the same process as `earlier`, on a newer stream.
 bool Succeeds(const v1::Attempt& later, const v1::Attempt& earlier) {
@@ -124,14 +119,6 @@ absl::Status Job::Attach(StreamId stream, const v1::LauncherHello& hello, Time n
   return absl::OkStatus();
 }
 
-void Job::Welcome(StreamId stream, Effects& effects) {
-  NewSend(stream, effects).mutable_welcome();
-  if (!stopped()) return;
-  v1::Notice& notice = *NewSend(stream, effects).mutable_notice();
-  *notice.mutable_finding() = bulletin_.stop();
-  notice.set_print(!std::exchange(stop_printed_, true));
-}
-
 void Job::OnMessage(StreamId stream, v1::AttachRequest message, Time now, Effects& effects) {
   const auto rank = ranks_by_stream_.find(stream);
   const absl::Status status = rank == ranks_by_stream_.end()
@@ -153,7 +140,7 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
     }
     sender.phase = heartbeat.phase();
     sender.buckets_launched = heartbeat.buckets_launched();
-    v1::Pong& pong = *NewSend(stream, effects).mutable_pong();
+    v1::Pong& pong = *effects.SendTo(stream).mutable_pong();
     return stopped() || sender.left() ? absl::OkStatus()
                                       : groups_.Heartbeat(rank, heartbeat, now, pong);
   }
@@ -257,7 +244,7 @@ void Job::DismissFinished(Time now, Effects& effects) {
     for (std::uint32_t member = 0; member < group->size(); ++member) {
       const Rank& rank = roster_[group->ranks()[member]];
       if (rank.stream && !group->ledger().IsKnownTo(member)) {
-        NewSend(*rank.stream, effects).mutable_pong()->set_prompt(true);
+        effects.SendTo(*rank.stream).mutable_pong()->set_prompt(true);
       }
     }
   }
@@ -267,7 +254,7 @@ absl::Status Job::OnLauncherMessage(StreamId stream, const v1::AttachRequest& me
                                     Effects& effects) {
   launchers_.at(stream).last_heard = now;
   if (message.has_heartbeat()) {
-    NewSend(stream, effects).mutable_pong();
+    effects.SendTo(stream).mutable_pong();
   } else if (message.has_goodbye()) {
     PublishNonFinite(now, effects);
     Detach(stream, absl::OkStatus(), effects);
@@ -402,8 +389,9 @@ void Job::OnTick(Time now, Effects& effects) {
 void Job::DropSilentStreams(Time now, Effects& effects) {
   const absl::Status silent = absl::UnavailableError("no heartbeat came, and the job has ended");
   for (const Rank& rank : roster_) {
-    if (stopped() && rank.stream && now - rank.last_heard >= kMissedHeartbeats) {
-      Detach(*rank.stream, silent, effects);
+    const std::optional<StreamId> stream = rank.stream;
+    if (stopped() && stream && now - rank.last_heard >= kMissedHeartbeats) {
+      Detach(*stream, silent, effects);
     }
   }
   if (!stopped() && !ranks_by_stream_.empty()) return;
@@ -422,71 +410,6 @@ void Job::Supersede(std::uint32_t successor, Effects& effects) {
                    " has been superseded by generation ", successor));
   while (!ranks_by_stream_.empty()) Detach(ranks_by_stream_.begin()->first, status, effects);
   while (!launchers_.empty()) Detach(launchers_.begin()->first, status, effects);
-}
-
-void Job::Deliver(Progress progress, Time now, Effects& effects) {
-  // Findings go first, so that a rank that exits on its answer has printed them.
-  for (Report& report : progress.reports) Publish(std::move(report), now, effects);
-  if (stopped()) return;
-  for (auto& [rank, answer] : progress.answers) {
-    if (const std::optional<StreamId> stream = roster_[rank].stream) {
-      *NewSend(*stream, effects).mutable_answer() = std::move(answer);
-    }
-  }
-  for (const std::uint32_t rank : progress.stacks_wanted) {
-    if (const std::optional<StreamId> stream = roster_[rank].stream) {
-      NewSend(*stream, effects).mutable_stack_request();
-    }
-  }
-  if (progress.deserted != nullptr) first_cause_.OnDeserted(*progress.deserted, now);
-  std::optional<v1::Finding> stop = first_cause_.Check(roster_, now);
-  if (!stop) stop = std::move(progress.stop);
-  if (stop) Stop(*std::move(stop), now, effects);
-}
-
-void Job::Stop(v1::Finding finding, Time now, Effects& effects) {
-  // It may well be what led to the stop.
-  PublishNonFinite(now, effects);
-  Publish({.finding = std::move(finding), .adjustable = false}, now, effects);
-}
-
-void Job::PublishNonFinite(Time now, Effects& effects) {
-  if (auto report = non_finite_.Check(roster_, now, /*wait=*/false)) {
-    Publish(*std::move(report), now, effects);
-  }
-}
-
-void Job::Publish(Report report, Time now, Effects& effects) {
-  const std::optional<v1::Notice> notice = bulletin_.Admit(std::move(report), settings_);
-  if (!notice) return;
-  const std::optional<StreamId> printer = ChoosePrinter(now);
-  const auto send = [&](StreamId stream) {
-    v1::Notice& copy = *NewSend(stream, effects).mutable_notice() = *notice;
-    copy.set_print(stream == printer);
-  };
-  for (const auto& [stream, launcher] : launchers_) send(stream);
-  for (const auto& [stream, rank] : ranks_by_stream_) send(stream);
-  std::string entry =
-      absl::StrCat("job ", Quote(key_.name()), ": ", RenderFinding(notice->finding(), ""));
-  entry.pop_back();
-  effects.log.push_back(std::move(entry));
-  stop_printed_ = stopped() && printer;
-}
-
-std::optional<StreamId> Job::ChoosePrinter(Time now) const {
-  for (const Rank& rank : roster_) {
-    if (rank.launcher && now - launchers_.at(*rank.launcher).last_heard < kMissedHeartbeats) {
-      return rank.launcher;
-    }
-  }
-  for (const Rank& rank : roster_) {
-    const bool exiting = early_exits_.contains(rank.process.rank());
-    if (rank.stream && !exiting && !rank.QuietFor(kMissedHeartbeats, now)) return rank.stream;
-  }
-  // Nobody is healthy, but one of them may yet wake up.
-  if (!launchers_.empty()) return launchers_.begin()->first;
-  if (!ranks_by_stream_.empty()) return ranks_by_stream_.begin()->first;
-  return std::nullopt;
 }
 
 v1::JobStatus Job::Status(Time now) const {

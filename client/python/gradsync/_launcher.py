@@ -155,7 +155,8 @@ def run(arguments: list[str]) -> int:
     except (CoordinatorError, ValueError) as error:
         print(f"gradsync run: {error}", file=sys.stderr)
     else:
-        return 0
+        if supervisor.finding is None:  # A stop in the last step leaves no call to raise from.
+            return 0
     finally:
         supervisor.close()
     if (finding := supervisor.finding) is not None:

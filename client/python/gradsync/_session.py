@@ -41,7 +41,7 @@ class Session:
         self.is_open = True
         self._lock = threading.Lock()
         self._groups: dict[tuple[str, str], Group] = {}
-        self._by_name: dict[str, Group] = {}
+        self._sequences: dict[tuple[str, bool], Group] = {}
         self._in_step: set[frozenset[int]] = set()
         self._gpu: int | None = None
         self._training_thread = threading.main_thread().ident
@@ -63,11 +63,13 @@ class Session:
             # Each backend of a group keeps an order of its own.
             backends = backends_of(group)
             is_apart = device.type == "cpu" and len(set(backends.values())) > 1
-            name = f"{group.group_name}, on the CPU" if is_apart else group.group_name
-            if name not in self._by_name:
+            sequence = group.group_name, is_apart
+            if sequence not in self._sequences:
+                name = "world" if group is dist.group.WORLD else group.group_name
+                name += ", on the CPU" if is_apart else ""
                 link = native.Group.open(self.link, name, ranks, timeout_for(group))
-                self._by_name[name] = Group(link, ranks)
-            return self._groups.setdefault(key, self._by_name[name])
+                self._sequences[sequence] = Group(link, ranks)
+            return self._groups.setdefault(key, self._sequences[sequence])
 
     def use_gpu(self, group: Group, torch_group: dist.ProcessGroup, device: torch.device) -> None:
         """To be called before `group` moves tensors that are on a GPU."""

@@ -126,7 +126,8 @@ Ranks OddRanks(const std::vector<Tally::Entry>& entries) {
 }
 
 std::string InGroup(const Group& group) {
-  return group.whole_job() ? "" : " in group " + Quote(group.name());
+  if (group.whole_job() && group.name() == "world") return "";
+  return " in group " + Quote(group.name());
 }
 
 std::string DescribeCall(const std::string& description, const std::string& call_site) {

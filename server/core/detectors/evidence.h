@@ -46,13 +46,13 @@ class Tally {
 // The ranks outside the first of `entries`, ascending.
 Ranks OddRanks(const std::vector<Tally::Entry>& entries);
 
-// Such as " in group \"1\""; empty for the whole job.
+// Such as " in group \"1\""; empty for the default group, "world".
 std::string InGroup(const Group& group);
 
 // Such as "all_reduce of float32 [8] (train.py:88 in main)".
 std::string DescribeCall(const std::string& description, const std::string& call_site);
 
-// Such as "all-reduce (sum) of float32 [8]", with the group's name unless it is the whole job.
+// Such as "all-reduce (sum) of float32 [8]", then InGroup().
 std::string DescribeOperation(const Pending& pending, const Group& group);
 
 // For a rank with a `transport_error`. Completes "rank 3: ...".

@@ -30,11 +30,11 @@ struct Rig {
     return cuda.CreateStream(flags, priority).value();
   }
 
-  NcclResult Reduce(NcclOperation operation = NcclOperation::kSum, std::size_t count = 64) {
+  NcclResult Reduce(NcclOperation operation = NcclOperation::kSum, std::size_t count = 64) const {
     return nccl.all_reduce(memory, memory, count, NcclType::kUInt8, operation, comm, stream);
   }
 
-  void Settle() {
+  void Settle() const {
     for (NcclResult state = NcclResult::kInProgress; state == NcclResult::kInProgress;) {
       nccl.comm_get_async_error(comm, &state);
     }

@@ -108,7 +108,7 @@ class Comparison {
       if (i % 3 == 1 || sources[i].count == 0) continue;
       const std::int64_t element =
           sources[i].offset + (i % 2 == 0 ? sources[i].count - 1 : sources[i].count / 2);
-      bad[element * ScalarsPerElement(dtype)] = i % 4 == 0 ? NAN : -INFINITY;
+      bad[element * ScalarsPerElement(dtype)] = i % 4 == 0 ? std::nan("") : -HUGE_VAL;
     }
     tensors.Fill([&](std::int64_t i) { return bad.contains(i) ? bad[i] : 60000; });
     std::memcpy(arena_, tensors.storage.data(), tensors.storage.size());

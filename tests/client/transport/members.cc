@@ -97,7 +97,8 @@ absl::Status Member::Start(Slot& slot, const Transfer& transfer,
   return transport->Start(slot, transfer, sources, scale, {&stream, 1});
 }
 
-absl::Status Member::Finish(Slot& slot, const std::vector<Segment>& destinations, double scale) {
+absl::Status Member::Finish(Slot& slot, const std::vector<Segment>& destinations,
+                            double scale) const {
   GRADSYNC_RETURN_IF_ERROR(transport->Finish(slot, destinations, scale, stream));
   if (options.kind == Kind::kCpu) return absl::OkStatus();
   CudaDouble::Get().Synchronize(stream);

@@ -38,7 +38,7 @@ class Member {
                      double scale = 1);
 
   // Finishes, waits for the GPU if any, and returns a failure that came meanwhile.
-  absl::Status Finish(Slot& slot, const std::vector<Segment>& destinations, double scale = 1);
+  absl::Status Finish(Slot& slot, const std::vector<Segment>& destinations, double scale = 1) const;
 
   // Sums `index + 1` over the members through a new slot, and checks the result.
   absl::Status SumIndices();
