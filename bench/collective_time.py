@@ -43,7 +43,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         mp.spawn(rank_main, (scratch, turn, seconds), nprocs=4)
     (_, stock), (_, checked) = sorted(seconds.get() for _ in range(2))
-    print(f"stock {stock * 1e3:.2f} ms, checked {checked * 1e3:.2f} ms: {checked / stock:.2f} times")
+    print(
+        f"stock {stock * 1e3:.2f} ms, checked {checked * 1e3:.2f} ms: {checked / stock:.2f} times"
+    )
 
 
 if __name__ == "__main__":

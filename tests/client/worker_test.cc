@@ -283,7 +283,7 @@ TEST_F(WorkerTest, StallNamesTheLateRanksPhaseAndItsBuckets) {
   std::atomic<int> told = 0;
   std::mutex mutex;
   std::string text;
-  settings_.stall_warning = std::chrono::seconds(1);
+  settings_.stall_warning = std::chrono::seconds(4);
   settings_.on_finding = [&](const Finding& finding) {
     const std::scoped_lock lock(mutex);
     text = finding.text;

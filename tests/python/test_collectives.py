@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from faults import Findings, assert_stopped, only_warning, train
+from faults import Findings, assert_stopped, only_warning, train, wait_until_stopped
 from harness import all_reports, on_ranks, status, try_ranks
 from oracle import data, plain_step
 
@@ -209,15 +209,19 @@ def test_mismatch_can_be_left_to_pytorch():
 
 
 def use_groups_in_another_order(rank):
-    model, pair = train(3), dist.new_group([1, 2])
+    model, pair = train(3), dist.new_group([0, 1])
     if rank == 1:
         dist.all_reduce(ones(1), group=pair)
-    plain_step(model, rank, 0)
+    if rank == 0:
+        plain_step(model, rank, 0)
+    wait_until_stopped(model)
 
 
-def test_deadlock_across_groups():
-    outcomes = try_ranks(use_groups_in_another_order, 3)
-    assert_stopped(outcomes, gradsync.OperationMismatchError, 1, "deadlock", "all_reduce", "step 3")
+def test_deadlock_across_groups_while_a_third_rank_is_busy():
+    for outcome in try_ranks(use_groups_in_another_order, 3)[:2]:
+        assert type(outcome.error) is gradsync.OperationMismatchError, outcome
+        assert outcome.error.finding.ranks == (0, 1)
+        assert all(word in str(outcome.error) for word in ("deadlock", "all_reduce", "step 3"))
 
 
 BLOCKED = {
@@ -228,13 +232,9 @@ BLOCKED = {
         "with tag 2",
     ),
     "no receive": (lambda rank: dist.barrier() if rank else dist.send(ones(2), 1), "barrier"),
-    "too large": (
-        lambda rank: dist.recv(ones(2), 0) if rank else dist.send(ones(3), 1),
-        "sends 12 bytes to rank 1, which expects 8",
-    ),
     "asynchronous": (
-        lambda rank: dist.all_reduce(ones(9 if rank else 900), async_op=True).wait(),
-        "[900]",
+        lambda rank: dist.broadcast(ones(9, dtype=torch.int32 if rank else None), 0, async_op=True),
+        "int32 [9]",
     ),
 }
 

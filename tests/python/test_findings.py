@@ -67,7 +67,7 @@ def test_stall_gives_the_phase_and_the_users_frames_first(place, phase, frame):
 def straggle(rank):
     """Every rank also waits at a collective, which must not count as its own time."""
     model, seen = train(0), []
-    gradsync.on_finding(seen.append)
+    gradsync.on_finding(lambda finding: finding.ranks and seen.append(finding))
     while True:
         time.sleep(0.1 if rank == 1 and not seen else 0)
         dist.all_reduce(count := torch.tensor(len(seen)), dist.ReduceOp.MIN)

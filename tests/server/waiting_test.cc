@@ -179,6 +179,17 @@ TEST_F(WaitingTest, RanksThatWaitForEachOtherAcrossGroupsAreADeadlock) {
   }
 }
 
+TEST_F(WaitingTest, RankThatRunsIntoADeadlockLateStillMakesTheMajority) {
+  FakeJob job(harness_, {});
+  job.Operate(1, kBlocking);
+  job.Send(2, "open_group { handle: 1 ranks: [1, 2] }");
+  job.Operate(2, absl::StrCat("group: 1 ", kBlocking));
+  harness_.Run(200ms);
+  job.Operate(0, kBlocking);
+  harness_.Run(50ms);
+  EXPECT_EQ(job.Stop(), "operation-mismatch 2");
+}
+
 TEST_F(WaitingTest, ChainOfWaitsIsNoDeadlock) {
   FakeJob job(harness_, {});
   job.Operate(0, kBlocking);

@@ -124,9 +124,15 @@ void DeadlockDetector::Check(const Waits& waits, const Roster& roster, Time now,
     }
   }
   KeepDeadlocked(waits, roster, awaited, stuck);
-  if (!std::exchange(reported_, !stuck.empty()) && !stuck.empty()) {
-    progress.reports.push_back(Deadlock(stuck, waits, awaited, roster));
+  if (std::exchange(reported_, !stuck.empty()) || stuck.empty()) return;
+
+  // Ranks that have only just run into it count too, when it comes to who is in the minority.
+  for (std::uint32_t rank = 0; rank < waits.size(); ++rank) {
+    const std::optional<Waiting>& waiting = waits[rank];
+    if (waiting && waiting->certain && waiting->what != For::kTensors) stuck.insert(rank);
   }
+  KeepDeadlocked(waits, roster, awaited, stuck);
+  progress.reports.push_back(Deadlock(stuck, waits, awaited, roster));
 }
 
 }  // namespace gradsync::server
