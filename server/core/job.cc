@@ -389,9 +389,8 @@ void Job::OnTick(Time now, Effects& effects) {
 void Job::DropSilentStreams(Time now, Effects& effects) {
   const absl::Status silent = absl::UnavailableError("no heartbeat came, and the job has ended");
   for (const Rank& rank : roster_) {
-    const std::optional<StreamId> stream = rank.stream;
-    if (stopped() && stream && now - rank.last_heard >= kMissedHeartbeats) {
-      Detach(*stream, silent, effects);
+    if (stopped() && rank.stream && now - rank.last_heard >= kMissedHeartbeats) {
+      Detach(rank.stream.value_or(0), silent, effects);
     }
   }
   if (!stopped() && !ranks_by_stream_.empty()) return;
