@@ -21,6 +21,7 @@ void Buckets::Replan(v1::Plan plan) {
   plan_ = std::move(plan);
   // Slots only grow, so those of the old plan would waste memory.
   buckets_.clear();
+  spare_slots_.clear();
   buckets_.resize(plan_.buckets_size());
   always_sent_ = 0;
   for (std::size_t position = 0; position < buckets_.size(); ++position) {
@@ -30,6 +31,24 @@ void Buckets::Replan(v1::Plan plan) {
     }
   }
   BeginBackward();
+}
+
+std::vector<BucketLayout> Buckets::Layouts() const {
+  std::vector<BucketLayout> layouts(always_sent_);
+  for (std::size_t position = 0; position < always_sent_; ++position) {
+    auto& [count, places] = layouts[position];
+    for (const std::uint32_t parameter : Planned(position).parameters()) {
+      const v1::TensorSpec& spec = Spec(parameter);
+      places.push_back({parameter, Aligned(count, SizeOf(DTypeOf(spec))), PackedStrides(spec)});
+      count = places.back().offset + ElementCount(SizesOf(spec.shape()));
+    }
+  }
+  return layouts;
+}
+
+void Buckets::Lend(std::size_t position, FlatMemory memory) {
+  buckets_[position].slot = wire_.NewSlot();
+  buckets_[position].slot->Borrow(std::move(memory));
 }
 
 void Buckets::BeginBackward() {
@@ -93,27 +112,44 @@ absl::Status Buckets::LaunchSome(std::size_t position, const Select& chosen, con
   }
   GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, source));
 
+  if (bucket.slot == nullptr && position >= always_sent_ && !spare_slots_.empty()) {
+    bucket.slot = std::move(spare_slots_.back());
+    spare_slots_.pop_back();
+  }
   if (bucket.slot == nullptr) bucket.slot = wire_.NewSlot();
-  bucket.trace = {.bytes = count * SizeOf(dtype), .launched = Clock::now()};
+  bucket.trace = BucketTrace{.bytes = count * SizeOf(dtype), .launched = Clock::now()};
   // Scaling before the sum keeps float16 from overflowing.
   return wire_.Start(*bucket.slot, {.dtype = dtype, .count = count, .mark = watch_.mark()},
                      bucket.segments, 1.0 / group_size_, producers);
 }
 
+absl::Status Buckets::Retire(std::size_t position, const Locate& destination, int divisor,
+                             Stream consumer) {
+  GRADSYNC_RETURN_IF_ERROR(Unpack(buckets_[position], destination, divisor, consumer));
+  spare_slots_.push_back(std::move(buckets_[position].slot));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::vector<BucketTrace>> Buckets::Finish(const Locate& destination, int divisor,
                                                          Stream consumer) {
-  const double scale = static_cast<double>(group_size_) / divisor;
   std::vector<BucketTrace> traces;
   for (Bucket& bucket : buckets_) {
-    if (bucket.members.empty()) continue;
-    GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, destination));
-    GRADSYNC_RETURN_IF_ERROR(wire_.Finish(*bucket.slot, bucket.segments, scale, consumer));
-    bucket.members.clear();
-    bucket.trace.arrived = bucket.slot->ArrivedAt();
-    traces.push_back(bucket.trace);
+    GRADSYNC_RETURN_IF_ERROR(Unpack(bucket, destination, divisor, consumer));
+    if (const auto trace = std::exchange(bucket.trace, std::nullopt)) traces.push_back(*trace);
   }
   launched_ = 0;
   return traces;
+}
+
+absl::Status Buckets::Unpack(Bucket& bucket, const Locate& destination, int divisor,
+                             Stream consumer) {
+  if (bucket.members.empty() || !bucket.trace) return absl::OkStatus();
+  const double scale = static_cast<double>(group_size_) / divisor;
+  GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, destination));
+  GRADSYNC_RETURN_IF_ERROR(wire_.Finish(*bucket.slot, bucket.segments, scale, consumer));
+  bucket.members.clear();
+  bucket.trace->arrived = bucket.slot->ArrivedAt();
+  return absl::OkStatus();
 }
 
 absl::Status Buckets::PointSegments(Bucket& bucket, const Locate& locate) const {

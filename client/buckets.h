@@ -30,6 +30,18 @@ struct BucketTrace {
   std::optional<Clock::time_point> arrived;
 };
 
+// Where a bucket's gradients lie in its flat array when it is sent whole. Units are elements.
+struct BucketLayout {
+  struct Place {
+    std::size_t parameter;
+    std::int64_t offset;
+    Dims strides;
+  };
+
+  std::int64_t count = 0;
+  std::vector<Place> places;
+};
+
 // Carries out one plan: knows which buckets have left, and packs and unpacks them.
 class Buckets {
  public:
@@ -47,6 +59,12 @@ class Buckets {
   [[nodiscard]] std::uint64_t plan_version() const { return plan_.version(); }
 
   FiniteWatch& watch() { return watch_; }
+
+  // Of the eager and held buckets.
+  [[nodiscard]] std::vector<BucketLayout> Layouts() const;
+
+  // Has one of those buckets, which has not left, use `memory` as its flat array.
+  void Lend(std::size_t position, FlatMemory memory);
 
   // How many eager and held buckets have left in this step.
   [[nodiscard]] std::size_t launched() const { return launched_; }
@@ -73,6 +91,10 @@ class Buckets {
   absl::Status LaunchSome(std::size_t position, const Select& chosen, const Locate& source,
                           std::span<const Stream> producers);
 
+  // Unpacks a deferred bucket ahead of Finish(), and passes its staging memory on to the next.
+  absl::Status Retire(std::size_t position, const Locate& destination, int divisor,
+                      Stream consumer);
+
   // Ends the step: unpacks the sums over `divisor`. Returns a trace of the buckets, in plan order.
   absl::StatusOr<std::vector<BucketTrace>> Finish(const Locate& destination, int divisor,
                                                   Stream consumer);
@@ -85,7 +107,7 @@ class Buckets {
     // Of the transfer in flight: its parameters, and their places. Empty if there is none.
     std::vector<std::size_t> members;
     std::vector<Segment> segments;
-    BucketTrace trace;
+    std::optional<BucketTrace> trace;  // If it has been sent in this step.
   };
 
   [[nodiscard]] const v1::Bucket& Planned(std::size_t position) const {
@@ -96,6 +118,7 @@ class Buckets {
   }
 
   absl::Status LaunchNext(const Locate& source, std::span<const Stream> producers);
+  absl::Status Unpack(Bucket& bucket, const Locate& destination, int divisor, Stream consumer);
   absl::Status PointSegments(Bucket& bucket, const Locate& locate) const;
 
   Wire& wire_;
@@ -104,6 +127,7 @@ class Buckets {
   FiniteWatch watch_;
   v1::Plan plan_;
   std::vector<Bucket> buckets_;
+  std::vector<std::unique_ptr<Slot>> spare_slots_;
   std::vector<std::size_t> bucket_of_;
   std::size_t always_sent_ = 0;  // Eager and held buckets, which come first.
   std::size_t launched_ = 0;

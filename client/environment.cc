@@ -59,10 +59,10 @@ std::size_t EditDistance(const std::string& a, const std::string& b) {
 // Only near misses, because others set such variables too: Kubernetes does for a service.
 absl::Status RefuseMistypedNames() {
   constexpr auto kNames =
-      std::to_array({"GRADSYNC_CONNECT_TIMEOUT", "GRADSYNC_COORDINATOR", "GRADSYNC_FINDINGS_FILE",
-                     "GRADSYNC_GENERATION", "GRADSYNC_JOB", "GRADSYNC_LAUNCH_ID",
-                     "GRADSYNC_ON_FINDING", "GRADSYNC_RECONNECT_TIMEOUT", "GRADSYNC_STALL_WARNING",
-                     "GRADSYNC_SUMMARY", "GRADSYNC_TIMEOUT"});
+      std::to_array({"GRADSYNC_CONNECT_TIMEOUT", "GRADSYNC_COORDINATOR", "GRADSYNC_DISABLE",
+                     "GRADSYNC_FINDINGS_FILE", "GRADSYNC_GENERATION", "GRADSYNC_JOB",
+                     "GRADSYNC_LAUNCH_ID", "GRADSYNC_ON_FINDING", "GRADSYNC_RECONNECT_TIMEOUT",
+                     "GRADSYNC_STALL_WARNING", "GRADSYNC_SUMMARY", "GRADSYNC_TIMEOUT"});
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     std::string name = *entry;
     name.resize(std::min(name.find('='), name.size()));

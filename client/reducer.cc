@@ -8,6 +8,7 @@
 #include "client/tensors.h"
 #include "client/transport/host_fingerprint.h"
 #include "client/utf8.h"
+#include "common/averaging.h"
 #include "common/bitmap.h"
 #include "common/protocol.h"
 #include "common/status_macros.h"
@@ -21,8 +22,10 @@ const GradientMemory& NoMemory() {
 }
 
 absl::StatusOr<v1::Parameters> DescribeParameters(std::span<const NamedTensor> tensors,
-                                                  Placement placement) {
+                                                  Placement placement,
+                                                  const v1::Averaging& averaging) {
   v1::Parameters parameters;
+  *parameters.mutable_averaging() = averaging;
   GRADSYNC_ASSIGN_OR_RETURN(*parameters.mutable_specs(), Describe(tensors));
   parameters.set_backend(static_cast<v1::Backend>(placement.backend));
   return parameters;
@@ -74,8 +77,9 @@ absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<Group
   v1::Register& request = *operation.mutable_register_set();
   request.set_name(AsUtf8(declaration.name));
   request.set_bucket_bytes(declaration.bucket_bytes);
-  GRADSYNC_ASSIGN_OR_RETURN(*request.mutable_parameters(),
-                            DescribeParameters(declaration.parameters, declaration.placement));
+  GRADSYNC_ASSIGN_OR_RETURN(
+      *request.mutable_parameters(),
+      DescribeParameters(declaration.parameters, declaration.placement, declaration.averaging));
   GRADSYNC_ASSIGN_OR_RETURN(*request.mutable_buffers()->mutable_specs(),
                             Describe(declaration.buffers));
 
@@ -117,7 +121,7 @@ absl::Status Reducer::Adopt(const v1::Registered& registered, Placement placemen
 }
 
 absl::Status Reducer::DeclareParameters(std::span<const NamedTensor> parameters,
-                                        Placement placement) {
+                                        Placement placement, const v1::Averaging& averaging) {
   const Placement current = wire_->placement();
   // The other members cannot see such a move, so they would not connect again.
   if (placement.backend == current.backend && placement.device != current.device) {
@@ -125,9 +129,11 @@ absl::Status Reducer::DeclareParameters(std::span<const NamedTensor> parameters,
         absl::StrCat("the model moved from GPU ", current.device, " to GPU ", placement.device,
                      " after it was wrapped; move it first, or wrap it again"));
   }
-  GRADSYNC_ASSIGN_OR_RETURN(new_parameters_, DescribeParameters(parameters, placement));
+  GRADSYNC_ASSIGN_OR_RETURN(new_parameters_, DescribeParameters(parameters, placement, averaging));
   new_placement_ = placement;
-  if (placement == current && SameSpecs(new_parameters_->specs(), buckets_->parameters().specs())) {
+  const v1::Parameters& agreed = buckets_->parameters();
+  if (placement == current && SameAveraging(averaging, agreed.averaging()) &&
+      SameSpecs(new_parameters_->specs(), agreed.specs())) {
     new_parameters_.reset();
   }
   entries_.resize(parameters.size());
@@ -155,6 +161,10 @@ absl::Status Reducer::Broadcast(std::span<const NamedTensor> state, Placement pl
   return group_->size() > 1 ? wire_->Broadcast(ViewsOf(state), root, stream) : absl::OkStatus();
 }
 
+std::vector<BucketLayout> Reducer::Layouts() const {
+  return has_changes() ? std::vector<BucketLayout>() : buckets_->Layouts();
+}
+
 bool Reducer::ClaimFingerprint() {
   if (steps_ % kStepsPerFingerprint != 0 || in_backward_ || group_->size() == 1) return false;
   return std::exchange(fingerprinted_at_, steps_) != steps_ && !new_parameters_.has_value();
@@ -180,6 +190,23 @@ void Reducer::SendNonFinite() {
     *request.mutable_non_finite() = std::move(seen);
     group_->link()->Send(std::move(request));
   }
+}
+
+// What a hook reduces is never packed.
+void Reducer::CheckDense(std::size_t index) {
+  const Gradient& gradient = entries_[index].gradient;
+  if (wire_->placement().backend != Backend::kCpu || !Contributes() || HasLeft(index) ||
+      gradient.form != Gradient::Form::kDense) {
+    return;
+  }
+  const v1::TensorSpec& spec = buckets_->parameters().specs(static_cast<int>(index));
+  const absl::StatusOr<Layout> layout = PackingLayout(spec, gradient.memory.strides);
+  if (!layout.ok()) return;
+  const Segment values{.data = gradient.memory.data,
+                       .count = ElementCount(SizesOf(spec.shape())),
+                       .layout = *layout};
+  FiniteWatch& watch = buckets_->watch();
+  if (!IsFiniteOnHost(DTypeOf(spec), values)) *watch.alarm(index) = watch.mark();
 }
 
 // Rows are gathered as bytes, so packing does not see their values.
@@ -224,6 +251,12 @@ void Reducer::SetGradient(std::size_t index, Gradient gradient) {
   entries_[index].late |= HasLeft(index);
 }
 
+void Reducer::Take(std::size_t index) {
+  if (has_changes()) return;
+  CheckDense(index);
+  SetBit(taken_, index);
+}
+
 void Reducer::AbandonBackward() {
   Reset();
   for (std::size_t index = 0; index < entries_.size(); ++index) {
@@ -240,6 +273,7 @@ v1::SetReport Reducer::Report(Role role) {
   report.set_plan_version(buckets_->plan_version());
   report.set_bypass(role == Role::kBypass);
   report.set_skipped(role == Role::kSkip);
+  report.set_leave_divisor(role == Role::kSkip && leave_divisor_);
   if (new_parameters_.has_value()) *report.mutable_parameters() = *new_parameters_;
   if (new_buffers_.has_value()) *report.mutable_buffers() = *new_buffers_;
 
@@ -283,6 +317,7 @@ absl::Status Reducer::Send(Stream stream) {
 }
 
 absl::Status Reducer::Discard(Stream stream) {
+  taken_.clear();
   GRADSYNC_RETURN_IF_ERROR(Send(stream));
   const Buckets::Locate nowhere = [](std::size_t /*index*/) -> auto& { return NoMemory(); };
   return buckets_->Finish(nowhere, 1, stream).status();
@@ -323,12 +358,14 @@ void Reducer::ReceiveRows(std::size_t index, void* coordinates, void* values) {
 absl::Status Reducer::Complete(Stream stream) {
   const std::string dense = DenseResults();
   const Buckets::Select has_result = [&](std::size_t index) { return TestBit(dense, index); };
-  for (const std::uint32_t position : verdict_.buckets()) {
-    GRADSYNC_RETURN_IF_ERROR(buckets_->LaunchSome(position, has_result, Sources(), producers_));
-  }
   const Buckets::Locate destinations = [&](std::size_t index) -> auto& {
     return has_result(index) ? entries_[index].gradient.memory : NoMemory();
   };
+  if (!buckets_->parameters().averaging().hook().empty()) {
+    ForEachBit(dense, [this](std::size_t index) { CheckDense(index); });
+    taken_.clear();
+  }
+  GRADSYNC_RETURN_IF_ERROR(SendAfterVerdict(has_result, destinations, stream));
   GRADSYNC_ASSIGN_OR_RETURN(
       auto traces, buckets_->Finish(destinations, static_cast<int>(verdict_.divisor()), stream));
 
@@ -353,8 +390,24 @@ absl::Status Reducer::Complete(Stream stream) {
   return absl::OkStatus();
 }
 
+// In place, there is to be no second copy of the gradients, so only two buckets fly at a time.
+absl::Status Reducer::SendAfterVerdict(const Buckets::Select& chosen,
+                                       const Buckets::Locate& destinations, Stream stream) {
+  const auto& positions = verdict_.buckets();
+  const int in_flight = buckets_->parameters().averaging().in_place() ? 2 : 0;
+  for (int next = 0; next < positions.size() + in_flight; ++next) {
+    if (in_flight > 0 && next >= in_flight) {
+      GRADSYNC_RETURN_IF_ERROR(buckets_->Retire(positions[next - in_flight], destinations,
+                                                static_cast<int>(verdict_.divisor()), stream));
+    }
+    if (next >= positions.size()) continue;
+    GRADSYNC_RETURN_IF_ERROR(buckets_->LaunchSome(positions[next], chosen, Sources(), producers_));
+  }
+  return absl::OkStatus();
+}
+
 bool Reducer::HasLeft(std::size_t index) const {
-  return !new_parameters_.has_value() && buckets_->HasLeft(index);
+  return !new_parameters_.has_value() && (buckets_->HasLeft(index) || TestBit(taken_, index));
 }
 
 Buckets::Locate Reducer::Sources() const {
@@ -366,7 +419,6 @@ Buckets::Locate Reducer::Sources() const {
   };
 }
 
-// A bitmap of the used parameters that are reduced, not gathered as rows.
 std::string Reducer::DenseResults() const {
   std::string dense = verdict_.used();
   for (const v1::SparseExchange& exchange : verdict_.sparse()) {

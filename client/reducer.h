@@ -64,6 +64,7 @@ class Reducer {
     std::vector<NamedTensor> buffers;
     Placement placement;
     std::uint64_t bucket_bytes = 0;
+    v1::Averaging averaging = {};
   };
 
   // An operation of the group, which compares the members' declarations.
@@ -81,10 +82,13 @@ class Reducer {
   [[nodiscard]] std::uint64_t steps() const { return steps_; }
 
   // Buckets have left for a step that no verdict has ended.
-  [[nodiscard]] bool step_is_open() const { return buckets_->launched() > 0; }
+  [[nodiscard]] bool step_is_open() const { return buckets_->launched() > 0 || !taken_.empty(); }
+  [[nodiscard]] bool HasLeft(std::size_t index) const;
 
   // Changes are local; the next step has the members agree on them. Not during a backward.
-  absl::Status DeclareParameters(std::span<const NamedTensor> parameters, Placement placement);
+  absl::Status DeclareParameters(std::span<const NamedTensor> parameters, Placement placement,
+                                 const v1::Averaging& averaging);
+  [[nodiscard]] bool has_changes() const { return new_parameters_.has_value(); }
 
   // The buffers that the next step will read or overwrite.
   absl::Status DeclareBuffers(std::span<const NamedTensor> buffers);
@@ -95,6 +99,17 @@ class Reducer {
 
   // Whether gradients that overflow now and then are no news, from the current step on.
   void SetLossScaled(bool scaled) { loss_scaled_ = scaled; }
+
+  // Whether a step that this rank skips is averaged over the other ranks alone, from now on.
+  void SetLeaveDivisor(bool leave) { leave_divisor_ = leave; }
+
+  // For averaging in place: where the plan puts each gradient that is sent before the verdict.
+  // Empty while there are changes. A gradient that lies at its place in the memory lent to its
+  // bucket is not copied, and is overwritten from when that bucket leaves.
+  [[nodiscard]] std::vector<BucketLayout> Layouts() const;
+  void Lend(std::size_t position, FlatMemory memory) {
+    buckets_->Lend(position, std::move(memory));
+  }
 
   // True once after wrapping and after every 100th step. The first forward to ask then gives a
   // fingerprint, at once or when a GPU has computed it. That is sent at the end of the next step.
@@ -116,6 +131,9 @@ class Reducer {
   // Replaces what the rank holds. If its bucket has left, that is done again.
   void SetGradient(std::size_t index, Gradient gradient);
 
+  // For a set with a hook: that is about to get this gradient, so any later change is late.
+  void Take(std::size_t index);
+
   // The backward threw or stayed local. Buckets that left stay in flight, and will be redone.
   void AbandonBackward();
 
@@ -128,6 +146,9 @@ class Reducer {
 
   // In place of Accept(): sends the buckets that are always sent, and drops their results.
   absl::Status Discard(Stream stream);
+
+  // After Accept(): a bitmap of the used parameters that are reduced, not gathered as rows.
+  [[nodiscard]] std::string DenseResults() const;
 
   // After Accept(): the parameters that get a dense result but have no dense memory yet. Give it
   // with SetGradient().
@@ -151,14 +172,15 @@ class Reducer {
   absl::Status Adopt(const v1::Registered& registered, Placement placement);
   absl::Status LaunchReady();
   [[nodiscard]] bool Contributes() const { return role_ == Role::kStep || role_ == Role::kBypass; }
-  [[nodiscard]] bool HasLeft(std::size_t index) const;
   [[nodiscard]] Buckets::Locate Sources() const;
-  [[nodiscard]] std::string DenseResults() const;
+  absl::Status SendAfterVerdict(const Buckets::Select& chosen, const Buckets::Locate& destinations,
+                                Stream stream);
   void AddProducer(Stream stream);
   void Reset();
   // Tells the coordinator what this rank has noticed by itself.
   void SendNonFinite();
   void SendFingerprint();
+  void CheckDense(std::size_t index);
   void CheckRows(std::size_t index, const v1::SparseExchange& exchange);
 
   const std::shared_ptr<GroupLink> group_;
@@ -179,6 +201,8 @@ class Reducer {
   std::vector<Entry> entries_;
   std::vector<std::uint32_t> arrival_order_;
   std::vector<Stream> producers_;
+  std::string taken_;  // Bitmap; see Take().
+  bool leave_divisor_ = false;
   Role role_ = Role::kStep;
   bool in_backward_ = false;
   bool may_launch_ = false;

@@ -94,20 +94,6 @@ absl::Status FinishGroup(const GroupStep& step, std::span<const Participant> par
   return absl::OkStatus();
 }
 
-// Buckets that left before a backward threw hold real gradients, and only a report can have them
-// redone. Returns whether there were any.
-absl::StatusOr<bool> SkipOpenSteps(GroupLink& group, Stream stream) {
-  std::vector<Participant> open;
-  for (const auto& [id, set] : group.Sets()) {
-    if (!set->step_is_open()) continue;
-    set->AbandonBackward();
-    open.push_back({set, Role::kSkip, stream});
-  }
-  GRADSYNC_RETURN_IF_ERROR(
-      FinishBackward(open, [](std::size_t /*position*/) { return absl::OkStatus(); }));
-  return !open.empty();
-}
-
 absl::Status FollowVerdict(GroupLink& group, const v1::Verdict& verdict, Stream stream) {
   for (const v1::SetVerdict& set_verdict : verdict.sets()) {
     GRADSYNC_ASSIGN_OR_RETURN(const auto set, FindSet(group, set_verdict.set()));
@@ -150,19 +136,39 @@ absl::Status FinishBackward(std::span<const Participant> participants,
   return status;
 }
 
-absl::StatusOr<int> FollowSteps(GroupLink& group, JoinOptions options, Stream stream) {
-  GRADSYNC_ASSIGN_OR_RETURN(const bool skipped, SkipOpenSteps(group, stream));
+absl::StatusOr<bool> SkipOpenSteps(GroupLink& group, JoinOptions options, Stream stream) {
+  std::vector<Participant> open;
+  for (const auto& [id, set] : group.Sets()) {
+    if (!set->step_is_open()) continue;
+    set->AbandonBackward();
+    set->SetLeaveDivisor(options.leave_divisor);
+    open.push_back({set, Role::kSkip, stream});
+  }
+  GRADSYNC_RETURN_IF_ERROR(
+      FinishBackward(open, [](std::size_t /*position*/) { return absl::OkStatus(); }));
+  return !open.empty();
+}
+
+absl::StatusOr<std::optional<int>> FollowStep(GroupLink& group, JoinOptions options,
+                                              std::uint64_t followed, Stream stream) {
   const ScopedWait wait(group.link()->progress(), group.WaitFor("join()"), stream);
+  v1::Operation operation;
+  v1::Follow& follow = *operation.mutable_follow();
+  follow.set_steps_followed(followed);
+  follow.set_leave_divisor(options.leave_divisor);
+  follow.set_refuse_uneven(options.refuse_uneven);
+  GRADSYNC_ASSIGN_OR_RETURN(const v1::Answer answer, group.Ask(std::move(operation)));
+  if (answer.has_all_joined()) return static_cast<int>(answer.all_joined().last_member());
+  if (answer.has_uneven()) return RefuseStep(group, answer.uneven(), stream);
+  GRADSYNC_RETURN_IF_ERROR(Committed(group, FollowVerdict(group, answer.verdict(), stream)));
+  return std::nullopt;
+}
+
+absl::StatusOr<int> FollowSteps(GroupLink& group, JoinOptions options, Stream stream) {
+  GRADSYNC_ASSIGN_OR_RETURN(const bool skipped, SkipOpenSteps(group, options, stream));
   for (std::uint64_t followed = skipped ? 1 : 0;; ++followed) {
-    v1::Operation operation;
-    v1::Follow& follow = *operation.mutable_follow();
-    follow.set_steps_followed(followed);
-    follow.set_leave_divisor(options.leave_divisor);
-    follow.set_refuse_uneven(options.refuse_uneven);
-    GRADSYNC_ASSIGN_OR_RETURN(const v1::Answer answer, group.Ask(std::move(operation)));
-    if (answer.has_all_joined()) return static_cast<int>(answer.all_joined().last_member());
-    if (answer.has_uneven()) return RefuseStep(group, answer.uneven(), stream);
-    GRADSYNC_RETURN_IF_ERROR(Committed(group, FollowVerdict(group, answer.verdict(), stream)));
+    GRADSYNC_ASSIGN_OR_RETURN(const auto last, FollowStep(group, options, followed, stream));
+    if (last.has_value()) return *last;
   }
 }
 

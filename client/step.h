@@ -3,8 +3,10 @@
 #define GRADSYNC_CLIENT_STEP_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "absl/status/status.h"
@@ -31,8 +33,17 @@ struct JoinOptions {
   bool refuse_uneven = false;  // Fail every rank with OUT_OF_RANGE in place of following.
 };
 
-// Follows the other members' steps with zeros until all are out of data. Returns a member that took
-// the last step. The group's sets must have declared their current buffers.
+// Buckets that left before a backward threw hold real gradients, and only a report can have them
+// redone. Skips that step, and returns whether there was one.
+absl::StatusOr<bool> SkipOpenSteps(GroupLink& group, JoinOptions options, Stream stream);
+
+// Follows the other members' next step with zeros, after `followed` others. If all are out of data
+// instead, returns a member that took the last step. No step may be open, and the group's sets must
+// have declared their current buffers.
+absl::StatusOr<std::optional<int>> FollowStep(GroupLink& group, JoinOptions options,
+                                              std::uint64_t followed, Stream stream);
+
+// Does both, until all are out of data.
 absl::StatusOr<int> FollowSteps(GroupLink& group, JoinOptions options, Stream stream);
 
 }  // namespace gradsync::internal

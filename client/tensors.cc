@@ -128,6 +128,18 @@ absl::StatusOr<Segment> ByteSegment(const TensorView& view) {
   return ElementSegment(bytes);
 }
 
+Dims PackedStrides(const v1::TensorSpec& spec) {
+  const int dims = spec.shape().sizes_size();
+  Dims strides(dims);
+  std::int64_t stride = 1;
+  for (int place = dims - 1; place >= 0; --place) {
+    const int dim = spec.dim_order().empty() ? place : static_cast<int>(spec.dim_order(place));
+    strides[dim] = stride;
+    stride *= std::max<std::int64_t>(spec.shape().sizes(dim), 1);
+  }
+  return strides;
+}
+
 absl::StatusOr<Layout> PackingLayout(const v1::TensorSpec& spec, const Dims& strides) {
   const std::span<const std::int64_t> shape = SizesOf(spec.shape());
   if (spec.dim_order().empty()) return strides.empty() ? Layout{} : MakeLayout(shape, strides);

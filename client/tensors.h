@@ -47,6 +47,9 @@ absl::StatusOr<Segment> ElementSegment(const TensorView& view);
 // The same, counted in bytes.
 absl::StatusOr<Segment> ByteSegment(const TensorView& view);
 
+// The strides of a dense tensor of the spec's shape and `dim_order`.
+Dims PackedStrides(const v1::TensorSpec& spec);
+
 // Visits a tensor of the spec's shape in the spec's `dim_order`, as all members do, whatever their
 // own strides. Empty `strides` are row-major.
 absl::StatusOr<Layout> PackingLayout(const v1::TensorSpec& spec, const Dims& strides);

@@ -69,6 +69,8 @@ std::string_view KindName(v1::FindingKind kind) {
       return "replica-drift";
     case v1::FINDING_KIND_BAD_DEVICE:
       return "bad-device";
+    case v1::FINDING_KIND_LATE_GRADIENT:
+      return "late-gradient";
     default:
       return "unknown";
   }

@@ -10,6 +10,7 @@ gradsync_library(gradsync_core
     core/detectors/deadlock.cc
     core/detectors/evidence.cc
     core/detectors/first_cause.cc
+    core/detectors/late_gradient.cc
     core/detectors/missing_gradients.cc
     core/detectors/model_mismatch.cc
     core/detectors/non_finite.cc

@@ -63,7 +63,8 @@ void BindValues(nb::module_& module) {
       .def_ro("ranks", &Finding::ranks)
       .def_ro("parameters", &Finding::parameters)
       .def_ro("text", &Finding::text);
-  nb::class_<v1::PeerTransfer>(module, "Transfer").def_prop_ro("count", &v1::PeerTransfer::count);
+  nb::class_<v1::PeerTransfer>(module, "Transfer").doc() =
+      "A send or receive that has been announced.";
   nb::class_<Service>(module, "Service")
       .def_static("create",
                   [](int signal, int file, std::vector<std::string> libraries) {
@@ -193,9 +194,21 @@ void BindGroup(nb::module_& module) {
              request.mutable_device_claim()->set_description(Short(description));
              group.link()->Send(std::move(request));
            })
-      .def("follow", [](GroupLink& group, bool leave_divisor, bool refuse_uneven, Address stream) {
-        return Unlocked(
-            [&] { return FollowSteps(group, {leave_divisor, refuse_uneven}, Pointer(stream)); });
+      .def("exchange",
+           [](GroupLink& group, const std::string& value) {
+             return Unlocked([&] { return group.Exchange(value); });
+           })
+      .def("skip_open_steps",
+           [](GroupLink& group, bool leave_divisor, Address stream) {
+             return Unlocked([&] {
+               return SkipOpenSteps(group, {.leave_divisor = leave_divisor}, Pointer(stream));
+             });
+           })
+      .def("follow", [](GroupLink& group, bool leave_divisor, bool refuse_uneven,
+                        std::uint64_t followed, Address stream) {
+        return Unlocked([&] {
+          return FollowStep(group, {leave_divisor, refuse_uneven}, followed, Pointer(stream));
+        });
       });
 }
 

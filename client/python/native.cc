@@ -7,8 +7,11 @@
 #include <utility>
 
 #include "client/python/bindings.h"
+#include "client/python/lent_memory.h"
 #include "client/reducer.h"
 #include "client/step.h"
+#include "common/bitmap.h"
+#include "common/text.h"
 
 namespace nanobind::detail {
 template <>
@@ -24,6 +27,20 @@ using PyPlacement = std::tuple<Backend, int>;
 
 Placement PlacementOf(const PyPlacement& placement) {
   return {std::get<0>(placement), std::get<1>(placement)};
+}
+
+v1::Averaging AveragingOf(nb::handle given) {
+  constexpr std::size_t kMaxNameBytes = 200;
+  v1::Averaging averaging;
+  averaging.set_hook(Clip(nb::cast<std::string>(given.attr("hook")), kMaxNameBytes));
+  averaging.set_in_place(nb::cast<bool>(given.attr("in_place")));
+  return averaging;
+}
+
+std::vector<std::size_t> IndicesIn(const std::string& bitmap) {
+  std::vector<std::size_t> indices;
+  ForEachBit(bitmap, [&](std::size_t index) { indices.push_back(index); });
+  return indices;
 }
 
 std::vector<NamedTensor> TensorsOf(const std::vector<PyTensor>& given) {
@@ -82,20 +99,35 @@ nb::list SparseExchangesOf(const Reducer& reducer) {
   return exchanges;
 }
 
+nb::list LayoutsOf(const Reducer& reducer) {
+  nb::list layouts;
+  for (const BucketLayout& layout : reducer.Layouts()) {
+    nb::list places;
+    for (const auto& [parameter, offset, strides] : layout.places) {
+      places.append(nb::make_tuple(parameter, offset, strides));
+    }
+    layouts.append(nb::make_tuple(layout.count, places));
+  }
+  return layouts;
+}
+
 void BindReducer(nb::module_& module) {
   nb::class_<Reducer>(module, "Reducer")
-      .def_static("register",
-                  [](const std::shared_ptr<GroupLink>& group, std::string name,
-                     const std::vector<PyTensor>& parameters, const std::vector<PyTensor>& buffers,
-                     const PyPlacement& placement, std::uint64_t bucket_bytes) {
-                    const Reducer::Declaration declaration{std::move(name), TensorsOf(parameters),
-                                                           TensorsOf(buffers),
-                                                           PlacementOf(placement), bucket_bytes};
-                    return Unlocked([&] { return Reducer::Register(group, declaration); });
-                  })
+      .def_static(
+          "register",
+          [](const std::shared_ptr<GroupLink>& group, std::string name,
+             const std::vector<PyTensor>& parameters, const std::vector<PyTensor>& buffers,
+             const PyPlacement& placement, std::uint64_t bucket_bytes, nb::handle averaging) {
+            const Reducer::Declaration declaration{std::move(name),    TensorsOf(parameters),
+                                                   TensorsOf(buffers), PlacementOf(placement),
+                                                   bucket_bytes,       AveragingOf(averaging)};
+            return Unlocked([&] { return Reducer::Register(group, declaration); });
+          })
       .def("declare_parameters",
-           [](Reducer& self, const std::vector<PyTensor>& tensors, const PyPlacement& placement) {
-             Check(self.DeclareParameters(TensorsOf(tensors), PlacementOf(placement)));
+           [](Reducer& self, const std::vector<PyTensor>& tensors, const PyPlacement& placement,
+              nb::handle averaging) {
+             Check(self.DeclareParameters(TensorsOf(tensors), PlacementOf(placement),
+                                          AveragingOf(averaging)));
            })
       .def("declare_buffers",
            [](Reducer& self, const std::vector<PyTensor>& tensors) {
@@ -110,6 +142,15 @@ void BindReducer(nb::module_& module) {
              });
            })
       .def("set_loss_scaled", &Reducer::SetLossScaled)
+      .def("set_leave_divisor", &Reducer::SetLeaveDivisor)
+      .def("layouts", &LayoutsOf)
+      .def("lend",
+           [](Reducer& self, std::size_t position, nb::object owner, Address address,
+              std::int64_t bytes) {
+             self.Lend(position, LentMemory::Of(std::move(owner), address, bytes));
+           })
+      .def("take", &Reducer::Take, nb::call_guard<nb::gil_scoped_release>())
+      .def("has_left", &Reducer::HasLeft)
       .def("claim_fingerprint", &Reducer::ClaimFingerprint)
       .def("set_fingerprint",
            [](Reducer& self, std::uint64_t steps, const Numbers& projections, const Numbers& norms,
@@ -162,8 +203,12 @@ void BindReducer(nb::module_& module) {
              self.ReceiveRows(index, Pointer(coordinates), Pointer(values));
            })
       .def("missing_memory", &Reducer::MissingMemory)
+      .def("dense_results", [](const Reducer& self) { return IndicesIn(self.DenseResults()); })
+      .def("late", [](const Reducer& self) { return IndicesIn(self.verdict().late()); })
       .def("sparse_exchanges", &SparseExchangesOf)
       .def_prop_ro("divisor", [](const Reducer& self) { return self.verdict().divisor(); })
+      .def_prop_ro("has_changes", &Reducer::has_changes)
+      .def_prop_ro("step_is_open", &Reducer::step_is_open)
       .def_prop_ro("steps", &Reducer::steps)
       .def_prop_ro("plan_version", &Reducer::plan_version)
       .def("last_trace", &TraceOf);
@@ -194,6 +239,7 @@ void BindReducer(nb::module_& module) {
                  }
                };
                Unlocked([&] { return FinishBackward(participants, call_prepare); });
+               LentMemory::Collect();
              });
 }
 

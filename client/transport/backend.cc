@@ -104,6 +104,10 @@ struct CheckedSlot final : Slot {
     return started.has_value() ? backend->ArrivedAt() : std::nullopt;
   }
 
+  void Borrow(FlatMemory memory) override {
+    if (backend.usable()) backend->Borrow(std::move(memory));
+  }
+
   const Transport* owner;
   ParentOwned<Slot> backend;
   std::optional<Transfer> started;

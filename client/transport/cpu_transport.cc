@@ -25,6 +25,11 @@ void PreferHugePages(void* memory, std::size_t bytes) {
 struct CpuSlot final : Slot {
   [[nodiscard]] std::optional<Clock::time_point> ArrivedAt() const override { return arrived_at; }
 
+  void Borrow(FlatMemory memory) override {
+    flat = std::move(memory.data);
+    capacity = memory.bytes;
+  }
+
   // Zeroed, so that gaps between sources never send the process's old data.
   absl::Status Reserve(std::int64_t bytes) {
     if (bytes <= capacity) return absl::OkStatus();

@@ -26,12 +26,23 @@ bool CopyContiguous(Scaling scaling, const T* __restrict from, T* __restrict to,
   return check.failed();
 }
 
+template <typename Check, typename Scaling, typename T>
+bool ScaleInPlace(Scaling scaling, T* values, std::int64_t scalars) {
+  Check check;
+  for (std::int64_t i = 0; !std::is_same_v<Scaling, KeepBits<T>> && i < scalars; ++i) {
+    check.See(values[i]);
+    values[i] = scaling(values[i]);
+  }
+  return check.failed();
+}
+
 // Copies `count` elements of `parts` scalars each. Strides are in elements.
 template <typename Check, typename Scaling, typename T>
 bool CopyRow(Scaling scaling, int parts, const T* from, std::int64_t from_stride, T* to,
              std::int64_t to_stride, std::int64_t count) {
   if (from_stride == 1 && to_stride == 1) {
-    return CopyContiguous<Check>(scaling, from, to, count * parts);
+    return from == to ? ScaleInPlace<Check>(scaling, to, count * parts)
+                      : CopyContiguous<Check>(scaling, from, to, count * parts);
   }
   Check check;
   for (int part = 0; part < parts; ++part) {

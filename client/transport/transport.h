@@ -41,11 +41,21 @@ struct Transfer {
 
 using Alarms = std::shared_ptr<std::uint32_t>;
 
+// Memory of the caller's, of the kind that the transport moves. Any thread may drop the last share.
+struct FlatMemory {
+  std::shared_ptr<std::byte> data;
+  std::int64_t bytes = 0;
+};
+
 // Staging memory for one transfer at a time. It grows as needed and is kept for reuse. It may be
 // destroyed at any time, even in flight, but before its transport.
 class Slot {
  public:
   virtual ~Slot() = default;
+
+  // Offers `memory` as the flat array of the transfers that fit in it, so that a tensor which lies
+  // at its own offset there is never copied. Only before the slot's first transfer.
+  virtual void Borrow(FlatMemory /*memory*/) {}
 
   // When the last finished transfer's result had arrived, if the host knows.
   [[nodiscard]] virtual std::optional<std::chrono::steady_clock::time_point> ArrivedAt() const = 0;

@@ -186,7 +186,13 @@ v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
   verdict.set_divisor(divisor);
   verdict.set_buffer_root(BufferRoot(reports));
   const std::string gathered = AddSparseExchanges(reports, held, verdict);
-  AddUnsentBuckets(held, gathered, plan(), verdict);
+  const bool hooked = !parameters_.averaging().hook().empty();
+  if (hooked) {
+    verdict.set_late(held.late);
+    KeepBits(*verdict.mutable_late(), held.used);
+  } else {
+    AddUnsentBuckets(held, gathered, plan(), verdict);
+  }
 
   followed_ |= std::ranges::count(reports, nullptr) > 0;
   newly_missing_ |= missing_.Record({.number = verdict.step(),
@@ -194,6 +200,7 @@ v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
                                      .differentiable = differentiable_,
                                      .used = step.used_by_any,
                                      .sent = SentBitmap(plan(), held.used, gathered)});
+  if (hooked) return verdict;
   if (planner_.Observe(step)) *verdict.mutable_next_plan() = plan();
   verdict.set_wants_arrival_order(planner_.wants_arrival_order());
   return verdict;

@@ -7,6 +7,7 @@
 #include "common/protocol.h"
 #include "server/core/detectors/bypass.h"
 #include "server/core/detectors/collective_arguments.h"
+#include "server/core/detectors/late_gradient.h"
 #include "server/core/detectors/missing_gradients.h"
 #include "server/core/detectors/model_mismatch.h"
 #include "server/core/detectors/operation_mismatch.h"
@@ -71,7 +72,10 @@ void NoteBypass(const Listing& listing, bool synchronised, const Roster& roster,
 v1::SetVerdict Decide(const Listing& listing, std::uint32_t divisor, const Group& group,
                       const Roster& roster, Progress& progress) {
   ParameterSet& set = *listing.set;
-  v1::SetVerdict verdict = set.Decide(listing.reports, divisor);
+  for (const v1::SetReport* report : listing.reports) {
+    if (report != nullptr && report->skipped() && report->leave_divisor()) --divisor;
+  }
+  v1::SetVerdict verdict = set.Decide(listing.reports, std::max(divisor, 1U));
   if (set.TakeNewlyMissing()) {
     progress.reports.push_back(
         MissingGradientNote(set.Status(group.name(), group.ranks()), roster));
@@ -136,6 +140,8 @@ void CompleteStep(Group& group, Roster& roster, Time now, Progress& progress) {
   for (const auto& [id, listing] : listings) {
     if (listing.count != stepping) continue;
     progress.stop = CheckRedeclaration(*listing.set, listing.reports, group, roster);
+    if (progress.stop) return;
+    progress.stop = CheckLateGradients(*listing.set, listing.reports, group, roster);
     if (progress.stop) return;
   }
 

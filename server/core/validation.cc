@@ -116,6 +116,7 @@ absl::Status ValidateParameters(const v1::Parameters& parameters) {
       !v1::Backend_IsValid(parameters.backend())) {
     return Malformed("the parameters' backend is missing or unknown");
   }
+  GRADSYNC_RETURN_IF_ERROR(ValidateName("the hook's name", parameters.averaging().hook()));
   return ValidateSpecs("parameter", parameters.specs());
 }
 

@@ -1,12 +1,16 @@
 """The gradient cases. Each runs on every rank, raises if it fails, and returns what it covered."""
 
+import copy
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+import gradsync
 import models
-from oracle import Twins, assert_same_bits
+from oracle import Twins, assert_same_bits, gradients_of
 
 CASES = {}
 STEPS = 8
@@ -47,8 +51,8 @@ def occupy_stream(rank, milliseconds):
         torch.cuda._sleep(milliseconds * _CYCLES_PER_MS)
 
 
-def train(rank, build, work=plain_step, steps=STEPS):
-    twins = Twins(rank, build, **_SEVERAL_BUCKETS)
+def train(rank, build, work=plain_step, steps=STEPS, **options):
+    twins = Twins(rank, build, **_SEVERAL_BUCKETS, **options)
     twins.train(work, steps)
     return twins.summary()
 
@@ -170,6 +174,58 @@ def collective_in_backward(rank):
     summary = train(rank, partial(models.Interrupted, all_reduce))
     assert {total.item() for total in totals} == {rank.world_size}, "PyTorch's sums are wrong"
     return summary
+
+
+@case
+def sync_batch_norm(rank):
+    """Against plain batch normalisation of all the ranks' batches together."""
+    torch.manual_seed(0)
+    plain = models.normalised().double().to(rank.device)
+    ours = copy.deepcopy(plain)
+    if rank.device.type == "cpu":  # PyTorch has no kernel for it there.
+        ours[1].__class__ = models.SyncBatchNormDouble
+    else:
+        ours = nn.SyncBatchNorm.convert_sync_batchnorm(ours)
+    model = rank.wrap(ours, **_SEVERAL_BUCKETS)
+    for step in range(STEPS):
+        batches = [batch(plain, index, step).double() for index in range(rank.world_size)]
+        for each, inputs in ((model, batches[rank.index]), (plain, torch.cat(batches))):
+            each.zero_grad()
+            learn(each(inputs))
+        torch.testing.assert_close(gradients_of(model.module), gradients_of(plain))
+        assert_same_bits(f"step {step}", gradients_of(model), rank)
+    return f"{STEPS} steps"
+
+
+@case
+def bucket_views(rank):
+    def work(model, index, step):
+        with model.no_sync():
+            learn(model(batch(model, index, -step), [0, 1]))
+        learn(model(batch(model, index, step), [index] + [4] * (step % 5 == 4)))
+
+    return train(rank, models.Branches, work, steps=12, gradient_as_bucket_view=True)
+
+
+def hook(state, rank):
+    """A state makes the hook wait for the verdict."""
+    build = partial(models.Interrupted, lambda _: occupy_stream(rank, 5))
+    twins = Twins(rank, build, **_SEVERAL_BUCKETS)
+    twins.wrapped[0].register_comm_hook(state, lambda _, bucket: allreduce_hook(None, bucket))
+    twins.train(plain_step, STEPS)
+    return f"{STEPS} steps"
+
+
+CASES["stateless_hook"] = partial(hook, None)
+CASES["stateful_hook"] = partial(hook, [])
+
+
+@case
+def gather(rank):
+    rows = [torch.full((2 * i, 3), i, device=rank.device) for i in range(rank.world_size)]
+    got = gradsync.gather({"rows": rows[rank.index], "on the host": rows[rank.index].cpu()})
+    torch.testing.assert_close(got, {"rows": torch.cat(rows), "on the host": torch.cat(rows).cpu()})
+    return f"{len(got['rows'])} rows"
 
 
 @case

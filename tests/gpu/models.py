@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -83,6 +84,26 @@ class Lookup(nn.Module):
 
 def normalised():
     return nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.BatchNorm1d(WIDTH), mlp())
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        total = x.clone()
+        dist.all_reduce(total)
+        return total
+
+    backward = forward
+
+
+class SyncBatchNormDouble(nn.BatchNorm1d):
+    """A test double for the CPU, with collectives in forward and backward as the real one has."""
+
+    def forward(self, x):
+        count = len(x) * dist.get_world_size()
+        x = x - _Sum.apply(x.sum(0)) / count
+        variance = _Sum.apply(x.square().sum(0)) / count
+        return x * (variance + self.eps).rsqrt() * self.weight + self.bias
 
 
 class Interrupted(nn.Module):

@@ -1,12 +1,17 @@
 import importlib
+import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
 from harness import Command, launch
 
 ROOT = Path(__file__).parents[2]
+needs_sst2 = pytest.mark.skipif(
+    "SST2" not in os.environ, reason="set SST2 to a directory with SST-2's files"
+)
 
 
 def test_demo_learns_and_shows_the_missing_gradients():
@@ -43,7 +48,36 @@ def test_bad_line_is_named(tmp_path, read_examples, line):
 
 
 @pytest.mark.long
-@pytest.mark.skipif("SST2" not in os.environ, reason="set SST2 to a directory with SST-2's files")
+@needs_sst2
+def test_three_ranks_predict_exactly_what_one_process_does(tmp_path):
+    words = ROOT / "examples" / "evaluate_sst2.py", Path(os.environ["SST2"], "dev.tsv")
+    Command(sys.executable, *words, "--predictions", tmp_path / "one").succeed(patience=900)
+    output = launch(*words, "--predictions", tmp_path / "three", ranks=3).succeed(patience=900)
+    print(re.search("accuracy .*", output)[0])
+    one, three = ((tmp_path / name).read_text().split() for name in ("one", "three"))
+    assert len(one) == 872 and three == one
+
+
+@pytest.mark.long
+@needs_sst2
+def test_trainer_has_the_loss_curve_that_it_has_under_torchrun(tmp_path):
+    def curve(*launcher):
+        files = [Path(os.environ["SST2"], name) for name in ("train.tsv", "dev.tsv")]
+        script, out = ROOT / "examples" / "finetune_trainer.py", tmp_path / launcher[0]
+        output = launch(script, *files, "--out", out, launcher=launcher).succeed(patience=1800)
+        assert ("gradsync: " in output) == (launcher[0] == "gradsync")
+        history = json.loads((out / "trainer_state.json").read_text())["log_history"]
+        print(*launcher, "dev accuracy", history[-1]["eval_accuracy"])
+        return [entry["loss"] for entry in history if "loss" in entry]
+
+    ours, stock = curve("gradsync", "run"), curve("torchrun")
+    gap = max(abs(a - b) for a, b in zip(ours, stock, strict=True))
+    print(f"loss from {ours[0]:.3f} to {ours[-1]:.3f}; the curves differ by at most {gap:.1e}")
+    assert len(ours) == 20 and gap < 1e-3 and ours[-1] < 0.8 * ours[0]
+
+
+@pytest.mark.long
+@needs_sst2
 def test_fine_tuning_matches_torchrun():
     def accuracy(*launcher):
         job = launch(ROOT / "examples" / "finetune_bert.py", os.environ["SST2"], launcher=launcher)

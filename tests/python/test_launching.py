@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -13,7 +14,7 @@ PREAMBLE = """
 import json, os, signal, sys
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
-from oracle import Branches, Twins
+from oracle import Branches, Twins, mlp, plain_step
 
 rank = int(os.environ["RANK"])
 dist.init_process_group("gloo")
@@ -160,7 +161,7 @@ twins = Twins(Branches, DDP).train()
 if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     raise OSError("flaky disk")
 twins.train()
-print("generation", os.environ["GRADSYNC_GENERATION"], "trained")
+print("generation %s trained" % os.environ["GRADSYNC_GENERATION"])
 """
     # PyTorch's own rendezvous keys would be stale after the restart.
     store = f'"file://{tmp_path}/store" + os.environ["TORCHELASTIC_RESTART_COUNT"]'
@@ -179,7 +180,100 @@ if rank == 0:
     os.kill(os.getppid(), {int(number)})
 twins.train(steps=10**9)
 """
-    assert run(tmp_path, body).wait().code != 0
+    stock = run(tmp_path, body.replace("Branches", "mlp"), launcher=["torchrun"]).wait()
+    assert run(tmp_path, body).wait().code == stock.code != 0
+
+
+ECHO = """
+import json, os, sys
+names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "ROLE_NAME", "OMP_NUM_THREADS"
+place = [__name__, sys.argv, sys.path[0], *map(os.getenv, names)]
+os.write(1, b"told %s\\n" % json.dumps(place).encode())
+sys.exit(int(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "target", "status"),
+    [
+        (["-m", "--standalone", "--role", "learner"], "script", 0),
+        (
+            ["--no-python", "--start_method=spawn", "--tee", 3, "--monitor-interval", 1],
+            sys.executable,
+            0,
+        ),
+        (["--max-restarts", 1], "script.py", 3),
+    ],
+)
+def test_arguments_and_exit_status_are_as_under_torchrun(tmp_path, options, target, status):
+    write_script(tmp_path, ECHO)
+    arguments = ["script.py"] * (target == sys.executable) + [status, "--nproc-per-node", "a b", ""]
+    jobs = [
+        launch(
+            target,
+            *arguments,
+            ranks=1,
+            launcher=each,
+            options=options,
+            prefix=["env", "-C", tmp_path],
+        )
+        for each in (["gradsync", "run"], ["torchrun"])
+    ]
+    ours, stock = ((job.wait().code, re.findall("told .*", job.output)) for job in jobs)
+    assert ours == stock and ours[1] and bool(ours[0]) == bool(status)
+
+
+def test_run_takes_every_flag_of_torchrun():
+    ours, stock = (
+        set(re.findall(r"--[\w-]+", launch("--help", launcher=launcher).succeed()))
+        for launcher in (["gradsync", "run"], ["torchrun"])
+    )
+    assert stock < ours
+
+
+def test_run_path(tmp_path):
+    run(tmp_path, "Twins(Branches, DDP).train()", options=["--run-path"]).succeed()
+
+
+def test_disabled_is_stock_behaviour(tmp_path):
+    body = """
+assert "gradsync._ddp" not in sys.modules and "GRADSYNC_COORDINATOR" not in os.environ
+import gradsync
+assert gradsync.DistributedDataParallel is DDP and gradsync.gather([rank]) == [0, 1]
+model = DDP(Branches())
+for step in range(2):
+    plain_step(model, rank, step)
+"""
+    job = run(tmp_path, body, env={"GRADSYNC_DISABLE": "1"}, options=["--no-summary"]).wait()
+    assert job.code == 1 and "Expected to have finished reduction" in job.output
+    assert not reports(job.output)
+    job = run(tmp_path, body, env={"GRADSYNC_DISABLE": "maybe"}).wait()
+    assert job.code == 1 and "GRADSYNC_DISABLE must be 1 or 0" in job.output
+
+
+def test_fsdp_trains_and_gets_collective_checks(tmp_path):
+    body = """
+import torch
+from oracle import assert_close, seeded
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+model, plain, mesh = seeded(mlp, 0), seeded(mlp, 0), init_device_mesh("cpu", (2,))
+for part in (model[0], model[2], model):
+    fully_shard(part, mesh=mesh)
+for step in range(3):
+    plain_step(model, rank, step)
+    plain_step(plain, 0, step), plain_step(plain, 1, step)
+for sharded, whole in zip(model.parameters(), plain.parameters()):
+    assert_close(sharded.grad.full_tensor(), whole.grad / 2, "gradient")
+print("trained", flush=True)
+dist.barrier()
+plain_step(model, rank, 0) if rank == 0 else dist.barrier()
+"""
+    job = run(tmp_path, body).wait()
+    (report,) = reports(job.output)
+    assert job.output.count("trained") == 2 and job.code == 1 and "(operation-mismatch)" in report
+    assert "at all_gather" in job.output and "at barrier" in job.output
 
 
 def test_run_says_when_the_coordinator_is_unreachable(tmp_path):
@@ -201,12 +295,12 @@ def test_spawn(tmp_path):
             store = "tcp://127.0.0.1:{free_port()}"
             dist.init_process_group("gloo", store, rank=rank, world_size=2)
             Twins(Branches).train()
-            print("trained")
+            print("<trained>")
 
         if __name__ == "__main__":
             mp.spawn(main, nprocs=2)
     """
-    assert Command(sys.executable, write_script(tmp_path, script)).succeed().count("trained\n") == 2
+    assert Command(sys.executable, write_script(tmp_path, script)).succeed().count("<trained>") == 2
 
 
 @pytest.mark.parametrize("launcher", [("gradsync", "run"), ("torchrun",)])
@@ -224,6 +318,35 @@ def test_two_nodes_share_a_coordinator_that_the_job_starts(tmp_path, two_hosts, 
         for node, host in enumerate(two_hosts)
     ]
     assert all("trained" in node.succeed() for node in reversed(nodes))
+
+
+def test_two_nodes_restart_through_the_c10d_rendezvous(tmp_path, two_hosts):
+    body = """
+twins = Twins(Branches, DDP).train()
+if rank == 1 and os.environ["GRADSYNC_GENERATION"] == "0":
+    raise OSError("flaky disk")
+twins.train()
+print("generation %s trained" % os.environ["GRADSYNC_GENERATION"])
+"""
+    options = ["--nnodes", 2, "--max-restarts", 3, "--rdzv-backend", "c10d", "--rdzv-id", "job"]
+    options += ["--rdzv-endpoint", f"{two_hosts[0].address}:29400"]
+    script = write_script(tmp_path, PREAMBLE + body)
+    # PyTorch's own keys would be stale after the restart in a store that it shares.
+    env = {"GLOO_SOCKET_IFNAME": "data", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    nodes = [
+        launch(
+            script,
+            ranks=1,
+            options=[*options, "--local-addr", host.address, f"--rdzv-conf=is_host={node == 0}"],
+            prefix=host.prefix,
+            env=env,
+        )
+        for node, host in enumerate(two_hosts)
+    ]
+    for node in reversed(nodes):
+        assert node.wait().code == 0 and "generation 1 trained" in node.output, node.output
+    (report,) = reports("".join(node.output for node in nodes))
+    assert "(rank-left): rank 1 " in report
 
 
 GRPC = "import grpc, google.protobuf.descriptor_pb2, grpc_health.v1.health_pb2_grpc"

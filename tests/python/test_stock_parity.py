@@ -3,8 +3,10 @@
 import copy
 import inspect
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,6 @@ import torch.distributed as dist
 from harness import on_ranks
 from oracle import Branches, Twins, assert_close, data, mlp, plain_step, seeded
 from torch import nn
-from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel as Stock
 
@@ -104,6 +105,13 @@ def test_takes_every_argument_of_stock_ddp_in_order():
     assert (
         list(inspect.signature(gradsync.DistributedDataParallel).parameters)[: len(stock)] == stock
     )
+
+
+def test_the_docs_table_has_every_argument_and_public_member_of_stock_ddp():
+    lines = (Path(__file__).parents[2] / "docs" / "ddp.md").read_text().splitlines()
+    cells = [line.split("|")[1] for line in lines if line.startswith("| `")]
+    members = [name for name in vars(Stock) if not name.startswith("_")]
+    assert {*inspect.signature(Stock).parameters, *members} <= {*re.findall(r"\w+", str(cells))}
 
 
 @on_ranks(3, notes=1)
@@ -249,9 +257,10 @@ def test_what_is_unsupported_is_refused_by_name():
     sparse.register_buffer("adjacency", torch.eye(2).to_sparse())
     for refused, name in [
         (lambda: wrap(mlp(), mixed_precision=object()), "mixed_precision"),
-        (lambda: wrap(mlp(), delay_all_reduce_named_params=[]), "delay_all_reduce_named_params"),
-        (lambda: wrap(mlp()).register_comm_hook(None, print), "register_comm_hook"),
-        (lambda: Join([wrap(mlp())]), "Join"),
+        (lambda: wrap(mlp()).finalize_backward(), "finalize_backward"),
+        (lambda: setattr(wrap(mlp()), "require_manual_backward_finalization", True), "manual"),
+        (lambda: wrap(mlp())._register_fused_optim(torch.optim.SGD), "_register_fused_optim"),
+        (lambda: wrap(mlp())._remove_autograd_hooks(), "_remove_autograd_hooks"),
         (lambda: wrap(nn.LazyLinear(2)), "bias is uninitialized"),
         (lambda: wrap(mlp().to("meta")), "0.bias is on the meta device"),
         (lambda: wrap(sparse), "adjacency"),
@@ -265,4 +274,8 @@ def test_what_is_unsupported_is_refused_by_name():
         wrap(mlp(), device_ids=[0])
     with pytest.raises(ValueError, match="bucket_cap_mb"):
         wrap(mlp(), bucket_cap_mb=-1)
+    with pytest.raises(ValueError, match="param_to_hook_all_reduce"):
+        wrap(mlp(), delay_all_reduce_named_params=[])
+    with pytest.raises(ValueError, match="SyncBatchNorm"):
+        wrap(nn.SyncBatchNorm(2))
     Twins(Branches).train()

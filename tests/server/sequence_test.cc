@@ -241,6 +241,52 @@ TEST_F(SequenceTest, UnevenLeavesThePlanAndTheStepNumber) {
   EXPECT_EQ(job_.StepAll().step(), 0);
 }
 
+std::string Averaged(const std::string& how) {
+  std::string parameters = Parameters(3);
+  return parameters.insert(parameters.size() - 1, "averaging { " + how + " } ");
+}
+
+TEST_F(SequenceTest, HookedSetKeepsItsPlanAndIsToldWhatWasLate) {
+  job_.Register(Averaged("hook: 'compress'"));
+  for (int step = 0; step < 5; ++step) {
+    const v1::SetVerdict verdict = job_.StepAll(kUseAll);
+    EXPECT_THAT(verdict.buckets(), IsEmpty());
+    EXPECT_FALSE(verdict.has_next_plan());
+  }
+  for (const std::uint32_t rank : {0, 1, 2}) {
+    job_.Operate(rank, job_.Step(rank == 1 ? R"(used: '\3' late: '\6')" : R"(used: '\1')"));
+  }
+  EXPECT_EQ(FakeJob::OnlySet(job_.TakeAll()).late(), "\2");
+}
+
+TEST_F(SequenceTest, MembersMustAverageAlike) {
+  for (const std::uint32_t rank : {0, 1, 2}) {
+    job_.Operate(rank, "register_set {" + Averaged(rank == 2 ? "in_place: true" : "") + "}");
+  }
+  EXPECT_EQ(job_.Stop(), "model-mismatch 2");
+  EXPECT_THAT(job_.Findings(), HasSubstr("with gradient_as_bucket_view"));
+}
+
+TEST_F(SequenceTest, LateGradientInPlaceStopsTheJobOnlyIfItIsUsed) {
+  job_.Register(Averaged("in_place: true"));
+  job_.StepAll(kUseAll);
+  job_.StepAll(R"(used: '\1' dense: '\1' late: '\2')");
+  for (const std::uint32_t rank : {0, 1, 2}) {
+    job_.Operate(rank, job_.Step(absl::StrCat(kUseAll, rank == 1 ? R"( late: '\4')" : "")));
+  }
+  EXPECT_EQ(job_.Stop(), "late-gradient 1");
+  EXPECT_THAT(job_.Status().findings().rbegin()->parameters(), ElementsAre("c"));
+}
+
+TEST_F(SequenceTest, SkippingMembersMayLeaveTheDivisorButNeverEmptyIt) {
+  job_.Register();
+  job_.Operate(0, job_.Step("skipped: true leave_divisor: true"));
+  job_.Operate(1, job_.Step("skipped: true"));
+  job_.Operate(2, job_.Step("leave_divisor: true"));
+  EXPECT_EQ(FakeJob::OnlySet(job_.TakeAll()).divisor(), 2);
+  EXPECT_EQ(job_.StepAll("skipped: true leave_divisor: true").divisor(), 1);
+}
+
 TEST_F(SequenceTest, LastJoinerIsTheHighestOfThoseThatFollowedLeast) {
   for (const std::uint32_t rank : {0, 1}) job_.Operate(rank, "follow {}");
   job_.Operate(2, "follow { steps_followed: 3 }");

@@ -13,6 +13,7 @@ from gradsync._errors import (
     Finding,
     GradsyncError,
     JobStoppedError,
+    LateGradientError,
     MissingGradientError,
     ModelMismatchError,
     NonFiniteError,
@@ -26,9 +27,11 @@ from gradsync._errors import (
     UnevenInputsError,
     UnsupportedError,
 )
+from gradsync._settings import is_disabled as _is_disabled
 
 if TYPE_CHECKING:
     from gradsync._ddp import DistributedDataParallel
+    from gradsync._gather import gather
 
 __all__ = [
     "BadDeviceError",
@@ -37,6 +40,7 @@ __all__ = [
     "Finding",
     "GradsyncError",
     "JobStoppedError",
+    "LateGradientError",
     "MissingGradientError",
     "ModelMismatchError",
     "NonFiniteError",
@@ -49,14 +53,19 @@ __all__ = [
     "StragglerError",
     "UnevenInputsError",
     "UnsupportedError",
+    "gather",
     "on_finding",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """Defers importing PyTorch, which the commands mostly do without."""
+    if name == "gather":
+        return import_module("gradsync._gather").gather
     if name != "DistributedDataParallel":
         raise AttributeError(f"module 'gradsync' has no attribute {name!r}")
     # PyTorch comes first, because under `gradsync run` importing it imports the wrapper.
-    import_module("torch")
+    torch = import_module("torch")
+    if _is_disabled():
+        return torch.nn.parallel.DistributedDataParallel
     return import_module("gradsync._ddp").DistributedDataParallel

@@ -49,8 +49,8 @@ class Backward:
         # Edges do not say which parameter they lead to.
         is_limited = inputs and all(isinstance(tensor, torch.Tensor) for tensor in inputs)
         self._only = set(map(id, inputs)) if is_limited else None
-        self._expected_on_nccl = [
-            each for each in self._sets if each.uses_nccl and each.armed and each.is_trainable
+        self._expected_in_order = [
+            each for each in self._sets if each.keeps_order and each.armed and each.is_trainable
         ]
         self._ran_collective = False
 
@@ -86,20 +86,24 @@ class Backward:
         self._keep_launch_order()
         if mode is Mode.STEP and reducer is not None and self._may_overlap(parameters):
             reducer.allow_launch()
+            if parameters.hook is not None:
+                parameters.hook.allow_launch(parameters)
 
     def _may_overlap(self, parameters: ParameterSet) -> bool:
-        """All ranks must launch NCCL work in one order, which is certain only for a lone set."""
-        if not parameters.uses_nccl:
+        """An order that all ranks share is certain only for a lone set."""
+        if not parameters.keeps_order:
             return True
-        return self._expected_on_nccl == [parameters] and not parameters.shares_backward
+        return self._expected_in_order == [parameters] and not parameters.shares_backward
 
     def _keep_launch_order(self) -> None:
-        on_nccl = [each for each in self._modes if each.uses_nccl]
-        if self._ran_collective or len(on_nccl) > 1:
-            for each in on_nccl:
+        in_order = [each for each in self._modes if each.keeps_order]
+        if self._ran_collective or len(in_order) > 1:
+            for each in in_order:
                 each.shares_backward = True
                 if each.reducer is not None:
                     each.reducer.hold()
+                if each.hook is not None:
+                    each.hook.hold(each)
 
     def refuse_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if private.engine_context() is not self:
@@ -139,11 +143,8 @@ def _around_engine(
     if accumulates or outer is None:
         return run()
     # `autograd.grad` steps nothing, even when a backward calls it.
-    private.set_engine_context(None)
-    try:
+    with private.outside_engine_context():
         return run()
-    finally:
-        private.set_engine_context(outer)
 
 
 def _run_backward(run: Callable[[], Any], roots: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:

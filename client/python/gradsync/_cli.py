@@ -6,14 +6,14 @@ import sys
 from importlib.metadata import version
 from typing import NoReturn
 
-from gradsync._load import program
-
 _USAGE = """\
 usage: gradsync run <torchrun's arguments> [--on-finding KIND=ACTION ...] SCRIPT [ARGUMENT...]
+       gradsync doctor
        gradsync --version
 
 Runs a PyTorch script as torchrun does, with gradsync in place of DistributedDataParallel.
-`gradsync run --help` lists all the arguments, and `gradsyncctl status` shows a running job."""
+`gradsync run --help` lists all the arguments, and `gradsyncctl status` shows a running job.
+`gradsync doctor` checks that this machine can train, and says how to mend what cannot."""
 
 
 def main() -> int:
@@ -22,18 +22,24 @@ def main() -> int:
             from gradsync._launcher import run  # Imports PyTorch, which takes seconds.
 
             return run(arguments)
+        case ["doctor"]:
+            from gradsync._doctor import examine
+
+            return examine()
         case ["--version"]:
             print(f"gradsync {version('gradsync')}")
-        case ["-h" | "--help"]:
+        case ["-h" | "--help"] | ["doctor", "-h" | "--help"]:
             print(_USAGE)
         case other:
-            problem = f"gradsync: unknown command {other[0]!r}\n" if other else ""
+            problem = f"gradsync: unknown command {' '.join(other)!r}\n" if other else ""
             print(problem + _USAGE, file=sys.stderr)
             return 2
     return 0
 
 
 def _become(name: str) -> NoReturn:
+    from gradsync._load import program  # The other commands explain a failure to load it.
+
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited.
     os.execv(program(name), [name, *sys.argv[1:]])
 

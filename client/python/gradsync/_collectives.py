@@ -1,12 +1,11 @@
 """Checks each `torch.distributed` call against the other ranks'. PyTorch still moves the data."""
 
 import functools
-import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, MutableMapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,57 +13,22 @@ import torch.distributed as dist
 
 from gradsync import _backward, _calls, _frames, _rendezvous
 from gradsync import _torch_private as private
-from gradsync._errors import GradsyncError
 from gradsync._load import native
-from gradsync._session import Group, Session
+from gradsync._session import Group
 from gradsync._strided import Contiguous
-
-_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
-
-
-@dataclass
-class _Begun:
-    """A call that the coordinator knows of."""
-
-    session: Session
-    group: Group
-    description: str
-    request: int = 0
-    transfer: native.Transfer | None = None
-    has_own_timeout: bool = False
-    """The script expects PyTorch to raise at that timeout, so the job's does not apply."""
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Tells the coordinator while the rank is blocked, and lets it explain a lost peer."""
-        session, phase = self.session, None
-        if session.is_open and session.is_training_thread:
-            if self.has_own_timeout:
-                phase = session.link.enter(native.Phase.SYNC, session.stream)
-            else:
-                link, stream = self.group.link, session.stream
-                phase = link.begin_wait(self.description, self.request, self.transfer, stream)
-        try:
-            yield
-        except GradsyncError:
-            raise
-        except RuntimeError as error:
-            if session.is_open and not self.has_own_timeout and _PEER_IS_GONE.search(str(error)):
-                session.link.explain_failure(_frames.as_text(str(error)), self.description)
-            raise
-        finally:
-            if phase is not None:
-                session.link.enter(phase, session.stream)
+from gradsync._waiting import Begun
 
 
-def _waiting(begun: _Begun | None) -> AbstractContextManager[None]:
+def _waiting(begun: Begun | None) -> AbstractContextManager[None]:
     return nullcontext() if begun is None else begun.waiting()
 
 
-_unfinished: MutableMapping[dist.Work, tuple[_Begun | None, Contiguous]]
+_unfinished: MutableMapping[dist.Work, tuple[Begun | None, Contiguous]]
 _unfinished = weakref.WeakKeyDictionary()
 # A handle keeps its identity on its way to the script only while something holds it.
 _latest = threading.local()
+# Threads that race in a group must be announced in the order in which PyTorch gets their calls.
+_in_order: dict[str, threading.RLock] = defaultdict(threading.RLock)
 
 
 @functools.cache
@@ -83,11 +47,12 @@ def _around_call(
     _latest.work = None
     operator, device = _calls.operator_named(name), _calls.device_of(arguments)
     call_site, function = _frames.caller()
-    begun = _announce(operator, torch_group, arguments, device, call_site, function)
     # Inside a coalescing manager nothing moves until it ends, and we do not see that.
-    contiguous = Contiguous(operator, arguments, may_write=not private.is_coalescing(torch_group))
+    may_write = not private.is_coalescing(torch_group)
 
     if not arguments.get("async_op", True) or name == "monitored_barrier_":
+        begun = _announce(operator, torch_group, arguments, device, call_site, function)
+        contiguous = Contiguous(operator, arguments, may_write)
         with _waiting(begun):
             returned = run(contiguous.arguments)
             if (work := private.work_in(returned)) is not None:
@@ -95,10 +60,14 @@ def _around_call(
         contiguous.store_results()
         return contiguous.restore(returned)
 
-    with _waiting(begun) if device.type == "cpu" else nullcontext():
-        returned = run(contiguous.arguments)
+    is_transfer = operator.kind in ("send", "recv")
+    with nullcontext() if is_transfer else _in_order[torch_group.group_name]:
+        begun = _announce(operator, torch_group, arguments, device, call_site, function)
+        contiguous = Contiguous(operator, arguments, may_write)
+        with _waiting(begun) if device.type == "cpu" else nullcontext():
+            returned = run(contiguous.arguments)
     # The handle of a call that native code makes never reaches the script.
-    is_followed = function or contiguous.has_results or operator.kind in ("send", "recv")
+    is_followed = function or contiguous.has_results or is_transfer
     if is_followed and (work := private.work_in(returned)) is not None:
         _follow(work, begun, contiguous, device)
     return contiguous.restore(returned)
@@ -111,7 +80,7 @@ def _announce(
     device: torch.device,
     call_site: str,
     function: str,
-) -> _Begun | None:
+) -> Begun | None:
     """Waits for the other ranks' calls if this one would wait on the CPU anyway."""
     session = _rendezvous.launched_session()
     if session is None or (group := session.group(torch_group, device)) is None:
@@ -127,10 +96,10 @@ def _announce(
 
     if operator.kind in ("send", "recv"):
         description, transfer = _note_transfer(operator, group, arguments, on_cpu, call_site)
-        begun = _Begun(session, group, description + where, transfer=transfer)
+        begun = Begun(session, group.link, description + where, transfer=transfer)
     else:
         call = _calls.describe(operator, arguments, function, group.ranks, torch_group.rank())
-        begun = _Begun(session, group, call.description + where)
+        begun = Begun(session, group.link, call.description + where)
         begun.has_own_timeout = arguments.get("timeout", -1) >= 0
         if on_cpu and not arguments.get("async_op", True) and not begun.has_own_timeout:
             with begun.waiting():
@@ -162,7 +131,7 @@ def _note_transfer(
 
 
 def _follow(
-    work: dist.Work, begun: _Begun | None, contiguous: Contiguous, device: torch.device
+    work: dist.Work, begun: Begun | None, contiguous: Contiguous, device: torch.device
 ) -> None:
     if contiguous.has_results and device.type == "cpu":
 

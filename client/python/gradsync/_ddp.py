@@ -4,6 +4,7 @@
 """
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -11,16 +12,29 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
 
-from gradsync import _backward, _collectives, _forward, _join, _loss_scale, _optimizers, _takeover
+from gradsync import (
+    _backward,
+    _collectives,
+    _ddp_arguments,
+    _forward,
+    _join,
+    _loss_scale,
+    _optimizers,
+    _takeover,
+)
 from gradsync import _torch_private as private
+from gradsync._bucket_views import BucketViews
 from gradsync._errors import UnsupportedError
 from gradsync._gradients import Gradients, finish_step
+from gradsync._hook_buckets import Sizing
+from gradsync._hooks import Hook
 from gradsync._load import native
-from gradsync._parameter_set import Options, ParameterSet
+from gradsync._parameter_set import NOTHING_TO_TRAIN, Options, ParameterSet
 
-_MIB = 1024 * 1024
-_DDP_BUCKET_MIB = 25
+_DDP_FIRST_BUCKET_BYTES = 2**20
+_DDP_BUCKET_BYTES = 25 * 2**20
 
 
 def _refused(feature: str, instead: str = "") -> Callable[..., NoReturn]:
@@ -36,11 +50,19 @@ class _Reducer:
     def __init__(self, parameters: ParameterSet) -> None:
         self._parameters = parameters
 
+    def prepare_for_forward(self) -> None:
+        pass
+
     def prepare_for_backward(self, outputs: object) -> None:
         _forward.arm(self._parameters, True, opaque=True)
 
     def _rebuild_buckets(self) -> bool:
         return False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise UnsupportedError(f"gradsync does not support DDP's reducer.{name}")
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -50,6 +72,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     `find_unused_parameters` and `static_graph` make no difference. Making one is a collective: the
     ranks' modules are compared by name, and all get the first rank's parameters and buffers.
     """
+
+    __module__ = "gradsync"  # What a pickle names.
 
     def __init__(
         self,
@@ -76,73 +100,101 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         lazy_bucket_allocation: bool = False,
     ) -> None:
         nn.Module.__init__(self)
-        for name, value in {
-            "delay_all_reduce_named_params": delay_all_reduce_named_params,
-            "param_to_hook_all_reduce": param_to_hook_all_reduce,
-            "mixed_precision": mixed_precision,
-        }.items():
-            if value is not None:
-                _refused(f"DDP's argument {name}")()
-        if bucket_cap_mb_list:
-            bucket_cap_mb = max(bucket_cap_mb_list)
-        if bucket_cap_mb is not None and not 0 <= bucket_cap_mb < 2**40:
-            raise ValueError(f"bucket_cap_mb must be a size in MiB, not {bucket_cap_mb}")
+        Joinable.__init__(self)
+        if mixed_precision is not None:
+            _refused("DDP's argument mixed_precision", "; use torch.autocast")()
+        if (delay_all_reduce_named_params is None) != (param_to_hook_all_reduce is None):
+            raise ValueError(
+                "delay_all_reduce_named_params and param_to_hook_all_reduce need to be set at the "
+                "same time."
+            )
+        caps = _ddp_arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list)
         sync_buffers = broadcast_buffers is None or bool(broadcast_buffers)
         buffers_at_start = sync_buffers or forward_sync_buffers is not None
         if forward_sync_buffers is not None:
             sync_buffers = forward_sync_buffers
 
+        # Frameworks and torch.compile read these, and DDP does when it loads a pickled wrapper.
         self.module = module
-        self.process_group = _group_of(process_group, device_mesh)
+        self.process_group = _ddp_arguments.group_of(process_group, device_mesh)
         if device_mesh is not None:
             self.device_mesh = device_mesh
         self.parameters_to_ignore = private.ignored_names(module)
-        bucket_bytes = 0 if bucket_cap_mb is None else max(1, int(bucket_cap_mb * _MIB))
-        self._adopt(Options(self.parameters_to_ignore, bucket_bytes, sync_buffers))
-        if not any(tracked.parameter.requires_grad for tracked in self._gradsync.tracked):
-            raise RuntimeError(
-                "DistributedDataParallel is not needed when a module doesn't have any parameter "
-                "that requires a gradient."
-            )
-        self.device = self._gradsync.device
-        self.device_type = self.device.type
-        self.device_ids, self.output_device = _devices(self.device, device_ids, output_device)
-
-        # Frameworks and torch.compile read these.
         self.dim = dim
         self.find_unused_parameters = find_unused_parameters
         self.gradient_as_bucket_view = gradient_as_bucket_view
         self.static_graph = static_graph
+        self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
+        self.batched_grad_copy = batched_grad_copy
+        self.lazy_bucket_allocation = lazy_bucket_allocation
+        self.bucket_bytes_cap = max(caps, default=_DDP_BUCKET_BYTES)
+        self.bucket_bytes_cap_list = caps if bucket_cap_mb_list else []
+        self.bucket_bytes_cap_default = not caps
+        self.broadcast_bucket_size = 250 * 2**20
+        self.is_multi_device_module = False
         self.mixed_precision = None
         self.require_forward_param_sync = True
-        self.bucket_bytes_cap = bucket_bytes or _DDP_BUCKET_MIB * _MIB
-        self._use_python_reducer = False
+        self.use_side_stream_for_tensor_copies = (
+            os.getenv("PYTORCH_DDP_USE_SIDE_STREAM", "1") == "1"
+        )
+        private.add_stock_attributes(self, bucket_cap_mb, list(bucket_cap_mb_list or ()))
+
+        self._adopt(sync_buffers)
+        if not any(tracked.parameter.requires_grad for tracked in self._gradsync.tracked):
+            raise RuntimeError(NOTHING_TO_TRAIN)
+        self.device = self._gradsync.device
+        self.device_type = self.device.type
+        self.device_ids, self.output_device = _ddp_arguments.devices(
+            self.device, device_ids, output_device
+        )
+        _ddp_arguments.check_layers(module, self.device)
 
         self._gradsync.register()
         if init_sync:
             self._gradsync.share_state(0, with_buffers=buffers_at_start)
         self._gradsync.activate()
 
-    def _adopt(self, options: Options) -> None:
+    def _adopt(self, sync_buffers: bool) -> None:
         _backward.follow_from_now_on()
         _optimizers.follow_from_now_on()
         _loss_scale.follow_from_now_on()
         _collectives.check_from_now_on()
         _takeover.watch_data_parallel()
-        self._gradsync = ParameterSet(self.module, self.process_group, options)
+        self.logger = None
+        bucket_bytes = 0 if self.bucket_bytes_cap_default else max(1, self.bucket_bytes_cap)
+        options = Options(self.parameters_to_ignore, bucket_bytes, sync_buffers)
+        views = BucketViews() if self.gradient_as_bucket_view else None
+        self._gradsync = ParameterSet(self.module, self.process_group, options, views)
 
     @functools.partial(private.never_compiled, recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        """Runs the module. Never communicates."""
+        """Runs the module. Communicates only inside PyTorch's `Join`."""
+        inputs, kwargs = self._pre_forward(*inputs, **kwargs)
+        return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
+
+    # Subclasses override DDP's three parts of a forward, and `replicate` calls them.
+
+    @private.never_compiled
+    def _pre_forward(self, /, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        parameters = self._gradsync
+        _join.tell_join(self, parameters, parameters.syncing and torch.is_grad_enabled())
+        _forward.prepare(parameters)
+        if not self.device_ids:
+            return inputs, kwargs
+        device = torch.device(self.device_type, self.device_ids[0])
+        return private.move_inputs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
+
+    @functools.partial(private.never_compiled, recursive=False)
+    def _run_ddp_forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
         phase_before = _forward.begin(self._gradsync)
         try:
-            if self.device_ids:
-                device = torch.device(self.device_type, self.device_ids[0])
-                inputs, kwargs = private.move_inputs(inputs, kwargs, device)
             with private.inside_ddp_forward(self):
-                output = self.module(*inputs, **kwargs)
+                return self.module(*inputs, **kwargs)
         finally:
             _forward.end(self._gradsync, phase_before)
+
+    @private.never_compiled
+    def _post_forward(self, output: Any) -> Any:
         _forward.mark(self._gradsync, output)
         return output
 
@@ -171,13 +223,38 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         leave_divisor = not divide_by_initial_world_size
         return _join.joining(self._gradsync, leave_divisor, throw_on_early_termination)
 
-    def skip_step(self) -> None:
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """For `torch.distributed.algorithms.Join`, which takes `divide_by_initial_world_size`."""
+        return _join.Follower(self._gradsync, not kwargs.get("divide_by_initial_world_size", True))
+
+    def skip_step(self, divide_by_initial_world_size: bool = True) -> None:
         """Takes the place of a backward, or finishes one that raised, with zeros from this rank.
 
-        The gradients become the others' sum over the group's size, so step the optimizer as usual.
+        The gradients become the other ranks' sum over the group's size, so step the optimizer as
+        usual. With `divide_by_initial_world_size=False`, this rank is left out of that size.
         """
+        parameters = self._gradsync
         ParameterSet.refresh_all()
-        finish_step([(self._gradsync, Gradients(self._gradsync), native.Role.SKIP)])
+        if not parameters.has_told_join:
+            _join.tell_join(self, parameters, will_step=True)
+        reducer = parameters.reducer or parameters.register()
+        reducer.set_leave_divisor(not divide_by_initial_world_size)
+        finish_step([(parameters, Gradients(parameters), native.Role.SKIP)])
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """Has `hook(state, bucket)` reduce the dense gradients, as in DDP."""
+        if self._gradsync.hook is not None:
+            raise RuntimeError("register_comm_hook can only be called once.")
+        limits = [_DDP_FIRST_BUCKET_BYTES] * self.bucket_bytes_cap_default + [self.bucket_bytes_cap]
+        by_definition = self.find_unused_parameters and not self.static_graph
+        sizing = Sizing(self.bucket_bytes_cap_list or limits, by_definition)
+        self._gradsync.set_hook(Hook(state, hook, sizing))
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        hook = getattr(default_hooks, f"{comm_hook_type.name.lower()}_hook")
+        self.register_comm_hook(self.process_group, hook)
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -206,66 +283,71 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return False
 
     def _set_static_graph(self) -> None:
+        reducer = self._gradsync.reducer
+        if not self.static_graph and reducer is not None and reducer.steps > 0:
+            self._last_error = "set_static_graph() should be called before training loop starts."
+            raise RuntimeError(self._last_error)
         self.static_graph = True
 
-    register_comm_hook = _refused("communication hooks (register_comm_hook)")
-    _register_builtin_comm_hook = _refused("communication hooks (_register_builtin_comm_hook)")
-    _register_buffer_comm_hook = _refused("communication hooks (_register_buffer_comm_hook)")
-    _register_fused_optim = _refused("an optimizer that steps inside backward")
-    _get_ddp_logging_data = _refused("_get_ddp_logging_data", "; see `gradsyncctl status`")
-    _update_process_group = _refused("_update_process_group", "; wrap the module again")
+    def _get_ddp_logging_data(self) -> dict[str, str | int]:
+        """Those of DDP's entries that mean the same here. `gradsyncctl status` has the timings."""
+        parameters, group = self._gradsync, self.process_group
+        sizes = [t.parameter.nbytes for t in parameters.tracked if t.parameter.requires_grad]
+        error = getattr(self, "_last_error", "")
+        return {
+            "module_name": type(self.module).__name__,
+            "backend_name": dist.get_backend(group),
+            "world_size": group.size(),
+            "rank": group.rank(),
+            "iteration": parameters.reducer.steps if parameters.reducer else 0,
+            "num_parameter_tensors": len(sizes),
+            "total_parameter_size_bytes": sum(sizes),
+            "bucket_cap_bytes": self.bucket_bytes_cap,
+            "broadcast_buffers": int(self.broadcast_buffers),
+            "find_unused_parameters": int(self.find_unused_parameters),
+            "gradient_as_bucket_view": int(self.gradient_as_bucket_view),
+            "static_graph": int(self.static_graph),
+            **({"comm_hook": parameters.hook.name} if parameters.hook else {}),
+            **({"has_error": 1, "error": error} if error else {}),
+        }
+
+    @property
+    def require_manual_backward_finalization(self) -> bool:
+        return False
+
+    @require_manual_backward_finalization.setter
+    def require_manual_backward_finalization(self, required: bool) -> None:
+        if required:
+            _refused("require_manual_backward_finalization")()
+
     finalize_backward = _refused("finalize_backward")
-    require_manual_backward_finalization = property(
-        lambda _: False, _refused("require_manual_backward_finalization")
-    )
-    join_hook = _refused("torch.distributed.algorithms.Join", "; use `with model.join():`")
+    _register_buffer_comm_hook = _refused("hooks for buffers (_register_buffer_comm_hook)")
+    _register_fused_optim = _refused("an optimizer inside backward (_register_fused_optim)")
+    _update_process_group = _refused("_update_process_group", "; wrap the module again")
 
     def __getstate__(self) -> dict[str, Any]:
+        """As DDP's, so that either class loads the other's. Neither keeps a communication hook."""
         if self.process_group is not dist.group.WORLD:
             raise UnsupportedError("only a wrapper on the default process group can be copied")
-        state = {**self.__dict__, "_gradsync": self._gradsync.options}
-        del state["process_group"]
+        state = dict(vars(self), require_backward_grad_sync=self.require_backward_grad_sync)
+        state["broadcast_buffers"] = state["forward_sync_buffers"] = self.broadcast_buffers
+        del state["process_group"], state["logger"], state["_gradsync"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One rank alone may make a copy, so it is registered only when it takes a step."""
+        state = dict(state)
+        syncing = state.pop("require_backward_grad_sync", True)
+        sync_buffers = state.pop("forward_sync_buffers", state.pop("broadcast_buffers", True))
+        if state.get("mixed_precision") is not None:
+            _refused("DDP's argument mixed_precision", "; use torch.autocast")()
         nn.Module.__setstate__(self, state)
-        self.process_group = _group_of(None, None)
-        self._adopt(state["_gradsync"])
+        self.process_group = _ddp_arguments.group_of(None, None)
+        if private.has_delayed_parameters(self):  # DDP lists them among those to ignore.
+            self.parameters_to_ignore = private.ignored_names(self.module)
+        self._adopt(sync_buffers)
+        self._gradsync.syncing = syncing
         self._gradsync.activate()
-
-
-def _group_of(process_group: dist.ProcessGroup | None, device_mesh: Any) -> dist.ProcessGroup:
-    if device_mesh is not None:
-        if process_group is not None:
-            raise RuntimeError("Cannot specify both process_group and device_mesh arguments.")
-        if device_mesh.ndim != 1:
-            raise RuntimeError(f"Only 1D device mesh is supported, but got {device_mesh}.")
-        process_group = device_mesh.get_group(mesh_dim=0)
-    group = dist.group.WORLD if process_group is None else process_group
-    if group is None:
-        raise ValueError("call torch.distributed.init_process_group before wrapping a module")
-    if not isinstance(group, dist.ProcessGroup):
-        raise ValueError(f"rank {dist.get_rank()} is not a member of process_group")
-    return group
-
-
-def _devices(
-    device: torch.device,
-    device_ids: Sequence[int | torch.device] | None,
-    output_device: int | torch.device | None,
-) -> tuple[list[int] | None, int | None]:
-    if device_ids is not None and len(device_ids) > 1:
-        raise ValueError("device_ids can only be None or contain a single element.")
-    if device_ids and device.type != "cpu":
-        output_device = device_ids[0] if output_device is None else output_device
-        return [private.device_index(device_ids[0])], private.device_index(output_device)
-    if device_ids or output_device:
-        raise ValueError(
-            f"device_ids {device_ids} and output_device {output_device} need a module on a GPU, "
-            f"and each other, but the module is on {device}."
-        )
-    return None, None
 
 
 def replace_stock_class() -> None:

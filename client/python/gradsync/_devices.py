@@ -7,7 +7,7 @@ import socket
 import torch
 
 from gradsync._frames import as_text
-from gradsync._job import setting
+from gradsync._settings import setting
 
 _NO_SUCH_GPU = re.compile(
     r"invalid device ordinal|invalid device id|no cuda gpus are available|no gpus found"

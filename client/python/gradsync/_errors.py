@@ -90,6 +90,10 @@ class BadDeviceError(JobStoppedError):
     """A rank has no GPU, or shares one where NCCL refuses that."""
 
 
+class LateGradientError(JobStoppedError):
+    """With `gradient_as_bucket_view`, a gradient changed after it had been sent."""
+
+
 _BY_KIND = {
     "model-mismatch": ModelMismatchError,
     "operation-mismatch": OperationMismatchError,
@@ -102,6 +106,7 @@ _BY_KIND = {
     "non-finite": NonFiniteError,
     "replica-drift": ReplicaDriftError,
     "bad-device": BadDeviceError,
+    "late-gradient": LateGradientError,
 }
 _BY_CODE = {
     "ALREADY_EXISTS": CoordinatorError,

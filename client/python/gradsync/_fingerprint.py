@@ -51,6 +51,8 @@ def offer(parameters: ParameterSet) -> None:
     reducer, device = parameters.reducer, parameters.device
     if reducer is None or not parameters.is_open or private.in_backward():
         return
+    if parameters.hook and not parameters.hook.keeps_replicas_equal(parameters.torch_group):
+        return
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return
     if (pending := _on_their_way.get(parameters)) is not None and pending.copied.query():

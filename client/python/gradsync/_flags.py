@@ -5,7 +5,7 @@ import os
 
 import torch.distributed.run
 
-from gradsync._job import setting
+from gradsync._settings import setting
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:

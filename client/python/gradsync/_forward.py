@@ -41,12 +41,15 @@ def arm(parameters: ParameterSet, synchronise: bool, opaque: bool) -> None:
         owner.armed, owner.outputs_are_opaque = synchronise, opaque
 
 
-@private.never_compiled
-def begin(parameters: ParameterSet) -> native.Phase:
-    """Returns what `end` needs."""
+def prepare(parameters: ParameterSet) -> None:
     if torch.is_grad_enabled():
         _fingerprint.offer(parameters)
         arm(parameters, False, opaque=False)
+
+
+@private.never_compiled
+def begin(parameters: ParameterSet) -> native.Phase:
+    """Returns what `end` needs."""
     parameters.forwards_running += 1
     return _session.enter(native.Phase.FORWARD)
 
@@ -57,7 +60,6 @@ def end(parameters: ParameterSet, phase_before: native.Phase) -> None:
     _session.enter(phase_before)
 
 
-@private.never_compiled
 def mark(parameters: ParameterSet, output: object) -> None:
     """As in DDP, what counts is whether `no_sync` is in force when forward returns."""
     if not torch.is_grad_enabled():

@@ -24,19 +24,25 @@ class Gradients:
         parameters.require_supported()
         self._set = parameters
         self._steps_before = parameters.reducer.steps if parameters.reducer else 0
-        self._arrived: set[int] = set()
+        self._arrived: dict[int, None] = {}  # In order.
         self._lent: dict[int, tuple[Tensor, int]] = {}  # With the version that was lent.
         self._hooked: dict[int, int] = {}  # The parameter's version before the script's hooks ran.
         self._kept: list[Tensor] = []
         self._dense_results: list[tuple[Tensor, Tensor]] = []
         self._row_results: list[tuple[Tensor, Tensor, Tensor]] = []
+        if parameters.hook is not None:
+            parameters.hook.begin_backward()
+        if parameters.views is not None and parameters.reducer is not None:
+            parameters.views.follow(parameters, parameters.reducer)
 
     def arrive(self, tracked: Tracked) -> None:
         """A gradient has just been accumulated."""
         parameter, index, reducer = tracked.parameter, tracked.index, self._set.reducer
+        if self._set.views is not None and reducer is not None:
+            self._set.views.move_in(self._set, reducer, index)
         gradient = parameter.grad
         if gradient is not None:
-            self._arrived.add(index)
+            self._arrived[index] = None
         if private.has_several_hooks(parameter):
             # The script's own hooks run next, and may change the gradient unseen.
             self._hooked.setdefault(index, private.version_of(parameter))
@@ -49,6 +55,8 @@ class Gradients:
             else:
                 self._lent.pop(index, None)
                 reducer.mark_ready_empty(index, stream)
+            if self._set.hook is not None and index in self._lent:
+                self._set.hook.arrive(self._set, index, stream)
 
     def check_not_stepped(self) -> None:
         for index in self._arrived:
@@ -59,6 +67,8 @@ class Gradients:
 
     def lend_all(self, reducer: native.Reducer) -> None:
         """Backward has ended: lends what did not arrive in it, or has changed since."""
+        if self._set.views is not None:
+            self._set.views.move_out(self._set, keep_used=True)
         for index, tracked in enumerate(self._set.tracked):
             owned = tracked.owner() is self._set
             gradient = tracked.parameter.grad if owned else None
@@ -107,7 +117,7 @@ class Gradients:
     def make_room(self, reducer: native.Reducer) -> None:
         """The verdict has come: allocates for the results that have no place yet."""
         self._separate_aliases(reducer)
-        for index in reducer.missing_memory():
+        for index in reducer.missing_memory() if self._set.hook is None else ():
             parameter = self._set.tracked[index].parameter
             if self._set.tracked[index].owner() is not self._set:
                 continue
@@ -115,7 +125,7 @@ class Gradients:
                 parameter.grad = parameter.grad.to_dense()
                 self._lend(reducer, index, parameter.grad)
                 continue
-            result = torch.empty_like(parameter, dtype=_tensors.gradient_dtype(parameter))
+            result = self._room_for(index)
             reducer.receive_dense(index, result.data_ptr(), _tensors.strides(result))
             self._dense_results.append((parameter, result))
 
@@ -130,6 +140,12 @@ class Gradients:
             reducer.receive_rows(index, coordinates.data_ptr(), values.data_ptr())
             self._row_results.append((parameter, coordinates, values))
 
+    def _room_for(self, index: int) -> Tensor:
+        parameter, views = self._set.tracked[index].parameter, self._set.views
+        if views is not None and (place := views.place_for(parameter, index)) is not None:
+            return place
+        return torch.empty_like(parameter, dtype=_tensors.gradient_dtype(parameter))
+
     def _separate_aliases(self, reducer: native.Reducer) -> None:
         """Autograd can give two parameters views of one gradient, whose averages may differ."""
         seen = set()
@@ -140,10 +156,25 @@ class Gradients:
                 self._lend(reducer, index, copy)
             seen.add(address)
 
-    def store_results(self, reducer: native.Reducer) -> None:
+    def _store_average(self, index: int, average: Tensor) -> None:
+        tracked = self._set.tracked[index]
+        if tracked.owner() is not self._set:
+            return
+        gradient = tracked.parameter.grad
+        if gradient is None or gradient.is_sparse:
+            gradient = tracked.parameter.grad = self._room_for(index)
+        (torch.view_as_real(gradient.data) if gradient.is_complex() else gradient.data).copy_(
+            average
+        )
+
+    def store_results(self, reducer: native.Reducer, role: native.Role) -> None:
         """Does nothing unless the step took place."""
         if reducer.steps == self._steps_before:
             return
+        if (hook := self._set.hook) is not None:
+            averages = hook.after_verdict(self._set, role is not native.Role.SKIP, self._arrived)
+            for index, average in averages.items():
+                self._store_average(index, average)
         for parameter, result in self._dense_results:
             parameter.grad = result
         for parameter, coordinates, values in self._row_results:
@@ -153,7 +184,7 @@ class Gradients:
         self._buffers.give_back()
         for tracked in self._set.owned:
             tracked.used = False
-        self._set.armed = self._set.outputs_are_opaque = False
+        self._set.armed = self._set.outputs_are_opaque = self._set.has_told_join = False
 
 
 def finish_step(
@@ -161,13 +192,15 @@ def finish_step(
 ) -> None:
     """Reports the sets together, and returns when their gradients have been written."""
     reducers = []
-    for parameters, gradients, _ in steps:
+    for parameters, gradients, role in steps:
         if parameters.session is not None:
             parameters.session.require_open()
             parameters.session.note_threads()
         reducers.append(parameters.reducer or parameters.register())
         reducers[-1].set_loss_scaled(is_scaled)
         gradients.lend_all(reducers[-1])
+        if parameters.hook is not None and role is not native.Role.BYPASS:
+            parameters.hook.before_report(parameters, contributes=role is native.Role.STEP)
     try:
         native.finish_backward(
             [
@@ -177,5 +210,5 @@ def finish_step(
             lambda position: steps[position][1].make_room(reducers[position]),
         )
     finally:
-        for reducer, (_, gradients, _) in zip(reducers, steps, strict=True):
-            gradients.store_results(reducer)
+        for reducer, (_, gradients, role) in zip(reducers, steps, strict=True):
+            gradients.store_results(reducer, role)

@@ -16,6 +16,7 @@ from torch.distributed import Store
 
 from gradsync._errors import CoordinatorError
 from gradsync._load import program
+from gradsync._settings import setting
 
 LAUNCHED_RANKS = "_GRADSYNC_LAUNCHED_RANKS"
 LAUNCHER_PID = "_GRADSYNC_LAUNCHER_PID"
@@ -23,9 +24,9 @@ _RESTART_ATTEMPTS = 300
 _SECONDS_BETWEEN_RESTARTS = 0.2
 
 
-def setting(variable: str) -> str:
-    """Empty if unset. Files of variables often leave a carriage return or a space behind."""
-    return os.environ.get(variable, "").strip()
+def is_launched_rank() -> bool:
+    """Whether `gradsync run` started this very process, rather than one of its ancestors."""
+    return setting(LAUNCHER_PID) == str(os.getppid())
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass
 from operator import attrgetter, is_
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,14 @@ from gradsync import _torch_private as private
 from gradsync._errors import UnsupportedError
 from gradsync._load import native
 
+if TYPE_CHECKING:
+    from gradsync._bucket_views import BucketViews
+    from gradsync._hooks import Hook
+
+NOTHING_TO_TRAIN = (
+    "DistributedDataParallel is not needed when a module doesn't have any parameter that requires "
+    "a gradient."
+)
 _traits = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
@@ -66,18 +74,34 @@ class Options:
     sync_buffers: bool
 
 
+@dataclass(frozen=True)
+class Averaging:
+    """As in the protocol's message of this name."""
+
+    hook: str
+    in_place: bool
+
+
 class ParameterSet:
     _serials = itertools.count()
     _live: ClassVar[MutableMapping[int, "ParameterSet"]] = weakref.WeakValueDictionary()
     _assigned: tuple[tuple[int, int], ...] = ()
 
-    def __init__(self, module: nn.Module, group: dist.ProcessGroup, options: Options) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        group: dist.ProcessGroup,
+        options: Options,
+        views: "BucketViews | None",
+    ) -> None:
         self.module = module
         self.torch_group = group
         self.options = options
         self.session = _session.current()
         self.reducer: native.Reducer | None = None
         """None until `register`."""
+        self.views = views
+        self.hook: Hook | None = None
 
         self.syncing = True
         """False inside `no_sync`."""
@@ -87,7 +111,11 @@ class ParameterSet:
         self.outputs_are_opaque = False
         """The latest forward since the last step returned no tensor that we could mark."""
         self.shares_backward = False
-        """One of its backwards has also run other NCCL work."""
+        """One of its backwards has also run other work whose order matters."""
+        self.joins = 0
+        """How many contexts for uneven inputs it is in."""
+        self.has_told_join = False
+        """PyTorch's `Join` has been told of the coming step."""
 
         self.in_backward = False
         self.refusal = ""
@@ -95,7 +123,7 @@ class ParameterSet:
         self.tracked: list[Tracked] = []
         self.owned: list[Tracked] = []
         self.other_owners: list[weakref.ref[ParameterSet]] = []
-        self._revision = 0
+        self.revision = 0
         self._modules: list[nn.Module] = []
         self._scan()
 
@@ -117,7 +145,7 @@ class ParameterSet:
         live = list(cls._live.items())
         for _, each in live:
             each._refresh()
-        state = tuple((serial, each._revision) for serial, each in live)
+        state = tuple((serial, each.revision) for serial, each in live)
         if state == cls._assigned:
             return
         cls._assigned = state
@@ -144,6 +172,26 @@ class ParameterSet:
     @property
     def uses_nccl(self) -> bool:
         return self.placement[0] is native.Backend.NCCL
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether all ranks must launch its buckets in one order with other communication."""
+        return self.uses_nccl or self.hook is not None
+
+    @property
+    def may_be_followed(self) -> bool:
+        return any(each.joins for each in self.live() if each.torch_group is self.torch_group)
+
+    @property
+    def _averaging(self) -> Averaging:
+        return Averaging(self.hook.name if self.hook else "", self.views is not None)
+
+    def set_hook(self, hook: "Hook") -> None:
+        """A change like any other, on which the next step has the members agree."""
+        if self.views is not None:
+            self.views.move_out(self)
+        self.hook, self.views = hook, None
+        self._scan()
 
     # Its parameters and buffers
 
@@ -188,7 +236,7 @@ class ParameterSet:
             self.device: torch.device = _only_device(named)
         self.placement = _tensors.placement(self.device, self.torch_group)
         if self.reducer is not None and named:
-            self.reducer.declare_parameters(_declaration(named), self.placement)
+            self.reducer.declare_parameters(_declaration(named), self.placement, self._averaging)
 
         self.names = [name for name, _ in named]
         self._parameters = [parameter for _, parameter in named]
@@ -199,7 +247,7 @@ class ParameterSet:
         self._modules = [module for _, module in self._named_modules]
         self._contents = private.contents(self._modules)
         self._seen = self._fingerprint()
-        self._revision += 1
+        self.revision += 1
 
     def _by_name(self, aliases: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
         """Sorted. A tied tensor goes by its first name in that order, which all ranks share."""
@@ -240,7 +288,9 @@ class ParameterSet:
             self.borrow_buffers().views,
             self.placement,
             self.options.bucket_bytes,
+            self._averaging,
         )
+        self.revision += 1
         return self.reducer
 
     def share_state(self, root: int, with_buffers: bool) -> None:
@@ -263,7 +313,7 @@ def _declaration(named: Iterable[tuple[str, Tensor]]) -> list[_tensors.View]:
 def _only_device(named: list[tuple[str, Tensor]]) -> torch.device:
     examples = {parameter.device: name for name, parameter in named}
     if not examples:
-        raise UnsupportedError("the module has no parameters to synchronise")
+        raise UnsupportedError(NOTHING_TO_TRAIN)
     if len(examples) > 1:
         where = ", ".join(f"{name} on {device}" for device, name in examples.items())
         raise UnsupportedError(f"a module on several devices is not supported: {where}")

@@ -15,9 +15,10 @@ import torch.distributed as dist
 from gradsync import _job, _session
 from gradsync import _torch_private as private
 from gradsync._errors import CoordinatorError
-from gradsync._job import Job, OwnCoordinator, setting
+from gradsync._job import Job, OwnCoordinator
 from gradsync._load import native
 from gradsync._session import Session
+from gradsync._settings import setting
 
 _lock = threading.RLock()
 _own_coordinator = functools.cache(OwnCoordinator)

@@ -16,8 +16,10 @@ from gradsync import _devices, _job
 from gradsync import _torch_private as private
 from gradsync._connection import Connection
 from gradsync._errors import UnsupportedError
-from gradsync._job import Job, setting
+from gradsync._job import Job
 from gradsync._load import native
+from gradsync._settings import setting
+from gradsync._tensors import backends_of
 
 
 def timeout_for(group: dist.ProcessGroup | None) -> timedelta:
@@ -117,12 +119,6 @@ def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
         return None
 
 
-def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
-    """By type of device."""
-    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
-    return {device: backend for device, _, backend in pairs}
-
-
 _current: Session | None = None
 _early: Connection | None = None
 _has_connected = False
@@ -152,7 +148,7 @@ def begin(job: Job) -> Session:
 def link() -> native.Link | None:
     """The session's link. Before that, one for a rank that `gradsync run` started."""
     global _early, _has_connected
-    if not _has_connected and setting(_job.LAUNCHER_PID) == str(os.getppid()):
+    if not _has_connected and _job.is_launched_rank():
         _has_connected = True
         world_size, rank = int(setting(_job.LAUNCHED_RANKS)), int(setting("RANK"))
         _early = Connection(Job.from_launcher(), world_size, rank, timeout_for(None))

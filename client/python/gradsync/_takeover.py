@@ -1,7 +1,6 @@
 """What `gradsync run` changes in a process, besides the wrapper's class."""
 
 import functools
-import os
 import sys
 from contextlib import suppress
 from types import TracebackType
@@ -12,7 +11,6 @@ from torch import nn
 from gradsync import _collectives, _frames, _job, _rendezvous, _session
 from gradsync import _torch_private as private
 from gradsync._errors import GradsyncError, JobStoppedError
-from gradsync._job import setting
 
 
 def take_over() -> None:
@@ -48,7 +46,7 @@ def _report_uncaught_errors() -> None:
     def report(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        is_rank = setting(_job.LAUNCHER_PID) == str(os.getppid())
+        is_rank = _job.is_launched_rank()
         if is_rank and isinstance(error, JobStoppedError):
             where = "".join(f", at {frame}" for frame in _frames.raised_at(error)[:1])
             print(f"gradsync.{kind.__name__}: the job was stopped{where}", file=sys.stderr)

@@ -37,11 +37,18 @@ def is_raw(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
 
 
+def as_numbers(place: Tensor, gradient: Tensor) -> Tensor:
+    """`place`, which holds real numbers, as numbers of the gradient's kind."""
+    return torch.view_as_complex(place) if gradient.is_complex() else place
+
+
 def check_supported(what: str, tensor: Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         problem = "is uninitialized; run a forward pass before wrapping"
     elif not private.is_plain(tensor):
         problem = f"is a {type(tensor).__name__}, and tensor subclasses are not supported"
+    elif private.is_local_shard(tensor):
+        problem = "is the shard of a DTensor, and tensor parallelism is not supported"
     elif tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         problem = "is not a plain dense tensor; list it in _ddp_params_and_buffers_to_ignore"
     elif tensor.device.type not in ("cpu", "cuda"):
@@ -53,10 +60,16 @@ def check_supported(what: str, tensor: Tensor) -> None:
     raise UnsupportedError(f"{what} {problem}")
 
 
+def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """By type of device."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return {device: backend for device, _, backend in pairs}
+
+
 def placement(device: torch.device, group: dist.ProcessGroup) -> Placement:
     if device.type == "cpu":
         return native.Backend.CPU, 0
-    over_nccl = "cuda:nccl" in dist.get_backend_config(group)
+    over_nccl = backends_of(group).get("cuda") == "nccl"
     return (native.Backend.NCCL if over_nccl else native.Backend.STAGED), device.index
 
 

@@ -1,10 +1,10 @@
-"""Every use of PyTorch's private API, apart from the launcher's agent."""
+"""Every use of PyTorch's private API. Importing this checks that all of it is there."""
 
 import ctypes
 import functools
 import sys
 from collections.abc import Callable, Container, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from itertools import chain
 from operator import attrgetter, methodcaller
@@ -13,8 +13,50 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import distributed_c10d
 from torch.utils.hooks import RemovableHandle
+
+from gradsync._errors import UnsupportedError
+
+_OLDEST = (2, 11)
+_DDP = "nn.parallel.DistributedDataParallel"
+_C10D = "distributed.distributed_c10d"
+_REQUIRED = f"""
+    _disable_dynamo _utils._get_device_index autograd.Variable._execution_engine
+    _C._ImperativeEngine _C._current_graph_task_id _C._disabled_torch_dispatch_impl _C.Future
+    _C._get_obj_in_tls _C._is_key_in_tls _C._stash_obj_in_tls
+    _C._dispatch_get_all_op_names _C._dispatch_keyset_full_after _C.DispatchKey.BackendSelect
+    Tensor._cdata Tensor._post_accumulate_grad_hooks Tensor._version
+    {_DDP}._inside_ddp_forward distributed.utils._to_kwargs
+    {_C10D}._get_default_store {_C10D}._update_default_pg {_C10D}._world.pg_coalesce_state
+    distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
+    distributed.ProcessGroup.unbox distributed.Work.unbox
+""".split()
+
+
+def _require(root: object, prefix: str, names: list[str]) -> None:
+    def has(name: str) -> bool:
+        try:
+            attrgetter(name)(root)
+        except AttributeError:
+            return False
+        return True
+
+    if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST:
+        problem = "is too old"
+    elif not dist.is_available():
+        problem = "was built without torch.distributed"
+    elif missing := [f"{prefix}.{name}" for name in names if not has(name)]:
+        problem = f"lacks {', '.join(missing)}"
+    else:
+        return
+    raise UnsupportedError(
+        f"gradsync cannot work with PyTorch {torch.__version__}, which {problem}. It is tested "
+        "with 2.11 and 2.16. Install one of those or a newer gradsync, or set GRADSYNC_DISABLE=1."
+    )
+
+
+_require(torch, "torch", _REQUIRED)
+distributed_c10d = dist.distributed_c10d
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -52,6 +94,16 @@ def set_engine_context(value: object) -> None:
         _C._remove_obj_from_tls(_TLS_KEY)
         return
     _C._stash_obj_in_tls(_TLS_KEY, value)
+
+
+@contextmanager
+def outside_engine_context() -> Iterator[None]:
+    outer = engine_context()
+    set_engine_context(None)
+    try:
+        yield
+    finally:
+        set_engine_context(outer)
 
 
 def in_backward() -> bool:
@@ -119,6 +171,15 @@ def is_plain(tensor: Tensor) -> bool:
     return cast(object, type(tensor).__torch_dispatch__) is _C._disabled_torch_dispatch_impl
 
 
+def is_local_shard(tensor: Tensor) -> bool:
+    """Whether it stands in for a DTensor, and will leave its module at the next forward."""
+    return hasattr(tensor, "_st_info")
+
+
+def is_future(value: object) -> bool:
+    return isinstance(value, _C.Future)
+
+
 # Modules
 
 _tables = attrgetter("_parameters", "_modules")
@@ -151,16 +212,68 @@ def device_index(device: Any) -> int:
     return torch._utils._get_device_index(device, optional=True)
 
 
-def move_inputs(inputs: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
-    from torch.distributed.utils import _to_kwargs
-
-    moved_inputs, moved_kwargs = _to_kwargs(inputs, kwargs, device, True)
+def move_inputs(inputs: Any, kwargs: Any, device: torch.device, aside: bool) -> tuple[Any, Any]:
+    moved_inputs, moved_kwargs = dist.utils._to_kwargs(inputs, kwargs, device, aside)
     return (moved_inputs[0], moved_kwargs[0]) if moved_inputs else ((), {})
 
 
 def inside_ddp_forward(wrapper: Any) -> AbstractContextManager[None]:
     """Makes `torch.compile` split its graphs at buckets, so that gradients arrive early."""
     return cast(AbstractContextManager[None], wrapper._inside_ddp_forward())
+
+
+def is_in_join(wrapper: Any) -> bool:
+    return bool(wrapper._join_config.enable)
+
+
+def add_stock_attributes(wrapper: Any, bucket_cap_mb: float | None, caps: list[float]) -> None:
+    """Those that DDP's inherited methods read, and that DDP needs to load a pickled wrapper."""
+    config = getattr(nn.parallel.distributed, "_BucketCapacityConfig", None)
+    if config is not None:
+        wrapper._bucket_config = config.create(bucket_cap_mb, caps, False)
+    vars(wrapper).update(
+        _accum_grad_hooks=[],
+        _comm_hooks=[],
+        _ddp_sink_clone=True,
+        _delay_all_reduce_all_params=False,
+        _delay_all_reduce_params=[],
+        _delay_grad_buffer=None,
+        _delay_grad_views=[],
+        _has_rebuilt_buckets=False,
+        _lazy_init_ran=False,
+        _module_parameters=[],
+        _require_manual_backward_finalization=False,
+        _static_graph_delay_allreduce_enqueued=False,
+        _use_python_reducer=False,
+    )
+
+
+def has_delayed_parameters(wrapper: Any) -> bool:
+    return bool(wrapper._delay_all_reduce_params)
+
+
+# The launcher
+
+
+def surround_agent(
+    start: Callable[[Any, Callable[[], dict[int, Any]]], dict[int, Any]],
+    monitor: Callable[[Callable[[], Any]], Any],
+) -> None:
+    """Has torchrun's agent call `start(group, start_workers)` and `monitor(poll_workers)`."""
+    from torch.distributed.launcher import api
+
+    needed = ["LocalElasticAgent._start_workers", "LocalElasticAgent._monitor_workers"]
+    _require(api, api.__name__, needed)
+    launcher: Any = api
+
+    class Agent(launcher.LocalElasticAgent):  # type: ignore[misc]
+        def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+            return start(worker_group, functools.partial(super()._start_workers, worker_group))
+
+        def _monitor_workers(self, worker_group: Any) -> Any:
+            return monitor(functools.partial(super()._monitor_workers, worker_group))
+
+    launcher.LocalElasticAgent = Agent
 
 
 # torch.distributed

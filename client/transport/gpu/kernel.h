@@ -128,6 +128,8 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling sca
     return;
   }
 
+  if (std::is_same_v<Scaling, KeepBits<T>> && segment.dims == 0 && tensor + first == flat) return;
+
   FiniteCheck<std::conditional_t<kPack, Scaling, void>> check;
   // Scalars from `head` to `tail` go as vectors, if both sides reach a boundary together.
   int head = 0;

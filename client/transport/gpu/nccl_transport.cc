@@ -14,6 +14,8 @@ namespace {
 struct NcclSlot final : Slot {
   [[nodiscard]] std::optional<Clock::time_point> ArrivedAt() const override { return std::nullopt; }
 
+  void Borrow(FlatMemory memory) override { staging->Borrow(std::move(memory)); }
+
   std::shared_ptr<Staging> staging;
   std::shared_ptr<NcclJob> job;  // The last one started.
 };

@@ -10,13 +10,13 @@
 namespace gradsync::internal {
 
 Staging::Staging(std::shared_ptr<Device> device, MemoryKind kind, int member, int size)
-    : device_(std::move(device)), member_(member), size_(size), flat_{.kind = kind} {}
+    : device_(std::move(device)), member_(member), size_(size), own_{.kind = kind} {}
 
 Staging::~Staging() {
   if (last_use_ == nullptr) return;
   const auto release = [&] {
     GRADSYNC_RETURN_IF_ERROR(BeginUse(device_->pack_stream()));
-    for (GpuBuffer* buffer : {&flat_, &spoiled_, &pack_table_.buffer, &unpack_table_.buffer}) {
+    for (GpuBuffer* buffer : {&own_, &spoiled_, &pack_table_.buffer, &unpack_table_.buffer}) {
       GRADSYNC_RETURN_IF_ERROR(device_->Release(*buffer, device_->pack_stream()));
     }
     return device_->cuda().DestroyEvent(last_use_);
@@ -32,9 +32,13 @@ absl::Status Staging::Pack(const Transfer& transfer, std::span<const Segment> so
   return device_->Use([&] {
     GRADSYNC_RETURN_IF_ERROR(device_->AwaitProducers(producers));
     return Chain(stream, [&] {
-      GRADSYNC_RETURN_IF_ERROR(device_->Reserve(flat_, ResultBytes(transfer, size_), stream));
+      flat_ = borrowed_.data.get();
+      if (const std::int64_t bytes = ResultBytes(transfer, size_); bytes > borrowed_.bytes) {
+        GRADSYNC_RETURN_IF_ERROR(device_->Reserve(own_, bytes, stream));
+        flat_ = own_.data;
+      }
       return Copy(CopyDirection::kPack, sources, scale,
-                  flat_.data + ContributionOffset(transfer, member_), stream);
+                  flat_ + ContributionOffset(transfer, member_), stream);
     });
   });
 }
@@ -43,7 +47,7 @@ absl::Status Staging::Unpack(std::span<const Segment> destinations, double scale
   return device_->Use([&] {
     GRADSYNC_RETURN_IF_ERROR(device_->RefuseCapture(consumer));
     return Chain(consumer, [&] {
-      return Copy(CopyDirection::kUnpack, destinations, scale, flat_.data, consumer);
+      return Copy(CopyDirection::kUnpack, destinations, scale, flat_, consumer);
     });
   });
 }

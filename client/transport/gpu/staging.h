@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -28,6 +29,9 @@ class Staging {
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
+  // As in Slot.
+  void Borrow(FlatMemory memory) { borrowed_ = std::move(memory); }
+
   // Queue the copies that Transport::Start() and Finish() describe, as one kernel each.
   absl::Status Pack(const Transfer& transfer, std::span<const Segment> sources, double scale,
                     std::span<const Stream> producers);
@@ -35,7 +39,7 @@ class Staging {
 
   // The rest need the device to be current, and an earlier Pack().
 
-  [[nodiscard]] std::byte* flat() const { return flat_.data; }
+  [[nodiscard]] std::byte* flat() const { return flat_; }
 
   // Work queued on `stream` between these two is the next link of the chain.
   absl::Status BeginUse(Stream stream);
@@ -65,7 +69,9 @@ class Staging {
   DType dtype_ = DType::kUInt8;
   std::uint32_t mark_ = 0;
   CudaEvent last_use_ = nullptr;
-  GpuBuffer flat_;
+  std::byte* flat_ = nullptr;  // In one of the next two.
+  FlatMemory borrowed_;
+  GpuBuffer own_;
   GpuBuffer spoiled_;
   Table pack_table_;
   Table unpack_table_;

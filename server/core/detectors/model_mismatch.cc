@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "common/averaging.h"
 #include "common/rank_set.h"
 #include "common/text.h"
 #include "server/core/detectors/evidence.h"
@@ -34,8 +35,17 @@ bool SameSpecs(const Specs& a, const Specs& b) {
   return &a == &b || std::ranges::equal(a, b, SameTensor);
 }
 
+// Where the gradients are, and how they are averaged.
+std::string DescribeHandling(const v1::Parameters& parameters) {
+  const v1::Averaging& averaging = parameters.averaging();
+  return absl::StrCat(DescribeBackend(parameters.backend()),
+                      averaging.hook().empty() ? "" : ", with the hook " + Quote(averaging.hook()),
+                      averaging.in_place() ? ", with gradient_as_bucket_view" : "");
+}
+
 bool Same(const Model& a, const Model& b) {
   return a.parameters->backend() == b.parameters->backend() &&
+         SameAveraging(a.parameters->averaging(), b.parameters->averaging()) &&
          SameSpecs(a.parameters->specs(), b.parameters->specs()) &&
          SameSpecs(a.buffers->specs(), b.buffers->specs());
 }
@@ -58,7 +68,8 @@ std::map<std::string, std::string> Describe(const Model& model) {
 std::vector<Tally::Entry> Variants(const Models& models) {
   Tally tally;
   for (const auto& [rank, model] : models) {
-    std::string signature = absl::StrCat(model.parameters->backend());
+    std::string signature =
+        DescribeHandling(*model.parameters) + model.parameters->averaging().hook();
     for (const auto& [name, text] : Describe(model)) {
       absl::StrAppend(&signature, "/", name.size(), ":", name, text);
     }
@@ -88,7 +99,7 @@ void AddDifferences(const Models& models, const std::vector<Tally::Entry>& varia
     const Model& model = models.at(variants[i].ranks.front());
     std::string text = absl::StrCat(Count(model.parameters->specs_size(), "parameter"), " and ",
                                     Count(model.buffers->specs_size(), "buffer"), " ",
-                                    DescribeBackend(model.parameters->backend()));
+                                    DescribeHandling(*model.parameters));
     for (const std::string& name : finding.parameters()) {
       const auto found = tensors[i].find(name);
       absl::StrAppend(&text, "\n", Printable(name), ": ",

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -133,6 +134,22 @@ TEST_P(TransferTest, NullSegmentsGiveZerosAndTakeNothing) {
     ASSERT_OK(member.Start(*slot, transfer, {{first, 0, 2}, {nullptr, 2, 2}, {&values[5], 5, 2}}));
     ASSERT_OK(member.Finish(*slot, {{values.data(), 0, 3}, {nullptr, 3, 3}, {&values[6], 6, 1}}));
     EXPECT_THAT(values, ElementsAre(5, 5, 0, 5, 5, 5, 10));
+  });
+}
+
+TEST_P(TransferTest, TensorsMayLieInABorrowedArrayWhichIsGivenBack) {
+  RunConnected(GetParam(), 2, [](Member& member) {
+    const auto memory = std::make_shared<std::vector<float>>(8, 4.0F * static_cast<float>(member.index));
+    std::vector<float> outside(4, 6);
+    std::unique_ptr<Slot> slot = member.transport->NewSlot();
+    slot->Borrow({{memory, reinterpret_cast<std::byte*>(memory->data())}, 8 * sizeof(float)});
+    const std::vector<Segment> tensors = {{memory->data(), 0, 4}, {outside.data(), 4, 4}};
+    ASSERT_OK(member.Start(*slot, {.dtype = DType::kFloat32, .count = 8}, tensors, 0.5));
+    ASSERT_OK(member.Finish(*slot, tensors, 2));
+    EXPECT_THAT(std::span(*memory).first(4), Each(4));
+    EXPECT_THAT(outside, Each(12));
+    slot.reset();
+    WaitUntil([&] { return memory.use_count() == 1; });
   });
 }
 

@@ -12,6 +12,11 @@ import sys
 from types import ModuleType
 
 
+def _swap() -> None:
+    if not importlib.import_module("gradsync._settings").is_disabled():
+        importlib.import_module("gradsync._ddp").replace_stock_class()
+
+
 class _AfterTorch:
     """An import finder that finds nothing itself."""
 
@@ -27,7 +32,7 @@ class _AfterTorch:
         def execute_and_swap(module: ModuleType) -> None:
             sys.meta_path.remove(self)
             execute(module)
-            importlib.import_module("gradsync._ddp").replace_stock_class()
+            _swap()
 
         spec.loader.exec_module = execute_and_swap  # type: ignore[method-assign]
         return spec
@@ -43,7 +48,7 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if "torch" in sys.modules:
-    importlib.import_module("gradsync._ddp").replace_stock_class()
+    _swap()
 else:
     sys.meta_path.insert(0, _AfterTorch())
 _run_hidden_sitecustomize()

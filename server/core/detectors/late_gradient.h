@@ -1,0 +1,22 @@
+// Stops a step that would have to redo a bucket whose gradients were averaged in place.
+#ifndef GRADSYNC_SERVER_CORE_DETECTORS_LATE_GRADIENT_H_
+#define GRADSYNC_SERVER_CORE_DETECTORS_LATE_GRADIENT_H_
+
+#include <optional>
+#include <span>
+
+#include "gradsync/v1/finding.pb.h"
+#include "server/core/group.h"
+#include "server/core/parameter_set.h"
+#include "server/core/rank.h"
+
+namespace gradsync::server {
+
+// `reports` is by member, with null for one that follows. Their declarations agree.
+std::optional<v1::Finding> CheckLateGradients(const ParameterSet& set,
+                                              std::span<const v1::SetReport* const> reports,
+                                              const Group& group, const Roster& roster);
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_DETECTORS_LATE_GRADIENT_H_
