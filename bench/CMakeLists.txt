@@ -1,2 +1,15 @@
-add_executable(straggler_sim EXCLUDE_FROM_ALL straggler_sim.cc)
-target_link_libraries(straggler_sim PRIVATE gradsync_core)
+# Built only when they are named; scripts/bench does so.
+function(gradsync_bench name)
+  add_executable(${name} EXCLUDE_FROM_ALL ${name}.cc)
+  target_link_libraries(${name} PRIVATE ${ARGN})
+endfunction()
+
+gradsync_bench(straggler_sim gradsync_core)
+gradsync_bench(core_scale gradsync_core)
+gradsync_bench(coordinator_load gradsync_services gradsync_common)
+
+find_package(MPI QUIET COMPONENTS C)
+if(GRADSYNC_CLIENT AND MPI_C_FOUND)
+  gradsync_bench(all_reduce gradsync_transport MPI::MPI_C gloo)
+  target_compile_definitions(all_reduce PRIVATE OMPI_SKIP_MPICXX)
+endif()

@@ -1,5 +1,6 @@
 """Two hosts on one machine: network namespaces that reach nothing but each other. Needs root."""
 
+import ctypes
 import subprocess
 import uuid
 from collections.abc import Iterator
@@ -19,6 +20,12 @@ class Host:
     def prefix(self) -> list[str]:
         """Runs a command on this host."""
         return ["ip", "netns", "exec", self.namespace]
+
+    def enter(self) -> None:
+        """Moves the calling thread, and those that it starts, to this host."""
+        with open(f"/run/netns/{self.namespace}") as handle:
+            if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), 0) != 0:
+                raise OSError(ctypes.get_errno(), f"cannot enter {self.namespace}")
 
 
 @contextmanager

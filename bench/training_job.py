@@ -1,14 +1,19 @@
-"""A data-parallel job that trains DistilBERT one step at a time, when it is told to.
+"""A data-parallel job that trains one step at a time, when it is told to.
 
 Each job has processes of its own. gradsync hooks into autograd and `torch.distributed`, and stock
 DDP would pay for those hooks if the two shared a process.
 """
 
+import ctypes
+import gc
 import multiprocessing
+import os
+import re
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -18,10 +23,13 @@ import torch.distributed as dist
 from torch import nn
 
 from bucket_trace import BucketTrace
+from namespaces import Host
 from one_host import claim_device
+from workloads import WORKLOADS
 
 NO_SYNC, DDP, GRADSYNC = "no sync", "DDP", "gradsync"
 _SECONDS_TO_EXIT = 30
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class RankFailedError(RuntimeError):
@@ -29,55 +37,96 @@ class RankFailedError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Workload:
-    device: str
-    ranks: int
-    threads: int
-    layers: int
-    batch: int
-    length: int
+class Setup:
+    """What the jobs of one comparison share."""
+
+    workload: str
+    device: str = "cpu"
+    ranks: int = 2
+    hosts: Sequence[Host] = ()
+    """One for each rank, if they are not to share this host's network."""
+    env: dict[str, str] = field(default_factory=dict)
+    keeps_freed_memory: bool = True
+    """Otherwise each job pays for as many page faults as its heap's layout happens to cause."""
+
+
+def kibibytes(pid: int, name: str) -> int:
+    return int(re.findall(rf"{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
 class Rank:
     """Its public methods are what `Job.ask` can call."""
 
-    def __init__(self, variant: str, rank: int, workload: Workload, store: Path) -> None:
-        self._rank, self._workload = rank, workload
-        torch.set_num_threads(workload.threads)
-        self._device = claim_device(workload.device, rank, workload.ranks)
-        backend = "nccl" if workload.device == "cuda" else "gloo"
-        dist.init_process_group(backend, store.as_uri(), rank=rank, world_size=workload.ranks)
-        self._module = self._initial_module().to(self._device)
-        self._model = _wrap(variant, self._module)
+    def __init__(self, wrapper: str, rank: int, setup: Setup, store: Path) -> None:
+        self._wrapper, self._rank, self._setup = wrapper, rank, setup
+        torch.set_num_threads(1)
+        if setup.keeps_freed_memory:
+            for option, value in {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}.items():
+                ctypes.CDLL(None).mallopt(option, value)
+        self._device = claim_device(setup.device, rank, setup.ranks)
+        os.environ.update(setup.env, GRADSYNC_SUMMARY="0")
+        if setup.hosts:
+            setup.hosts[rank].enter()
+        backend = "nccl" if setup.device == "cuda" else "gloo"
+        dist.init_process_group(backend, store.as_uri(), rank=rank, world_size=setup.ranks)
+
+    def wrap(self, options: dict[str, Any]) -> None:
+        """Starts again, from weights that all jobs share."""
+        self._module = self._model = self._optimizer = None
+        gc.collect()
+        torch.manual_seed(0)
+        self._module = self._model = WORKLOADS[self._setup.workload]().to(self._device)
+        if self._wrapper == GRADSYNC:
+            import gradsync
+
+            self._model = gradsync.DistributedDataParallel(self._module, **options)
+        elif self._wrapper == DDP:
+            self._model = nn.parallel.DistributedDataParallel(self._module, **options)
         self._optimizer = torch.optim.SGD(self._module.parameters(), lr=1e-4)
 
-    def _initial_module(self) -> nn.Module:
-        import transformers  # Takes seconds, and only the ranks need it.
-
-        torch.manual_seed(0)
-        config = transformers.DistilBertConfig(n_layers=self._workload.layers)
-        return transformers.DistilBertForSequenceClassification(config)
-
-    def size(self) -> tuple[int, int]:
-        """The number of parameters, and of their elements."""
+    def describe(self) -> tuple[int, int, str]:
+        """The number of parameters, that of their elements, and which go unused."""
         parameters = list(self._module.parameters())
-        return len(parameters), sum(parameter.numel() for parameter in parameters)
+        return len(parameters), sum(map(torch.numel, parameters)), self._module.unused
 
     def timed_step(self, step: int) -> float:
         """Seconds for forward, backward and the optimizer. `step` seeds the batch and dropout."""
-        torch.manual_seed(step * self._workload.ranks + self._rank)
-        shape = self._workload.batch, self._workload.length
-        tokens = torch.randint(self._module.config.vocab_size, shape, device=self._device)
-        labels = torch.randint(2, shape[:1], device=self._device)
+        torch.manual_seed(step * self._setup.ranks + self._rank)
+        batch = self._module.batch(self._device)
         synchronize = torch.get_device_module(self._device).synchronize
         dist.all_reduce(torch.zeros(1, device=self._device))  # Lines the ranks up.
         synchronize()
         began = time.perf_counter()
         self._optimizer.zero_grad()
-        self._model(input_ids=tokens, labels=labels).loss.backward()
+        self._model(*batch).backward()
         self._optimizer.step()
         synchronize()
         return time.perf_counter() - began
+
+    def train(self, steps: int) -> None:
+        for _ in range(steps):
+            self._optimizer.zero_grad()
+            self._model(*self._module.batch(self._device)).backward()
+            self._optimizer.step()
+
+    def timed_synchronisation(self, steps: int) -> float:
+        """Seconds for each of `steps` that average the last gradients again, computing nothing."""
+        smallest = min(self._module.parameters(), key=torch.numel)
+        self._module.forward = lambda: smallest.sum() * 0
+        began = time.perf_counter()
+        for _ in range(steps):
+            for tracked in self._model._gradsync.tracked:
+                tracked.used = False
+            loss = self._model()
+            for tracked in self._model._gradsync.tracked:
+                tracked.used = True
+            loss.backward()
+        del self._module.forward
+        return (time.perf_counter() - began) / steps
+
+    def memory(self, name: str) -> int:
+        """In KiB, by its name in /proc."""
+        return kibibytes(os.getpid(), name)
 
     def plan_version(self) -> int:
         return self._model._gradsync.reducer.plan_version
@@ -86,32 +135,25 @@ class Rank:
         return BucketTrace(*self._model._gradsync.reducer.last_trace())
 
     def save_gradients(self, stem: Path) -> str:
-        """Takes one step from the initial weights, which all jobs share. Returns the file."""
-        self._module.load_state_dict(self._initial_module().state_dict())
+        """Takes one step from the initial weights. Returns the file."""
+        torch.manual_seed(0)
+        self._module.load_state_dict(WORKLOADS[self._setup.workload]().state_dict())
         self.timed_step(0)
-        path = f"{stem}.{self._rank}"
-        torch.save({name: p.grad.cpu() for name, p in self._module.named_parameters()}, path)
+        path, named = f"{stem}.{self._rank}", self._module.named_parameters()
+        torch.save({name: p.grad.cpu() for name, p in named if p.grad is not None}, path)
         return path
 
 
-def _wrap(variant: str, module: nn.Module) -> nn.Module:
-    if variant == GRADSYNC:
-        import gradsync
-
-        return gradsync.DistributedDataParallel(module)
-    return nn.parallel.DistributedDataParallel(module) if variant == DDP else module
-
-
-def _serve(pipe: Connection, variant: str, rank: int, workload: Workload, store: Path) -> None:
-    trainer = Rank(variant, rank, workload, store)
+def _serve(pipe: Connection, wrapper: str, rank: int, setup: Setup, store: Path) -> None:
+    trainer = Rank(wrapper, rank, setup, store)
     for method, arguments in iter(pipe.recv, None):
         pipe.send(getattr(trainer, method)(*arguments))
     dist.destroy_process_group()
 
 
 class Job:
-    def __init__(self, variant: str, pipes: list[Connection]) -> None:
-        self._variant, self._pipes = variant, pipes
+    def __init__(self, wrapper: str, pipes: list[Connection]) -> None:
+        self.wrapper, self._pipes = wrapper, pipes
 
     def ask(self, method: str, *arguments: object) -> list[Any]:
         """Calls a method of `Rank` on every rank, and returns the results by rank."""
@@ -122,31 +164,37 @@ class Job:
             while pending := [pipe for pipe in self._pipes if pipe not in results]:
                 results.update((pipe, pipe.recv()) for pipe in wait(pending))
         except (EOFError, ConnectionError):
-            raise RankFailedError(f"a rank of the {self._variant} job ended in {method}") from None
+            raise RankFailedError(f"a rank of the {self.wrapper} job ended in {method}") from None
         return [results[pipe] for pipe in self._pipes]
+
+    def time_step(self, step: int) -> float:
+        """A step lasts as long as its slowest rank."""
+        return max(self.ask("timed_step", step))
 
 
 @contextmanager
-def running_job(variant: str, workload: Workload, scratch: Path) -> Iterator[Job]:
+def running_job(wrapper: str, setup: Setup, options: dict[str, Any] | None = None) -> Iterator[Job]:
     context = multiprocessing.get_context("spawn")
-    store = scratch / f"store-{variant.replace(' ', '-')}"
     pipes, processes = [], []
-    try:
-        for rank in range(workload.ranks):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, variant, rank, workload, store))
-            process.start()
-            theirs.close()
-            pipes.append(ours)
-            processes.append(process)
-        yield Job(variant, pipes)
-        for pipe in pipes:
-            pipe.send(None)
-        for process in processes:
-            process.join(_SECONDS_TO_EXIT)
-            if process.exitcode != 0:
-                raise RankFailedError(f"a rank of the {variant} job did not exit cleanly")
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            for rank in range(setup.ranks):
+                ours, theirs = context.Pipe()
+                arguments = theirs, wrapper, rank, setup, Path(scratch, "store")
+                processes.append(context.Process(target=_serve, args=arguments))
+                processes[-1].start()
+                theirs.close()
+                pipes.append(ours)
+            job = Job(wrapper, pipes)
+            job.ask("wrap", options or {})
+            yield job
+            for pipe in pipes:
+                pipe.send(None)
+            for process in processes:
+                process.join(_SECONDS_TO_EXIT)
+                if process.exitcode != 0:
+                    raise RankFailedError(f"a rank of the {wrapper} job did not exit cleanly")
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()

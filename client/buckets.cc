@@ -34,6 +34,7 @@ void Buckets::Replan(v1::Plan plan) {
 }
 
 std::vector<BucketLayout> Buckets::Layouts() const {
+  if (!parameters_.averaging().in_place()) return {};
   std::vector<BucketLayout> layouts(always_sent_);
   for (std::size_t position = 0; position < always_sent_; ++position) {
     auto& [count, places] = layouts[position];
@@ -94,33 +95,57 @@ absl::Status Buckets::LaunchNext(const Locate& source, std::span<const Stream> p
   return absl::OkStatus();
 }
 
+Transfer Buckets::Fill(std::size_t position, const Select& chosen) {
+  Transfer transfer{.dtype = DTypeOf(Spec(Planned(position).parameters(0))), .mark = watch_.mark()};
+  if (const v1::DataType wire = parameters_.averaging().wire_dtype();
+      wire != v1::DATA_TYPE_UNSPECIFIED && transfer.dtype == DType::kFloat32) {
+    transfer.dtype = static_cast<DType>(wire);
+    transfer.narrowed = true;
+  }
+  Bucket& bucket = buckets_[position];
+  bucket.members.clear();
+  bucket.segments.clear();
+  for (const std::uint32_t parameter : Planned(position).parameters()) {
+    if (!chosen(parameter)) continue;
+    Segment& segment = bucket.segments.emplace_back();
+    segment.offset = Aligned(transfer.count, SizeOf(transfer.dtype));
+    segment.count = ElementCount(SizesOf(Spec(parameter).shape()));
+    segment.alarm = watch_.alarm(parameter);
+    transfer.count = segment.offset + segment.count;
+    bucket.members.push_back(parameter);
+  }
+  bucket.trace = BucketTrace{transfer.count * SizeOf(transfer.dtype), Clock::now()};
+  return transfer;
+}
+
+absl::Status Buckets::AverageNow(std::size_t position, const Select& chosen, const Locate& source,
+                                 const Locate& destination, int divisor) {
+  Bucket& bucket = buckets_[position];
+  const Transfer transfer = Fill(position, chosen);
+  destinations_ = bucket.segments;
+  GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, source, bucket.segments));
+  GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, destination, destinations_));
+  bucket.members.clear();
+  const double size = group_size_;
+  GRADSYNC_RETURN_IF_ERROR(
+      wire_.Run(transfer, {bucket.segments, destinations_, 1 / size, size / divisor}, nullptr));
+  if (bucket.trace) bucket.trace->arrived = Clock::now();
+  return absl::OkStatus();
+}
+
 absl::Status Buckets::LaunchSome(std::size_t position, const Select& chosen, const Locate& source,
                                  std::span<const Stream> producers) {
   Bucket& bucket = buckets_[position];
-  const DType dtype = DTypeOf(Spec(Planned(position).parameters(0)));
-  bucket.members.clear();
-  bucket.segments.clear();
-  std::int64_t count = 0;
-  for (const std::uint32_t parameter : Planned(position).parameters()) {
-    if (!chosen(parameter)) continue;
-    const Segment segment{.offset = Aligned(count, SizeOf(dtype)),
-                          .count = ElementCount(SizesOf(Spec(parameter).shape())),
-                          .alarm = watch_.alarm(parameter)};
-    count = segment.offset + segment.count;
-    bucket.members.push_back(parameter);
-    bucket.segments.push_back(segment);
-  }
-  GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, source));
+  const Transfer transfer = Fill(position, chosen);
+  GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, source, bucket.segments));
 
   if (bucket.slot == nullptr && position >= always_sent_ && !spare_slots_.empty()) {
     bucket.slot = std::move(spare_slots_.back());
     spare_slots_.pop_back();
   }
   if (bucket.slot == nullptr) bucket.slot = wire_.NewSlot();
-  bucket.trace = BucketTrace{.bytes = count * SizeOf(dtype), .launched = Clock::now()};
   // Scaling before the sum keeps float16 from overflowing.
-  return wire_.Start(*bucket.slot, {.dtype = dtype, .count = count, .mark = watch_.mark()},
-                     bucket.segments, 1.0 / group_size_, producers);
+  return wire_.Start(*bucket.slot, transfer, bucket.segments, 1.0 / group_size_, producers);
 }
 
 absl::Status Buckets::Retire(std::size_t position, const Locate& destination, int divisor,
@@ -145,19 +170,20 @@ absl::Status Buckets::Unpack(Bucket& bucket, const Locate& destination, int divi
                              Stream consumer) {
   if (bucket.members.empty() || !bucket.trace) return absl::OkStatus();
   const double scale = static_cast<double>(group_size_) / divisor;
-  GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, destination));
+  GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, destination, bucket.segments));
   GRADSYNC_RETURN_IF_ERROR(wire_.Finish(*bucket.slot, bucket.segments, scale, consumer));
   bucket.members.clear();
   bucket.trace->arrived = bucket.slot->ArrivedAt();
   return absl::OkStatus();
 }
 
-absl::Status Buckets::PointSegments(Bucket& bucket, const Locate& locate) const {
+absl::Status Buckets::PointSegments(const Bucket& bucket, const Locate& locate,
+                                    std::span<Segment> segments) const {
   for (std::size_t i = 0; i < bucket.members.size(); ++i) {
     const GradientMemory& memory = locate(bucket.members[i]);
-    bucket.segments[i].data = memory.data;
+    segments[i].data = memory.data;
     if (memory.data == nullptr) continue;
-    GRADSYNC_ASSIGN_OR_RETURN(bucket.segments[i].layout,
+    GRADSYNC_ASSIGN_OR_RETURN(segments[i].layout,
                               PackingLayout(Spec(bucket.members[i]), memory.strides));
   }
   return absl::OkStatus();

@@ -49,7 +49,7 @@ class Buckets {
   using Locate = std::function<const GradientMemory&(std::size_t)>;
   using Select = std::function<bool(std::size_t)>;
 
-  // `wire` must outlive this. `alarms` are its, one for each parameter.
+  // `wire` must outlive this. `alarms` are its, one for each parameter, or null.
   Buckets(Wire& wire, Alarms alarms, v1::Parameters parameters, v1::Plan plan, int group_size);
 
   // Between steps only.
@@ -91,6 +91,10 @@ class Buckets {
   absl::Status LaunchSome(std::size_t position, const Select& chosen, const Locate& source,
                           std::span<const Stream> producers);
 
+  // Over a direct route: averages the chosen parameters of a deferred bucket, with no copy of them.
+  absl::Status AverageNow(std::size_t position, const Select& chosen, const Locate& source,
+                          const Locate& destination, int divisor);
+
   // Unpacks a deferred bucket ahead of Finish(), and passes its staging memory on to the next.
   absl::Status Retire(std::size_t position, const Locate& destination, int divisor,
                       Stream consumer);
@@ -117,9 +121,12 @@ class Buckets {
     return parameters_.specs(static_cast<int>(parameter));
   }
 
+  // Lays out the chosen parameters of a bucket, and begins its trace.
+  Transfer Fill(std::size_t position, const Select& chosen);
   absl::Status LaunchNext(const Locate& source, std::span<const Stream> producers);
   absl::Status Unpack(Bucket& bucket, const Locate& destination, int divisor, Stream consumer);
-  absl::Status PointSegments(Bucket& bucket, const Locate& locate) const;
+  absl::Status PointSegments(const Bucket& bucket, const Locate& locate,
+                             std::span<Segment> segments) const;
 
   Wire& wire_;
   const v1::Parameters parameters_;
@@ -128,6 +135,7 @@ class Buckets {
   v1::Plan plan_;
   std::vector<Bucket> buckets_;
   std::vector<std::unique_ptr<Slot>> spare_slots_;
+  std::vector<Segment> destinations_;  // Kept for its memory.
   std::vector<std::size_t> bucket_of_;
   std::size_t always_sent_ = 0;  // Eager and held buckets, which come first.
   std::size_t launched_ = 0;

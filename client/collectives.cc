@@ -85,7 +85,7 @@ absl::Status Collectives::AllReduce(const TensorView& tensor, Reduction reductio
   GRADSYNC_RETURN_IF_ERROR(Match(std::move(collective), tensor, placement).status());
   GRADSYNC_ASSIGN_OR_RETURN(const Segment segment, ElementSegment(tensor));
   const Transfer transfer{.dtype = tensor.dtype, .count = segment.count, .reduction = reduction};
-  return wires_[placement.backend]->Run(transfer, {&segment, 1}, {&segment, 1}, stream);
+  return wires_[placement.backend]->Run(transfer, {{&segment, 1}, {&segment, 1}}, stream);
 }
 
 absl::Status Collectives::Gather(const TensorView& tensor, const Group::Allocator& allocate,
@@ -113,7 +113,7 @@ absl::Status Collectives::Gather(const TensorView& tensor, const Group::Allocato
   // The others are served even if this member has nowhere to put the result.
   GRADSYNC_ASSIGN_OR_RETURN(const Segment source, ByteSegment(tensor));
   GRADSYNC_RETURN_IF_ERROR(wires_[placement.backend]->Run(
-      {.kind = Transfer::Kind::kAllGather, .count = block}, {&source, 1}, destinations, stream));
+      {.kind = Transfer::Kind::kAllGather, .count = block}, {{&source, 1}, destinations}, stream));
   return allocation;
 }
 

@@ -58,11 +58,11 @@ std::size_t EditDistance(const std::string& a, const std::string& b) {
 
 // Only near misses, because others set such variables too: Kubernetes does for a service.
 absl::Status RefuseMistypedNames() {
-  constexpr auto kNames =
-      std::to_array({"GRADSYNC_CONNECT_TIMEOUT", "GRADSYNC_COORDINATOR", "GRADSYNC_DISABLE",
-                     "GRADSYNC_FINDINGS_FILE", "GRADSYNC_GENERATION", "GRADSYNC_JOB",
-                     "GRADSYNC_LAUNCH_ID", "GRADSYNC_ON_FINDING", "GRADSYNC_RECONNECT_TIMEOUT",
-                     "GRADSYNC_STALL_WARNING", "GRADSYNC_SUMMARY", "GRADSYNC_TIMEOUT"});
+  constexpr auto kNames = std::to_array(
+      {"GRADSYNC_CONNECT_TIMEOUT", "GRADSYNC_COORDINATOR", "GRADSYNC_DISABLE",
+       "GRADSYNC_FINDINGS_FILE", "GRADSYNC_GENERATION", "GRADSYNC_JOB", "GRADSYNC_LAUNCH_ID",
+       "GRADSYNC_ON_FINDING", "GRADSYNC_RECONNECT_TIMEOUT", "GRADSYNC_STALL_WARNING",
+       "GRADSYNC_SHARED_MEMORY", "GRADSYNC_SUMMARY", "GRADSYNC_TIMEOUT", "GRADSYNC_WIRE_DTYPE"});
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     std::string name = *entry;
     name.resize(std::min(name.find('='), name.size()));
@@ -85,6 +85,19 @@ absl::Status ReadSwitch(const char* name, bool& value) {
   if (text == "on" || text == "off") return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat(name, " must be 1 or 0, on or off, true or false, not ", Quote(text)));
+}
+
+absl::Status ReadWireDType(std::optional<DType>& dtype) {
+  const std::string text = absl::AsciiStrToLower(Variable("GRADSYNC_WIRE_DTYPE"));
+  if (text == "bf16" || text == "bfloat16") {
+    dtype = DType::kBFloat16;
+  } else if (text == "fp16" || text == "float16") {
+    dtype = DType::kFloat16;
+  } else if (!text.empty() && text != "fp32" && text != "float32") {
+    return absl::InvalidArgumentError(
+        absl::StrCat("GRADSYNC_WIRE_DTYPE must be bf16, fp16 or fp32, not ", Quote(text)));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -119,6 +132,8 @@ absl::Status internal::ReadSettings(WorkerOptions& options) {
   if (const absl::Status status = ParsePolicies(options.policies, parsed); !status.ok()) {
     return absl::InvalidArgumentError(absl::StrCat("GRADSYNC_ON_FINDING: ", status.message()));
   }
+  GRADSYNC_RETURN_IF_ERROR(ReadWireDType(options.wire_dtype));
+  GRADSYNC_RETURN_IF_ERROR(ReadSwitch("GRADSYNC_SHARED_MEMORY", options.shared_memory));
   return ReadSwitch("GRADSYNC_SUMMARY", options.summary);
 }
 

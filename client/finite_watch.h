@@ -23,13 +23,15 @@ inline constexpr std::uint32_t kRoutineOverflowSteps = 128;
 // raises steps later still says which step it belongs to, or that it belongs to none.
 class FiniteWatch {
  public:
-  // There is an alarm for each parameter.
-  FiniteWatch(Alarms alarms, std::size_t count) : alarms_(std::move(alarms)), count_(count) {}
+  // There is an alarm for each parameter. With no `alarms`, it watches nothing.
+  FiniteWatch(Alarms alarms, std::size_t count)
+      : alarms_(std::move(alarms)), count_(alarms_ ? count : 0) {}
 
+  [[nodiscard]] bool is_on() const { return alarms_ != nullptr; }
   [[nodiscard]] std::uint32_t* alarm(std::size_t parameter) const {
-    return alarms_.get() + parameter;
+    return is_on() ? alarms_.get() + parameter : nullptr;
   }
-  [[nodiscard]] std::uint32_t mark() const { return mark_; }
+  [[nodiscard]] std::uint32_t mark() const { return is_on() ? mark_ : 0; }
 
   // What has been packed under the current mark went into a step.
   void Commit(std::uint64_t step, bool loss_scaled);

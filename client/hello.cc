@@ -52,6 +52,10 @@ absl::StatusOr<v1::AttachRequest> RankHello(const WorkerOptions& options, bool h
   if (options.timeout.count() <= 0 || options.stall_warning.count() < 0) {
     return absl::InvalidArgumentError("the timeout and the stall warning must be positive");
   }
+  if (const DType wire = options.wire_dtype.value_or(DType::kFloat16);
+      wire != DType::kFloat16 && wire != DType::kBFloat16) {
+    return absl::InvalidArgumentError("wire_dtype must be float16 or bfloat16");
+  }
   v1::AttachRequest request;
   v1::Hello& hello = *request.mutable_hello();
   hello.set_protocol_version(kProtocolVersion);

@@ -10,6 +10,7 @@
 #include "client/hello.h"
 #include "client/process_owned.h"
 #include "client/utf8.h"
+#include "common/policy.h"
 #include "common/protocol.h"
 #include "common/status_macros.h"
 #include "common/text.h"
@@ -90,6 +91,11 @@ std::optional<Finding> Link::stop() const {
   const std::scoped_lock lock(mutex_);
   const std::optional<v1::Finding>& stop = journal_.stop();
   return stop ? std::optional(PublicFinding(*stop)) : std::nullopt;
+}
+
+bool Link::Ignores(v1::FindingKind kind) const {
+  const std::scoped_lock lock(mutex_);
+  return ActionFor(hello_.hello().settings(), kind) == v1::ACTION_IGNORE;
 }
 
 absl::Status Link::CheckInterrupt() {

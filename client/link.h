@@ -54,6 +54,9 @@ class Link {
 
   ~Link();
 
+  // Whether this rank's policies ignore `kind`, so that it need gather no evidence of it.
+  [[nodiscard]] bool Ignores(v1::FindingKind kind) const;
+
   [[nodiscard]] const WorkerOptions& options() const { return options_; }
   Progress& progress() { return progress_; }
   RunSummary& summary() { return summary_; }

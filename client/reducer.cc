@@ -21,11 +21,18 @@ const GradientMemory& NoMemory() {
   return *none;
 }
 
+// Where `averaging` names no dtype for the wire, the worker's options do.
 absl::StatusOr<v1::Parameters> DescribeParameters(std::span<const NamedTensor> tensors,
-                                                  Placement placement,
-                                                  const v1::Averaging& averaging) {
+                                                  Placement placement, v1::Averaging averaging,
+                                                  const WorkerOptions& options) {
+  if (averaging.wire_dtype() == v1::DATA_TYPE_UNSPECIFIED && options.wire_dtype) {
+    averaging.set_wire_dtype(static_cast<v1::DataType>(*options.wire_dtype));
+  }
+  if (averaging.wire_dtype() == v1::DATA_TYPE_FLOAT32 || !averaging.hook().empty())
+    averaging.clear_wire_dtype();
+  if (averaging.wire_dtype() != v1::DATA_TYPE_UNSPECIFIED) averaging.set_in_place(false);
   v1::Parameters parameters;
-  *parameters.mutable_averaging() = averaging;
+  *parameters.mutable_averaging() = std::move(averaging);
   GRADSYNC_ASSIGN_OR_RETURN(*parameters.mutable_specs(), Describe(tensors));
   parameters.set_backend(static_cast<v1::Backend>(placement.backend));
   return parameters;
@@ -77,9 +84,9 @@ absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<Group
   v1::Register& request = *operation.mutable_register_set();
   request.set_name(AsUtf8(declaration.name));
   request.set_bucket_bytes(declaration.bucket_bytes);
-  GRADSYNC_ASSIGN_OR_RETURN(
-      *request.mutable_parameters(),
-      DescribeParameters(declaration.parameters, declaration.placement, declaration.averaging));
+  GRADSYNC_ASSIGN_OR_RETURN(*request.mutable_parameters(),
+                            DescribeParameters(declaration.parameters, declaration.placement,
+                                               declaration.averaging, group->link()->options()));
   GRADSYNC_ASSIGN_OR_RETURN(*request.mutable_buffers()->mutable_specs(),
                             Describe(declaration.buffers));
 
@@ -112,6 +119,7 @@ absl::Status Reducer::Adopt(const v1::Registered& registered, Placement placemen
   }
   Wire& wire = connected != nullptr ? *connected : *wire_;
   GRADSYNC_ASSIGN_OR_RETURN(Alarms alarms, wire.NewAlarms(registered.parameters().specs_size()));
+  if (group_->link()->Ignores(v1::FINDING_KIND_NON_FINITE)) alarms.reset();
   buckets_ = std::make_unique<Buckets>(wire, std::move(alarms), registered.parameters(),
                                        registered.plan(), group_->size());
   if (connected != nullptr) wire_ = std::move(connected);
@@ -129,10 +137,11 @@ absl::Status Reducer::DeclareParameters(std::span<const NamedTensor> parameters,
         absl::StrCat("the model moved from GPU ", current.device, " to GPU ", placement.device,
                      " after it was wrapped; move it first, or wrap it again"));
   }
-  GRADSYNC_ASSIGN_OR_RETURN(new_parameters_, DescribeParameters(parameters, placement, averaging));
+  GRADSYNC_ASSIGN_OR_RETURN(new_parameters_, DescribeParameters(parameters, placement, averaging,
+                                                                group_->link()->options()));
   new_placement_ = placement;
   const v1::Parameters& agreed = buckets_->parameters();
-  if (placement == current && SameAveraging(averaging, agreed.averaging()) &&
+  if (placement == current && SameAveraging(new_parameters_->averaging(), agreed.averaging()) &&
       SameSpecs(new_parameters_->specs(), agreed.specs())) {
     new_parameters_.reset();
   }
@@ -167,6 +176,7 @@ std::vector<BucketLayout> Reducer::Layouts() const {
 
 bool Reducer::ClaimFingerprint() {
   if (steps_ % kStepsPerFingerprint != 0 || in_backward_ || group_->size() == 1) return false;
+  if (group_->link()->Ignores(v1::FINDING_KIND_REPLICA_DRIFT)) return false;
   return std::exchange(fingerprinted_at_, steps_) != steps_ && !new_parameters_.has_value();
 }
 
@@ -192,10 +202,14 @@ void Reducer::SendNonFinite() {
   }
 }
 
+bool Reducer::ChecksOnHost() const {
+  return wire_->placement().backend == Backend::kCpu && buckets_->watch().is_on();
+}
+
 // What a hook reduces is never packed.
 void Reducer::CheckDense(std::size_t index) {
   const Gradient& gradient = entries_[index].gradient;
-  if (wire_->placement().backend != Backend::kCpu || !Contributes() || HasLeft(index) ||
+  if (!ChecksOnHost() || !Contributes() || HasLeft(index) ||
       gradient.form != Gradient::Form::kDense) {
     return;
   }
@@ -211,7 +225,7 @@ void Reducer::CheckDense(std::size_t index) {
 
 // Rows are gathered as bytes, so packing does not see their values.
 void Reducer::CheckRows(std::size_t index, const v1::SparseExchange& exchange) {
-  if (wire_->placement().backend != Backend::kCpu) return;
+  if (!ChecksOnHost()) return;
   const v1::TensorSpec& spec = buckets_->parameters().specs(static_cast<int>(index));
   const auto rows = static_cast<std::int64_t>(exchange.rows(group_->member()));
   const Segment values{
@@ -275,6 +289,13 @@ v1::SetReport Reducer::Report(Role role) {
   report.set_skipped(role == Role::kSkip);
   report.set_leave_divisor(role == Role::kSkip && leave_divisor_);
   if (new_parameters_.has_value()) *report.mutable_parameters() = *new_parameters_;
+  const Placement placement = wire_->placement();
+  if (placement.backend == Backend::kCpu && (!has_changes() || new_placement_ == placement)) {
+    v1::Route& route = *report.mutable_route();
+    route.set_shared_memory(wire_->route().shared_memory);
+    route.set_gloo(wire_->route().gloo);
+    route.set_obstacle(AsUtf8(wire_->route().obstacle));
+  }
   if (new_buffers_.has_value()) *report.mutable_buffers() = *new_buffers_;
 
   for (std::size_t index = 0; index < entries_.size(); ++index) {
@@ -390,15 +411,23 @@ absl::Status Reducer::Complete(Stream stream) {
   return absl::OkStatus();
 }
 
-// In place, there is to be no second copy of the gradients, so only two buckets fly at a time.
 absl::Status Reducer::SendAfterVerdict(const Buckets::Select& chosen,
                                        const Buckets::Locate& destinations, Stream stream) {
   const auto& positions = verdict_.buckets();
+  const auto divisor = static_cast<int>(verdict_.divisor());
+  if (is_direct() && buckets_->launched() == 0) {
+    for (const std::uint32_t position : positions) {
+      GRADSYNC_RETURN_IF_ERROR(
+          buckets_->AverageNow(position, chosen, Sources(), destinations, divisor));
+    }
+    return absl::OkStatus();
+  }
+  // In place, there is to be no second copy of the gradients, so only two buckets fly at a time.
   const int in_flight = buckets_->parameters().averaging().in_place() ? 2 : 0;
   for (int next = 0; next < positions.size() + in_flight; ++next) {
     if (in_flight > 0 && next >= in_flight) {
-      GRADSYNC_RETURN_IF_ERROR(buckets_->Retire(positions[next - in_flight], destinations,
-                                                static_cast<int>(verdict_.divisor()), stream));
+      GRADSYNC_RETURN_IF_ERROR(
+          buckets_->Retire(positions[next - in_flight], destinations, divisor, stream));
     }
     if (next >= positions.size()) continue;
     GRADSYNC_RETURN_IF_ERROR(buckets_->LaunchSome(positions[next], chosen, Sources(), producers_));

@@ -81,6 +81,9 @@ class Reducer {
   [[nodiscard]] const v1::SetVerdict& verdict() const { return verdict_; }
   [[nodiscard]] std::uint64_t steps() const { return steps_; }
 
+  // Nothing leaves before the verdict, because the route needs no copy of the gradients.
+  [[nodiscard]] bool is_direct() const { return wire_->route().is_direct(); }
+
   // Buckets have left for a step that no verdict has ended.
   [[nodiscard]] bool step_is_open() const { return buckets_->launched() > 0 || !taken_.empty(); }
   [[nodiscard]] bool HasLeft(std::size_t index) const;
@@ -180,6 +183,7 @@ class Reducer {
   // Tells the coordinator what this rank has noticed by itself.
   void SendNonFinite();
   void SendFingerprint();
+  [[nodiscard]] bool ChecksOnHost() const;
   void CheckDense(std::size_t index);
   void CheckRows(std::size_t index, const v1::SparseExchange& exchange);
 

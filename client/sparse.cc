@@ -46,7 +46,7 @@ absl::Status GatherRows(Wire& wire, const v1::TensorSpec& parameter,
     offset += block;
     earlier += count;
   }
-  return wire.Run({.kind = Transfer::Kind::kAllGather, .count = block}, sources, destinations,
+  return wire.Run({.kind = Transfer::Kind::kAllGather, .count = block}, {sources, destinations},
                   stream);
 }
 

@@ -39,6 +39,7 @@ absl::StatusOr<std::unique_ptr<Wire>> Wire::Connect(GroupLink& group, Placement 
       .device = placement.device,
       .member = group.member(),
       .size = group.size(),
+      .shared_memory = group.link()->options().shared_memory,
       .timeout = group.timeout() + kTimeoutMargin,
       .exchange = [&group](std::string value) { return group.Exchange(std::move(value)); },
       .poll = [&self] { return self.link_->CheckInterrupt(); },
@@ -50,6 +51,7 @@ absl::StatusOr<std::unique_ptr<Wire>> Wire::Connect(GroupLink& group, Placement 
   });
   GRADSYNC_RETURN_IF_ERROR(self.Explained(transport.status()));
   self.transport_ = *std::move(transport);
+  self.route_ = self.transport_->route();
   self.link_->Subscribe(&self,
                         [&self](const absl::Status& cause) { self.transport_->Abort(cause); });
   return wire;
@@ -85,12 +87,10 @@ absl::Status Wire::Finish(Slot& slot, std::span<const Segment> destinations, dou
   return Explained(transport_->Finish(slot, destinations, scale, consumer));
 }
 
-absl::Status Wire::Run(const Transfer& transfer, std::span<const Segment> sources,
-                       std::span<const Segment> destinations, Stream stream) {
+absl::Status Wire::Run(const Transfer& transfer, const Ends& ends, Stream stream) {
   if (transfer.count == 0) return absl::OkStatus();
   std::unique_ptr<Slot> slot = spare_slot_ != nullptr ? std::move(spare_slot_) : NewSlot();
-  GRADSYNC_RETURN_IF_ERROR(Start(*slot, transfer, sources, 1, {&stream, 1}));
-  GRADSYNC_RETURN_IF_ERROR(Finish(*slot, destinations, 1, stream));
+  GRADSYNC_RETURN_IF_ERROR(Explained(transport_->Run(*slot, transfer, ends, stream)));
   if (transfer.count * SizeOf(transfer.dtype) <= kSpareSlotBytes) spare_slot_ = std::move(slot);
   return absl::OkStatus();
 }
@@ -107,8 +107,8 @@ absl::Status Wire::Broadcast(std::span<const TensorView> tensors, int root, Stre
     if (bytes < kBroadcastChunkBytes && &tensor != &tensors.back()) continue;
 
     const Transfer transfer{.kind = Transfer::Kind::kBroadcast, .count = bytes, .root = root};
-    GRADSYNC_RETURN_IF_ERROR(member_ == root ? Run(transfer, chunk, none, stream)
-                                             : Run(transfer, none, chunk, stream));
+    GRADSYNC_RETURN_IF_ERROR(member_ == root ? Run(transfer, {chunk, none}, stream)
+                                             : Run(transfer, {none, chunk}, stream));
     chunk.clear();
     bytes = 0;
   }

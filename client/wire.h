@@ -23,6 +23,7 @@ class Wire {
   ~Wire();
 
   [[nodiscard]] Placement placement() const { return placement_; }
+  [[nodiscard]] const Route& route() const { return route_; }
   Progress& progress() { return link_->progress(); }
 
   // The transport's failure, if it had one in the background.
@@ -36,9 +37,8 @@ class Wire {
   absl::Status Finish(Slot& slot, std::span<const Segment> destinations, double scale,
                       Stream consumer);
 
-  // One whole transfer, unscaled, after those already started.
-  absl::Status Run(const Transfer& transfer, std::span<const Segment> sources,
-                   std::span<const Segment> destinations, Stream stream);
+  // One whole transfer, after those already started.
+  absl::Status Run(const Transfer& transfer, const Ends& ends, Stream stream);
 
   // Overwrites `tensors` with the root's. The caller has made sure that the members' sizes match.
   absl::Status Broadcast(std::span<const TensorView> tensors, int root, Stream stream);
@@ -54,6 +54,7 @@ class Wire {
   mutable std::mutex mutex_;
   absl::Status health_;  // Guarded by `mutex_`.
   std::unique_ptr<Transport> transport_;
+  Route route_;
   std::unique_ptr<Slot> spare_slot_;
 };
 

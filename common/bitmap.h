@@ -29,26 +29,27 @@ inline void ClearBit(std::string& bitmap, std::size_t index) {
       static_cast<char>(static_cast<unsigned char>(bitmap[index / 8]) ^ (1U << (index % 8)));
 }
 
-// Adds the bits of `other` to `bitmap`.
+// Adds the bits of `other` to `bitmap`. The loops here go through a pointer of their own: a store
+// through the string could change its fields, which would keep them from being vectorised.
 inline void AddBits(std::string& bitmap, std::string_view other) {
   if (bitmap.size() < other.size()) bitmap.resize(other.size());
-  for (std::size_t i = 0; i < other.size(); ++i) {
-    bitmap[i] = static_cast<char>(bitmap[i] | other[i]);
-  }
+  char* const bits = bitmap.data();
+  for (std::size_t i = 0; i < other.size(); ++i) bits[i] = static_cast<char>(bits[i] | other[i]);
 }
 
 // Removes the bits of `other` from `bitmap`.
 inline void RemoveBits(std::string& bitmap, std::string_view other) {
   const std::size_t size = std::min(bitmap.size(), other.size());
-  for (std::size_t i = 0; i < size; ++i) bitmap[i] = static_cast<char>(bitmap[i] & ~other[i]);
+  char* const bits = bitmap.data();
+  for (std::size_t i = 0; i < size; ++i) bits[i] = static_cast<char>(bits[i] & ~other[i]);
 }
 
 // Removes from `bitmap` the bits that `other` lacks.
 inline void KeepBits(std::string& bitmap, std::string_view other) {
-  if (bitmap.size() > other.size()) bitmap.resize(other.size());
-  for (std::size_t i = 0; i < bitmap.size(); ++i) {
-    bitmap[i] = static_cast<char>(bitmap[i] & other[i]);
-  }
+  const std::size_t size = std::min(bitmap.size(), other.size());
+  bitmap.resize(size);
+  char* const bits = bitmap.data();
+  for (std::size_t i = 0; i < size; ++i) bits[i] = static_cast<char>(bits[i] & other[i]);
 }
 
 // Calls `visit` with the index of each bit that is set, ascending.
@@ -62,7 +63,16 @@ void ForEachBit(std::string_view bitmap, const Visitor& visit) {
 }
 
 inline bool AnyBit(std::string_view bitmap) {
-  return bitmap.find_first_not_of('\0') != std::string_view::npos;
+  char any = 0;
+  for (const char bits : bitmap) any = static_cast<char>(any | bits);
+  return any != 0;
+}
+
+inline bool IsSubset(std::string_view bitmap, std::string_view other) {
+  const std::size_t size = std::min(bitmap.size(), other.size());
+  char extra = 0;
+  for (std::size_t i = 0; i < size; ++i) extra = static_cast<char>(extra | (bitmap[i] & ~other[i]));
+  return extra == 0 && !AnyBit(bitmap.substr(size));
 }
 
 }  // namespace gradsync

@@ -12,6 +12,25 @@ namespace {
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is shutting down"); }
 
+// Encoded messages merge when they are put end to end.
+class Encoder {
+ public:
+  Encoded Encode(const Send& send) {
+    if (send.rest_of_answer == nullptr) return {send.message.SerializeAsString()};
+    if (answer_ != send.rest_of_answer.get()) {
+      answer_ = send.rest_of_answer.get();
+      v1::AttachResponse rest;
+      *rest.mutable_answer() = *answer_;
+      bytes_ = std::make_shared<std::string>(rest.SerializeAsString());
+    }
+    return {send.message.SerializeAsString(), bytes_};
+  }
+
+ private:
+  const v1::Answer* answer_ = nullptr;
+  std::shared_ptr<const std::string> bytes_;
+};
+
 }  // namespace
 
 Dispatcher::Dispatcher(Log log) : log_(std::move(log)), core_(PidSpace()) {}
@@ -23,10 +42,11 @@ void Dispatcher::Apply(Event event) {
   {
     const std::scoped_lock lock(mutex_);
     effects = event(std::chrono::steady_clock::now());
-    for (Send& send : effects.sends) {
+    Encoder encoder;
+    for (const Send& send : effects.sends) {
       const auto found = outboxes_.find(send.stream);
       if (found == outboxes_.end()) continue;
-      touched.emplace_back(found->second)->Enqueue(std::move(send.message));
+      touched.emplace_back(found->second)->Enqueue(encoder.Encode(send));
     }
     for (Close& close : effects.closes) {
       if (const auto closed = outboxes_.extract(close.stream)) {

@@ -16,13 +16,19 @@
 
 namespace gradsync::server {
 
+// An encoded AttachResponse: its own bytes, followed by any that it shares with others.
+struct Encoded {
+  std::string own;
+  std::shared_ptr<const std::string> shared;
+};
+
 // The sending side of a stream. Thread-safe.
 class Outbox {
  public:
   virtual ~Outbox() = default;
 
   // These are called under the dispatcher's lock, which fixes their order. They only take note.
-  virtual void Enqueue(v1::AttachResponse message) = 0;
+  virtual void Enqueue(Encoded message) = 0;
   virtual void EnqueueClose(absl::Status status) = 0;
 
   // Starts on what has been noted. Called outside that lock.

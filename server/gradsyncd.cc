@@ -1,6 +1,7 @@
 // The coordinator's daemon.
 
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include <chrono>
 #include <csignal>
@@ -79,6 +80,11 @@ int Serve(const Options& options) {
   sigaddset(&stop_signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
+  // Each rank takes a descriptor, and the usual soft limit is 1,024.
+  if (rlimit files = {}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
 
   const Dispatcher::Log log = options.owner ? [](const std::string&) {} : LogToStderr;
   Dispatcher dispatcher(log);

@@ -8,6 +8,7 @@
 #include <grpcpp/server_builder.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -34,6 +35,17 @@ constexpr std::chrono::milliseconds kShutdownGrace{200};
 // Frees the connections of vanished hosts. Longer than the core's patience with a silent rank.
 constexpr int kKeepaliveMs = 120'000;
 
+grpc::ByteBuffer BufferOf(Encoded message) {
+  using Shared = std::shared_ptr<const std::string>;
+  std::array slices = {grpc::Slice(message.own), grpc::Slice()};
+  if (message.shared == nullptr) return {slices.data(), 1};
+  auto* const kept = new Shared(std::move(message.shared));
+  slices[1] = grpc::Slice(
+      const_cast<char*>((*kept)->data()), (*kept)->size(),
+      [](void* owner) { delete static_cast<Shared*>(owner); }, kept);
+  return {slices.data(), slices.size()};
+}
+
 // Reads bytes, not messages: gRPC would report those that do not parse as a mere end of stream.
 class WorkerStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>,
                            public Outbox {
@@ -50,7 +62,7 @@ class WorkerStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc
   WorkerStream(Dispatcher& dispatcher, grpc::CallbackServerContext& context)
       : dispatcher_(dispatcher), context_(context) {}
 
-  void Enqueue(v1::AttachResponse message) override {
+  void Enqueue(Encoded message) override {
     const std::scoped_lock lock(mutex_);
     if (writable_) unsent_.push_back(std::move(message));
   }
@@ -66,11 +78,10 @@ class WorkerStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc
     if (busy_) return;
     if (!unsent_.empty()) {
       busy_ = true;
-      const v1::AttachResponse message = std::move(unsent_.front());
+      Encoded message = std::move(unsent_.front());
       unsent_.pop_front();
       lock.unlock();
-      grpc::Slice bytes(message.SerializeAsString());
-      written_ = grpc::ByteBuffer(&bytes, 1);
+      written_ = BufferOf(std::move(message));
       StartWrite(&written_);
     } else if (closing_) {
       busy_ = true;  // For good.
@@ -125,7 +136,7 @@ class WorkerStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc
   grpc::ByteBuffer written_;  // Belongs to whoever set `busy_`.
 
   std::mutex mutex_;  // Guards all below.
-  std::list<v1::AttachResponse> unsent_;
+  std::list<Encoded> unsent_;
   std::optional<grpc::Status> closing_;
   bool busy_ = false;  // A write is in flight, or the stream has been finished.
   bool writable_ = true;
@@ -204,6 +215,8 @@ class GrpcServer final : public RpcServer {
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
+    // Its pings would add two packets to most of these small messages.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     builder.SetMaxSendMessageSize(kMaxMessageBytes);
     builder.RegisterService(&workers_);

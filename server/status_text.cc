@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/averaging.h"
 #include "common/finding_text.h"
 #include "common/rank_set.h"
 #include "common/text.h"
@@ -89,6 +90,15 @@ std::string DescribePlan(const v1::SetStatus& set) {
   return parts.empty() ? "no buckets" : absl::StrJoin(parts, ", ");
 }
 
+std::string DescribeRoute(const v1::SetStatus& set) {
+  if (set.backend() == v1::BACKEND_NCCL) return "NCCL";
+  const v1::Route& route = set.route();
+  if (route.shared_memory())
+    return route.gloo() ? "shared memory, and Gloo between hosts" : "shared memory";
+  if (route.obstacle().empty()) return "Gloo";
+  return absl::StrCat("Gloo (no shared memory: ", Printable(route.obstacle()), ")");
+}
+
 void AppendNames(const std::vector<std::string>& names, std::string& text) {
   const std::string indent = "       ";
   std::string line = indent;
@@ -140,6 +150,10 @@ void AppendSet(const v1::SetStatus& set, std::string& text) {
   absl::StrAppend(&text, "  model ", Quote(set.name()), " on ", NameRanks(ranks), ": ",
                   Count(set.steps(), "step"), ", ", Count(set.parameter_count(), "parameter"), ", ",
                   DescribeBytes(set.bytes()), set.released() ? ", released" : "", "\n");
+  if (set.steps() > 0) {
+    absl::StrAppend(&text, "    over ", DescribeRoute(set), DescribeAveraging(set.averaging()),
+                    "\n");
+  }
   absl::StrAppend(&text, "    plan ", set.plan_version(), ": ", DescribePlan(set), "\n");
   AppendMissing(set, text);
 }

@@ -34,6 +34,9 @@ v1::Averaging AveragingOf(nb::handle given) {
   v1::Averaging averaging;
   averaging.set_hook(Clip(nb::cast<std::string>(given.attr("hook")), kMaxNameBytes));
   averaging.set_in_place(nb::cast<bool>(given.attr("in_place")));
+  if (const auto wire = nb::cast<std::optional<DType>>(given.attr("wire_dtype"))) {
+    averaging.set_wire_dtype(static_cast<v1::DataType>(*wire));
+  }
   return averaging;
 }
 
@@ -167,17 +170,6 @@ void BindReducer(nb::module_& module) {
       .def("abandon_backward", &Reducer::AbandonBackward)
       .def("allow_launch", [](Reducer& self) { Unlocked([&] { return self.AllowLaunch(); }); })
       .def("hold", &Reducer::Hold)
-      .def("mark_ready",
-           [](Reducer& self, std::size_t index, Address address, Dims strides, Address stream) {
-             Unlocked([&] {
-               return self.MarkReady(index, DenseGradient(address, std::move(strides), true, false),
-                                     Pointer(stream));
-             });
-           })
-      .def("mark_ready_empty",
-           [](Reducer& self, std::size_t index, Address stream) {
-             Unlocked([&] { return self.MarkReady(index, {}, Pointer(stream)); });
-           })
       .def("set_dense",
            [](Reducer& self, std::size_t index, Address address, Dims strides, bool used,
               bool frozen) {
@@ -192,8 +184,6 @@ void BindReducer(nb::module_& module) {
                                .used = used,
                                .frozen = frozen});
            })
-      .def("set_frozen",
-           [](Reducer& self, std::size_t index) { self.SetGradient(index, {.frozen = true}); })
       .def("receive_dense",
            [](Reducer& self, std::size_t index, Address address, Dims strides) {
              self.SetGradient(index, {.memory = {Pointer(address), std::move(strides)}});
@@ -207,6 +197,7 @@ void BindReducer(nb::module_& module) {
       .def("late", [](const Reducer& self) { return IndicesIn(self.verdict().late()); })
       .def("sparse_exchanges", &SparseExchangesOf)
       .def_prop_ro("divisor", [](const Reducer& self) { return self.verdict().divisor(); })
+      .def_prop_ro("is_direct", &Reducer::is_direct)
       .def_prop_ro("has_changes", &Reducer::has_changes)
       .def_prop_ro("step_is_open", &Reducer::step_is_open)
       .def_prop_ro("steps", &Reducer::steps)
@@ -252,4 +243,5 @@ NB_MODULE(_native, module) {
   gradsync::internal::BindValues(module);
   gradsync::internal::BindLink(module);
   gradsync::internal::BindReducer(module);
+  gradsync::internal::BindLoans(module);
 }

@@ -2,23 +2,27 @@ include(${PROJECT_SOURCE_DIR}/cmake/Cuda.cmake)
 
 find_library(GLOO_LIBRARY gloo REQUIRED)
 find_path(GLOO_INCLUDE_DIR gloo/transport/context.h REQUIRED)
+find_package(hwy CONFIG REQUIRED)
 find_path(FP16_INCLUDE_DIR fp16.h REQUIRED)
 
 gradsync_library(gradsync_transport
   SOURCES
     backend.cc cpu_transport.cc fork_guard.cc host_fingerprint.cc host_pack.cc host_reduce.cc
-    layout.cc monitor.cc transport.cc
+    host_vector.cc layout.cc monitor.cc transport.cc
     gloo/collectives.cc gloo/mesh.cc gloo/worker.cc
     gpu/communicator.cc gpu/device.cc gpu/kernel_table.cc gpu/nccl_api.cc gpu/nccl_transport.cc
     gpu/nccl_worker.cc gpu/staged_transport.cc gpu/staging.cc gpu/timeline.cc
+    shm/hierarchy.cc shm/region.cc shm/ring.cc
   PUBLIC gradsync_base absl::function_ref
-  PRIVATE absl::cleanup ${GLOO_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE absl::cleanup hwy::hwy ${GLOO_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(gradsync_transport SYSTEM
   PUBLIC ${FP16_INCLUDE_DIR} PRIVATE ${GLOO_INCLUDE_DIR})
 
-# Lets GCC vectorise the selections in the float16 conversions. It changes no result.
-set_source_files_properties(host_pack.cc host_reduce.cc
-  PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+# Highway is a hundred times as slow unless it is inlined, so sanitizers get it optimised too.
+# It must round as the scalar code does. The last flag lets GCC vectorise that code for float16.
+set_source_files_properties(host_vector.cc PROPERTIES
+  COMPILE_OPTIONS "$<$<BOOL:${GRADSYNC_SANITIZE}>:-O1>;-ffp-contract=off;-fno-trapping-math"
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
 
 if(GRADSYNC_HAVE_CUDA)
   target_sources(gradsync_transport PRIVATE gpu/cuda_api.cu)

@@ -29,6 +29,9 @@ absl::Status CheckTransfer(const Transfer& transfer, int size) {
   } else if (IsComplex(dtype) && transfer.reduction != Reduction::kSum) {
     return absl::InvalidArgumentError(name + " has no minimum or maximum");
   }
+  if (transfer.narrowed && dtype != DType::kFloat16 && dtype != DType::kBFloat16) {
+    return absl::InvalidArgumentError("float32 cannot be narrowed to " + name);
+  }
   if (transfer.count < 0 ||
       transfer.count > std::numeric_limits<std::int64_t>::max() / 2 / SizeOf(dtype) / size) {
     return absl::InvalidArgumentError(
@@ -149,6 +152,20 @@ class CheckedTransport final : public Transport {
     });
   }
 
+  absl::Status Run(Slot& slot, const Transfer& transfer, const Ends& ends, Stream stream) override {
+    return Call(slot, [&](CheckedSlot& checked) {
+      GRADSYNC_RETURN_IF_ERROR(CheckTransfer(transfer, size_));
+      GRADSYNC_RETURN_IF_ERROR(
+          CheckSegments(ends.sources, transfer.count, transfer.dtype, ends.pack_scale));
+      GRADSYNC_RETURN_IF_ERROR(CheckSegments(ends.destinations, ResultCount(transfer, size_),
+                                             transfer.dtype, ends.unpack_scale));
+      checked.started.reset();
+      return backend_->Run(*checked.backend, transfer, ends, stream);
+    });
+  }
+
+  [[nodiscard]] Route route() const override { return backend_->route(); }
+
   void Abort(absl::Status cause) override {
     if (backend_.usable()) backend_->Abort(monitor_->Abort(std::move(cause)));
   }
@@ -202,6 +219,17 @@ absl::StatusOr<std::vector<std::string>> Exchange(const TransportOptions& option
         "the exchange gave %d values for %d members", values->size(), options.size)));
   }
   return values;
+}
+
+std::uint64_t DigestOf(const Transfer& transfer) {
+  constexpr std::uint64_t kLargePrime = 0x100000001b3;
+  auto digest = static_cast<std::uint64_t>(transfer.count);
+  const int root = transfer.kind == Transfer::Kind::kBroadcast ? transfer.root : 0;
+  for (const int field :
+       {static_cast<int>(transfer.kind), static_cast<int>(transfer.dtype), root}) {
+    digest = (digest * kLargePrime) + field;
+  }
+  return digest;
 }
 
 std::int64_t ResultCount(const Transfer& transfer, int size) {

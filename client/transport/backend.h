@@ -28,6 +28,9 @@ absl::StatusOr<std::unique_ptr<Transport>> ConnectBackend(TransportOptions optio
 absl::StatusOr<std::vector<std::string>> Exchange(const TransportOptions& options, Monitor& monitor,
                                                   std::string value);
 
+// Differs between members that disagree about what `transfer` moves.
+std::uint64_t DigestOf(const Transfer& transfer);
+
 // The elements and bytes in the flat array of `transfer`, among `size` members.
 std::int64_t ResultCount(const Transfer& transfer, int size);
 std::int64_t ResultBytes(const Transfer& transfer, int size);

@@ -2,7 +2,9 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -10,6 +12,7 @@
 #include "client/transport/backend.h"
 #include "client/transport/gloo/worker.h"
 #include "client/transport/host_pack.h"
+#include "client/transport/shm/hierarchy.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {
@@ -47,14 +50,29 @@ struct CpuSlot final : Slot {
 
   std::shared_ptr<std::byte> flat;
   std::int64_t capacity = 0;
-  std::shared_ptr<GlooJob> job;  // The last one started.
+  Transfer transfer;  // The last one started, and its job.
+  std::shared_ptr<GlooJob> job;
   std::optional<Clock::time_point> arrived_at;
 };
 
 class CpuTransport final : public Transport {
  public:
-  CpuTransport(const TransportOptions& options, std::unique_ptr<GlooWorker> worker)
-      : member_(options.member), size_(options.size), worker_(std::move(worker)) {}
+  CpuTransport(const TransportOptions& options, const Hosts& hosts, std::shared_ptr<Ring> ring,
+               std::unique_ptr<GlooWorker> worker, std::shared_ptr<Monitor> monitor)
+      : member_(options.member),
+        size_(options.size),
+        route_{ring != nullptr, ring == nullptr || hosts.members.size() > 1, hosts.obstacle},
+        monitor_(std::move(monitor)),
+        ring_(std::move(ring)),
+        worker_(std::move(worker)) {
+    if (ring_ != nullptr) hierarchy_.emplace(hosts.members, member_, ring_);
+  }
+
+  // The worker may be asleep in the ring.
+  ~CpuTransport() override {
+    monitor_->StopReporting();
+    Abort(monitor_->Abort(absl::CancelledError("the transport was destroyed")));
+  }
 
   std::unique_ptr<Slot> NewSlot() override { return std::make_unique<CpuSlot>(); }
 
@@ -69,8 +87,12 @@ class CpuTransport final : public Transport {
     if (slot.job != nullptr) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.job));
     GRADSYNC_RETURN_IF_ERROR(slot.Reserve(ResultBytes(transfer, size_)));
     PackOnHost(transfer.dtype, sources, scale,
-               slot.flat.get() + ContributionOffset(transfer, member_), transfer.mark);
-    slot.job = std::make_shared<GlooJob>(GlooJob{.transfer = transfer, .flat = slot.flat});
+               slot.flat.get() + ContributionOffset(transfer, member_), transfer.mark,
+               {.narrowed = transfer.narrowed});
+    slot.transfer = transfer;
+    slot.job = std::make_shared<GlooJob>(hierarchy_ ? hierarchy_->JobFor(transfer, slot.flat)
+                                                    : GlooJob{transfer, slot.flat});
+    last_job_ = slot.job;
     worker_->Submit(slot.job);
     return absl::OkStatus();
   }
@@ -80,22 +102,53 @@ class CpuTransport final : public Transport {
     auto& slot = static_cast<CpuSlot&>(any_slot);
     GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.job));
     slot.arrived_at = slot.job->arrived_at;
-    UnpackOnHost(slot.job->transfer.dtype, slot.flat.get(), scale, destinations);
+    UnpackOnHost(slot.transfer.dtype, slot.flat.get(), scale, destinations,
+                 {.narrowed = slot.transfer.narrowed});
     return absl::OkStatus();
   }
 
-  void Abort(absl::Status /*cause*/) override { worker_->Interrupt(); }
+  absl::Status Run(Slot& slot, const Transfer& transfer, const Ends& ends, Stream stream) override {
+    if (!route_.is_direct() ||
+        std::ranges::any_of(ends.sources, MayOverlapItself, &Segment::layout)) {
+      return Transport::Run(slot, transfer, ends, stream);
+    }
+    // The worker holds a job until it has arrived.
+    if (const auto job = last_job_.lock()) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*job));
+    return ring_->Run(transfer, ends, Ring::Thread::kCallers);
+  }
+
+  [[nodiscard]] Route route() const override { return route_; }
+
+  void Abort(absl::Status /*cause*/) override {
+    worker_->Interrupt();
+    if (ring_ != nullptr) ring_->Leave();
+  }
 
  private:
   const int member_;
   const int size_;
+  const Route route_;
+  const std::shared_ptr<Monitor> monitor_;
+  const std::shared_ptr<Ring> ring_;  // Null without shared memory.
+  std::optional<Hierarchy> hierarchy_;
   const std::unique_ptr<GlooWorker> worker_;
+  std::weak_ptr<GlooJob> last_job_;
 };
 
 absl::StatusOr<std::unique_ptr<Transport>> Connect(const TransportOptions& options,
                                                    const std::shared_ptr<Monitor>& monitor) {
-  GRADSYNC_ASSIGN_OR_RETURN(auto worker, GlooWorker::Connect(options, monitor));
-  return std::make_unique<CpuTransport>(options, std::move(worker));
+  GRADSYNC_ASSIGN_OR_RETURN(Hosts hosts, ShareMemory(options, *monitor, Ring::BytesFor));
+  std::shared_ptr<Ring> ring;
+  if (hosts.region != nullptr) {
+    ring = std::make_shared<Ring>(std::move(hosts.region), hosts.members[hosts.own], hosts.seat,
+                                  options.timeout, monitor);
+  }
+  std::vector<int> firsts;
+  firsts.reserve(hosts.members.size());
+  for (const std::vector<int>& members : hosts.members) firsts.push_back(members.front());
+  GRADSYNC_ASSIGN_OR_RETURN(auto worker, GlooWorker::Connect(options, std::move(firsts), monitor));
+  return std::make_unique<CpuTransport>(options, hosts, std::move(ring), std::move(worker),
+                                        monitor);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Moves host memory over Gloo.
+// Moves host memory through shared memory on a host, and over Gloo between hosts.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_CPU_TRANSPORT_H_
 #define GRADSYNC_CLIENT_TRANSPORT_CPU_TRANSPORT_H_
 

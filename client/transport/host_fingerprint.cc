@@ -25,7 +25,7 @@ void ForEachNumber(DType dtype, const Segment& tensor, const Visitor& visit) {
   const auto walk = [&]<typename Scaling>(Scaling /*scaling*/) {
     using T = typename Scaling::Scalar;
     if constexpr (std::is_same_v<Scaling, Multiply<T>>) {
-      ForEachRow(tensor, [&](const Row& row) {
+      ForEachRow(tensor, tensor.offset, tensor.offset + tensor.count, [&](const Row& row) {
         for (int part = 0; part < parts; ++part) {
           const T* const from = static_cast<const T*>(tensor.data) + (row.in_tensor * parts) + part;
           for (std::int64_t i = 0; i < row.count; ++i) {

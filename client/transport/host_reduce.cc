@@ -5,6 +5,7 @@
 #include <concepts>
 #include <type_traits>
 
+#include "client/transport/host_vector.h"
 #include "client/transport/scaling.h"
 
 namespace gradsync::internal {
@@ -18,15 +19,13 @@ T Combine(T a, T b) {
   return static_cast<T>(static_cast<Unsigned>(a) + static_cast<Unsigned>(b));
 }
 
+// Sums of these go to AddVectors().
 template <Reduction kReduction, typename T>
 T Combine(T a, T b) {
   const auto wide_a = Widen(a);
   const auto wide_b = Widen(b);
-  if constexpr (kReduction == Reduction::kMin) return wide_a < wide_b || std::isnan(wide_a) ? a : b;
-  if constexpr (kReduction == Reduction::kMax) return wide_a > wide_b || std::isnan(wide_a) ? a : b;
-  T sum;
-  Narrow(wide_a + wide_b, sum);
-  return sum;
+  const bool a_wins = kReduction == Reduction::kMin ? wide_a < wide_b : wide_a > wide_b;
+  return a_wins || std::isnan(wide_a) ? a : b;
 }
 
 template <Reduction kReduction, typename T>
@@ -42,7 +41,8 @@ void ReduceAs(Reduction reduction, const void* operand, void* accumulator, std::
   auto* const to = static_cast<T*>(accumulator);
   switch (reduction) {
     case Reduction::kSum:
-      return CombineAll<Reduction::kSum>(from, to, count);
+      if constexpr (std::integral<T>) CombineAll<Reduction::kSum>(from, to, count);
+      return;
     case Reduction::kMin:
       return CombineAll<Reduction::kMin>(from, to, count);
     case Reduction::kMax:
@@ -55,6 +55,9 @@ void ReduceAs(Reduction reduction, const void* operand, void* accumulator, std::
 void ReduceOnHost(DType dtype, Reduction reduction, const void* operand, void* accumulator,
                   std::int64_t count) {
   const std::int64_t scalars = count * ScalarsPerElement(dtype);
+  if (reduction == Reduction::kSum && IsDifferentiable(dtype)) {
+    return AddVectors(ScalarTypeOf(dtype), operand, accumulator, scalars);
+  }
   switch (ScalarTypeOf(dtype)) {
     case DType::kFloat16:
       return ReduceAs<Float16>(reduction, operand, accumulator, scalars);

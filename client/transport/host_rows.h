@@ -2,8 +2,10 @@
 #ifndef GRADSYNC_CLIENT_TRANSPORT_HOST_ROWS_H_
 #define GRADSYNC_CLIENT_TRANSPORT_HOST_ROWS_H_
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "client/transport/layout.h"
 
@@ -17,15 +19,24 @@ struct Row {
   std::int64_t stride;
 };
 
+// Visits what lies from `begin` to `end` in the flat array, which is within the segment.
 template <typename Visitor>
-void ForEachRow(const Segment& segment, const Visitor& visit) {
+void ForEachRow(const Segment& segment, std::int64_t begin, std::int64_t end,
+                const Visitor& visit) {
   const Layout& layout = segment.layout;
-  if (layout.dims == 0) return visit(Row{0, segment.offset, segment.count, 1});
+  if (layout.dims == 0) return visit(Row{begin - segment.offset, begin, end - begin, 1});
   const int inner = layout.dims - 1;
   std::array<std::int64_t, Layout::kMaxDims> index = {};
-  for (Row row{0, segment.offset, layout.sizes[inner], layout.strides[inner]};
-       row.in_flat < segment.offset + segment.count; row.in_flat += row.count) {
+  Row row{0, begin, 0, layout.strides[inner]};
+  for (std::int64_t dim = inner, rest = begin - segment.offset; dim >= 0; --dim) {
+    index[dim] = rest % layout.sizes[dim];
+    rest /= layout.sizes[dim];
+    row.in_tensor += index[dim] * layout.strides[dim];
+  }
+  for (; row.in_flat < end; row.in_flat += row.count) {
+    row.count = std::min(layout.sizes[inner] - index[inner], end - row.in_flat);
     visit(row);
+    row.in_tensor -= std::exchange(index[inner], 0) * row.stride;
     for (int dim = inner - 1; dim >= 0; --dim) {
       row.in_tensor += layout.strides[dim];
       if (++index[dim] < layout.sizes[dim]) break;

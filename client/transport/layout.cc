@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdlib>
 
 #include "absl/strings/str_format.h"
 
@@ -30,6 +31,18 @@ absl::StatusOr<Layout> MakeLayout(std::span<const std::int64_t> sizes,
   }
   if (layout.dims == 1 && layout.strides[0] == 1) return Layout{};
   return layout;
+}
+
+bool MayOverlapItself(const Layout& layout) {
+  for (int dim = 0; dim < layout.dims; ++dim) {
+    std::int64_t finer_span = 0;
+    for (int other = 0; other < layout.dims; ++other) {
+      if (other == dim || std::abs(layout.strides[other]) > std::abs(layout.strides[dim])) continue;
+      finer_span += (layout.sizes[other] - 1) * std::abs(layout.strides[other]);
+    }
+    if (std::abs(layout.strides[dim]) <= finer_span) return true;
+  }
+  return false;
 }
 
 }  // namespace gradsync::internal

@@ -25,6 +25,9 @@ struct Layout {
 absl::StatusOr<Layout> MakeLayout(std::span<const std::int64_t> sizes,
                                   std::span<const std::int64_t> strides);
 
+// False only if each element is certain to have memory of its own.
+bool MayOverlapItself(const Layout& layout);
+
 // A tensor and its place in a transfer. Units are elements of the transfer's dtype.
 struct Segment {
   void* data = nullptr;  // Null: packs as zeros, and is not unpacked.

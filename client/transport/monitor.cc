@@ -10,11 +10,6 @@
 #include "absl/strings/str_cat.h"
 
 namespace gradsync::internal {
-namespace {
-
-constexpr std::chrono::milliseconds kPollInterval{50};
-
-}  // namespace
 
 Monitor::Monitor(const TransportOptions& options)
     : poll_(options.poll), on_failure_(options.on_failure) {}
@@ -58,18 +53,22 @@ void Monitor::Update(absl::FunctionRef<void()> change) {
   changed_.notify_all();
 }
 
+absl::Status Monitor::Poll() {
+  absl::Status polled = poll_ ? poll_() : absl::OkStatus();
+  return polled.ok() ? status() : Abort(std::move(polled));
+}
+
 absl::Status Monitor::AwaitPolling(absl::FunctionRef<bool()> condition,
                                    absl::FunctionRef<void()> on_poll) {
   while (true) {
     {
       std::unique_lock lock(mutex_);
-      if (changed_.wait_for(lock, kPollInterval, [&] { return !status_.ok() || condition(); })) {
+      if (changed_.wait_for(lock, kTransportPollInterval,
+                            [&] { return !status_.ok() || condition(); })) {
         return status_;
       }
     }
-    if (absl::Status polled = poll_ ? poll_() : absl::OkStatus(); !polled.ok()) {
-      Abort(std::move(polled)).IgnoreError();
-    }
+    Poll().IgnoreError();
     on_poll();
   }
 }

@@ -17,6 +17,8 @@ namespace gradsync::internal {
 
 using Clock = std::chrono::steady_clock;
 
+inline constexpr std::chrono::milliseconds kTransportPollInterval{50};
+
 // Shared by a transport and its thread, which may outlive it. Its lock also guards the state that
 // the two share: change that in Update(), and read it there or in a wait's condition. Thread-safe.
 class Monitor {
@@ -36,6 +38,9 @@ class Monitor {
 
   // Runs `change` under the lock, and has waiters look again.
   void Update(absl::FunctionRef<void()> change);
+
+  // For the transport's caller: calls `poll`, and returns status().
+  absl::Status Poll();
 
   // For the transport's caller: waits for `condition` or a failure, and returns status(). About
   // every 50 ms it calls `poll` and then `on_poll`, with no lock held.

@@ -77,6 +77,19 @@ class Multiply {
   Wide scale_;
 };
 
+// Multiplies float32 values that travel as `T`, which has 16 bits.
+template <typename T>
+struct Narrowing {
+  GRADSYNC_HOST_DEVICE T operator()(float value) const {
+    T result;
+    Narrow(value * scale, result);
+    return result;
+  }
+  GRADSYNC_HOST_DEVICE float operator()(T value) const { return Widen(value) * scale; }
+
+  float scale;
+};
+
 // The bits of a floating-point type.
 template <typename Unsigned, Unsigned kExponentBits>
 struct BitsOf {

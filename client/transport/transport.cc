@@ -11,6 +11,11 @@
 
 namespace gradsync::internal {
 
+absl::Status Transport::Run(Slot& slot, const Transfer& transfer, const Ends& ends, Stream stream) {
+  GRADSYNC_RETURN_IF_ERROR(Start(slot, transfer, ends.sources, ends.pack_scale, {&stream, 1}));
+  return Finish(slot, ends.destinations, ends.unpack_scale, stream);
+}
+
 absl::StatusOr<std::unique_ptr<Transport>> ConnectTransport(TransportOptions options) {
   if (options.kind == TransportOptions::Kind::kCpu) return ConnectCpuTransport(std::move(options));
   GRADSYNC_ASSIGN_OR_RETURN(CudaApi* const cuda, LoadCuda());

@@ -37,6 +37,26 @@ struct Transfer {
   int root = 0;  // Of a broadcast.
   // This member's own, for Segment::alarm. Zero checks nothing.
   std::uint32_t mark = 0;
+  // The tensors are float32, and only the flat array is of `dtype`: float16 or bfloat16.
+  bool narrowed = false;
+};
+
+// The tensors at the two ends of a transfer, as Start() and Finish() take them.
+struct Ends {
+  std::span<const Segment> sources;
+  std::span<const Segment> destinations;
+  double pack_scale = 1;
+  double unpack_scale = 1;
+};
+
+// How host memory travels between the members.
+struct Route {
+  bool shared_memory = false;  // Between those on one host.
+  bool gloo = false;
+  std::string obstacle;  // Why members on one host do not share memory, if they do not.
+
+  // Whether Transport::Run() needs no staging memory, and is cheaper than starting early.
+  [[nodiscard]] bool is_direct() const { return shared_memory && !gloo; }
 };
 
 using Alarms = std::shared_ptr<std::uint32_t>;
@@ -94,13 +114,20 @@ class Transport {
   virtual absl::Status Finish(Slot& slot, std::span<const Segment> destinations, double scale,
                               Stream consumer) = 0;
 
+  // Start() and Finish() in one call. The destinations may be the sources, and are unspecified
+  // after a failure.
+  virtual absl::Status Run(Slot& slot, const Transfer& transfer, const Ends& ends, Stream stream);
+
+  // The same on all members.
+  [[nodiscard]] virtual Route route() const { return {}; }
+
   // Fails current and future calls with `cause`, or with an earlier failure. Never blocks.
   virtual void Abort(absl::Status cause) = 0;
 };
 
 struct TransportOptions {
   enum class Kind : std::uint8_t {
-    kCpu,     // Host memory, over Gloo.
+    kCpu,     // Host memory, over shared memory and Gloo.
     kNccl,    // GPU memory, over NCCL.
     kStaged,  // GPU memory, through the host and Gloo.
   };
@@ -109,6 +136,9 @@ struct TransportOptions {
   int device = 0;  // CUDA ordinal.
   int member = 0;
   int size = 1;
+  bool shared_memory = true;  // If any member refuses it, none uses it.
+  // Members with equal values are on one host. Empty for this process's own. For tests.
+  std::string host;
   // How long a transfer may wait for peers: a backstop behind the coordinator's own timeout.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   // Gives every member's value, by member. Called only by ConnectTransport(), on its thread, the

@@ -3,6 +3,7 @@
 #define GRADSYNC_SERVER_CORE_EFFECTS_H_
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -15,8 +16,16 @@ namespace gradsync::server {
 using StreamId = std::uint64_t;
 
 struct Send {
+  [[nodiscard]] v1::AttachResponse Whole() const {
+    v1::AttachResponse whole = message;
+    if (rest_of_answer != nullptr) whole.mutable_answer()->MergeFrom(*rest_of_answer);
+    return whole;
+  }
+
   StreamId stream;
   v1::AttachResponse message;
+  // What many streams are sent alike, so that it is copied and encoded only once. May be null.
+  std::shared_ptr<const v1::Answer> rest_of_answer;
 };
 
 // Ends a stream, once all that was sent to it has been written.

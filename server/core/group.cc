@@ -37,12 +37,23 @@ absl::Status Group::Push(std::uint32_t member, v1::Operation operation, Time now
   }
   Pending pending{.operation = std::move(operation), .since = now};
   if (pending.operation.has_step()) GRADSYNC_RETURN_IF_ERROR(ResolveSets(member, pending));
+  if (pending.operation.has_register_set()) ShareRegistration(pending);
   if (pending.answered()) ++state.awaited;
   const bool is_head = state.queue.empty();
   if (is_head) Withdraw(member);
   state.queue.push_back(std::move(pending));
   if (is_head) Enrol(member);
   return absl::OkStatus();
+}
+
+void Group::ShareRegistration(Pending& pending) {
+  const std::unique_ptr<v1::Register> given(pending.operation.release_register_set());
+  pending.operation.mutable_register_set()->set_name(given->name());
+  std::string bytes = given->SerializeAsString();
+  if (bytes == latest_registration_bytes_) pending.registration = latest_registration_.lock();
+  if (pending.registration != nullptr) return;
+  latest_registration_ = pending.registration = std::make_shared<v1::Register>(std::move(*given));
+  latest_registration_bytes_ = std::move(bytes);
 }
 
 absl::StatusOr<std::shared_ptr<ParameterSet>> Group::HeldSet(std::uint32_t member,
@@ -148,8 +159,7 @@ void Group::CompareHeads(Time now) {
     if (pending == nullptr || pending->question) continue;
     if (!reference_) {
       reference_ = member;
-    } else if (!conflict_since_ &&
-               !Alike(head(*reference_)->operation, pending->operation, lenient_)) {
+    } else if (!conflict_since_ && !Alike(*head(*reference_), *pending, lenient_)) {
       conflict_since_ = now;
     }
   }

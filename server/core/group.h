@@ -33,6 +33,9 @@ struct Pending {
   bool answered() const { return IsAnswered(operation); }
 
   v1::Operation operation;
+  // Stands in for the operation's, which keeps only its name. Members that declare the same share
+  // it.
+  std::shared_ptr<const v1::Register> registration;
   Time since;
   bool question = false;
   // For a step, the set of each report. Shared, because members may release it meanwhile.
@@ -120,6 +123,7 @@ class Group {
 
   absl::StatusOr<std::shared_ptr<ParameterSet>> HeldSet(std::uint32_t member,
                                                         std::uint32_t id) const;
+  void ShareRegistration(Pending& pending);
   absl::Status ResolveSets(std::uint32_t member, Pending& step) const;
   // Add a member's state to the counts, and take it out again, around each change to its head.
   void Enrol(std::uint32_t member);
@@ -145,6 +149,8 @@ class Group {
 
   std::map<std::uint32_t, std::shared_ptr<ParameterSet>> sets_;
   std::uint32_t last_set_id_ = 0;
+  std::weak_ptr<const v1::Register> latest_registration_;
+  std::string latest_registration_bytes_;
 };
 
 }  // namespace gradsync::server

@@ -23,9 +23,10 @@ void Job::Deliver(Progress progress, Time now, Effects& effects) {
   // Findings go first, so that a rank that exits on its answer has printed them.
   for (Report& report : progress.reports) Publish(std::move(report), now, effects);
   if (stopped()) return;
-  for (auto& [rank, answer] : progress.answers) {
+  for (auto& [rank, request, answer] : progress.answers) {
     if (const std::optional<StreamId> stream = roster_[rank].stream) {
-      *effects.SendTo(*stream).mutable_answer() = std::move(answer);
+      effects.SendTo(*stream).mutable_answer()->set_request(request);
+      effects.sends.back().rest_of_answer = std::move(answer);
     }
   }
   for (const std::uint32_t rank : progress.stacks_wanted) {

@@ -7,9 +7,12 @@
 
 #include "common/as_span.h"
 #include "common/bitmap.h"
+#include "common/protocol.h"
 #include "common/resumed_set.h"
+#include "common/text.h"
 #include "server/core/step_summary.h"
 #include "server/core/tensors.h"
+#include "server/core/validation.h"
 
 namespace gradsync::server {
 namespace {
@@ -200,7 +203,11 @@ v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
                                      .differentiable = differentiable_,
                                      .used = step.used_by_any,
                                      .sent = SentBitmap(plan(), held.used, gathered)});
-  if (hooked) return verdict;
+  const auto reporter =
+      std::ranges::find_if(reports, [](const auto* report) { return report != nullptr; });
+  route_ = (*reporter)->route();
+  route_.set_obstacle(Clip(route_.obstacle(), kMaxTextBytes));
+  if (hooked || (route_.shared_memory() && !route_.gloo())) return verdict;
   if (planner_.Observe(step)) *verdict.mutable_next_plan() = plan();
   verdict.set_wants_arrival_order(planner_.wants_arrival_order());
   return verdict;
@@ -244,6 +251,9 @@ v1::SetStatus ParameterSet::Status(const std::string& group,
   status.set_released(released_by_all());
   status.set_steps(steps_);
   status.set_parameter_count(parameters_.specs_size());
+  status.set_backend(parameters_.backend());
+  *status.mutable_route() = route_;
+  *status.mutable_averaging() = parameters_.averaging();
   status.set_plan_version(plan().version());
   for (const v1::Bucket& bucket : plan().buckets()) {
     v1::BucketStatus& described = *status.add_buckets();

@@ -71,6 +71,7 @@ class ParameterSet {
   v1::Parameters parameters_;
   v1::Buffers buffers_;
   std::string differentiable_;
+  v1::Route route_;
   Planner planner_;
   MissingGradients missing_;
   bool newly_missing_ = false;

@@ -3,8 +3,8 @@
 #define GRADSYNC_SERVER_CORE_PROGRESS_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "gradsync/v1/finding.pb.h"
@@ -15,10 +15,17 @@ namespace gradsync::server {
 
 class Group;
 
+// An answer, without its `request`, is shared by all who get it.
+struct Delivery {
+  std::uint32_t rank;
+  std::uint64_t request;
+  std::shared_ptr<const v1::Answer> answer;
+};
+
 struct Progress {
   // Published before the answers, which are withheld if one of these stops the job.
   std::vector<Report> reports;
-  std::vector<std::pair<std::uint32_t, v1::Answer>> answers;  // Each with its rank.
+  std::vector<Delivery> answers;
   // A reason to stop that no policy can lift, though an earlier cause takes its place.
   std::optional<v1::Finding> stop;
   // A group whose members wait for an operation that one who has left never gave.

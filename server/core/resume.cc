@@ -12,8 +12,9 @@ namespace {
 
 void Reply(const Seat& seat, const v1::Operation& operation, v1::Answer answer,
            Progress& progress) {
-  answer.set_request(operation.request());
-  progress.answers.emplace_back(seat.group->ranks()[seat.member], std::move(answer));
+  answer.clear_request();
+  progress.answers.push_back({seat.group->ranks()[seat.member], operation.request(),
+                              std::make_shared<v1::Answer>(std::move(answer))});
 }
 
 void Decline(const Seat& seat, const v1::Operation& question, Progress& progress) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <map>
+#include <memory>
 
 #include "common/protocol.h"
 #include "server/core/detectors/bypass.h"
@@ -24,9 +25,10 @@ struct Listing {
   std::uint32_t count = 0;
 };
 
-void Reply(Group& group, std::uint32_t member, v1::Answer answer, Progress& progress) {
-  answer.set_request(group.head(member)->operation.request());
-  progress.answers.emplace_back(group.ranks()[member], std::move(answer));
+void Reply(Group& group, std::uint32_t member, const std::shared_ptr<const v1::Answer>& answer,
+           Progress& progress) {
+  progress.answers.push_back(
+      {group.ranks()[member], group.head(member)->operation.request(), answer});
   group.Pop(member);
 }
 
@@ -34,11 +36,12 @@ void Reply(Group& group, std::uint32_t member, v1::Answer answer, Progress& prog
 void ReplyToAll(Group& group, v1::Answer answer, Time now, Progress& progress) {
   group.ledger().Settle();
   answer.set_settled(group.ledger().settled());
+  const auto shared = std::make_shared<const v1::Answer>(answer);
   bool any_answered = false;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     const bool answered = group.head(member)->answered();
     any_answered |= answered;
-    answered ? Reply(group, member, answer, progress) : group.Pop(member);
+    answered ? Reply(group, member, shared, progress) : group.Pop(member);
   }
   group.pace().OnCompletion(answer.has_verdict(), now);
   group.ledger().Append(any_answered ? std::optional(std::move(answer)) : std::nullopt);
@@ -183,7 +186,7 @@ void Complete(Group& group, Roster& roster, Time now, Progress& progress) {
     }
     answer.mutable_matched();
   } else if (first.has_register_set()) {
-    *answer.mutable_registered() = group.AddSet(first.register_set()).Registered();
+    *answer.mutable_registered() = group.AddSet(*group.head(0)->registration).Registered();
   } else if (first.has_collective()) {
     v1::Matched& matched = *answer.mutable_matched();
     const bool gather = first.collective().kind() == v1::COLLECTIVE_KIND_GATHER;
@@ -253,8 +256,8 @@ void DeclineQuestions(Group& group, const std::vector<std::uint32_t>& members, c
     }
   }
   for (const auto& [id, listing] : declined) NoteBypass(listing, false, roster, progress);
-  v1::Answer answer;
-  answer.mutable_verdict();
+  const auto answer = std::make_shared<v1::Answer>();
+  answer->mutable_verdict();
   for (const std::uint32_t member : members) Reply(group, member, answer, progress);
 }
 

@@ -117,6 +117,11 @@ absl::Status ValidateParameters(const v1::Parameters& parameters) {
     return Malformed("the parameters' backend is missing or unknown");
   }
   GRADSYNC_RETURN_IF_ERROR(ValidateName("the hook's name", parameters.averaging().hook()));
+  if (const v1::DataType wire = parameters.averaging().wire_dtype();
+      wire != v1::DATA_TYPE_UNSPECIFIED && wire != v1::DATA_TYPE_FLOAT16 &&
+      wire != v1::DATA_TYPE_BFLOAT16) {
+    return Malformed("the dtype on the wire is neither float16 nor bfloat16");
+  }
   return ValidateSpecs("parameter", parameters.specs());
 }
 
@@ -195,11 +200,9 @@ absl::Status ValidateBitmap(const char* what, const std::string& bitmap, std::si
 absl::Status ValidateGradientBitmap(const char* what, const std::string& bitmap, const Specs& specs,
                                     const std::string& differentiable) {
   GRADSYNC_RETURN_IF_ERROR(ValidateBitmap(what, bitmap, specs.size()));
-  std::string impossible = bitmap;
-  RemoveBits(impossible, differentiable);
-  if (!AnyBit(impossible)) return absl::OkStatus();
+  if (IsSubset(bitmap, differentiable)) return absl::OkStatus();
   int index = 0;
-  while (!TestBit(impossible, index)) ++index;
+  while (!TestBit(bitmap, index) || TestBit(differentiable, index)) ++index;
   return Malformed("bitmap `", what, "` names ", Quote(specs[index].name()),
                    ", whose dtype cannot have a gradient");
 }

@@ -207,6 +207,23 @@ def bucket_views(rank):
     return train(rank, models.Branches, work, steps=12, gradient_as_bucket_view=True)
 
 
+def on_the_wire(dtype, rank):
+    """Small whole numbers are exact in either type, so any slip in the conversion shows."""
+    model = rank.wrap(nn.Linear(1031, 67, device=rank.device), wire_dtype=dtype)
+    for step in range(STEPS):
+        rows = [batch(model, i, step, shape=(1031,)).round() for i in range(rank.world_size)]
+        model.zero_grad()
+        model(rows[rank.index] * rank.world_size + 1e-5).sum().backward()
+        wanted = sum(rows).expand(67, -1)
+        torch.testing.assert_close(model.module.weight.grad, wanted, rtol=0, atol=1e-4)
+        assert torch.equal(model.module.weight.grad, model.module.weight.grad.to(dtype).float())
+    return f"{STEPS} steps"
+
+
+CASES["float16_on_the_wire"] = partial(on_the_wire, torch.float16)
+CASES["bfloat16_on_the_wire"] = partial(on_the_wire, torch.bfloat16)
+
+
 def hook(state, rank):
     """A state makes the hook wait for the verdict."""
     build = partial(models.Interrupted, lambda _: occupy_stream(rank, 5))

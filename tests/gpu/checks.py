@@ -11,6 +11,7 @@ from cases import cases_for
 
 HERE = Path(__file__).resolve().parent
 _SECONDS_TO_RAISE = 5
+_LEAST_BANDWIDTH = 0.85
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,21 @@ def kernels(setting, runner, scratch, record):
         record(name, "skipped", ending.last_line().removeprefix("skipped: "))
     else:
         _judge(record, name, ending.problem(), ending.last_line().removeprefix("passed: "))
+
+
+def bandwidth(setting, runner, scratch, record):
+    if setting.kernel_check is None:
+        record("pack and unpack", "skipped", "needs a GPU")
+        return
+    ending = runner.run(setting.kernel_check.resolve(), "--bandwidth")
+    if problem := ending.problem():
+        record("pack and unpack", "failed", problem)
+        return
+    rates = json.loads(ending.last_line())
+    copy = rates.pop("copy")
+    for name, rate in rates.items():
+        detail = f"{rate / copy:.0%} of a device copy's {copy / 1e9:.0f} GB/s"
+        record(name, "ok" if rate >= _LEAST_BANDWIDTH * copy else "failed", detail)
 
 
 def gradients(ranks, setting, runner, scratch, record, backend=None):
@@ -123,7 +139,8 @@ def findings(setting, runner, scratch, record):
 
 def step_time(setting, runner, scratch, record):
     path = setting.out / "step-time.json"
-    size = ["--steps=15"] if setting.device == "cuda" else ["--steps=3", "--warmup=1", "--layers=1"]
+    brief = ["--steps=3", "--model=distilbert-1-layer", "--no-tuning"]
+    size = ["--steps=30"] if setting.device == "cuda" else brief
     ending = runner.run(
         sys.executable,
         HERE.parents[1] / "bench" / "step_time.py",
@@ -137,8 +154,11 @@ def step_time(setting, runner, scratch, record):
         return
     figures = json.loads(path.read_text())
     times = [f"{name} {s * 1e3:.1f} ms" for name, s in figures["median_seconds"].items()]
-    ratio = f"gradsync over DDP {figures['gradsync_over_ddp']:.3f}"
-    record("gradients agree with DDP's", "ok", ", ".join([*times, ratio]))
+    record("gradients agree with DDP's", "ok", ", ".join(times))
+    if setting.device == "cuda":
+        ratio = figures["gradsync_over_ddp"]
+        detail = f"{ratio:.3f} of its time with {figures['ddp_options']}"
+        record("a step is no slower than DDP's", "ok" if ratio <= 1 else "failed", detail)
     early = figures["buckets_during_backward"]
     count = f"{early} of {figures['buckets']}"
     record("buckets leave during backward", "ok" if early else "failed", count)
@@ -147,10 +167,11 @@ def step_time(setting, runner, scratch, record):
 # From name to the check, and the weight of its share of the time limit.
 GROUPS = {
     "kernels": (kernels, 2),
+    "bandwidth": (bandwidth, 1),
     "two-ranks": (partial(gradients, 2), 4),
     "three-ranks": (partial(gradients, 3), 4),
     "staged": (partial(gradients, 2, backend="gloo"), 3),
     "abort": (abort, 2),
     "findings": (findings, 3),
-    "step-time": (step_time, 4),
+    "step-time": (step_time, 6),
 }

@@ -5,6 +5,7 @@ Exits with 0 if every check passed, 1 if one failed, and 77 if there is no GPU.
 
 import argparse
 import importlib.metadata
+import os
 import platform
 import sys
 import tempfile
@@ -94,7 +95,8 @@ def check_this_host(options):
     out = options.out or Path(tempfile.mkdtemp(prefix="gpu-check-"))
     report = Report(out, options.device, describe_host(on_gpu))
     kernel_check = options.kernel_check
-    if on_gpu and "kernels" in names and kernel_check is None:
+    os.environ["GRADSYNC_SHARED_MEMORY"] = "0"  # Over Gloo, a rehearsal has buckets and plans too.
+    if on_gpu and {"kernels", "bandwidth"} & {*names} and kernel_check is None:
         kernel_check = native_build.kernel_check()
     setting = checks.Setting(options.device, out.resolve(), kernel_check, options.time_limit / 12)
     run_groups(names, setting, report, options.time_limit)

@@ -190,7 +190,7 @@ class Schedule {
 
   void Apply(const server::Effects& effects) {
     for (const server::Send& send : effects.sends) {
-      if (!wires_[send.stream].end) wires_[send.stream].down.push_back(send.message);
+      if (!wires_[send.stream].end) wires_[send.stream].down.push_back(send.Whole());
     }
     for (const server::Close& close : effects.closes) {
       Wire& wire = wires_[close.stream];

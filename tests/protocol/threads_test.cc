@@ -29,7 +29,9 @@ using server::Dispatcher;
 // From the coordinator to one client.
 class Pipe final : public server::Outbox {
  public:
-  void Enqueue(v1::AttachResponse message) override {
+  void Enqueue(server::Encoded bytes) override {
+    v1::AttachResponse message;
+    EXPECT_TRUE(message.ParseFromString(bytes.own + (bytes.shared ? *bytes.shared : "")));
     const std::scoped_lock lock(mutex_);
     if (!end_) messages_.push_back(std::move(message));
   }

@@ -11,6 +11,15 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["PYTHONPATH"] = os.path.dirname(__file__)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gloo", action="store_true", help="use Gloo in place of shared memory")
+
+
+def pytest_configure(config):
+    if config.getoption("gloo"):
+        os.environ["GRADSYNC_SHARED_MEMORY"] = "0"
+
+
 @pytest.fixture
 def two_hosts():
     from namespaces import two_hosts

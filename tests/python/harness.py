@@ -18,12 +18,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from gradsync._load import program
 
 BIN = Path(sys.executable).parent
 PATIENCE = 180  # Seconds after which something counts as hung. Never a measure of speed.
+GLOO = {"GRADSYNC_SHARED_MEMORY": "0"}
 _MARK = "TEST_PROCESS_MARK"
 
 # Importing takes seconds, so ranks are forked from a server that has done it.
@@ -118,13 +120,15 @@ def _run_test_body(rank, module, name, kwargs):
     getattr(__import__(module), name).__wrapped__(**kwargs)
 
 
-def on_ranks(world, notes=0):
+def on_ranks(world, notes=0, env=None):
     """Makes a test's body the script of a healthy job."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(**kwargs):
-            run_ranks(_run_test_body, world, body.__module__, body.__name__, kwargs, notes=notes)
+            run_ranks(
+                _run_test_body, world, body.__module__, body.__name__, kwargs, notes=notes, env=env
+            )
 
         return test
 
@@ -204,6 +208,8 @@ def write_script(directory, source, name="script.py"):
 
 def launch(script, *args, ranks=2, launcher=("gradsync", "run"), options=(), prefix=(), env=None):
     words = [*prefix, BIN / launcher[0], *launcher[1:], "--nproc-per-node", ranks, *options]
+    if torch.__version__ < (2, 12) and "--nnodes" not in options:  # Its default is a fixed port.
+        env = {**(env or {}), "PET_MASTER_PORT": str(free_port())}
     return Command(*words, script, *args, env=env)
 
 

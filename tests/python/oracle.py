@@ -1,6 +1,7 @@
 """Data-parallel training in one process, to compare each rank with."""
 
 import copy
+import os
 from contextlib import nullcontext
 
 import torch
@@ -147,6 +148,15 @@ def launched_during_backward(model):
     """How many buckets of the last step left before backward ended."""
     ended, buckets = model._gradsync.reducer.last_trace()
     return sum(launched < ended for _, launched, _ in buckets)
+
+
+def over_gloo():
+    return os.environ.get("GRADSYNC_SHARED_MEMORY") == "0"
+
+
+def assert_overlaps(model):
+    """Over shared memory, gradients are averaged where they lie, after the verdict."""
+    assert (launched_during_backward(model) > 0) == over_gloo()
 
 
 class Branches(nn.Module):

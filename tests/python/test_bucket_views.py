@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from harness import on_ranks, try_ranks
+from harness import GLOO, on_ranks, run_ranks, try_ranks
 from oracle import Branches, Twins, data, launched_during_backward, mlp, plain_step
 from test_hooks import Awkward
 from test_uneven import Fragile, fail_midway
@@ -19,7 +19,7 @@ def storages(model):
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-@on_ranks(3)
+@on_ranks(3, env=GLOO)
 def test_gradients_live_in_their_buckets(set_to_none):
     twins = Twins(mlp, **VIEWS).train()
     before = storages(twins.model)
@@ -101,8 +101,13 @@ def skips_midway(rank):
     ("script", "phrase"), [(arrives_twice, "after their bucket left"), (skips_midway, "skipped")]
 )
 def test_gradient_that_cannot_be_sent_again_stops_the_job(script, phrase):
-    for outcome in try_ranks(script, 2):
+    for outcome in try_ranks(script, 2, env=GLOO):
         assert isinstance(outcome.error, gradsync.LateGradientError), outcome.traceback
         finding = outcome.error.finding
         assert finding.ranks == (1,) and phrase in finding.text
         assert any(name.endswith("2.weight") for name in finding.parameters)
+
+
+@pytest.mark.parametrize("script", [arrives_twice, skips_midway])
+def test_nothing_is_late_over_shared_memory(script):
+    run_ranks(script, 2, env={"GRADSYNC_SHARED_MEMORY": "1"})

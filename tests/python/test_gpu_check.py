@@ -47,6 +47,7 @@ def test_rehearsal_on_cpu(tmp_path):
     trained = ["two-ranks", "three-ranks", "staged", "abort", "findings", "step-time"]
     assert {(check["group"], check["status"]) for check in summary["checks"]} == {
         ("kernels", "skipped"),
+        ("bandwidth", "skipped"),
         *((group, "ok") for group in trained),
     }
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import on_ranks
+from harness import GLOO, on_ranks
 from oracle import (
     Branches,
     Twins,
+    assert_overlaps,
     data,
     integers,
     launched_during_backward,
@@ -156,7 +157,7 @@ def test_opaque_outputs_and_losses_left_on_the_module():
             model.module.loss.backward()
 
     twins = Twins(lambda: Function(net=mlp()), **TINY).train(work)
-    assert launched_during_backward(twins.model) > 0
+    assert_overlaps(twins.model)
 
 
 @on_ranks(2)
@@ -424,10 +425,10 @@ def test_changes_after_wrapping(change):
         module.zero_grad()
         change(module)
     twins.train(work, steps=10)
-    assert launched_during_backward(twins.model) > 0
+    assert_overlaps(twins.model)
 
 
-@on_ranks(2)
+@on_ranks(2, env=GLOO)
 def test_buckets_leave_during_backward_from_the_second_step():
     twins = Twins(mlp, **TINY).train(steps=1)
     assert launched_during_backward(twins.model) == 0
@@ -465,3 +466,27 @@ def test_compiled(outside):
 
     Twins(Branches, wrap).train()
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize("outside", [True, False])
+@on_ranks(2, env=GLOO)
+def test_compiled_graph_is_split_at_buckets_which_leave_between_its_parts(outside):
+    twins = Twins(lambda: nn.Sequential(mlp(), mlp(), mlp()), **TINY)
+    parts, left_before = [], []
+
+    def backend(graph, _):
+        def run(*inputs):
+            outputs = graph(*inputs)
+            last = twins.model._gradsync.names.index("2.2.weight")
+            note = lambda _: left_before.append(twins.model._gradsync.reducer.has_left(last))  # noqa: E731
+            outputs[0].register_hook(note)
+            return outputs
+
+        parts.append(graph)
+        return run
+
+    (twins.model if outside else twins.model.module).compile(backend=backend)
+    twins.train(steps=2)
+    left_before.clear()
+    twins.train(steps=1)
+    assert len(parts) > 2 and not left_before[0] and left_before[-1]

@@ -184,10 +184,14 @@ def test_private_api_is_used_in_one_module():
     foreign = [
         f"{name}:{node.lineno}"
         for name, node in nodes
-        if ((isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1])
-        and node.attr not in ours)
-        or ((isinstance(node, ast.ImportFrom) and node.module.startswith("torch"))
-        and "._" in "".join(f"{node.module}.{alias.name}" for alias in node.names))
+        if (
+            (isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1])
+            and node.attr not in ours
+        )
+        or (
+            (isinstance(node, ast.ImportFrom) and node.module.startswith("torch"))
+            and "._" in "".join(f"{node.module}.{alias.name}" for alias in node.names)
+        )
     ]
     assert not foreign
 

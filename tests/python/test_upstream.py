@@ -35,4 +35,6 @@ def test_passes(name, tmp_path):
 
 def test_timings_of_ddps_own_reducer_are_not_made_up(tmp_path):
     run = upstream("test_ddp_logging_data_cpu", tmp_path)
-    assert run.code != 0 and "forward_compute_time" in run.output, run.output
+    assert run.code != 0 and "not support DDP's reducer._set_ddp_runtime_logging" in run.output, (
+        run.output
+    )

@@ -99,7 +99,7 @@ class Harness {
       Inbox& to = inbox(send.stream);
       EXPECT_FALSE(to.closed) << "sent after the close: " << send.message.DebugString();
       to.welcomed |= send.message.has_welcome();
-      if (send.message.has_answer()) to.answers.push_back(send.message.answer());
+      if (send.message.has_answer()) to.answers.push_back(send.Whole().answer());
       if (send.message.has_stack_request()) ++to.stack_requests;
       if (send.message.has_notice()) to.notices.push_back(send.message.notice());
     }

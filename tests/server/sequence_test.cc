@@ -259,6 +259,17 @@ TEST_F(SequenceTest, HookedSetKeepsItsPlanAndIsToldWhatWasLate) {
   EXPECT_EQ(FakeJob::OnlySet(job_.TakeAll()).late(), "\2");
 }
 
+TEST_F(SequenceTest, SetOnOneHostsSharedMemoryKeepsItsPlanAndStatusSaysSo) {
+  job_.Register();
+  const std::string direct = absl::StrCat(kUseAll, " route { shared_memory: true }");
+  for (int step = 0; step < 3; ++step) EXPECT_THAT(job_.StepAll(direct).buckets(), ElementsAre(0));
+  EXPECT_THAT(RenderStatus(harness_.core().Status("")), HasSubstr("over shared memory\n"));
+  const std::string refused = absl::StrCat(kUseAll, " route { gloo: true obstacle: 'no room' }");
+  EXPECT_TRUE(job_.StepAll(refused).has_next_plan());
+  EXPECT_THAT(RenderStatus(harness_.core().Status("")),
+              HasSubstr("over Gloo (no shared memory: no room)"));
+}
+
 TEST_F(SequenceTest, MembersMustAverageAlike) {
   for (const std::uint32_t rank : {0, 1, 2}) {
     job_.Operate(rank, "register_set {" + Averaged(rank == 2 ? "in_place: true" : "") + "}");

@@ -15,6 +15,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -39,6 +40,11 @@ struct WorkerOptions {
   std::chrono::milliseconds connect_timeout = std::chrono::seconds(5);
   // How long training pauses for a coordinator that has been lost, before it fails.
   std::chrono::milliseconds reconnect_timeout = std::chrono::seconds(60);
+
+  // Whether ranks on one host move CPU tensors through shared memory. If not, they use Gloo.
+  bool shared_memory = true;
+  // kFloat16 or kBFloat16: float32 gradients travel, and are added up, as that type.
+  std::optional<DType> wire_dtype;
 
   // A wait of this length is warned of. Zero picks one that suits the job's steps.
   std::chrono::milliseconds stall_warning{0};

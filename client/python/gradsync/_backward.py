@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradsync import _loss_scale, _session
+from gradsync import _loss_scale, _session, _tensors
 from gradsync import _torch_private as private
 from gradsync._errors import UnsupportedError
 from gradsync._gradients import Gradients, finish_step, optimizer_in_backward
@@ -46,6 +46,8 @@ class Backward:
         self._sets = ParameterSet.live()
         self._modes: dict[ParameterSet, Mode] = {}
         self._gradients: dict[ParameterSet, Gradients] = {}
+        self.direct: dict[ParameterSet, native.Loans] = {}
+        """The sets whose further gradients the native hook can take by itself."""
         # Edges do not say which parameter they lead to.
         is_limited = inputs and all(isinstance(tensor, torch.Tensor) for tensor in inputs)
         self._only = set(map(id, inputs)) if is_limited else None
@@ -65,7 +67,7 @@ class Backward:
         if parameters not in self._modes:
             self._raise_mode(parameters, _mode_without_outputs(parameters))
         if parameters.is_open:
-            self._gradients[parameters].arrive(tracked)
+            self._gradients[parameters].arrive(tracked.index)
 
     def note_collective(self) -> None:
         self._ran_collective = True
@@ -80,6 +82,9 @@ class Backward:
             parameters.in_backward = True
             if reducer is not None:
                 reducer.begin_backward()
+                if self._gradients[parameters].needs_only_loans:
+                    self.direct[parameters] = self._gradients[parameters].loans
+                    self._gradients[parameters].postpone_arrivals()
         elif mode <= self._modes[parameters]:
             return
         self._modes[parameters] = mode
@@ -114,6 +119,10 @@ class Backward:
                 if mode is Mode.STEP and id(tracked.parameter) in stepped:
                     raise optimizer_in_backward(parameters.names[tracked.index])
 
+    def catch_up(self) -> None:
+        for gradients in self._gradients.values():
+            gradients.catch_up()
+
     def finish(self, is_scaled: bool) -> None:
         roles = {Mode.STEP: native.Role.STEP, Mode.BYPASS: native.Role.BYPASS}
         steps = [
@@ -130,6 +139,7 @@ class Backward:
             each.in_backward = False
             if each.reducer is not None and each.is_open:
                 each.reducer.abandon_backward()
+        self.direct.clear()
         self._gradients.clear()
         self._modes.clear()
 
@@ -158,6 +168,7 @@ def _run_backward(run: Callable[[], Any], roots: tuple[Any, ...], inputs: tuple[
                 result = run()
         finally:
             private.set_engine_context(None)
+            backward.catch_up()
         backward.finish(is_scaled)
         return result
     finally:
@@ -165,6 +176,7 @@ def _run_backward(run: Callable[[], Any], roots: tuple[Any, ...], inputs: tuple[
         _session.enter(phase_before)
 
 
+@private.never_compiled
 def _on_gradient(tracked: Tracked) -> None:
     if (parameters := tracked.owner()) is None:
         return
@@ -193,5 +205,7 @@ def note_collective() -> None:
 
 @functools.cache
 def follow_from_now_on() -> None:
-    Tracked.on_gradient = _on_gradient
+    Tracked.on_gradient = functools.partial(
+        native.on_gradient, _tensors.API, private.engine_context_or_error, _on_gradient
+    )
     private.surround_backward(_around_engine)

@@ -24,6 +24,11 @@ class BucketViews:
         self._places: dict[int, _Place] = {}
         self._flats: dict[int, Tensor] = {}
 
+    @property
+    def is_idle(self) -> bool:
+        """No bucket leaves before the verdict, so none has gradients living in it."""
+        return not self._places
+
     def follow(self, parameters: ParameterSet, reducer: native.Reducer) -> None:
         """Notices a new plan or model. To be called before the others, in each backward."""
         made_for = parameters.revision, reducer.plan_version, reducer.has_changes

@@ -71,6 +71,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     It takes the same arguments. Parameters may go unused on any rank in any step, so
     `find_unused_parameters` and `static_graph` make no difference. Making one is a collective: the
     ranks' modules are compared by name, and all get the first rank's parameters and buffers.
+
+    With `wire_dtype`, float32 gradients travel, and are added up, as bfloat16 or float16.
     """
 
     __module__ = "gradsync"  # What a pickle names.
@@ -98,6 +100,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
         lazy_bucket_allocation: bool = False,
+        *,
+        wire_dtype: torch.dtype | None = None,
     ) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
@@ -107,6 +111,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             raise ValueError(
                 "delay_all_reduce_named_params and param_to_hook_all_reduce need to be set at the "
                 "same time."
+            )
+        if wire_dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
+            raise ValueError(
+                f"wire_dtype must be torch.bfloat16, float16 or float32, not {wire_dtype!r}"
             )
         caps = _ddp_arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list)
         sync_buffers = broadcast_buffers is None or bool(broadcast_buffers)
@@ -121,6 +129,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             self.device_mesh = device_mesh
         self.parameters_to_ignore = private.ignored_names(module)
         self.dim = dim
+        self.wire_dtype = wire_dtype
         self.find_unused_parameters = find_unused_parameters
         self.gradient_as_bucket_view = gradient_as_bucket_view
         self.static_graph = static_graph
@@ -162,7 +171,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         _takeover.watch_data_parallel()
         self.logger = None
         bucket_bytes = 0 if self.bucket_bytes_cap_default else max(1, self.bucket_bytes_cap)
-        options = Options(self.parameters_to_ignore, bucket_bytes, sync_buffers)
+        options = Options(self.parameters_to_ignore, bucket_bytes, sync_buffers, self.wire_dtype)
         views = BucketViews() if self.gradient_as_bucket_view else None
         self._gradsync = ParameterSet(self.module, self.process_group, options, views)
 
@@ -245,6 +254,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Has `hook(state, bucket)` reduce the dense gradients, as in DDP."""
         if self._gradsync.hook is not None:
             raise RuntimeError("register_comm_hook can only be called once.")
+        if self.wire_dtype not in (None, torch.float32):
+            raise UnsupportedError("a communication hook cannot be combined with wire_dtype")
         limits = [_DDP_FIRST_BUCKET_BYTES] * self.bucket_bytes_cap_default + [self.bucket_bytes_cap]
         by_definition = self.find_unused_parameters and not self.static_graph
         sizing = Sizing(self.bucket_bytes_cap_list or limits, by_definition)
@@ -336,7 +347,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One rank alone may make a copy, so it is registered only when it takes a step."""
-        state = dict(state)
+        state = {"wire_dtype": None, **state}
         syncing = state.pop("require_backward_grad_sync", True)
         sync_buffers = state.pop("forward_sync_buffers", state.pop("broadcast_buffers", True))
         if state.get("mixed_precision") is not None:

@@ -40,6 +40,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         action="store_true",
         help="print no summary at the end of the run (GRADSYNC_SUMMARY=0)",
     )
+    ours.add_argument(
+        "--wire-dtype",
+        metavar="TYPE",
+        help="send and add up float32 gradients as bf16 or fp16 (GRADSYNC_WIRE_DTYPE)",
+    )
     options = parser.parse_args(arguments)
 
     findings_file = options.findings_file or setting("GRADSYNC_FINDINGS_FILE")
@@ -51,6 +56,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         # A rank may change its directory.
         "GRADSYNC_FINDINGS_FILE": findings_file and os.path.abspath(findings_file),
         "GRADSYNC_SUMMARY": "0" if options.no_summary else "",
+        "GRADSYNC_WIRE_DTYPE": options.wire_dtype,
     }
     os.environ.update({name: value for name, value in variables.items() if value})
     return options

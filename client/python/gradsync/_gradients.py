@@ -1,5 +1,7 @@
 """Lends a set's `.grad` tensors to the native client for one step, and stores the results."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from gradsync import _tensors
 from gradsync import _torch_private as private
 from gradsync._errors import UnsupportedError
 from gradsync._load import native
-from gradsync._parameter_set import ParameterSet, Tracked
+from gradsync._parameter_set import ParameterSet
 
 
 def optimizer_in_backward(name: str) -> UnsupportedError:
@@ -24,9 +26,10 @@ class Gradients:
         parameters.require_supported()
         self._set = parameters
         self._steps_before = parameters.reducer.steps if parameters.reducer else 0
-        self._arrived: dict[int, None] = {}  # In order.
-        self._lent: dict[int, tuple[Tensor, int]] = {}  # With the version that was lent.
-        self._hooked: dict[int, int] = {}  # The parameter's version before the script's hooks ran.
+        stream = (
+            None if parameters.device.type == "cpu" else private.stream_of(parameters.device.index)
+        )
+        self.loans = native.Loans(_tensors.API, parameters.reducer, parameters.tracked, stream)
         self._kept: list[Tensor] = []
         self._dense_results: list[tuple[Tensor, Tensor]] = []
         self._row_results: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -35,50 +38,44 @@ class Gradients:
         if parameters.views is not None and parameters.reducer is not None:
             parameters.views.follow(parameters, parameters.reducer)
 
-    def arrive(self, tracked: Tracked) -> None:
+    @property
+    def needs_only_loans(self) -> bool:
+        """Whether `arrive` would do no more than `loans.arrive`."""
+        return self._set.hook is None and (self._set.views is None or self._set.views.is_idle)
+
+    def postpone_arrivals(self) -> None:
+        """If nothing needs them sooner. A first step is watched for an optimizer inside backward."""
+        parameters, reducer = self._set, self._set.reducer
+        if (
+            reducer is not None
+            and reducer.is_direct
+            and reducer.steps
+            and parameters.arrives_plainly
+        ):
+            self.loans.postpone(parameters)
+
+    def catch_up(self) -> None:
+        """Backward has ended, or raised."""
+        self._set.arrives_plainly &= self.loans.catch_up()
+
+    def arrive(self, index: int) -> None:
         """A gradient has just been accumulated."""
-        parameter, index, reducer = tracked.parameter, tracked.index, self._set.reducer
-        if self._set.views is not None and reducer is not None:
-            self._set.views.move_in(self._set, reducer, index)
-        gradient = parameter.grad
-        if gradient is not None:
-            self._arrived[index] = None
-        if private.has_several_hooks(parameter):
-            # The script's own hooks run next, and may change the gradient unseen.
-            self._hooked.setdefault(index, private.version_of(parameter))
-        elif reducer is not None:
-            stream = _tensors.current_stream(self._set.device)
-            if gradient is not None and _tensors.is_raw(gradient) and private.is_plain(gradient):
-                self._kept.append(gradient)
-                self._lent[index] = gradient, private.version_of(gradient)
-                reducer.mark_ready(index, gradient.data_ptr(), _tensors.strides(gradient), stream)
-            else:
-                self._lent.pop(index, None)
-                reducer.mark_ready_empty(index, stream)
-            if self._set.hook is not None and index in self._lent:
-                self._set.hook.arrive(self._set, index, stream)
+        parameters = self._set
+        if parameters.views is not None and parameters.reducer is not None:
+            parameters.views.move_in(parameters, parameters.reducer, index)
+        if self.loans.arrive(index) and parameters.hook is not None:
+            parameters.hook.arrive(parameters, index, _tensors.current_stream(parameters.device))
 
     def check_not_stepped(self) -> None:
-        for index in self._arrived:
-            parameter = self._set.tracked[index].parameter
-            version = self._hooked.get(index)
-            if parameter.grad is None or version not in (None, private.version_of(parameter)):
-                raise optimizer_in_backward(self._set.names[index])
+        if (index := self.loans.first_stepped()) is not None:
+            raise optimizer_in_backward(self._set.names[index])
 
     def lend_all(self, reducer: native.Reducer) -> None:
         """Backward has ended: lends what did not arrive in it, or has changed since."""
         if self._set.views is not None:
             self._set.views.move_out(self._set, keep_used=True)
-        for index, tracked in enumerate(self._set.tracked):
-            owned = tracked.owner() is self._set
-            gradient = tracked.parameter.grad if owned else None
-            if gradient is None:
-                if not (owned and tracked.parameter.requires_grad):
-                    reducer.set_frozen(index)
-                continue
-            lent = self._lent.get(index)
-            if lent is None or lent[0] is not gradient or lent[1] != private.version_of(gradient):
-                self._lend(reducer, index, gradient)
+        for index in self.loans.unsettled(reducer, self._set):
+            self._lend(reducer, index, cast(Tensor, self._set.tracked[index].parameter.grad))
         self._buffers = self._set.borrow_buffers()
         reducer.declare_buffers(self._buffers.views)
 
@@ -97,8 +94,7 @@ class Gradients:
             return
         if not _tensors.is_raw(gradient):
             gradient = parameter.grad = gradient.resolve_conj().resolve_neg()
-        self._kept.append(gradient)
-        self._lent[index] = gradient, private.version_of(gradient)
+        self.loans.note(index, gradient)
         reducer.set_dense(index, gradient.data_ptr(), _tensors.strides(gradient), *flags)
 
     def _check(self, index: int, gradient: Tensor) -> None:
@@ -148,13 +144,11 @@ class Gradients:
 
     def _separate_aliases(self, reducer: native.Reducer) -> None:
         """Autograd can give two parameters views of one gradient, whose averages may differ."""
-        seen = set()
-        for index, (gradient, _) in list(self._lent.items()):
-            address = gradient.data_ptr()
-            if address and address in seen:
-                copy = self._set.tracked[index].parameter.grad = gradient.clone()
-                self._lend(reducer, index, copy)
-            seen.add(address)
+        for index in self.loans.aliases():
+            parameter = self._set.tracked[index].parameter
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+                self._lend(reducer, index, parameter.grad)
 
     def _store_average(self, index: int, average: Tensor) -> None:
         tracked = self._set.tracked[index]
@@ -172,7 +166,8 @@ class Gradients:
         if reducer.steps == self._steps_before:
             return
         if (hook := self._set.hook) is not None:
-            averages = hook.after_verdict(self._set, role is not native.Role.SKIP, self._arrived)
+            contributes = role is not native.Role.SKIP
+            averages = hook.after_verdict(self._set, contributes, self.loans.arrived)
             for index, average in averages.items():
                 self._store_average(index, average)
         for parameter, result in self._dense_results:

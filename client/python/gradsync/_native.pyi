@@ -7,7 +7,7 @@ from typing import NoReturn, TypeAlias
 
 from gradsync._calls import Call
 from gradsync._job import Job
-from gradsync._parameter_set import Averaging
+from gradsync._parameter_set import Averaging, ParameterSet, Tracked
 
 class DType(enum.Enum):
     """Members are named as in PyTorch."""
@@ -136,8 +136,6 @@ class Reducer:
     def abandon_backward(self) -> None: ...
     def allow_launch(self) -> None: ...
     def hold(self) -> None: ...
-    def mark_ready(self, index: int, address: int, strides: _Dims, stream: int, /) -> None: ...
-    def mark_ready_empty(self, index: int, stream: int, /) -> None: ...
     def set_dense(
         self, index: int, address: int, strides: _Dims, used: bool, frozen: bool, /
     ) -> None: ...
@@ -152,7 +150,6 @@ class Reducer:
         frozen: bool,
         /,
     ) -> None: ...
-    def set_frozen(self, index: int, /) -> None: ...
     def receive_dense(self, index: int, address: int, strides: _Dims, /) -> None: ...
     def receive_rows(self, index: int, coordinates: int, values: int, /) -> None: ...
     def missing_memory(self) -> list[int]: ...
@@ -163,6 +160,8 @@ class Reducer:
     @property
     def divisor(self) -> int: ...
     @property
+    def is_direct(self) -> bool: ...
+    @property
     def has_changes(self) -> bool: ...
     @property
     def step_is_open(self) -> bool: ...
@@ -172,6 +171,51 @@ class Reducer:
     def plan_version(self) -> int: ...
     def last_trace(self) -> tuple[float, list[tuple[int, float, float | None]]]:
         """When backward ended, and each bucket's bytes, launch and arrival; in seconds."""
+
+class TensorApi:
+    def __init__(
+        self, tensor_type: type, strided: object, version_of: object, hooks_of: object, /
+    ) -> None: ...
+
+class Tap:
+    def __init__(self, otherwise: Callable[[object], None], /) -> None: ...
+    def hook(self) -> Callable[[object], None]:
+        """Calls `otherwise`, unless a `Loans` has postponed this parameter's arrivals."""
+
+class Loans:
+    def __init__(
+        self,
+        api: TensorApi,
+        reducer: Reducer | None,
+        tracked: list[Tracked],
+        stream: Callable[[], int] | None,
+    ) -> None: ...
+    def postpone(self, owner: ParameterSet, /) -> None:
+        """From now on the hooks only note the order in which they were called."""
+    def catch_up(self) -> bool:
+        """Ends that, and calls `arrive` for each. False if one had no gradient, or other hooks."""
+    def arrive(self, index: int, /) -> bool:
+        """A gradient has just been accumulated. Returns whether the reducer now has it."""
+    def note(self, index: int, gradient: object, /) -> None:
+        """The reducer has been given this dense gradient."""
+    def first_stepped(self) -> int | None:
+        """A parameter that has been updated, or has lost its gradient, since that arrived."""
+    def unsettled(self, reducer: Reducer, owner: ParameterSet, /) -> list[int]:
+        """Says which parameters are frozen, and returns those whose gradient it lacks as it is."""
+    def aliases(self) -> list[int]:
+        """Gradients that are at the same address as an earlier one."""
+    @property
+    def arrived(self) -> list[int]: ...
+
+def on_gradient(
+    api: TensorApi,
+    running_backward: Callable[[], object],
+    otherwise: Callable[[Tracked], None],
+    tracked: Callable[[], Tracked | None],
+    parameter: object,
+    /,
+) -> None:
+    """Calls `arrive` on the owner's entry in the backward's `direct`, if it has one."""
 
 def duration_setting(variable: str, fallback: timedelta, /) -> timedelta: ...
 def check_settings() -> None: ...

@@ -1,10 +1,11 @@
 """One wrapped model: its parameters as they are now, and which of them it owns."""
 
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
-from operator import attrgetter, is_
+from operator import attrgetter, is_, ne
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -25,13 +26,16 @@ NOTHING_TO_TRAIN = (
     "DistributedDataParallel is not needed when a module doesn't have any parameter that requires "
     "a gradient."
 )
-_traits = attrgetter("shape", "dtype", "device", "requires_grad")
+_TRAITS = [
+    *map(attrgetter, ["shape", "dtype", "grad_dtype", "device", "requires_grad"]),
+    private.implementation_of,
+]
 
 
 class Tracked:
     """A parameter, however many wrappers hold it. It belongs to the newest."""
 
-    on_gradient: Callable[["Tracked"], None]
+    on_gradient: Callable[[Callable[[], "Tracked | None"], object], None]
     _by_id: ClassVar[MutableMapping[int, "Tracked"]] = weakref.WeakValueDictionary()
 
     def __init__(self, parameter: Tensor) -> None:
@@ -41,6 +45,8 @@ class Tracked:
         self.owner: Callable[[], ParameterSet | None] = lambda: None
         self.index = 0
         """Its position in its owner."""
+        # The parameter must not keep a dropped wrapper at work.
+        self.tap = native.Tap(functools.partial(Tracked.on_gradient, weakref.ref(self)))
         self._hook: RemovableHandle | None = None
 
     @classmethod
@@ -51,13 +57,7 @@ class Tracked:
         self._unhook()
         if not self.parameter.requires_grad:
             return
-        weak = weakref.ref(self)  # The parameter must not keep a dropped wrapper at work.
-
-        def hook(_: Tensor) -> None:
-            if (tracked := weak()) is not None:
-                Tracked.on_gradient(tracked)
-
-        self._hook = private.hook_first(self.parameter, hook)
+        self._hook = private.hook_first(self.parameter, self.tap.hook())
 
     def _unhook(self) -> None:
         if self._hook is not None:
@@ -72,6 +72,7 @@ class Options:
     ignored: set[str]
     bucket_bytes: int
     sync_buffers: bool
+    wire_dtype: torch.dtype | None
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Averaging:
 
     hook: str
     in_place: bool
+    wire_dtype: native.DType | None
 
 
 class ParameterSet:
@@ -112,6 +114,8 @@ class ParameterSet:
         """The latest forward since the last step returned no tensor that we could mark."""
         self.shares_backward = False
         """One of its backwards has also run other work whose order matters."""
+        self.arrives_plainly = True
+        """No backward has given a sign that the script's own code takes gradients as they come."""
         self.joins = 0
         """How many contexts for uneven inputs it is in."""
         self.has_told_join = False
@@ -184,7 +188,8 @@ class ParameterSet:
 
     @property
     def _averaging(self) -> Averaging:
-        return Averaging(self.hook.name if self.hook else "", self.views is not None)
+        wire_dtype = self.options.wire_dtype and _tensors.DTYPES[self.options.wire_dtype]
+        return Averaging(self.hook.name if self.hook else "", self.views is not None, wire_dtype)
 
     def set_hook(self, hook: "Hook") -> None:
         """A change like any other, on which the next step has the members agree."""
@@ -195,18 +200,14 @@ class ParameterSet:
 
     # Its parameters and buffers
 
-    def _fingerprint(self) -> list[object]:
-        parameters = self._parameters
-        return [
-            *map(_traits, parameters),
-            *map(_tensors.gradient_dtype, parameters),
-            *map(private.implementation_of, parameters),
-        ]
+    def _fingerprint(self) -> Iterator[object]:
+        """Lazy, and with no tuple for each parameter, so that it keeps the collector idle."""
+        return itertools.chain.from_iterable(map(trait, self._parameters) for trait in _TRAITS)
 
     def _has_changed(self) -> bool:
         now = private.contents(self._modules)
         same = len(now) == len(self._contents) and all(map(is_, now, self._contents))
-        return not same or self._fingerprint() != self._seen
+        return not same or any(map(ne, self._fingerprint(), self._seen))
 
     def _refresh(self) -> None:
         self.refusal = ""
@@ -246,7 +247,7 @@ class ParameterSet:
         self._named_modules = list(self.module.named_modules(remove_duplicate=False))
         self._modules = [module for _, module in self._named_modules]
         self._contents = private.contents(self._modules)
-        self._seen = self._fingerprint()
+        self._seen = list(self._fingerprint())
         self.revision += 1
 
     def _by_name(self, aliases: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:

@@ -86,7 +86,7 @@ class Session:
 
     @property
     def stream(self) -> int:
-        return 0 if self._gpu is None else private.current_stream(self._gpu)
+        return 0 if self._gpu is None else private.stream_of(self._gpu)()
 
     def enter(self, phase: native.Phase) -> native.Phase:
         if private.engine_context() is None:

@@ -13,18 +13,19 @@ from gradsync._load import native
 View = tuple[str, int, native.DType, Sequence[int], Sequence[int]]
 Placement = tuple[native.Backend, int]
 
-_DTYPES = {getattr(torch, dtype.name): dtype for dtype in native.DType}
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in native.DType}
 _BITS = {1: native.DType.uint8, 2: native.DType.int16, 4: native.DType.int32, 8: native.DType.int64}
+API = native.TensorApi(Tensor, torch.strided, private.version_of, private.hooks_of)
 
 
 def gradient_dtype(parameter: Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+    return parameter.grad_dtype or parameter.dtype
 
 
 def view(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> View:
     """A dtype that the client does not know, such as float8, is only ever copied as bits."""
     dtype = dtype or tensor.dtype
-    known = _DTYPES.get(dtype) or _BITS[dtype.itemsize]
+    known = DTYPES.get(dtype) or _BITS[dtype.itemsize]
     return name, tensor.data_ptr(), known, tensor.shape, tensor.stride()
 
 
@@ -53,7 +54,7 @@ def check_supported(what: str, tensor: Tensor) -> None:
         problem = "is not a plain dense tensor; list it in _ddp_params_and_buffers_to_ignore"
     elif tensor.device.type not in ("cpu", "cuda"):
         problem = f"is on the {tensor.device.type} device; only cpu and cuda are supported"
-    elif tensor.requires_grad and tensor.is_leaf and gradient_dtype(tensor) not in _DTYPES:
+    elif tensor.requires_grad and tensor.is_leaf and gradient_dtype(tensor) not in DTYPES:
         problem = f"has {gradient_dtype(tensor)} gradients, which cannot be averaged"
     else:
         return
@@ -74,7 +75,7 @@ def placement(device: torch.device, group: dist.ProcessGroup) -> Placement:
 
 
 def current_stream(device: torch.device) -> int:
-    return 0 if device.type == "cpu" else private.current_stream(device.index)
+    return 0 if device.type == "cpu" else private.stream_of(device.index)()
 
 
 class Borrowed:

@@ -70,6 +70,7 @@ def never_compiled(function: _Function, recursive: bool = True) -> _Function:
 # Autograd
 
 _TLS_KEY = "gradsync"
+engine_context_or_error = functools.partial(_C._get_obj_in_tls, _TLS_KEY)
 
 
 def engine_context() -> Any:
@@ -158,10 +159,8 @@ def hook_first(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHa
     return handle
 
 
-def has_several_hooks(parameter: Tensor) -> bool:
-    return len(parameter._post_accumulate_grad_hooks or ()) > 1
-
-
+# These run no Python frame.
+hooks_of: Callable[[Tensor], object] = attrgetter("_post_accumulate_grad_hooks")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 implementation_of: Callable[[Tensor], int] = attrgetter("_cdata")
 
@@ -204,8 +203,9 @@ def ignored_names(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def current_stream(ordinal: int) -> int:
-    return int(_C._cuda_getCurrentRawStream(ordinal))
+def stream_of(ordinal: int) -> Callable[[], int]:
+    """Gives a GPU's current stream, without running a Python frame."""
+    return functools.partial(_C._cuda_getCurrentRawStream, ordinal)
 
 
 def device_index(device: Any) -> int:

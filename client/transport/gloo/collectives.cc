@@ -25,14 +25,7 @@ enum class Phase : std::uint8_t { kToOwner, kFromOwner };
 // Members that disagree about a transfer get different tags, and so wait for each other instead of
 // exchanging messages of unequal lengths, on which Gloo aborts. Never one of the Mesh's own tags.
 std::uint64_t TagOf(const Transfer& transfer, Phase phase) {
-  constexpr std::uint64_t kLargePrime = 0x100000001b3;
-  auto tag = static_cast<std::uint64_t>(transfer.count);
-  const int root = transfer.kind == Transfer::Kind::kBroadcast ? transfer.root : 0;
-  for (const int field : {static_cast<int>(transfer.kind), static_cast<int>(transfer.dtype), root,
-                          static_cast<int>(phase)}) {
-    tag = (tag * kLargePrime) + field;
-  }
-  return tag | (std::uint64_t{1} << 63);
+  return (DigestOf(transfer) * 2) | static_cast<std::uint64_t>(phase) | (std::uint64_t{1} << 63);
 }
 
 // The `index`th stretch of `length` bytes in `whole`; shorter or empty at the end.

@@ -15,6 +15,7 @@
 #include <cstring>
 #include <exception>
 #include <string_view>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
@@ -73,8 +74,12 @@ absl::Status LostPeer(int peer, const std::exception& error) {
 
 }  // namespace
 
-Mesh::Mesh(const TransportOptions& options, const Monitor& monitor)
-    : member_(options.member), size_(options.size), timeout_(options.timeout), monitor_(monitor) {}
+Mesh::Mesh(const TransportOptions& options, std::vector<int> members, const Monitor& monitor)
+    : members_(std::move(members)),
+      member_(static_cast<int>(std::ranges::find(members_, options.member) - members_.begin())),
+      size_(static_cast<int>(members_.size())),
+      timeout_(options.timeout),
+      monitor_(monitor) {}
 
 Mesh::~Mesh() = default;
 
@@ -104,8 +109,8 @@ absl::Status Mesh::Connect(const std::vector<std::string>& addresses) {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == member_) continue;
     if (addresses[peer].size() != addresses[member_].size()) {
-      return absl::FailedPreconditionError(
-          absl::StrFormat("member %d uses another transport, or another version of Gloo", peer));
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "member %d uses another transport, or another version of Gloo", members_[peer]));
     }
     GRADSYNC_RETURN_IF_ERROR(monitor_.status());
     try {
@@ -119,8 +124,8 @@ absl::Status Mesh::Connect(const std::vector<std::string>& addresses) {
       sentinels_[peer]->recv(peer, kSentinelTag);
     } catch (const std::exception& error) {
       return absl::UnavailableError(absl::StrFormat(
-          "cannot connect to member %d; GLOO_SOCKET_IFNAME chooses the network (Gloo: %s)", peer,
-          error.what()));
+          "cannot connect to member %d; GLOO_SOCKET_IFNAME chooses the network (Gloo: %s)",
+          members_[peer], error.what()));
     }
   }
   // Gloo hides its descriptors, but each connection ends at a port that one of its sides listed.
@@ -221,7 +226,7 @@ void PeerChannel::Post(Direction direction, std::uint64_t tag, std::span<std::by
     }
     ++TallyOf(direction).posted;
   } catch (const std::exception& error) {
-    status_ = LostPeer(peer_, error);
+    status_ = LostPeer(mesh_.members_[peer_], error);
   }
 }
 
@@ -246,10 +251,10 @@ absl::Status PeerChannel::Await(Direction direction, std::int64_t count) {
         GRADSYNC_RETURN_IF_ERROR(mesh_.CheckClosedPeers());
       }
     } catch (const std::exception& error) {
-      if (peer_closed_) return LostPeer(peer_, error);
+      if (peer_closed_) return LostPeer(mesh_.members_[peer_], error);
       if (Clock::now() >= deadline) {
-        return absl::DeadlineExceededError(
-            absl::StrFormat("waited %d ms for member %d", mesh_.timeout_.count(), peer_));
+        return absl::DeadlineExceededError(absl::StrFormat(
+            "waited %d ms for member %d", mesh_.timeout_.count(), mesh_.members_[peer_]));
       }
       // Gloo throws even if the awaited message came just before the close, so look once more.
       peer_closed_ = true;

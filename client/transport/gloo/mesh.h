@@ -31,8 +31,9 @@ class PeerChannel;
 // One thread, made by StartThread(), makes every call but Interrupt().
 class Mesh {
  public:
-  // A failure in `monitor` ends waits, once Interrupt() is called.
-  Mesh(const TransportOptions& options, const Monitor& monitor);
+  // Among `members` of the group, this one included, which it numbers from 0 but for in errors. A
+  // failure in `monitor` ends waits, once Interrupt() is called.
+  Mesh(const TransportOptions& options, std::vector<int> members, const Monitor& monitor);
   ~Mesh();
 
   [[nodiscard]] int member() const { return member_; }
@@ -61,6 +62,7 @@ class Mesh {
   // Fails if any channel still expects something of a peer that has closed.
   absl::Status CheckClosedPeers();
 
+  const std::vector<int> members_;
   const int member_;
   const int size_;
   const std::chrono::milliseconds timeout_;

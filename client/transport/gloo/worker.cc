@@ -1,6 +1,8 @@
 #include "client/transport/gloo/worker.h"
 
+#include <algorithm>
 #include <deque>
+#include <numeric>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,8 +17,9 @@ namespace gradsync::internal {
 // All that the thread uses, so that it can be abandoned.
 class GlooWorker::Shared {
  public:
-  Shared(const TransportOptions& options, std::shared_ptr<Monitor> shared_monitor)
-      : monitor(std::move(shared_monitor)), mesh(options, *monitor) {}
+  Shared(const TransportOptions& options, const std::vector<int>& members,
+         std::shared_ptr<Monitor> shared_monitor)
+      : monitor(std::move(shared_monitor)), mesh(options, members, *monitor) {}
 
   void Run() {
     absl::Status status = Connect();
@@ -61,8 +64,8 @@ class GlooWorker::Shared {
       return true;
     }));
     if (job == nullptr) return absl::OkStatus();
-    if (job->await_input) GRADSYNC_RETURN_IF_ERROR(job->await_input());
-    GRADSYNC_RETURN_IF_ERROR(RunCollective(mesh, job->transfer, job->flat.get(), scratch_));
+    const auto run = [&] { return RunCollective(mesh, job->transfer, job->flat.get(), scratch_); };
+    GRADSYNC_RETURN_IF_ERROR(job->around ? job->around(run) : run());
     monitor->Update([&] { job->arrived_at = Clock::now(); });
     return absl::OkStatus();
   }
@@ -72,7 +75,16 @@ class GlooWorker::Shared {
 
 absl::StatusOr<std::unique_ptr<GlooWorker>> GlooWorker::Connect(const TransportOptions& options,
                                                                 std::shared_ptr<Monitor> monitor) {
-  const auto shared = std::make_shared<Shared>(options, std::move(monitor));
+  std::vector<int> everyone(options.size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  return Connect(options, std::move(everyone), std::move(monitor));
+}
+
+absl::StatusOr<std::unique_ptr<GlooWorker>> GlooWorker::Connect(const TransportOptions& options,
+                                                                std::vector<int> members,
+                                                                std::shared_ptr<Monitor> monitor) {
+  if (!std::ranges::binary_search(members, options.member)) members = {options.member};
+  const auto shared = std::make_shared<Shared>(options, members, std::move(monitor));
   std::unique_ptr<GlooWorker> worker(new GlooWorker(shared));
   GRADSYNC_ASSIGN_OR_RETURN(worker->thread_,
                             StartThread("gradsync-gloo", [shared] { shared->Run(); }));
@@ -83,7 +95,9 @@ absl::StatusOr<std::unique_ptr<GlooWorker>> GlooWorker::Connect(const TransportO
   }));
   GRADSYNC_ASSIGN_OR_RETURN(std::vector<std::string> addresses,
                             Exchange(options, *shared->monitor, std::move(own_address)));
-  shared->monitor->Update([&] { shared->addresses = std::move(addresses); });
+  shared->monitor->Update([&] {
+    for (const int member : members) shared->addresses.push_back(std::move(addresses[member]));
+  });
   GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] { return shared->connected; },
                                                          [&] { worker->Interrupt(); }));
   return worker;

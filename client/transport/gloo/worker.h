@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <thread>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -16,11 +17,13 @@
 namespace gradsync::internal {
 
 struct GlooJob {
+  using Collective = absl::FunctionRef<absl::Status()>;
+
   Transfer transfer;
   // The flat array. Shared, so that its slot may go while the job runs.
   std::shared_ptr<std::byte> flat;
-  // Runs on the worker, and returns once the array is filled. May be empty.
-  std::function<absl::Status()> await_input;
+  // Runs on the worker, and calls the collective once the array is filled. May be empty.
+  std::function<absl::Status(Collective)> around;
   // Set by the worker; read it after Wait().
   std::optional<Clock::time_point> arrived_at;
 };
@@ -29,6 +32,11 @@ struct GlooJob {
 // that peers fail too. It touches no connection while it has no job, and so then never fails.
 class GlooWorker {
  public:
+  // Connects `members`, which are ascending, and numbers them from 0 in transfers. Every member of
+  // the group makes this call; one that is not among them is left on its own.
+  static absl::StatusOr<std::unique_ptr<GlooWorker>> Connect(const TransportOptions& options,
+                                                             std::vector<int> members,
+                                                             std::shared_ptr<Monitor> monitor);
   static absl::StatusOr<std::unique_ptr<GlooWorker>> Connect(const TransportOptions& options,
                                                              std::shared_ptr<Monitor> monitor);
 

@@ -194,6 +194,8 @@ class RealCuda final : public CudaApi {
       VisitScaling(dtype, 1, load);
       VisitScaling(dtype, 2, load);
     }
+    load(Narrowing<Float16>{});
+    load(Narrowing<BFloat16>{});
     return status;
   }
 

@@ -24,6 +24,9 @@ struct CopyLaunch {
   // Calls `visit` with the scaling that the kernel is to use.
   template <typename Visitor>
   void Visit(const Visitor& visit) const {
+    if (narrowed && dtype == DType::kFloat16)
+      return visit(Narrowing<Float16>{static_cast<float>(scale)});
+    if (narrowed) return visit(Narrowing<BFloat16>{static_cast<float>(scale)});
     VisitScaling(dtype, scale, visit, /*as_numbers=*/arguments.mark != 0);
   }
 
@@ -32,6 +35,7 @@ struct CopyLaunch {
   double scale;
   std::int64_t tiles;  // Positive.
   KernelArguments arguments;
+  bool narrowed = false;  // As in Transfer.
 };
 
 // Methods do what the CUDA calls of similar name do. Thread-safe.

@@ -98,6 +98,12 @@ GRADSYNC_HOST_DEVICE void CopyVectors(Scaling scaling, Check& check, const Vecto
   }
 }
 
+// Threads that race here store the same word. Finite data never touches the host's memory.
+GRADSYNC_HOST_DEVICE inline void RaiseAlarm(const KernelSegment& segment, std::uint32_t mark) {
+  volatile std::uint32_t* const alarm = segment.alarm;
+  if (alarm != nullptr && *alarm == 0) *alarm = mark;
+}
+
 // Does the share of `thread`, below kThreadsPerTile, in `tile`.
 template <CopyDirection kDirection, typename Scaling>
 GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling scaling,
@@ -157,9 +163,76 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling sca
       in_tensor(i) = scaling(flat[i]);
     }
   }
-  // Threads that race here store the same word. Finite data never touches the host's memory.
-  volatile std::uint32_t* const alarm = segment.alarm;
-  if (check.failed() && alarm != nullptr && *alarm == 0) *alarm = arguments.mark;
+  if (check.failed()) RaiseAlarm(segment, arguments.mark);
+}
+
+// Converts one vector of the flat array, to or from two of a float32 tensor.
+template <bool kPack, typename T, typename Check>
+GRADSYNC_HOST_DEVICE void ConvertVector(Narrowing<T> narrowing, Check& check,
+                                        KernelVector<float>* wide, KernelVector<T>& flat) {
+  constexpr int kHalf = KernelVector<float>::kLanes;
+  KernelVector<T> narrow = {};
+  KernelVector<float> low = {};
+  KernelVector<float> high = {};
+  if constexpr (kPack) {
+    low = wide[0];
+    high = wide[1];
+    for (int lane = 0; lane < kHalf; ++lane) {
+      check.See(narrow.lanes[lane] = narrowing(low.lanes[lane]));
+      check.See(narrow.lanes[kHalf + lane] = narrowing(high.lanes[lane]));
+    }
+    flat = narrow;
+  } else {
+    narrow = flat;
+    for (int lane = 0; lane < kHalf; ++lane) {
+      low.lanes[lane] = narrowing(narrow.lanes[lane]);
+      high.lanes[lane] = narrowing(narrow.lanes[kHalf + lane]);
+    }
+    wide[0] = low;
+    wide[1] = high;
+  }
+}
+
+// The same for a transfer that is narrowed. A value that overflows `T` raises the alarm too.
+template <CopyDirection kDirection, typename T>
+GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Narrowing<T> narrowing,
+                                   std::int64_t tile, int thread) {
+  using Vector = KernelVector<T>;
+  constexpr bool kPack = kDirection == CopyDirection::kPack;
+  constexpr std::int64_t kTileScalars = kTileBytes / sizeof(T);
+
+  const KernelSegment segment = SegmentOfTile(arguments, tile);
+  const std::int64_t first = (tile - segment.first_tile) * kTileScalars;
+  const std::int64_t rest = segment.count - first;
+  const int count = static_cast<int>(rest < kTileScalars ? rest : kTileScalars);
+  T* const flat = static_cast<T*>(arguments.flat) + segment.offset + first;
+  auto* const tensor = static_cast<float*>(segment.data);
+  if (tensor == nullptr) {
+    for (int i = thread; i < count; i += kThreadsPerTile) flat[i] = T{};
+    return;
+  }
+
+  const bool is_spoiled = !kPack && arguments.spoiled != nullptr && *arguments.spoiled != 0;
+  const auto addresses =
+      reinterpret_cast<std::uintptr_t>(flat) | reinterpret_cast<std::uintptr_t>(tensor);
+  const bool is_aligned = segment.dims == 0 && addresses % kVectorBytes == 0;
+  const int vectors = is_aligned && !is_spoiled ? count / Vector::kLanes : 0;
+  FiniteCheck<Multiply<T>> check;
+  for (int i = thread; i < vectors; i += kThreadsPerTile) {
+    ConvertVector<kPack>(
+        narrowing, check,
+        reinterpret_cast<KernelVector<float>*>(tensor + first) + (2 * std::int64_t{i}),
+        reinterpret_cast<Vector*>(flat)[i]);
+  }
+  for (int i = (vectors * Vector::kLanes) + thread; i < count; i += kThreadsPerTile) {
+    float& value = tensor[PositionInTensor(segment, arguments.dims, first + i)];
+    if constexpr (kPack) {
+      check.See(flat[i] = narrowing(value));
+    } else {
+      value = narrowing(is_spoiled ? T{0xffff} : flat[i]);
+    }
+  }
+  if (check.failed()) RaiseAlarm(segment, arguments.mark);
 }
 
 }  // namespace gradsync::internal

@@ -66,9 +66,10 @@ class StagedTransport final : public Transport {
     slot.job = std::make_shared<GlooJob>(
         GlooJob{.transfer = transfer,
                 .flat = std::shared_ptr<std::byte>(slot.staging, slot.staging->flat()),
-                .await_input = [device = device_, staging = slot.staging, monitor = monitor_,
-                                timeout = timeout_] {
-                  return AwaitPacked(*device, *staging, *monitor, timeout);
+                .around = [device = device_, staging = slot.staging, monitor = monitor_,
+                           timeout = timeout_](GlooJob::Collective collective) {
+                  GRADSYNC_RETURN_IF_ERROR(AwaitPacked(*device, *staging, *monitor, timeout));
+                  return collective();
                 }});
     worker_->Submit(slot.job);
     return absl::OkStatus();

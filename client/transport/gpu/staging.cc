@@ -28,6 +28,7 @@ absl::Status Staging::Pack(const Transfer& transfer, std::span<const Segment> so
                            std::span<const Stream> producers) {
   dtype_ = transfer.dtype;
   mark_ = transfer.mark;
+  narrowed_ = transfer.narrowed;
   Stream stream = device_->pack_stream();
   return device_->Use([&] {
     GRADSYNC_RETURN_IF_ERROR(device_->AwaitProducers(producers));
@@ -102,7 +103,8 @@ absl::Status Staging::Copy(CopyDirection direction, std::span<const Segment> seg
   KernelArguments arguments =
       built.Arguments(table.buffer.data, flat, reinterpret_cast<const int*>(spoiled_.data));
   if (direction == CopyDirection::kPack) arguments.mark = mark_;
-  return device_->cuda().LaunchCopy({direction, dtype_, scale, built.tiles, arguments}, stream);
+  return device_->cuda().LaunchCopy({direction, dtype_, scale, built.tiles, arguments, narrowed_},
+                                    stream);
 }
 
 }  // namespace gradsync::internal

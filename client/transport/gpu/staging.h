@@ -68,6 +68,7 @@ class Staging {
   const int size_;
   DType dtype_ = DType::kUInt8;
   std::uint32_t mark_ = 0;
+  bool narrowed_ = false;
   CudaEvent last_use_ = nullptr;
   std::byte* flat_ = nullptr;  // In one of the next two.
   FlatMemory borrowed_;

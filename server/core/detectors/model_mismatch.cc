@@ -37,10 +37,8 @@ bool SameSpecs(const Specs& a, const Specs& b) {
 
 // Where the gradients are, and how they are averaged.
 std::string DescribeHandling(const v1::Parameters& parameters) {
-  const v1::Averaging& averaging = parameters.averaging();
   return absl::StrCat(DescribeBackend(parameters.backend()),
-                      averaging.hook().empty() ? "" : ", with the hook " + Quote(averaging.hook()),
-                      averaging.in_place() ? ", with gradient_as_bucket_view" : "");
+                      DescribeAveraging(parameters.averaging()));
 }
 
 bool Same(const Model& a, const Model& b) {
@@ -142,7 +140,7 @@ v1::Finding RegistrationMismatch(const Group& group, const Roster& roster) {
       absent.push_back(group.ranks()[member]);
       continue;
     }
-    const v1::Register& registration = group.head(member)->operation.register_set();
+    const v1::Register& registration = *group.head(member)->registration;
     if (models.empty()) name = registration.name();
     models[group.ranks()[member]] = {&registration.parameters(), &registration.buffers()};
   }

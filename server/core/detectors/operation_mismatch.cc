@@ -46,10 +46,12 @@ std::string Signature(const v1::Operation& operation, bool only_steps) {
 
 }  // namespace
 
-bool Alike(const v1::Operation& a, const v1::Operation& b, bool lenient) {
+bool Alike(const Pending& first, const Pending& second, bool lenient) {
+  const v1::Operation& a = first.operation;
+  const v1::Operation& b = second.operation;
   if (IsStepOrFollow(a)) return IsStepOrFollow(b);
   if (a.kind_case() != b.kind_case()) return false;
-  if (a.has_register_set()) return SameModel(a.register_set(), b.register_set());
+  if (a.has_register_set()) return SameModel(*first.registration, *second.registration);
   if (a.has_framework_collective()) {
     return lenient || a.framework_collective().signature() == b.framework_collective().signature();
   }

@@ -5,14 +5,26 @@ gradsync_library(gradsync_kernel_comparison
 gradsync_test(transport_test
   SOURCES
     cuda_double.cc members.cc nccl_double.cc
-    doubles_test.cc failure_test.cc gpu_test.cc host_test.cc transfer_test.cc watch_test.cc
-  LIBRARIES gradsync_kernel_comparison gradsync_link)
+    doubles_test.cc failure_test.cc gpu_test.cc host_test.cc shm_test.cc transfer_test.cc
+    vector_test.cc watch_test.cc
+  LIBRARIES gradsync_kernel_comparison gradsync_link hwy::hwy)
 
 if(GRADSYNC_HAVE_CUDA)
-  add_executable(gradsync_kernel_check kernel_check.cc)
+  add_executable(gradsync_kernel_check kernel_bandwidth.cc kernel_check.cc)
+  target_include_directories(gradsync_kernel_check SYSTEM
+    PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(gradsync_kernel_check PRIVATE gradsync_kernel_comparison)
   add_test(NAME KernelCheck.OnARealGpu COMMAND gradsync_kernel_check)
   set_tests_properties(KernelCheck.OnARealGpu PROPERTIES SKIP_RETURN_CODE 77)
+
+  get_filename_component(cuda_bin ${CMAKE_CUDA_COMPILER} DIRECTORY)
+  find_program(CUOBJDUMP cuobjdump HINTS ${cuda_bin})
+  if(CUOBJDUMP)
+    add_test(NAME Kernels.SpillNoRegisters
+      COMMAND ${CUOBJDUMP} --dump-resource-usage $<TARGET_FILE:gradsync_transport>)
+    set_tests_properties(Kernels.SpillNoRegisters PROPERTIES
+      PASS_REGULAR_EXPRESSION "CopyKernel" FAIL_REGULAR_EXPRESSION "(STACK|LOCAL):[1-9]")
+  endif()
 
   # The doubles cannot see this breach, because CudaApi has no call that waits for the device.
   add_test(NAME CudaApi.ImportsNoCallThatSynchronises

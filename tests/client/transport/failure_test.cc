@@ -122,20 +122,25 @@ TEST_P(FailureTest, AnErrorFromPollAborts) {
   });
 }
 
-TEST_P(FailureTest, PollEndsConnectingToAPeerThatFrozeAfterTheExchange) {
+TEST_P(FailureTest, PollEndsConnectingToAPeerThatFrozeAfterTheLastExchange) {
   for (int frozen = 0; frozen < 2; ++frozen) {
     RunMembers(GetParam(), 2, [&](Member& member) {
-      bool exchanged = false;
+      int exchanges = 0;
+      int last = 0;
       member.options.exchange = [&, exchange = member.options.exchange](const std::string& value) {
         auto values = exchange(value);
-        if (member.index == frozen) member.Freeze();
-        exchanged = true;
+        if (++exchanges == last && member.index == frozen) member.Freeze();
         return values;
       };
       member.options.poll = [&] {
-        return exchanged ? absl::AbortedError("gone") : absl::OkStatus();
+        return exchanges == last && last > 0 ? absl::AbortedError("gone") : absl::OkStatus();
       };
-      EXPECT_EQ(member.Connect(), absl::AbortedError("gone"));
+      ASSERT_OK(member.Connect());
+      const bool needs_no_more = member.transport->route().is_direct();
+      member.Barrier();
+      member.transport.reset();
+      last = 2 * exchanges;
+      EXPECT_EQ(member.Connect(), needs_no_more ? absl::OkStatus() : absl::AbortedError("gone"));
     });
   }
 }
@@ -232,7 +237,7 @@ TEST(MisuseTest, IsRefusedAndFinal) {
 
 TEST(GlooTest, AMemberThatExitsAfterItsLastTransferNeverFailsASlowerOne) {
   for (int round = 0; round < 24; ++round) {
-    RunMembers(Kind::kCpu, 3 + (round % 2), [&](Member& member) {
+    RunMembers(kGloo, 3 + (round % 2), [&](Member& member) {
       ASSERT_OK(member.Connect());
       std::unique_ptr<Slot> slot = member.transport->NewSlot();
       std::unique_ptr<Slot> unmatched = member.transport->NewSlot();
@@ -255,7 +260,7 @@ TEST(GlooTest, AMemberThatExitsAfterItsLastTransferNeverFailsASlowerOne) {
 // the dead peer would also raise SIGPIPE.
 TEST(GlooTest, ADeathInMidTransferIsNoticedAndNamed) {
   for (int round = 0; round < 12; ++round) {
-    RunConnected(Kind::kCpu, 2, [&](Member& member) {
+    RunConnected(kGloo, 2, [&](Member& member) {
       const Transfer large = {.kind = Transfer::Kind::kAllGather, .count = 32 << 20};
       if (member.index == 1) {
         std::thread([&] {
@@ -275,7 +280,7 @@ TEST(GlooTest, ADeathInMidTransferIsNoticedAndNamed) {
 }
 
 TEST(GlooTest, ADeathIsNoticedWhileWaitingForAnotherPeer) {
-  RunConnected(Kind::kCpu, 3, [](Member& member) {
+  RunConnected(kGloo, 3, [](Member& member) {
     const std::unique_ptr<Slot> slot = member.transport->NewSlot();
     if (member.index == 0) {
       ASSERT_OK(member.Start(*slot, kGather, {}));
@@ -288,7 +293,7 @@ TEST(GlooTest, ADeathIsNoticedWhileWaitingForAnotherPeer) {
 }
 
 TEST(GlooTest, UnequalCountsFailInsteadOfEndingTheProcess) {
-  RunMembers(Kind::kCpu, 2, [](Member& member) {
+  RunMembers(kGloo, 2, [](Member& member) {
     member.options.timeout = std::chrono::seconds(2);
     ASSERT_OK(member.Connect());
     EXPECT_THAT(Move(member, {.count = 1000 << member.index}).code(),
@@ -297,7 +302,7 @@ TEST(GlooTest, UnequalCountsFailInsteadOfEndingTheProcess) {
 }
 
 TEST(GlooTest, ItsThreadsBlockSignalsAndTheCallersDoesNot) {
-  RunConnected(Kind::kCpu, 2, [](Member& member) {
+  RunConnected(kGloo, 2, [](Member& member) {
     constexpr std::uint64_t kAsynchronous =
         1 << (SIGINT - 1) | 1 << (SIGTERM - 1) | 1 << (SIGPIPE - 1);
     int threads = 0;
@@ -317,7 +322,7 @@ TEST(GlooTest, ItsThreadsBlockSignalsAndTheCallersDoesNot) {
 }
 
 TEST(GlooTest, TheInterfaceIsTheFirstNamedAndMustExist) {
-  RunMembers(Kind::kCpu, 2, [](Member& member) {
+  RunMembers(kGloo, 2, [](Member& member) {
     setenv("GLOO_SOCKET_IFNAME", "absent0", 1);
     const absl::Status status = member.Connect();
     EXPECT_EQ(status.code(), StatusCode::kFailedPrecondition);

@@ -73,17 +73,18 @@ class Comparison {
   Comparison(std::shared_ptr<Device> device, MemoryKind kind, std::byte* arena)
       : device_(std::move(device)), kind_(kind), arena_(arena), staging_(device_, kind, 0, 1) {}
 
-  absl::Status Run(DType dtype, double scale) {
-    TestTensors tensors(dtype, Shapes(dtype));
+  absl::Status Run(DType dtype, double scale, bool narrowed = false) {
+    const DType own = narrowed ? DType::kFloat32 : dtype;
+    TestTensors tensors(own, Shapes(dtype));
     for (std::byte& byte : tensors.storage) byte = static_cast<std::byte>(random_() >> 8);
     std::memcpy(arena_, tensors.storage.data(), tensors.storage.size());
     const std::vector<Segment> on_host = WithOneNull(tensors.Segments());
     const std::vector<Segment> on_gpu = WithOneNull(tensors.SegmentsIn(arena_));
 
     std::vector<std::byte> flat(tensors.count() * SizeOf(dtype));
-    PackOnHost(dtype, on_host, scale, flat.data());
-    GRADSYNC_RETURN_IF_ERROR(
-        staging_.Pack({.dtype = dtype, .count = tensors.count()}, on_gpu, scale, {}));
+    PackOnHost(dtype, on_host, scale, flat.data(), 0, {.narrowed = narrowed});
+    GRADSYNC_RETURN_IF_ERROR(staging_.Pack(
+        {.dtype = dtype, .count = tensors.count(), .narrowed = narrowed}, on_gpu, scale, {}));
     GRADSYNC_RETURN_IF_ERROR(AwaitIdle());
     if (kind_ == MemoryKind::kPinned) {
       GRADSYNC_RETURN_IF_ERROR(Compare("packing", dtype, scale, flat, staging_.flat()));
@@ -91,10 +92,10 @@ class Comparison {
 
     std::memset(tensors.storage.data(), 0x5a, tensors.storage.size());
     std::memset(arena_, 0x5a, tensors.storage.size());
-    UnpackOnHost(dtype, flat.data(), scale, on_host);
+    UnpackOnHost(dtype, flat.data(), scale, on_host, {.narrowed = narrowed});
     GRADSYNC_RETURN_IF_ERROR(staging_.Unpack(on_gpu, scale, nullptr));
     GRADSYNC_RETURN_IF_ERROR(AwaitIdle());
-    return Compare("unpacking", dtype, scale, tensors.storage, arena_);
+    return Compare("unpacking", own, scale, tensors.storage, arena_);
   }
 
   // Puts one bad value in each of several tensors, at a tile's end, in a vector and in a tail.
@@ -176,6 +177,10 @@ absl::StatusOr<int> CompareKernelsWithHost(CudaApi& cuda, int ordinal) {
             comparison.RunAlarms(dtype, scale, static_cast<std::uint32_t*>(alarms)));
         ++cases;
       }
+    }
+    for (const DType wire : {DType::kFloat16, DType::kBFloat16}) {
+      GRADSYNC_RETURN_IF_ERROR(comparison.Run(wire, 1.0 / 3, /*narrowed=*/true));
+      ++cases;
     }
     GRADSYNC_RETURN_IF_ERROR(comparison.RunSpoiled(static_cast<int*>(flag)));
     ++cases;

@@ -39,14 +39,14 @@ namespace {
 
 constexpr unsigned kSecondsBeforeHang = 60;
 
-[[noreturn]] void RunMember(Member::Board& board, Kind kind, int index, int size,
+[[noreturn]] void RunMember(Member::Board& board, Setting setting, int index, int size,
                             const std::function<void(Member&)>& body) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   alarm(kSecondsBeforeHang);
   setenv("GLOO_SOCKET_IFNAME", "lo", 1);
   {
     SCOPED_TRACE(testing::Message() << "member " << index << " of " << size);
-    Member member(board, kind, index, size);
+    Member member(board, setting, index, size);
     body(member);
   }
   std::exit(testing::Test::HasFailure() ? 1 : 0);
@@ -72,15 +72,17 @@ void Supervise(Member::Board& board, std::vector<pid_t>& pids) {
 
 }  // namespace
 
-Member::Member(Board& board, Kind kind, int index, int size)
+Member::Member(Board& board, Setting setting, int index, int size)
     : index(index), size(size), board_(board) {
-  options = {.kind = kind,
+  options = {.kind = setting.kind,
              .device = index % CudaDouble::kDevices,
              .member = index,
              .size = size,
+             .shared_memory = setting.hosts != Setting::Hosts::kOneOverGloo,
+             .host = setting.hosts == Setting::Hosts::kTwo ? std::to_string(index % 2) : "",
              .exchange = [this](const std::string& value) { return Exchange(value); },
              .on_failure = [this](const absl::Status&) { ++board_.entries[this->index].failures; }};
-  if (kind != Kind::kCpu) stream = CudaDouble::Get().NewApplicationStream(options.device);
+  if (setting.kind != Kind::kCpu) stream = CudaDouble::Get().NewApplicationStream(options.device);
 }
 
 absl::Status Member::Connect() {
@@ -103,6 +105,12 @@ absl::Status Member::Finish(Slot& slot, const std::vector<Segment>& destinations
   if (options.kind == Kind::kCpu) return absl::OkStatus();
   CudaDouble::Get().Synchronize(stream);
   return transport->Finish(slot, {}, 1, stream);
+}
+
+absl::Status Member::Run(const Transfer& transfer, const Ends& ends) const {
+  GRADSYNC_RETURN_IF_ERROR(transport->Run(*transport->NewSlot(), transfer, ends, stream));
+  if (options.kind != Kind::kCpu) CudaDouble::Get().Synchronize(stream);
+  return absl::OkStatus();
 }
 
 absl::Status Member::SumIndices() {
@@ -159,7 +167,7 @@ std::vector<std::string> Member::Exchange(const std::string& value) {
   return values;
 }
 
-void RunMembers(Kind kind, int size, const std::function<void(Member&)>& body) {
+void RunMembers(Setting setting, int size, const std::function<void(Member&)>& body) {
   if (testing::Test::HasFailure()) return;  // Members would inherit it, and all fail.
   const SharedMemory<Member::Board> board;
   const NcclDouble nccl;
@@ -168,7 +176,7 @@ void RunMembers(Kind kind, int size, const std::function<void(Member&)>& body) {
   for (int index = 0; index < size; ++index) {
     pids[index] = fork();
     ASSERT_GE(pids[index], 0);
-    if (pids[index] == 0) RunMember(*board, kind, index, size, body);
+    if (pids[index] == 0) RunMember(*board, setting, index, size, body);
   }
   Supervise(*board, pids);
   for (const pid_t pid : pids) {
@@ -178,8 +186,8 @@ void RunMembers(Kind kind, int size, const std::function<void(Member&)>& body) {
   }
 }
 
-void RunConnected(Kind kind, int size, const std::function<void(Member&)>& body) {
-  RunMembers(kind, size, [&](Member& member) {
+void RunConnected(Setting setting, int size, const std::function<void(Member&)>& body) {
+  RunMembers(setting, size, [&](Member& member) {
     ASSERT_OK(member.Connect());
     member.Barrier();
     body(member);
@@ -191,8 +199,10 @@ void WaitUntil(const std::function<bool()>& condition) {
 }
 
 std::string EachKind::Name(const testing::TestParamInfo<ParamType>& info) {
-  if (info.param == Kind::kCpu) return "Cpu";
-  return info.param == Kind::kNccl ? "NcclOnDoubles" : "StagedOnDoubles";
+  if (info.param.hosts == Setting::Hosts::kOneOverGloo) return "Gloo";
+  if (info.param.hosts == Setting::Hosts::kTwo) return "TwoHosts";
+  if (info.param.kind == Kind::kCpu) return "SharedMemory";
+  return info.param.kind == Kind::kNccl ? "NcclOnDoubles" : "StagedOnDoubles";
 }
 
 }  // namespace gradsync::internal

@@ -2,6 +2,7 @@
 #ifndef GRADSYNC_TESTS_CLIENT_TRANSPORT_MEMBERS_H_
 #define GRADSYNC_TESTS_CLIENT_TRANSPORT_MEMBERS_H_
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -17,12 +18,32 @@
 
 namespace gradsync::internal {
 
+// A kind of transport, and for the CPU's, where its members are.
+struct Setting {
+  enum class Hosts : std::uint8_t {
+    kOne,
+    kOneOverGloo,
+    kTwo,  // Member 1 is on the second, and so is member 3.
+  };
+
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  constexpr Setting(TransportOptions::Kind kind, Hosts hosts = Hosts::kOne)
+      : kind(kind), hosts(hosts) {}
+
+  TransportOptions::Kind kind;
+  Hosts hosts;
+};
+
+inline constexpr Setting kSharedMemory{TransportOptions::Kind::kCpu};
+inline constexpr Setting kGloo{TransportOptions::Kind::kCpu, Setting::Hosts::kOneOverGloo};
+inline constexpr Setting kTwoHosts{TransportOptions::Kind::kCpu, Setting::Hosts::kTwo};
+
 // One process of a group. Its GPU transports run on the CUDA and NCCL doubles.
 class Member {
  public:
   struct Board;
 
-  Member(Board& board, TransportOptions::Kind kind, int index, int size);
+  Member(Board& board, Setting setting, int index, int size);
 
   const int index;
   const int size;
@@ -39,6 +60,9 @@ class Member {
 
   // Finishes, waits for the GPU if any, and returns a failure that came meanwhile.
   absl::Status Finish(Slot& slot, const std::vector<Segment>& destinations, double scale = 1) const;
+
+  // Start() and Finish() as the transport's one call.
+  absl::Status Run(const Transfer& transfer, const Ends& ends) const;
 
   // Sums `index + 1` over the members through a new slot, and checks the result.
   absl::Status SumIndices();
@@ -62,20 +86,20 @@ class Member {
 };
 
 // Fails the test if an assertion fails in a member, or one crashes or hangs.
-void RunMembers(TransportOptions::Kind kind, int size, const std::function<void(Member&)>& body);
+void RunMembers(Setting setting, int size, const std::function<void(Member&)>& body);
 
 // RunMembers(), with `transport` connected.
-void RunConnected(TransportOptions::Kind kind, int size, const std::function<void(Member&)>& body);
+void RunConnected(Setting setting, int size, const std::function<void(Member&)>& body);
 
 // Polls. RunMembers() bounds the wait.
 void WaitUntil(const std::function<bool()>& condition);
 
 // A suite that runs on each kind of transport.
-class EachKind : public testing::TestWithParam<TransportOptions::Kind> {
+class EachKind : public testing::TestWithParam<Setting> {
  public:
   static auto Kinds() {
     using enum TransportOptions::Kind;
-    return testing::Values(kCpu, kNccl, kStaged);
+    return testing::Values(kSharedMemory, kGloo, kTwoHosts, Setting(kNccl), Setting(kStaged));
   }
   static std::string Name(const testing::TestParamInfo<ParamType>& info);
 };

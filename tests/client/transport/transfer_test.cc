@@ -1,9 +1,11 @@
 // What every transport does when nothing goes wrong.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <memory>
 #include <span>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "client/transport/monitor.h"
@@ -102,6 +104,93 @@ TEST_P(TransferTest, EveryCollectiveTypeAndLayoutAmongOneToFourMembers) {
   }
 }
 
+// Longer than several rounds of any transport, which end inside its rows.
+std::vector<Shape> LongShapes() {
+  std::vector<Shape> shapes = {{{70'001}, {1}, 1}, {{301, 7, 53}, {1, 301 * 53, 301}}};
+  for (Shape& shape : AwkwardShapes()) shapes.push_back(std::move(shape));
+  shapes.push_back({{41, 1001}, {1003, 1}});
+  return shapes;
+}
+
+TEST_P(TransferTest, RunsInPlaceAfterWhatHasBeenStarted) {
+  RunConnected(GetParam(), 3, [](Member& member) {
+    const std::unique_ptr<Slot> earlier = member.transport->NewSlot();
+    for (const DType wire : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+      TestTensors tensors(DType::kFloat32, LongShapes());
+      TestTensors expected = tensors;
+      tensors.Fill([&](std::int64_t i) { return ValueOf(wire, member.index, i); });
+      expected.Fill([&](std::int64_t i) {
+        return 2 * (ValueOf(wire, 0, i) + ValueOf(wire, 1, i) + ValueOf(wire, 2, i));
+      });
+      const std::vector<Segment> segments = tensors.Segments();
+      ASSERT_OK(member.Start(*earlier, {.count = 300'000}, {}));
+      ASSERT_OK(
+          member.Run({.dtype = wire, .count = tensors.count(), .narrowed = wire != DType::kFloat32},
+                     {segments, segments, 0.25, 8}));
+      EXPECT_TRUE(tensors.storage == expected.storage) << NameOf(wire);
+    }
+    ASSERT_OK(member.Finish(*earlier, {}));
+  });
+}
+
+// Over shared memory, member 1 takes the general path while the others fold their shares.
+TEST_P(TransferTest, RunsContiguousFloat32InPlaceAndSeesNanInAnyShare) {
+  for (const int size : {2, 3}) {
+    RunConnected(GetParam(), size, [](Member& member) {
+      constexpr std::int64_t kFirst = 50'003;
+      constexpr std::int64_t kSecond = 9;
+      const Alarms alarms = member.transport->NewAlarms(2).value();
+      for (const std::int64_t bad :
+           {std::int64_t{0}, kFirst / 4, kFirst - 1, kFirst + kSecond - 1}) {
+        std::vector<float> values(kFirst + kSecond);
+        std::vector<float> expected(values.size());
+        for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+          values[i] = static_cast<float>((i % 97) + member.index);
+          for (int m = 0; m < member.size; ++m) expected[i] += static_cast<float>((i % 97) + m) / 2;
+        }
+        expected[bad] = HUGE_VALF;
+        if (member.index == 0) values[bad] = HUGE_VALF;
+        const std::vector<Segment> both = {
+            {values.data(), 0, kFirst, {}, alarms.get()},
+            {&values[kFirst], kFirst + 1, kSecond, {}, alarms.get() + 1}};
+        std::vector<Segment> destinations = both;
+        if (member.index == 1) destinations.emplace_back();
+        ASSERT_OK(member.Run({.dtype = DType::kFloat32, .count = kFirst + kSecond + 1, .mark = 1},
+                             {both, destinations, 0.5}));
+        EXPECT_TRUE(values == expected);
+        EXPECT_EQ(std::exchange(alarms.get()[0], 0), member.index == 0 && bad < kFirst);
+        EXPECT_EQ(std::exchange(alarms.get()[1], 0), member.index == 0 && bad >= kFirst);
+      }
+    });
+  }
+}
+
+TEST_P(TransferTest, RunsLongBroadcastsGathersAndExpandedSums) {
+  RunConnected(GetParam(), 4, [](Member& member) {
+    using enum Transfer::Kind;
+    constexpr std::int64_t kCount = 700'001;
+    const auto bytes_of = [](int owner) {
+      std::vector<std::uint8_t> bytes(kCount);
+      for (std::int64_t i = 0; i < kCount; ++i) bytes[i] = (i + owner) % 251;
+      return bytes;
+    };
+    std::vector<std::uint8_t> own = bytes_of(member.index);
+    std::vector<std::uint8_t> third(kCount);
+    const std::vector<Segment> whole = {Whole(own)};
+    const std::vector<Segment> part = {{third.data(), 2 * kCount, kCount}};
+    ASSERT_OK(member.Run({.kind = kAllGather, .count = kCount}, {whole, part}));
+    EXPECT_TRUE(third == bytes_of(2));
+    ASSERT_OK(member.Run({.kind = kBroadcast, .count = kCount, .root = 3},
+                         {std::span(whole).first(member.index == 3 ? 1 : 0), whole}));
+    EXPECT_TRUE(own == bytes_of(3));
+
+    std::uint8_t one = 1;
+    const std::vector<Segment> expanded = {{&one, 0, kCount, {1, {kCount}, {0}}}};
+    ASSERT_OK(member.Run({.count = kCount}, {expanded, expanded}));
+    EXPECT_EQ(one, 4);
+  });
+}
+
 TEST_P(TransferTest, CountsOfZeroAndBelowTheNumberOfMembers) {
   RunConnected(GetParam(), 4, [](Member& member) {
     using enum Transfer::Kind;
@@ -139,7 +228,8 @@ TEST_P(TransferTest, NullSegmentsGiveZerosAndTakeNothing) {
 
 TEST_P(TransferTest, TensorsMayLieInABorrowedArrayWhichIsGivenBack) {
   RunConnected(GetParam(), 2, [](Member& member) {
-    const auto memory = std::make_shared<std::vector<float>>(8, 4.0F * static_cast<float>(member.index));
+    const auto memory =
+        std::make_shared<std::vector<float>>(8, 4.0F * static_cast<float>(member.index));
     std::vector<float> outside(4, 6);
     std::unique_ptr<Slot> slot = member.transport->NewSlot();
     slot->Borrow({{memory, reinterpret_cast<std::byte*>(memory->data())}, 8 * sizeof(float)});
@@ -259,7 +349,7 @@ TEST_P(TransferTest, ArrivalIsTimedWhereTheHostKnowsIt) {
 }
 
 TEST(CpuTransferTest, CountsAboveTwoToThe31) {
-  RunConnected(Kind::kCpu, 2, [](Member& member) {
+  RunConnected(kGloo, 2, [](Member& member) {
     constexpr std::int64_t kCount = (std::int64_t{1} << 31) + 64;
     std::vector<std::uint8_t> tail(32, member.index + 1);
     const Segment at_end = {tail.data(), kCount - 32, 32};

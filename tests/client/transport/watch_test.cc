@@ -41,6 +41,18 @@ TEST_P(AlarmTest, SoundsOnlyOnTheMemberAndTensorWithTheValue) {
   });
 }
 
+TEST_P(AlarmTest, SoundsForAValueThatOverflowsTheNarrowType) {
+  RunConnected(GetParam(), 2, [](Member& member) {
+    std::vector<float> values(64, 65519);
+    values[20] = member.index == 1 ? 65520 : 0;
+    const Alarms alarm = member.transport->NewAlarms(1).value();
+    const Segment all = {.data = values.data(), .count = 64, .alarm = alarm.get()};
+    ASSERT_OK(member.Run({.dtype = DType::kFloat16, .count = 64, .mark = 9, .narrowed = true},
+                         {{&all, 1}}));
+    EXPECT_EQ(*alarm, member.index * 9);
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Transports, AlarmTest, EachKind::Kinds(), EachKind::Name);
 
 TEST(FingerprintTest, SeesASwapButNotTheStrides) {

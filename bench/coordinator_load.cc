@@ -1,0 +1,342 @@
+// Loads a gradsyncd with ranks that speak the real protocol, each on a connection of its own, about
+// a model of 1,000 parameters. Prints one line of JSON.
+//
+//   coordinator_load GRADSYNCD RANKS ROUNDS [--beside-echo]
+//
+// With --beside-echo, a bare gRPC echo server gets the same steps and heartbeats, turn by turn.
+#include <grpcpp/create_channel.h>
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <ctime>
+#include <deque>
+#include <fstream>
+#include <functional>
+#include <iostream>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
+#include "bench/simulated_job.h"
+
+namespace gradsync {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kParameters = 1000;
+constexpr int kStepsPerRound = 10;
+constexpr int kConnectingAtOnce = 64;
+
+[[noreturn]] void Fail(const std::string& why) {
+  std::cerr << "coordinator_load: " << why << '\n';
+  _exit(1);
+}
+
+double SecondsSince(Clock::time_point began) {
+  return std::chrono::duration<double>(Clock::now() - began).count();
+}
+
+// It uses gRPC's callback API, as gradsyncd does.
+class EchoService final : public grpc::CallbackGenericService {
+  class Stream final : public grpc::ServerGenericBidiReactor {
+   public:
+    Stream() { StartRead(&bytes_); }
+    void OnReadDone(bool ok) override { ok ? StartWrite(&bytes_) : Finish(grpc::Status::OK); }
+    void OnWriteDone(bool ok) override { ok ? StartRead(&bytes_) : Finish(grpc::Status::OK); }
+    void OnDone() override { delete this; }
+
+   private:
+    grpc::ByteBuffer bytes_;
+  };
+
+  grpc::ServerGenericBidiReactor* CreateReactor(
+      grpc::GenericCallbackServerContext* /*context*/) override {
+    return new Stream;
+  }
+};
+
+void ServeEcho() {
+  EchoService service;
+  int port = 0;
+  const auto server = grpc::ServerBuilder()
+                          .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
+                          .RegisterCallbackGenericService(&service)
+                          .BuildAndStart();
+  std::cout << "listening on 127.0.0.1:" << port << '\n' << std::flush;
+  server->Wait();
+}
+
+// A child process that ends with this one. To be made before gRPC is used.
+class Server {
+ public:
+  explicit Server(const std::function<void()>& serve) {
+    std::array<int, 2> ends = {};
+    if (pipe(ends.data()) != 0 || (pid_ = fork()) < 0) Fail("cannot start a server");
+    if (pid_ == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGTERM);
+      dup2(ends[1], STDOUT_FILENO);
+      serve();
+      _exit(1);
+    }
+    close(ends[1]);
+    std::ifstream said(absl::StrCat("/dev/fd/", ends[0]));
+    if (!(said >> address_ >> address_ >> address_)) Fail("a server did not start");
+  }
+
+  [[nodiscard]] const std::string& address() const { return address_; }
+
+  [[nodiscard]] double CpuSeconds() const {
+    clockid_t clock = 0;
+    timespec used = {};
+    if (clock_getcpuclockid(pid_, &clock) != 0 || clock_gettime(clock, &used) != 0) {
+      Fail("a server has ended");
+    }
+    return static_cast<double>(used.tv_sec) + (static_cast<double>(used.tv_nsec) / 1e9);
+  }
+
+  // `field` is one of /proc/PID/status.
+  [[nodiscard]] double Kibibytes(const std::string& field) const {
+    std::ifstream status(absl::StrCat("/proc/", pid_, "/status"));
+    double value = 0;
+    for (std::string word; status >> word && word != field;) continue;
+    status >> value;
+    return value;
+  }
+
+ private:
+  pid_t pid_ = -1;
+  std::string address_;
+};
+
+grpc::ByteBuffer Encode(const v1::AttachRequest& request) {
+  const grpc::Slice bytes(request.SerializeAsString());
+  return {&bytes, 1};
+}
+
+// One rank's connection. Its completion queue's tags are functions to call.
+class Stream {
+ public:
+  using Handler = std::function<void(bool ok)>;
+
+  Stream(const std::string& address, grpc::CompletionQueue& queue,
+         std::function<void(grpc::ByteBuffer&)> receive)
+      : on_read_([this, receive = std::move(receive)](bool ok) {
+          if (!ok) return;
+          receive(read_);
+          call_->Read(&read_, &on_read_);
+        }) {
+    grpc::ChannelArguments arguments;
+    arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+    grpc::GenericStub stub(grpc::CreateCustomChannel(
+        "ipv4:" + address, grpc::InsecureChannelCredentials(), arguments));
+    call_ = stub.PrepareCall(&context_, "/gradsync.v1.WorkerService/Attach", &queue);
+    call_->StartCall(&on_start_);
+  }
+
+  void Write(const grpc::ByteBuffer& bytes) {
+    unsent_.push_back(bytes);
+    if (!writing_) on_written_(true);
+  }
+
+ private:
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
+  grpc::ByteBuffer read_;
+  std::deque<grpc::ByteBuffer> unsent_;
+  bool writing_ = true;
+  Handler on_read_;
+  Handler on_written_ = [this](bool ok) {
+    writing_ = !ok || !unsent_.empty();
+    if (!ok || unsent_.empty()) return;
+    call_->Write(unsent_.front(), &on_written_);
+    unsent_.pop_front();
+  };
+  Handler on_start_ = [this](bool ok) {
+    if (!ok) Fail("cannot connect");
+    call_->Read(&read_, &on_read_);
+    on_written_(true);
+  };
+};
+
+class Load {
+ public:
+  explicit Load(std::uint32_t ranks) : ranks_(ranks), job_(ranks, kParameters) {}
+
+  void Connect(const Server& coordinator, const Server* echo) {
+    for (std::uint32_t rank = 0; rank < ranks_; ++rank) {
+      Stream& stream = real_.emplace_back(coordinator.address(), queue_,
+                                          [this](grpc::ByteBuffer& bytes) { Receive(bytes); });
+      stream.Write(Encode(job_.Hello(rank)));
+      stream.Write(Encode(SimulatedJob::OpenWorld()));
+      if (echo != nullptr) {
+        echoed_.emplace_back(echo->address(), queue_, [this](const grpc::ByteBuffer& bytes) {
+          replies_ += bytes.Length() > kParameters / 8 ? 1 : 0;  // A step, not a heartbeat.
+        });
+      }
+      RunUntil([&] { return welcomed_ + kConnectingAtOnce > rank; });
+    }
+    RunUntil([&] { return welcomed_ == ranks_; });
+    Ask(real_, job_.Registration());
+    job_.Adopt(answer_);
+  }
+
+  void Step() {
+    Ask(real_, job_.Step());
+    job_.Adopt(answer_);
+    if (job_.fingerprint_is_due()) Tell(real_, job_.Fingerprint());
+  }
+
+  void EchoStep() { Ask(echoed_, job_.Step()); }
+
+  // Seconds from a rank's error until all the others know that the job has been stopped.
+  double TimeStop() {
+    v1::AttachRequest goodbye;
+    goodbye.mutable_goodbye()->set_error("out of memory");
+    const grpc::ByteBuffer step = Encode(job_.Step());
+    for (std::uint32_t rank = 1; rank < ranks_; ++rank) real_[rank].Write(step);
+    const Clock::time_point began = Clock::now();
+    expects_stop_ = true;
+    real_.front().Write(Encode(goodbye));
+    RunUntil([&] { return stopped_ >= ranks_ - 1; });
+    return SecondsSince(began);
+  }
+
+ private:
+  static void Tell(std::deque<Stream>& streams, const v1::AttachRequest& request) {
+    const grpc::ByteBuffer bytes = Encode(request);
+    for (Stream& stream : streams) stream.Write(bytes);
+  }
+
+  void Ask(std::deque<Stream>& streams, const v1::AttachRequest& request) {
+    replies_ = 0;
+    Tell(streams, request);
+    RunUntil([&] { return replies_ == ranks_; });
+  }
+
+  void Receive(grpc::ByteBuffer& bytes) {
+    grpc::Slice whole;
+    v1::AttachResponse response;
+    if (!bytes.DumpToSingleSlice(&whole).ok() ||
+        !response.ParseFromArray(whole.begin(), static_cast<int>(whole.size()))) {
+      Fail("a response does not parse");
+    }
+    if (response.has_welcome()) ++welcomed_;
+    if (response.has_answer() && ++replies_ == ranks_) answer_ = response.answer();
+    if (!response.has_notice()) return;
+    const v1::Finding& finding = response.notice().finding();
+    if (!expects_stop_ || finding.kind() != v1::FINDING_KIND_RANK_LEFT) {
+      Fail("a false alarm: " + finding.summary());
+    }
+    ++stopped_;
+  }
+
+  void RunUntil(const std::function<bool()>& done) {
+    const Clock::time_point began = Clock::now();
+    while (!done()) {
+      if (Clock::now() - began > std::chrono::minutes(1)) Fail("no answer within a minute");
+      SendHeartbeats();
+      void* tag = nullptr;
+      bool ok = false;
+      const auto soon = std::chrono::system_clock::now() + std::chrono::milliseconds(10);
+      if (queue_.AsyncNext(&tag, &ok, soon) == grpc::CompletionQueue::GOT_EVENT) {
+        (*static_cast<Stream::Handler*>(tag))(ok);
+      }
+    }
+  }
+
+  // One a second from each rank, evenly spread.
+  void SendHeartbeats() {
+    for (; static_cast<double>(beats_) < SecondsSince(born_) * ranks_; ++beats_) {
+      const grpc::ByteBuffer bytes = Encode(job_.Heartbeat());
+      const std::size_t rank = beats_ % ranks_;
+      if (rank < real_.size()) real_[rank].Write(bytes);
+      if (rank < echoed_.size()) echoed_[rank].Write(bytes);
+    }
+  }
+
+  const std::uint32_t ranks_;
+  const Clock::time_point born_ = Clock::now();
+  SimulatedJob job_;
+  grpc::CompletionQueue queue_;
+  std::deque<Stream> real_;
+  std::deque<Stream> echoed_;
+  std::uint64_t beats_ = 0;
+  std::uint32_t welcomed_ = 0;
+  std::uint32_t replies_ = 0;
+  std::uint32_t stopped_ = 0;
+  bool expects_stop_ = false;
+  v1::Answer answer_;
+};
+
+[[noreturn]] void Measure(const char* gradsyncd, std::uint32_t ranks, int rounds, bool with_echo) {
+  const Server coordinator([&, owner = std::to_string(getpid())] {
+    execl(gradsyncd, gradsyncd, "--listen", "127.0.0.1:0", "--owner-pid", owner.c_str(), nullptr);
+  });
+  const Server echo(ServeEcho);
+  const double idle_memory = coordinator.Kibibytes("VmRSS:");
+  const double idle_echo_memory = echo.Kibibytes("VmRSS:");
+  Load load(ranks);
+  load.Connect(coordinator, with_echo ? &echo : nullptr);
+  for (int step = 0; step < 3; ++step) load.Step();
+
+  std::vector<double> step_seconds;
+  std::vector<double> cpu_seconds;
+  std::vector<double> echo_cpu_seconds;
+  for (int round = 0; round < rounds; ++round) {
+    const Clock::time_point began = Clock::now();
+    double before = coordinator.CpuSeconds();
+    for (int step = 0; step < kStepsPerRound; ++step) load.Step();
+    cpu_seconds.push_back((coordinator.CpuSeconds() - before) / kStepsPerRound);
+    step_seconds.push_back(SecondsSince(began) / kStepsPerRound);
+    if (!with_echo) continue;
+    before = echo.CpuSeconds();
+    for (int step = 0; step < kStepsPerRound; ++step) load.EchoStep();
+    echo_cpu_seconds.push_back((echo.CpuSeconds() - before) / kStepsPerRound);
+  }
+  std::cout << R"({"ranks": )" << ranks << R"(, "step_seconds": [)"
+            << absl::StrJoin(step_seconds, ", ") << R"(], "cpu_seconds": [)"
+            << absl::StrJoin(cpu_seconds, ", ") << R"(], "echo_cpu_seconds": [)"
+            << absl::StrJoin(echo_cpu_seconds, ", ") << R"(], "KiB_per_rank": )"
+            << (coordinator.Kibibytes("VmRSS:") - idle_memory) / ranks
+            << R"(, "peak_KiB_per_rank": )"
+            << (coordinator.Kibibytes("VmHWM:") - idle_memory) / ranks
+            << R"(, "echo_KiB_per_rank": )"
+            << (echo.Kibibytes("VmRSS:") - idle_echo_memory) / ranks;
+  std::cout << R"(, "stop_seconds": )" << load.TimeStop() << "}\n" << std::flush;
+  _exit(0);  // Closing thousands of streams in order would take longer than the benchmark.
+}
+
+}  // namespace
+}  // namespace gradsync
+
+int main(int argc, char** argv) {
+  std::uint32_t ranks = 0;
+  int rounds = 0;
+  const bool with_echo = argc == 5 && std::string(argv[4]) == "--beside-echo";
+  if ((argc != 4 && !with_echo) || !absl::SimpleAtoi(argv[2], &ranks) || ranks < 2 ||
+      !absl::SimpleAtoi(argv[3], &rounds) || rounds < 1) {
+    std::cerr << "usage: coordinator_load GRADSYNCD RANKS ROUNDS [--beside-echo]\n";
+    return 2;
+  }
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  gradsync::Measure(argv[1], ranks, rounds, with_echo);
+}

@@ -1,0 +1,120 @@
+// What the ranks of a healthy job say to the coordinator, with no tensors behind it.
+#ifndef GRADSYNC_BENCH_SIMULATED_JOB_H_
+#define GRADSYNC_BENCH_SIMULATED_JOB_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/bitmap.h"
+#include "common/protocol.h"
+#include "gradsync/v1/worker.pb.h"
+
+namespace gradsync {
+
+// All ranks are in step, so one object keeps the state of them all.
+class SimulatedJob {
+ public:
+  SimulatedJob(std::uint32_t ranks, int parameters) : ranks_(ranks), parameters_(parameters) {
+    for (int index = 0; index < parameters; ++index) SetBit(all_, index);
+  }
+
+  [[nodiscard]] v1::AttachRequest Hello(std::uint32_t rank) const {
+    v1::AttachRequest request;
+    v1::Hello& hello = *request.mutable_hello();
+    hello.set_protocol_version(kProtocolVersion);
+    hello.mutable_job()->set_name("simulated");
+    hello.mutable_job()->set_world_size(ranks_);
+    hello.mutable_process()->set_rank(rank);
+    hello.mutable_process()->set_host(absl::StrCat("node", rank / 8));
+    return request;
+  }
+
+  static v1::AttachRequest OpenWorld() {
+    v1::AttachRequest request;
+    request.mutable_open_group()->set_name("world");
+    return request;
+  }
+
+  [[nodiscard]] v1::AttachRequest Heartbeat() const {
+    v1::AttachRequest request;
+    request.mutable_heartbeat()->set_phase(v1::PHASE_BACKWARD);
+    request.mutable_heartbeat()->add_marks()->set_known(answers_);
+    return request;
+  }
+
+  // Each parameter has a million elements.
+  [[nodiscard]] v1::AttachRequest Registration() const {
+    v1::AttachRequest request = NextOperation();
+    v1::Register& registration = *request.mutable_operation()->mutable_register_set();
+    registration.set_name("Transformer");
+    registration.mutable_parameters()->set_backend(v1::BACKEND_NCCL);
+    for (int index = 0; index < parameters_; ++index) {
+      v1::TensorSpec& spec = *registration.mutable_parameters()->add_specs();
+      spec.set_name(absl::StrFormat("encoder.layers.%05d.attention.weight", index));
+      spec.set_dtype(v1::DATA_TYPE_FLOAT32);
+      spec.mutable_shape()->mutable_sizes()->Resize(2, 1024);
+    }
+    return request;
+  }
+
+  [[nodiscard]] v1::AttachRequest Step() const {
+    v1::AttachRequest request = NextOperation();
+    v1::SetReport& report = *request.mutable_operation()->mutable_step()->add_reports();
+    report.set_set(1);
+    report.set_plan_version(plan_.version());
+    report.set_used(all_);
+    report.set_dense(all_);
+    for (int index = parameters_; wants_order_ && index-- > 0;) report.add_arrival_order(index);
+    for (const v1::Bucket& bucket : plan_.buckets()) {
+      if (bucket.launch() == v1::LAUNCH_DEFERRED) break;
+      report.add_bucket_ready_us(std::uint64_t{400} * report.bucket_ready_us_size());
+    }
+    report.mutable_times()->set_forward_us(30'000);
+    report.mutable_times()->set_backward_us(60'000);
+    return request;
+  }
+
+  [[nodiscard]] bool fingerprint_is_due() const { return steps() % kStepsPerFingerprint == 1; }
+
+  [[nodiscard]] v1::AttachRequest Fingerprint() const {
+    v1::AttachRequest request;
+    request.mutable_fingerprint()->set_set(1);
+    request.mutable_fingerprint()->set_steps(steps() - 1);
+    request.mutable_fingerprint()->mutable_projections()->Resize(parameters_, 0.25);
+    request.mutable_fingerprint()->mutable_norms()->Resize(parameters_, 1);
+    return request;
+  }
+
+  // To be called with one rank's answer, once all have theirs.
+  void Adopt(const v1::Answer& answer) {
+    ++answers_;
+    if (answer.has_registered()) plan_ = answer.registered().plan();
+    for (const v1::SetVerdict& verdict : answer.verdict().sets()) {
+      if (verdict.has_next_plan()) plan_ = verdict.next_plan();
+      wants_order_ = verdict.wants_arrival_order();
+    }
+  }
+
+  [[nodiscard]] std::uint64_t steps() const { return answers_ - 1; }
+
+ private:
+  [[nodiscard]] v1::AttachRequest NextOperation() const {
+    v1::AttachRequest request;
+    request.mutable_operation()->set_request(answers_ + 1);
+    request.mutable_operation()->set_known(answers_);
+    return request;
+  }
+
+  const std::uint32_t ranks_;
+  const int parameters_;
+  std::string all_;
+  v1::Plan plan_;
+  bool wants_order_ = true;
+  std::uint64_t answers_ = 0;
+};
+
+}  // namespace gradsync
+
+#endif  // GRADSYNC_BENCH_SIMULATED_JOB_H_

@@ -1,0 +1,72 @@
+#include "client/transport/shm/hierarchy.h"
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "client/transport/backend.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+namespace {
+
+absl::Status RunOnHost(Ring& ring, const Transfer& transfer, std::byte* flat, bool gives,
+                       bool takes) {
+  const Segment whole = {.data = flat, .count = transfer.count};
+  const Ends ends = {{&whole, gives ? 1U : 0U}, {&whole, takes ? 1U : 0U}};
+  return ring.Run(transfer, ends, Ring::Thread::kOwn);
+}
+
+}  // namespace
+
+Hierarchy::Hierarchy(const std::vector<std::vector<int>>& hosts, int member,
+                     std::shared_ptr<Ring> ring)
+    : hosts_(static_cast<int>(hosts.size())), member_(member), ring_(std::move(ring)) {
+  for (int host = 0; host < hosts_; ++host) {
+    places_.resize(std::max<std::size_t>(places_.size(), hosts[host].back() + 1));
+    for (int seat = 0; seat < std::ssize(hosts[host]); ++seat) {
+      places_[hosts[host][seat]] = {host, seat};
+    }
+  }
+}
+
+GlooJob Hierarchy::JobFor(const Transfer& transfer, std::shared_ptr<std::byte> flat) const {
+  const auto [host, seat] = places_[member_];
+  const std::int64_t bytes = ResultBytes(transfer, static_cast<int>(places_.size()));
+  Transfer across{transfer.kind, transfer.dtype, transfer.count, transfer.reduction};
+  if (transfer.kind == Transfer::Kind::kAllGather) {
+    // Hosts have unequal numbers of members, so the parts are added to zeros.
+    std::byte* const own = flat.get() + ContributionOffset(transfer, member_);
+    std::fill(flat.get(), own, std::byte{});
+    std::fill(own + transfer.count, flat.get() + bytes, std::byte{});
+    across = {.count = bytes};
+  }
+  std::optional<Transfer> inward = across;
+  bool gives = true;
+  if (transfer.kind == Transfer::Kind::kBroadcast) {
+    across.root = places_[transfer.root].host;
+    inward->root = places_[transfer.root].seat;
+    if (across.root != host) inward.reset();
+    gives = transfer.root == member_;
+  }
+
+  const auto run = [=, ring = ring_, data = flat.get(), is_first = seat == 0,
+                    is_alone = hosts_ == 1](GlooJob::Collective between_hosts) {
+    if (inward)
+      GRADSYNC_RETURN_IF_ERROR(RunOnHost(*ring, *inward, data, gives, is_first || is_alone));
+    if (is_alone) return absl::OkStatus();
+    GRADSYNC_RETURN_IF_ERROR(between_hosts());
+    const Transfer outward{.kind = Transfer::Kind::kBroadcast, .count = bytes};
+    return RunOnHost(*ring, outward, data, is_first, !is_first);
+  };
+  return {.transfer = across,
+          .flat = std::move(flat),
+          .around = [run, ring = ring_](GlooJob::Collective between_hosts) {
+            absl::Status status = run(between_hosts);
+            if (!status.ok()) ring->Leave();
+            return status;
+          }};
+}
+
+}  // namespace gradsync::internal

@@ -1,0 +1,271 @@
+#include "client/transport/shm/ring.h"
+
+#include <hwy/cache_control.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <climits>
+#include <ctime>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "client/transport/backend.h"
+#include "client/transport/host_pack.h"
+#include "client/transport/host_reduce.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+namespace {
+
+constexpr std::int64_t kPageBytes = 4096;
+constexpr std::int64_t kCacheLineBytes = 64;
+constexpr std::int64_t kChunkBytes = 64 << 10;
+// A member packs one round while it reduces the one before and unpacks the one before that. So what
+// it needs of the others was done a round ago, and it seldom waits.
+constexpr std::uint64_t kChunksPerSeat = 4;
+// About what it costs to go to sleep and be woken.
+constexpr std::chrono::microseconds kLongestSpin{30};
+
+std::int64_t ChunkBytesFor(int seats) { return std::max(kChunkBytes, seats * kPageBytes); }
+
+std::int64_t DivideRoundingUp(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+
+void Sleep(std::atomic<std::uint32_t>& word, std::uint32_t while_it_is) {
+  const timespec limit = {.tv_nsec = std::chrono::nanoseconds(kTransportPollInterval).count()};
+  syscall(SYS_futex, &word, FUTEX_WAIT, while_it_is, &limit, nullptr, 0);
+}
+
+void WakeAll(std::atomic<std::uint32_t>& word) {
+  ++word;
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+// Drops the segments that end before `element`.
+void SkipTo(std::int64_t element, std::span<const Segment>& segments) {
+  while (!segments.empty() && segments.front().offset + segments.front().count <= element) {
+    segments = segments.subspan(1);
+  }
+}
+
+// Whether a member can add its own share straight from its tensors, and write the result back
+// there.
+bool CanFold(const Transfer& transfer, const Ends& ends) {
+  const auto same_place = [](const Segment& source, const Segment& destination) {
+    return source.offset == destination.offset && source.count == destination.count;
+  };
+  return transfer.dtype == DType::kFloat32 && transfer.reduction == Reduction::kSum &&
+         ends.unpack_scale == 1 && std::ranges::equal(ends.sources, ends.destinations, same_place);
+}
+
+}  // namespace
+
+// One member's progress, on the page before its chunks.
+struct Ring::Lane {
+  std::array<std::atomic<std::uint64_t>, kStages> rounds_done;
+  std::array<std::uint64_t, kChunksPerSeat> digests;  // Of each chunk's transfer.
+  std::atomic<std::uint32_t> left;
+  alignas(kCacheLineBytes) std::atomic<std::uint32_t> bell;  // Rung if there are sleepers.
+  std::atomic<std::uint32_t> sleepers;
+};
+
+struct Ring::Job {
+  // The elements of a round, or of one seat's share in it.
+  [[nodiscard]] Window WindowOf(std::uint64_t round) const {
+    const auto begin = static_cast<std::int64_t>(round - first_round) * chunk;
+    return {begin, std::min(begin + chunk, transfer.count), transfer.narrowed};
+  }
+  [[nodiscard]] Window ShareOf(int seat, std::uint64_t round) const {
+    const Window whole = WindowOf(round);
+    const std::int64_t line = kCacheLineBytes / SizeOf(transfer.dtype);
+    const std::int64_t share = DivideRoundingUp(whole.end - whole.begin, seats * line) * line;
+    const std::int64_t begin = std::min(whole.begin + (seat * share), whole.end);
+    return {begin, std::min(begin + share, whole.end), transfer.narrowed};
+  }
+  [[nodiscard]] std::int64_t OffsetOf(const Window& share, std::uint64_t round) const {
+    return (share.begin - WindowOf(round).begin) * SizeOf(transfer.dtype);
+  }
+
+  Transfer transfer;
+  Ends ends;  // Without the segments that are behind.
+  Thread thread;
+  int seats;
+  std::int64_t chunk;  // In elements.
+  std::uint64_t digest;
+  std::uint64_t first_round;
+  std::uint64_t end_round;
+  bool folds = seats > 1 && CanFold(transfer, ends);
+};
+
+std::size_t Ring::BytesFor(int seats) {
+  return seats * (kPageBytes + (kChunksPerSeat * ChunkBytesFor(seats)));
+}
+
+Ring::Ring(std::unique_ptr<Region> region, std::vector<int> members, int seat,
+           std::chrono::milliseconds timeout, std::shared_ptr<Monitor> monitor)
+    : region_(std::move(region)),
+      members_(std::move(members)),
+      seat_(seat),
+      chunk_bytes_(ChunkBytesFor(seats())),
+      timeout_(timeout),
+      monitor_(std::move(monitor)) {}
+
+Ring::Lane& Ring::LaneOf(int seat) const {
+  const std::size_t offset = seat * (kPageBytes + (kChunksPerSeat * chunk_bytes_));
+  return *reinterpret_cast<Lane*>(region_->data() + offset);
+}
+
+std::byte* Ring::ChunkOf(int seat, std::uint64_t round) const {
+  auto* const lane = reinterpret_cast<std::byte*>(&LaneOf(seat));
+  return lane + kPageBytes + (round % kChunksPerSeat * chunk_bytes_);
+}
+
+absl::Status Ring::Run(const Transfer& transfer, const Ends& ends, Thread thread) {
+  const std::int64_t chunk = chunk_bytes_ / SizeOf(transfer.dtype);
+  const std::uint64_t first = rounds_;
+  rounds_ += DivideRoundingUp(transfer.count, chunk);
+  Job job{transfer, ends, thread, seats(), chunk, DigestOf(transfer), first, rounds_};
+  for (std::uint64_t round = first; round < rounds_ + 2; ++round) {
+    if (round < rounds_) GRADSYNC_RETURN_IF_ERROR(Pack(job, round));
+    if (round > first && round <= rounds_) GRADSYNC_RETURN_IF_ERROR(Reduce(job, round - 1));
+    if (round > first + 1) GRADSYNC_RETURN_IF_ERROR(Unpack(job, round - 2));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Ring::Pack(const Job& job, std::uint64_t round) {
+  for (int seat = 0; seat < seats() && round >= kChunksPerSeat; ++seat) {
+    GRADSYNC_RETURN_IF_ERROR(Await(job, seat, kUnpacked, round - kChunksPerSeat));
+  }
+  const Window window = job.WindowOf(round);
+  const auto pack = [&](const Window& part) {
+    PackOnHost(job.transfer.dtype, job.ends.sources, job.ends.pack_scale,
+               ChunkOf(seat_, round) + job.OffsetOf(part, round), job.transfer.mark, part);
+  };
+  if (job.folds) {
+    const Window own = job.ShareOf(seat_, round);
+    pack({window.begin, own.begin});
+    pack({own.end, window.end});
+  } else {
+    pack(window);
+  }
+  LaneOf(seat_).digests[round % kChunksPerSeat] = job.digest;
+  Publish(kPacked, round);
+  return absl::OkStatus();
+}
+
+// Only one member adds up a share, which gives every member the same bits. It does so over the next
+// member's values, so that those cache lines cross between the two once each way.
+absl::Status Ring::Reduce(const Job& job, std::uint64_t round) {
+  if (job.transfer.kind != Transfer::Kind::kAllReduce) return absl::OkStatus();
+  const Window share = job.ShareOf(seat_, round);
+  const std::int64_t offset = job.OffsetOf(share, round);
+  const int next = (seat_ + 1) % seats();
+  GRADSYNC_RETURN_IF_ERROR(AwaitPacked(job, next, round));
+  for (int distance = 1; distance < seats() - (job.folds ? 1 : 0); ++distance) {
+    const int seat = (next + distance) % seats();
+    GRADSYNC_RETURN_IF_ERROR(AwaitPacked(job, seat, round));
+    ReduceOnHost(job.transfer.dtype, job.transfer.reduction, ChunkOf(seat, round) + offset,
+                 ChunkOf(next, round) + offset, share.end - share.begin);
+  }
+  if (job.folds) {
+    FoldOnHost(job.ends.sources, job.ends.destinations, job.ends.pack_scale,
+               ChunkOf(next, round) + offset, ChunkOf(seat_, round) + offset, job.transfer.mark,
+               share);
+  }
+  Publish(kReduced, round);
+  return absl::OkStatus();
+}
+
+absl::Status Ring::Unpack(Job& job, std::uint64_t round) {
+  const Transfer& transfer = job.transfer;
+  SkipTo(job.WindowOf(round).begin, job.ends.sources);
+  SkipTo(job.WindowOf(round).begin, job.ends.destinations);
+  for (int distance = job.folds ? 1 : 0; distance < seats(); ++distance) {
+    const int seat = (seat_ + distance) % seats();
+    Window part = job.WindowOf(round);
+    const std::byte* from = ChunkOf(seat, round);
+    if (transfer.kind == Transfer::Kind::kAllReduce) {
+      GRADSYNC_RETURN_IF_ERROR(Await(job, seat, kReduced, round));
+      part = job.ShareOf(seat, round);
+      from = ChunkOf((seat + 1) % seats(), round) + job.OffsetOf(part, round);
+    } else if (transfer.kind == Transfer::Kind::kAllGather) {
+      GRADSYNC_RETURN_IF_ERROR(AwaitPacked(job, seat, round));
+      part = {part.begin + (seat * transfer.count), part.end + (seat * transfer.count)};
+    } else if (seat == transfer.root) {
+      GRADSYNC_RETURN_IF_ERROR(AwaitPacked(job, seat, round));
+    } else {
+      continue;
+    }
+    UnpackOnHost(transfer.dtype, from, job.ends.unpack_scale, job.ends.destinations, part);
+  }
+  Publish(kUnpacked, round);
+  return absl::OkStatus();
+}
+
+void Ring::Publish(Stage stage, std::uint64_t round) {
+  Lane& own = LaneOf(seat_);
+  own.rounds_done[stage] = round + 1;
+  if (own.sleepers > 0) WakeAll(own.bell);
+}
+
+void Ring::Leave() {
+  LaneOf(seat_).left = 1;
+  for (int seat = 0; seat < seats(); ++seat) WakeAll(LaneOf(seat).bell);
+}
+
+absl::Status Ring::AwaitPacked(const Job& job, int seat, std::uint64_t round) {
+  GRADSYNC_RETURN_IF_ERROR(Await(job, seat, kPacked, round));
+  if (LaneOf(seat).digests[round % kChunksPerSeat] == job.digest) return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrFormat("member %d is at a different transfer", members_[seat]));
+}
+
+absl::Status Ring::Await(const Job& job, int seat, Stage stage, std::uint64_t round) {
+  Lane& lane = LaneOf(seat);
+  const auto is_done = [&] { return lane.rounds_done[stage] > round; };
+  if (is_done()) return absl::OkStatus();
+  const Clock::time_point began = Clock::now();
+  while (Clock::now() - began < kLongestSpin) {
+    if (is_done()) return absl::OkStatus();
+    hwy::Pause();
+  }
+
+  for (Clock::time_point next_poll = began + kTransportPollInterval;;) {
+    ++lane.sleepers;
+    const std::uint32_t bell = lane.bell;
+    absl::Status status = monitor_->status();
+    if (status.ok()) status = CheckPeers(job, /*probe=*/false);
+    if (status.ok() && !is_done()) Sleep(lane.bell, bell);
+    --lane.sleepers;
+    if (is_done()) return absl::OkStatus();
+    GRADSYNC_RETURN_IF_ERROR(status);
+
+    const Clock::time_point now = Clock::now();
+    if (now < next_poll) continue;
+    next_poll = now + kTransportPollInterval;
+    if (job.thread == Thread::kCallers) GRADSYNC_RETURN_IF_ERROR(monitor_->Poll());
+    GRADSYNC_RETURN_IF_ERROR(CheckPeers(job, /*probe=*/true));
+    if (now - began >= timeout_) {
+      return absl::DeadlineExceededError(
+          absl::StrFormat("waited %d ms for member %d", timeout_.count(), members_[seat]));
+    }
+  }
+}
+
+absl::Status Ring::CheckPeers(const Job& job, bool probe) const {
+  for (int seat = 0; seat < seats(); ++seat) {
+    const Lane& lane = LaneOf(seat);
+    const bool is_gone = seat != seat_ && (lane.left != 0 || (probe && !region_->IsPresent(seat)));
+    if (is_gone && lane.rounds_done[kUnpacked] < job.end_round) {
+      return absl::UnavailableError(
+          absl::StrFormat("lost the connection to member %d (shared memory)", members_[seat]));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradsync::internal
