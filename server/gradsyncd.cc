@@ -1,5 +1,6 @@
 // The coordinator's daemon.
 
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/resource.h>
 
@@ -102,8 +103,10 @@ int Serve(const Options& options) {
 
   const timespec tick = absl::ToTimespec(absl::FromChrono(kTickInterval));
   bool orphaned = false;
-  while (sigtimedwait(&stop_signals, nullptr, &tick) < 0) {
+  for (std::uint64_t ticks = 1; sigtimedwait(&stop_signals, nullptr, &tick) < 0; ++ticks) {
     dispatcher.Tick();
+    // A large job's registrations all arrive at once, and the heap would keep their size.
+    if (ticks % (std::chrono::seconds(5) / kTickInterval) == 0) malloc_trim(0);
     orphaned = orphaned || (options.owner && ProcessIsGone(*options.owner));
     if (orphaned && !dispatcher.HasWorkers()) break;
   }

@@ -37,6 +37,10 @@ constexpr int kKeepaliveMs = 120'000;
 
 grpc::ByteBuffer BufferOf(Encoded message) {
   using Shared = std::shared_ptr<const std::string>;
+  constexpr std::size_t kWorthSharing = 1024;
+  if (message.shared != nullptr && message.shared->size() < kWorthSharing) {
+    message.own += *std::exchange(message.shared, nullptr);
+  }
   std::array slices = {grpc::Slice(message.own), grpc::Slice()};
   if (message.shared == nullptr) return {slices.data(), 1};
   auto* const kept = new Shared(std::move(message.shared));

@@ -2,7 +2,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
-  link_bindings.cc loans.cc native.cc service.cc stack_text.cc)
+  link_bindings.cc loans.cc native.cc service.cc snapshot.cc stack_text.cc)
 target_link_libraries(_native PRIVATE gradsync_client)
 
 # Nothing but the init function is exported, so our gRPC never meets grpcio's.

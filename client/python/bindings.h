@@ -56,6 +56,7 @@ auto Unlocked(const Call& call) {
 
 void BindLink(nb::module_& module);
 void BindLoans(nb::module_& module);
+void BindSnapshot(nb::module_& module);
 
 }  // namespace gradsync::internal
 

@@ -244,4 +244,5 @@ NB_MODULE(_native, module) {
   gradsync::internal::BindLink(module);
   gradsync::internal::BindReducer(module);
   gradsync::internal::BindLoans(module);
+  gradsync::internal::BindSnapshot(module);
 }

@@ -2,7 +2,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/Cuda.cmake)
 
 find_library(GLOO_LIBRARY gloo REQUIRED)
 find_path(GLOO_INCLUDE_DIR gloo/transport/context.h REQUIRED)
-find_package(hwy CONFIG REQUIRED)
+find_package(hwy CONFIG REQUIRED GLOBAL)
 find_path(FP16_INCLUDE_DIR fp16.h REQUIRED)
 
 gradsync_library(gradsync_transport

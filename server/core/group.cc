@@ -14,6 +14,15 @@ namespace {
 // Bounds what one rank can make the coordinator hold.
 constexpr std::size_t kMaxQueuedOperations = 1U << 20U;
 
+// They are most of a report, and nothing needs them once they have been validated. Memory that is
+// freed at once is still in the cache for the next report.
+void DropBucketTimes(v1::Operation& operation) {
+  if (!operation.has_step()) return;
+  for (v1::SetReport& report : *operation.mutable_step()->mutable_reports()) {
+    google::protobuf::RepeatedField<std::uint64_t>().Swap(report.mutable_bucket_ready_us());
+  }
+}
+
 }  // namespace
 
 bool IsQuestion(const v1::Operation& operation) {
@@ -37,6 +46,7 @@ absl::Status Group::Push(std::uint32_t member, v1::Operation operation, Time now
   }
   Pending pending{.operation = std::move(operation), .since = now};
   if (pending.operation.has_step()) GRADSYNC_RETURN_IF_ERROR(ResolveSets(member, pending));
+  DropBucketTimes(pending.operation);
   if (pending.operation.has_register_set()) ShareRegistration(pending);
   if (pending.answered()) ++state.awaited;
   const bool is_head = state.queue.empty();

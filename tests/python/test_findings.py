@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from faults import Findings, assert_stopped, only_warning, train
-from harness import all_reports, gradsyncctl, try_ranks
+from harness import GLOO, all_reports, gradsyncctl, try_ranks
 from oracle import Branches, data, mlp, plain_step
 from torch import nn
 
@@ -57,7 +57,8 @@ def stall_in(rank, place):
     ],
 )
 def test_stall_gives_the_phase_and_the_users_frames_first(place, phase, frame):
-    outcomes = try_ranks(stall_in, 2, place, env={"GRADSYNC_STALL_WARNING": "4s"})
+    route = GLOO if "buckets" in phase else {}
+    outcomes = try_ranks(stall_in, 2, place, env={"GRADSYNC_STALL_WARNING": "4s", **route})
     text = only_warning(outcomes, "stall")
     assert re.search(
         rf"rank 1 \(.*\): alive, {phase}\n.*\.py:\d+ in {frame}\n.* in hold_up", text

@@ -471,13 +471,21 @@ def test_compiled(outside):
 @pytest.mark.parametrize("outside", [True, False])
 @on_ranks(2, env=GLOO)
 def test_compiled_graph_is_split_at_buckets_which_leave_between_its_parts(outside):
-    twins = Twins(lambda: nn.Sequential(mlp(), mlp(), mlp()), **TINY)
+    class Wide(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = layer(x).tanh()
+            return x
+
+    twins = Twins(
+        lambda: Wide(*(nn.Linear(n, 512) for n in (4, 512, 512, 512))).double(), bucket_cap_mb=1
+    )
     parts, left_before = [], []
 
     def backend(graph, _):
         def run(*inputs):
             outputs = graph(*inputs)
-            last = twins.model._gradsync.names.index("2.2.weight")
+            last = twins.model._gradsync.names.index("3.weight")
             note = lambda _: left_before.append(twins.model._gradsync.reducer.has_left(last))  # noqa: E731
             outputs[0].register_hook(note)
             return outputs

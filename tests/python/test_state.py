@@ -4,6 +4,7 @@ import copy
 import pickle
 from collections import OrderedDict
 
+import pytest
 import torch
 import torch.distributed as dist
 from harness import on_ranks
@@ -142,3 +143,11 @@ def test_copies_of_the_wrapper_train_and_one_rank_may_make_one():
     twins.train()
     twins.model = pickle.loads(pickle.dumps(twins.model))
     twins.train()
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@on_ranks(2)
+def test_scripted_module_trains_and_is_scanned_only_once():
+    twins = Twins(mlp, lambda net: gradsync.DistributedDataParallel(torch.jit.script(net)))
+    revision = twins.train(steps=1).model._gradsync.revision
+    assert twins.train().model._gradsync.revision == revision

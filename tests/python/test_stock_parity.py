@@ -279,3 +279,13 @@ def test_what_is_unsupported_is_refused_by_name():
     with pytest.raises(ValueError, match="SyncBatchNorm"):
         wrap(nn.SyncBatchNorm(2))
     Twins(Branches).train()
+
+
+@pytest.mark.parametrize("install", [step_in_hook, update_in_hook])
+@on_ranks(2)
+def test_optimizer_that_moves_inside_backward_later_is_refused_within_two_steps(install):
+    model = Twins(mlp).train().model
+    install(model.module)
+    with pytest.raises(gradsync.UnsupportedError, match="steps inside backward"):
+        for step in range(2):
+            plain_step(model, dist.get_rank(), step)

@@ -65,8 +65,11 @@ def test_two_hosts_of_two_ranks_use_both(tmp_path, two_hosts):
 @on_ranks(2)
 def test_float32_travels_narrowed_and_other_types_as_they_are(dtype, views):
     net = nn.ParameterList([torch.ones(70_001), torch.ones(5, 9).t(), torch.ones(3).double()])
-    net.forward = lambda xs: sum((p * x).sum() for p, x in zip(net, xs, strict=True))
-    model = gradsync.DistributedDataParallel(net, wire_dtype=dtype, gradient_as_bucket_view=views)
+    module = nn.ModuleList([net])
+    module.forward = lambda xs: sum((p * x).sum() for p, x in zip(net, xs, strict=True))
+    model = gradsync.DistributedDataParallel(
+        module, wire_dtype=dtype, gradient_as_bucket_view=views
+    )
     for step in range(3):
         inputs = [[data(p.shape, rank, step, dtype=p.dtype) for p in net] for rank in range(2)]
         model.zero_grad()

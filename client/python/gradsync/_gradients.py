@@ -44,7 +44,7 @@ class Gradients:
         return self._set.hook is None and (self._set.views is None or self._set.views.is_idle)
 
     def postpone_arrivals(self) -> None:
-        """If nothing needs them sooner. A first step is watched for an optimizer inside backward."""
+        """If nothing needs them sooner. A first step is watched for an optimizer in backward."""
         parameters, reducer = self._set, self._set.reducer
         if (
             reducer is not None

@@ -3,9 +3,8 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass
-from operator import attrgetter, is_, ne
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -26,10 +25,7 @@ NOTHING_TO_TRAIN = (
     "DistributedDataParallel is not needed when a module doesn't have any parameter that requires "
     "a gradient."
 )
-_TRAITS = [
-    *map(attrgetter, ["shape", "dtype", "grad_dtype", "device", "requires_grad"]),
-    private.implementation_of,
-]
+_TRAITS = "shape", "dtype", "grad_dtype", "device", "requires_grad", private.IMPLEMENTATION
 
 
 class Tracked:
@@ -128,7 +124,6 @@ class ParameterSet:
         self.owned: list[Tracked] = []
         self.other_owners: list[weakref.ref[ParameterSet]] = []
         self.revision = 0
-        self._modules: list[nn.Module] = []
         self._scan()
 
     # Which sets there are
@@ -188,7 +183,7 @@ class ParameterSet:
 
     @property
     def _averaging(self) -> Averaging:
-        wire_dtype = self.options.wire_dtype and _tensors.DTYPES[self.options.wire_dtype]
+        wire_dtype = _tensors.DTYPES.get(self.options.wire_dtype)
         return Averaging(self.hook.name if self.hook else "", self.views is not None, wire_dtype)
 
     def set_hook(self, hook: "Hook") -> None:
@@ -200,14 +195,8 @@ class ParameterSet:
 
     # Its parameters and buffers
 
-    def _fingerprint(self) -> Iterator[object]:
-        """Lazy, and with no tuple for each parameter, so that it keeps the collector idle."""
-        return itertools.chain.from_iterable(map(trait, self._parameters) for trait in _TRAITS)
-
     def _has_changed(self) -> bool:
-        now = private.contents(self._modules)
-        same = len(now) == len(self._contents) and all(map(is_, now, self._contents))
-        return not same or any(map(ne, self._fingerprint(), self._seen))
+        return not all(snapshot.is_current() for snapshot in self._snapshots)
 
     def _refresh(self) -> None:
         self.refusal = ""
@@ -245,9 +234,10 @@ class ParameterSet:
         for tracked in self.tracked:
             tracked.hook()
         self._named_modules = list(self.module.named_modules(remove_duplicate=False))
-        self._modules = [module for _, module in self._named_modules]
-        self._contents = private.contents(self._modules)
-        self._seen = list(self._fingerprint())
+        self._snapshots = [
+            native.Snapshot([module for _, module in self._named_modules], private.MODULE_TABLES),
+            native.Snapshot(self._parameters, _TRAITS),
+        ]
         self.revision += 1
 
     def _by_name(self, aliases: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:

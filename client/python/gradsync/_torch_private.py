@@ -6,8 +6,7 @@ import sys
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from itertools import chain
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -162,7 +161,9 @@ def hook_first(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHa
 # These run no Python frame.
 hooks_of: Callable[[Tensor], object] = attrgetter("_post_accumulate_grad_hooks")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
-implementation_of: Callable[[Tensor], int] = attrgetter("_cdata")
+
+IMPLEMENTATION = "_cdata"
+"""An attribute that changes when a conversion swaps another tensor in."""
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -181,14 +182,7 @@ def is_future(value: object) -> bool:
 
 # Modules
 
-_tables = attrgetter("_parameters", "_modules")
-_items = methodcaller("items")
-
-
-def contents(modules: list[nn.Module]) -> list[object]:
-    """The names, parameters and children that the modules hold directly, at C speed."""
-    tables = chain.from_iterable(map(_tables, modules))
-    return list(chain.from_iterable(chain.from_iterable(map(_items, tables))))
+MODULE_TABLES = "_parameters", "_modules"
 
 
 def buffers(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, Tensor]]:

@@ -1,0 +1,237 @@
+"""The benchmarks that scripts/bench runs. Each gives its figures, against their targets."""
+
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from namespaces import two_hosts
+from step_time import compare, spread, take_turns
+from training_job import DDP, GRADSYNC, NO_SYNC, Setup, kibibytes, running_job
+
+_GLOO = {"GRADSYNC_SHARED_MEMORY": "0"}
+_CHECKS = ["missing-gradient", "straggler", "non-finite", "replica-drift", "stall"]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Less is better."""
+
+    name: str
+    value: float
+    target: float | None
+    detail: str
+    samples: Sequence[float] = ()
+    """Of the value, for its spread."""
+
+    @property
+    def is_missed(self) -> bool:
+        return self.target is not None and not self.value <= self.target
+
+
+def _ratio(
+    name: str, ours: list[float], peer: list[float], target: float | None, detail: str
+) -> Figure:
+    ratios = [a / b for a, b in zip(ours, peer, strict=True)]
+    return Figure(name, statistics.median(ratios), target, detail, ratios)
+
+
+def _ms(seconds: list[float], digits: int = 1) -> str:
+    return spread([1e3 * each for each in seconds], digits) + " ms"
+
+
+def _json_lines(*words: object) -> list[Any]:
+    output = subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True)
+    return [json.loads(line) for line in output.stdout.splitlines()]
+
+
+@contextmanager
+def _daemon(
+    programs: Path, host: str, prefix: Sequence[str] = ()
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Its pid, and the variable that names it."""
+    command = [
+        *prefix,
+        programs / "gradsyncd",
+        "--listen",
+        f"{host}:0",
+        "--owner-pid",
+        str(os.getpid()),
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.pid, {"GRADSYNC_COORDINATOR": process.stdout.readline().split()[-1]}
+        finally:
+            process.terminate()
+
+
+def overhead(_: Path) -> Iterator[Figure]:
+    """A step's overhead over that of DDP at its best"""
+    rounds = {
+        "mlp": 100,
+        "distilbert": 24,
+        "distilbert-idle-head": 24,
+        "resnet18": 60,
+        "experts": 80,
+    }
+    for workload, steps in rounds.items():
+        result = compare(Setup(workload), steps)
+        ours, stock = result.overheads(GRADSYNC), result.overheads(DDP)
+        detail = (
+            f"{result.model}; a step with no synchronisation {_ms(result.seconds[NO_SYNC], 0)}; "
+            f"overhead {_ms(ours, 0)}, DDP's {_ms(stock, 0)} with {result.ddp_options}; "
+            f"the step takes {spread(result.over_ddp(), 2)} of DDP's"
+        )
+        samples = [each / statistics.median(stock) for each in ours]
+        yield Figure(workload, result.overhead_over_ddps(), 0.4, detail, samples)
+
+
+def all_reduce(programs: Path) -> Iterator[Figure]:
+    """An all-reduce's time over a peer's"""
+    mpirun = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "--mca", "btl", "self,vader"]
+    with tempfile.TemporaryDirectory() as scratch:
+        sizes = _json_lines(*mpirun, "-n", 2, programs / "all_reduce", scratch)
+    for peer, speed_up in {"Open MPI": 1.5, "Gloo": 4}.items():
+        for size in sizes:
+            ours, theirs = size["gradsync"], size[peer]
+            detail = f"{_ms(ours, 2)} against {_ms(theirs, 2)}"
+            yield _ratio(f"{size['MiB']} MiB, {peer}", ours, theirs, 1 / speed_up, detail)
+
+
+def network(programs: Path) -> Iterator[Figure]:
+    """A step's time over DDP's, at 1 Gbit/s"""
+    shaping = "tc qdisc add dev data root tbf rate 1gbit burst 256kb latency 20ms"
+    skipping = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    with two_hosts() as hosts, _daemon(programs, "10.77.1.1", hosts[0].prefix) as (_, coordinator):
+        for host in hosts:
+            subprocess.run([*host.prefix, *shaping.split()], check=True)
+        env = {**coordinator, "GLOO_SOCKET_IFNAME": "data"}
+        for workload, target, others in [
+            ("resnet18", 1, {"bfloat16 on the wire": (GRADSYNC, {"wire_dtype": torch.bfloat16})}),
+            (
+                "resnet18-idle-third",
+                0.75,
+                {"DDP skipping": (DDP, {**skipping, "bucket_cap_mb": 4})},
+            ),
+        ]:
+            result = compare(Setup(workload, hosts=hosts, env=env), 20, others=others)
+            stock = result.seconds[DDP]
+            for name, limit in {GRADSYNC: target, **dict.fromkeys(others)}.items():
+                ours = result.seconds[name]
+                detail = f"{_ms(ours, 0)} against {_ms(stock, 0)} with {result.ddp_options}"
+                yield _ratio(f"{workload}, {name}", ours, stock, limit, detail)
+
+
+def diagnostics(_: Path) -> Iterator[Figure]:
+    """The diagnostics' share of a DistilBERT step, in percent
+
+    A step's noise would drown it. So it is taken from steps that average DistilBERT's gradients and
+    compute nothing, a hundred at a time so that each lot has one check for drift.
+    """
+    off = {"GRADSYNC_ON_FINDING": ",".join(f"{kind}=ignore" for kind in _CHECKS)}
+    with (
+        running_job(GRADSYNC, Setup("distilbert")) as checked,
+        running_job(GRADSYNC, Setup("distilbert", env=off)) as unchecked,
+    ):
+        step = statistics.median(take_turns({"on": checked, "off": unchecked}, 5)["on"])
+        costs = []
+        for number in range(6):
+            turns = [checked, unchecked][:: 1 if number % 2 else -1]
+            seconds = {job: max(job.ask("timed_synchronisation", 100)) for job in turns}
+            costs.append(seconds[checked] - seconds[unchecked])
+    shares = [100 * cost / step for cost in costs]
+    detail = f"{_ms(costs)} of a step of {step * 1e3:.0f} ms"
+    yield Figure("all on, against off", statistics.median(shares), 1, detail, shares)
+
+
+def memory(_: Path) -> Iterator[Figure]:
+    """A rank's peak memory less DDP's, in MiB"""
+
+    def peak(wrapper: str, env: dict[str, str], views: bool) -> float:
+        setup = Setup("distilbert", env=env, keeps_freed_memory=False)
+        with running_job(wrapper, setup, {"gradient_as_bucket_view": views}) as job:
+            job.ask("train", 5)
+            return max(job.ask("memory", "VmHWM")) / 1024
+
+    for views in (False, True):
+        stock = peak(DDP, {}, views)
+        for route, env in {"shared memory": {}, "Gloo": _GLOO}.items():
+            ours = peak(GRADSYNC, env, views)
+            name = route + ", bucket views" * views
+            yield Figure(name, ours - stock, 40, f"{ours:.0f} MiB against {stock:.0f}")
+
+
+def coordinator(programs: Path) -> Iterator[Figure]:
+    """The coordinator, with connected ranks"""
+    load = programs / "coordinator_load", programs / "gradsyncd"
+    (run,) = _json_lines(*load, 1024, 20, "--beside-echo")
+    ours, echo = run["cpu_seconds"], run["echo_cpu_seconds"]
+    detail = f"{_ms(ours, 0)} of CPU a step, against {_ms(echo, 0)}"
+    yield _ratio("1,024: CPU over an echo's", ours, echo, 1.25, detail)
+    detail = f"the echo has {run['echo_KiB_per_rank']:.0f}; "
+    detail += f"registering took {run['peak_KiB_per_rank']:.0f} for a moment"
+    yield Figure("1,024: KiB for each rank", run["KiB_per_rank"], 64, detail)
+    (run,) = _json_lines(*load, 4096, 4)
+    detail = f"no false alarm in 40 steps of {_ms(run['step_seconds'], 0)}"
+    yield Figure("4,096: seconds to stop all", run["stop_seconds"], 2, detail)
+
+
+def growth(programs: Path) -> Iterator[Figure]:
+    """How cost grows with the job"""
+    base, *larger, wide = (run["seconds"] for run in _json_lines(programs / "core_scale"))
+    medians = [statistics.median(seconds) for seconds in (base, *larger)]
+    detail = (
+        ", ".join(f"{each * 1e6:.1f}" for each in medians) + " us for 1,000, 10,000 and 100,000"
+    )
+    yield Figure(
+        "the core's time per rank, most over least", max(medians) / min(medians), 2, detail
+    )
+    detail = f"{statistics.median(wide) * 1e6:.1f} us per rank for 10,000 parameters"
+    yield _ratio("the core, ten times the parameters", wide, base, 10, detail)
+
+    with ExitStack() as stack:
+        jobs = {
+            (wrapper, size): stack.enter_context(running_job(wrapper, Setup(f"narrow-{size}")))
+            for size in (800, 8000)
+            for wrapper in (NO_SYNC, GRADSYNC)
+        }
+        seconds = take_turns(jobs, 30)
+    small, large = (
+        [a - b for a, b in zip(seconds[GRADSYNC, size], seconds[NO_SYNC, size], strict=True)]
+        for size in (800, 8000)
+    )
+    jobs_growth = statistics.median(seconds[NO_SYNC, 8000]) / statistics.median(
+        seconds[NO_SYNC, 800]
+    )
+    detail = f"{_ms(small)} for 800 tensors and {_ms(large)} for 8,000"
+    detail += "; the target is the growth of the step itself"
+    value = statistics.median(large) / statistics.median(small)
+    yield Figure("overhead, ten times the parameters", value, jobs_growth, detail)
+
+
+def long_run(programs: Path) -> Iterator[Figure]:
+    """Growth of memory over 100,000 steps, in MiB"""
+    with (
+        _daemon(programs, "127.0.0.1") as (pid, env),
+        running_job(GRADSYNC, Setup("narrow-4", env=env, keeps_freed_memory=False)) as job,
+    ):
+        sizes = []
+        for steps in (2_000, 100_000):
+            job.ask("train", steps)
+            sizes.append((max(job.ask("memory", "VmRSS")) / 1024, kibibytes(pid, "VmRSS") / 1024))
+    for name, before, after in zip(("a rank", "the coordinator"), *sizes, strict=True):
+        yield Figure(name, after - before, 1, f"from {before:.1f} MiB to {after:.1f}")
+
+
+MEASURES: dict[str, Callable[[Path], Iterator[Figure]]] = {
+    each.__name__.replace("_", "-"): each
+    for each in (overhead, all_reduce, network, diagnostics, memory, coordinator, growth, long_run)
+}
