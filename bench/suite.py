@@ -48,7 +48,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--only", action="append", choices=list(MEASURES), help="may be repeated")
-    parser.add_argument("--out", type=Path, default=Path("build/bench/results"), metavar="DIR")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), metavar="DIR")
     options = parser.parse_args()
     names = options.only or list(MEASURES)
     if "network" in names and os.geteuid() != 0:

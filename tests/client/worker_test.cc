@@ -87,7 +87,8 @@ struct Net {
   std::int64_t counter;
 };
 
-class WorkerTest : public ::testing::Test {
+// With and without shared memory.
+class WorkerTest : public ::testing::TestWithParam<bool> {
  protected:
   static void SetUpTestSuite() { setenv("GLOO_SOCKET_IFNAME", "lo", 1); }
 
@@ -126,17 +127,18 @@ class WorkerTest : public ::testing::Test {
   }
 
   testing::Daemon daemon_;
-  WorkerOptions settings_{.job = "test"};
+  WorkerOptions settings_{.job = "test", .shared_memory = GetParam()};
 };
+INSTANTIATE_TEST_SUITE_P(, WorkerTest, ::testing::Bool());
 
-TEST_F(WorkerTest, RegisteringGivesEveryRankTheFirstRanksState) {
+TEST_P(WorkerTest, RegisteringGivesEveryRankTheFirstRanksState) {
   RunNets(3, [](Group& /*world*/, Net& net, ParameterSet& /*set*/) {
     EXPECT_THAT(net.values, Each(Each(0)));
     EXPECT_EQ(net.counter, 0);
   });
 }
 
-TEST_F(WorkerTest, StepAveragesWhatSomeRankMarkedAndLeavesTheRest) {
+TEST_P(WorkerTest, StepAveragesWhatSomeRankMarkedAndLeavesTheRest) {
   RunNets(4, [](Group& world, Net& net, ParameterSet& set) {
     for (int step = 0; step < 5; ++step) {
       net.counter = world.member() + step;
@@ -150,7 +152,7 @@ TEST_F(WorkerTest, StepAveragesWhatSomeRankMarkedAndLeavesTheRest) {
   });
 }
 
-TEST_F(WorkerTest, GradientMarkedAgainAfterItsBucketLeftIsRedone) {
+TEST_P(WorkerTest, GradientMarkedAgainAfterItsBucketLeftIsRedone) {
   RunNets(2, [](Group& world, Net& net, ParameterSet& set) {
     net.WarmUp(set);
     for (std::size_t index = 0; index < 3; ++index) net.Mark(set, index, 2);
@@ -160,7 +162,7 @@ TEST_F(WorkerTest, GradientMarkedAgainAfterItsBucketLeftIsRedone) {
   });
 }
 
-TEST_F(WorkerTest, SkippingRankContributesZerosWhateverItHasSent) {
+TEST_P(WorkerTest, SkippingRankContributesZerosWhateverItHasSent) {
   RunNets(2, [](Group& world, Net& net, ParameterSet& set) {
     net.WarmUp(set);
     net.counter = 10 + world.member();
@@ -171,7 +173,7 @@ TEST_F(WorkerTest, SkippingRankContributesZerosWhateverItHasSent) {
   });
 }
 
-TEST_F(WorkerTest, JoinedRanksFollowAndEndWithTheLastRanksValues) {
+TEST_P(WorkerTest, JoinedRanksFollowAndEndWithTheLastRanksValues) {
   RunNets(3, [](Group& world, Net& net, ParameterSet& set) {
     for (int step = 0; step < std::array{2, 4, 0}[world.member()]; ++step) {
       net.Mark(set, 0, 3);
@@ -183,7 +185,7 @@ TEST_F(WorkerTest, JoinedRanksFollowAndEndWithTheLastRanksValues) {
   });
 }
 
-TEST_F(WorkerTest, StridedGradientsMeetElementByElement) {
+TEST_P(WorkerTest, StridedGradientsMeetElementByElement) {
   RunJob(2, [](Worker& worker, int rank) {
     std::array<double, 6> value = {};
     std::array<double, 6> gradient = rank == 0 ? std::array<double, 6>{1, 4, 2, 5, 3, 6}
@@ -201,7 +203,7 @@ TEST_F(WorkerTest, StridedGradientsMeetElementByElement) {
   });
 }
 
-TEST_F(WorkerTest, BroadcastAllReduceAndBarrier) {
+TEST_P(WorkerTest, BroadcastAllReduceAndBarrier) {
   RunJob(3, [](Worker& worker, int rank) {
     Group& world = worker.world();
     std::array<std::int32_t, 4> values = {rank, rank, 2 * rank, rank};
@@ -221,7 +223,7 @@ TEST_F(WorkerTest, BroadcastAllReduceAndBarrier) {
   });
 }
 
-TEST_F(WorkerTest, GatherTakesStridedScalarEmptyAndUnequalTensors) {
+TEST_P(WorkerTest, GatherTakesStridedScalarEmptyAndUnequalTensors) {
   RunJob(4, [](Worker& worker, int rank) {
     std::array<std::int16_t, 12> values = {};
     std::iota(values.begin(), values.end(), 100 * rank);
@@ -242,7 +244,7 @@ TEST_F(WorkerTest, GatherTakesStridedScalarEmptyAndUnequalTensors) {
   });
 }
 
-TEST_F(WorkerTest, SubgroupCountsMembersInTheOrderGiven) {
+TEST_P(WorkerTest, SubgroupCountsMembersInTheOrderGiven) {
   RunJob(3, [](Worker& worker, int rank) {
     if (rank == 1) return;
     const auto group = worker.NewGroup("ends", {2, 0});
@@ -252,7 +254,7 @@ TEST_F(WorkerTest, SubgroupCountsMembersInTheOrderGiven) {
   });
 }
 
-TEST_F(WorkerTest, MismatchedModelNamesTheRankAndTheParameter) {
+TEST_P(WorkerTest, MismatchedModelNamesTheRankAndTheParameter) {
   RunJob(3, [](Worker& worker, int rank) {
     Net net(rank, rank == 1 ? 5 : 2);
     const absl::Status status = worker.world().Register(net.Describe()).status();
@@ -261,7 +263,7 @@ TEST_F(WorkerTest, MismatchedModelNamesTheRankAndTheParameter) {
   });
 }
 
-TEST_F(WorkerTest, MismatchedCollectiveMovesNoData) {
+TEST_P(WorkerTest, MismatchedCollectiveMovesNoData) {
   RunJob(3, [](Worker& worker, int rank) {
     std::vector<float> values(rank == 2 ? 3 : 4, 1);
     ExpectFinding(worker.world().AllReduce({values.data(), DType::kFloat32, {std::ssize(values)}}),
@@ -270,7 +272,7 @@ TEST_F(WorkerTest, MismatchedCollectiveMovesNoData) {
   });
 }
 
-TEST_F(WorkerTest, RankThatLeavesIsQuoted) {
+TEST_P(WorkerTest, RankThatLeavesIsQuoted) {
   RunJob(2, [](Worker& worker, int rank) {
     if (rank == 1) worker.Leave("disk full \xff");
     const absl::Status status = worker.world().Barrier();
@@ -279,7 +281,7 @@ TEST_F(WorkerTest, RankThatLeavesIsQuoted) {
   });
 }
 
-TEST_F(WorkerTest, StallNamesTheLateRanksPhaseAndItsBuckets) {
+TEST_P(WorkerTest, StallNamesTheLateRanksPhaseAndItsBuckets) {
   std::atomic<int> told = 0;
   std::mutex mutex;
   std::string text;
@@ -299,12 +301,13 @@ TEST_F(WorkerTest, StallNamesTheLateRanksPhaseAndItsBuckets) {
     EXPECT_THAT(set.FinishStep(), IsOk());
   });
   EXPECT_EQ(told, 2);
-  EXPECT_THAT(text, ::testing::ContainsRegex("rank 1 .*: alive, in backward, 1 bucket launched"));
+  const std::string launched = GetParam() ? "0 buckets launched" : "1 bucket launched";
+  EXPECT_THAT(text, ::testing::ContainsRegex("rank 1 .*: alive, in backward, " + launched));
 }
 
-TEST_F(WorkerTest, ValuesThatDriftApartAndGradientsThatAreNotFiniteAreFound) {
+TEST_P(WorkerTest, ValuesThatDriftApartAndGradientsThatAreNotFiniteAreFound) {
   for (const std::string kind : {"replica-drift", "non-finite"}) {
-    settings_ = {.job = kind, .policies = "non-finite=stop"};
+    settings_ = {.job = kind, .shared_memory = GetParam(), .policies = "non-finite=stop"};
     RunJob(3, [&](Worker& worker, int rank) {
       Net net(rank);
       const auto set = worker.world().Register(net.Describe());
@@ -322,7 +325,7 @@ TEST_F(WorkerTest, ValuesThatDriftApartAndGradientsThatAreNotFiniteAreFound) {
   }
 }
 
-TEST_F(WorkerTest, LostCoordinatorFailsCalls) {
+TEST_P(WorkerTest, LostCoordinatorFailsCalls) {
   WorkerOptions impatient = Options(0, 2);
   impatient.reconnect_timeout = std::chrono::milliseconds(200);
   const auto worker = Worker::Connect(impatient);
@@ -337,7 +340,7 @@ TEST_F(WorkerTest, LostCoordinatorFailsCalls) {
               FailsWith(absl::StatusCode::kUnavailable, "cannot reach the coordinator"));
 }
 
-TEST_F(WorkerTest, DuplicateRankIsRefusedAndTheJobGoesOn) {
+TEST_P(WorkerTest, DuplicateRankIsRefusedAndTheJobGoesOn) {
   RunJob(2, [&](Worker& worker, int rank) {
     EXPECT_THAT(Worker::Connect(Options(rank, 2)).status(),
                 FailsWith(absl::StatusCode::kAlreadyExists, "already taken"));
@@ -345,7 +348,7 @@ TEST_F(WorkerTest, DuplicateRankIsRefusedAndTheJobGoesOn) {
   });
 }
 
-TEST_F(WorkerTest, BadArgumentsAreRefusedAndChangeNothing) {
+TEST_P(WorkerTest, BadArgumentsAreRefusedAndChangeNothing) {
   EXPECT_THAT(Worker::Connect(Options(2, 2)).status(), IsInvalid("rank 2"));
   EXPECT_THAT(Worker::Connect({.coordinator = "nowhere"}).status(), IsInvalid("HOST:PORT"));
   RunJob(1, [](Worker& worker, int rank) {

@@ -35,6 +35,15 @@ GlooJob Hierarchy::JobFor(const Transfer& transfer, std::shared_ptr<std::byte> f
   const auto [host, seat] = places_[member_];
   const std::int64_t bytes = ResultBytes(transfer, static_cast<int>(places_.size()));
   Transfer across{transfer.kind, transfer.dtype, transfer.count, transfer.reduction};
+  if (hosts_ == 1) {  // The other members may be running the very transfer on the ring themselves.
+    const Segment own = {.data = flat.get() + ContributionOffset(transfer, member_),
+                         .count = transfer.count};
+    const Segment all = {.data = flat.get(), .count = bytes / SizeOf(transfer.dtype)};
+    across.root = transfer.root;
+    return {.flat = std::move(flat), .around = [=, ring = ring_](GlooJob::Collective /*none*/) {
+              return ring->Run(across, {{&own, 1}, {&all, 1}}, Ring::Thread::kOwn);
+            }};
+  }
   if (transfer.kind == Transfer::Kind::kAllGather) {
     // Hosts have unequal numbers of members, so the parts are added to zeros.
     std::byte* const own = flat.get() + ContributionOffset(transfer, member_);
@@ -51,11 +60,9 @@ GlooJob Hierarchy::JobFor(const Transfer& transfer, std::shared_ptr<std::byte> f
     gives = transfer.root == member_;
   }
 
-  const auto run = [=, ring = ring_, data = flat.get(), is_first = seat == 0,
-                    is_alone = hosts_ == 1](GlooJob::Collective between_hosts) {
-    if (inward)
-      GRADSYNC_RETURN_IF_ERROR(RunOnHost(*ring, *inward, data, gives, is_first || is_alone));
-    if (is_alone) return absl::OkStatus();
+  const auto run = [=, ring = ring_, data = flat.get(),
+                    is_first = seat == 0](GlooJob::Collective between_hosts) {
+    if (inward) GRADSYNC_RETURN_IF_ERROR(RunOnHost(*ring, *inward, data, gives, is_first));
     GRADSYNC_RETURN_IF_ERROR(between_hosts());
     const Transfer outward{.kind = Transfer::Kind::kBroadcast, .count = bytes};
     return RunOnHost(*ring, outward, data, is_first, !is_first);

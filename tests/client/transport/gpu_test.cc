@@ -81,7 +81,7 @@ TEST(KernelTest, AgreesWithTheHost) {
   RunMembers(Kind::kCpu, 1, [](Member&) {
     const absl::StatusOr<int> cases = CompareKernelsWithHost(Cuda(), 0);
     ASSERT_OK(cases.status());
-    EXPECT_EQ(*cases, 66);
+    EXPECT_EQ(*cases, 70);
   });
 }
 

@@ -54,7 +54,7 @@ TEST(RouteTest, AllUseGlooAndKnowWhyIfOneCannotShare) {
     member.options.shared_memory = member.index != 2;
     EXPECT_EQ(obstacle(), "on member 2, it is turned off");
     member.options.shared_memory = true;
-    const rlimit small = {.rlim_cur = 1 << 20, .rlim_max = RLIM_INFINITY};
+    const rlimit small = {.rlim_cur = 1 << 19, .rlim_max = RLIM_INFINITY};
     ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &small), 0);
     EXPECT_THAT(obstacle(), HasSubstr("on member 0, ulimit -f"));
   });

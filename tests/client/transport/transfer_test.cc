@@ -11,6 +11,7 @@
 #include "client/transport/monitor.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "tests/client/transport/cuda_double.h"
 #include "tests/client/transport/members.h"
 #include "tests/client/transport/test_tensor.h"
 
@@ -165,6 +166,27 @@ TEST_P(TransferTest, RunsContiguousFloat32InPlaceAndSeesNanInAnyShare) {
   }
 }
 
+TEST_P(TransferTest, OneMemberMayRunWhatAnotherStartsAndFinishes) {
+  RunConnected(GetParam(), 3, [](Member& member) {
+    const std::unique_ptr<Slot> slot = member.transport->NewSlot();
+    const std::vector<std::vector<std::uint8_t>> expected = {{6}, {3}, {1, 2, 3}};
+    for (int kind = 0; kind < 3; ++kind) {
+      const Transfer transfer = {.kind = static_cast<Transfer::Kind>(kind), .count = 1, .root = 2};
+      std::vector<std::uint8_t> own(1, member.index + 1);
+      std::vector<std::uint8_t> result(expected[kind].size());
+      const std::vector<Segment> sources(kind != 1 || member.index == 2 ? 1 : 0, Whole(own));
+      const std::vector<Segment> destinations = {Whole(result)};
+      if (member.index == 1) {
+        ASSERT_OK(member.Start(*slot, transfer, sources));
+        ASSERT_OK(member.Finish(*slot, destinations));
+      } else {
+        ASSERT_OK(member.Run(transfer, {sources, destinations}));
+      }
+      EXPECT_EQ(result, expected[kind]);
+    }
+  });
+}
+
 TEST_P(TransferTest, RunsLongBroadcastsGathersAndExpandedSums) {
   RunConnected(GetParam(), 4, [](Member& member) {
     using enum Transfer::Kind;
@@ -228,15 +250,24 @@ TEST_P(TransferTest, NullSegmentsGiveZerosAndTakeNothing) {
 
 TEST_P(TransferTest, TensorsMayLieInABorrowedArrayWhichIsGivenBack) {
   RunConnected(GetParam(), 2, [](Member& member) {
-    const auto memory =
-        std::make_shared<std::vector<float>>(8, 4.0F * static_cast<float>(member.index));
+    std::vector<float> on_host(8);
+    if (member.options.kind != Kind::kCpu) {
+      ASSERT_OK(CudaDouble::Get().SetDevice(member.options.device));
+    }
+    const std::span values(
+        member.options.kind == Kind::kCpu
+            ? on_host.data()
+            : static_cast<float*>(CudaDouble::Get().MallocPinned(8 * sizeof(float)).value()),
+        8);
+    std::ranges::fill(values, 4.0F * static_cast<float>(member.index));
+    const auto memory = std::make_shared<int>();
     std::vector<float> outside(4, 6);
     std::unique_ptr<Slot> slot = member.transport->NewSlot();
-    slot->Borrow({{memory, reinterpret_cast<std::byte*>(memory->data())}, 8 * sizeof(float)});
-    const std::vector<Segment> tensors = {{memory->data(), 0, 4}, {outside.data(), 4, 4}};
+    slot->Borrow({{memory, reinterpret_cast<std::byte*>(values.data())}, 8 * sizeof(float)});
+    const std::vector<Segment> tensors = {{values.data(), 0, 4}, {outside.data(), 4, 4}};
     ASSERT_OK(member.Start(*slot, {.dtype = DType::kFloat32, .count = 8}, tensors, 0.5));
     ASSERT_OK(member.Finish(*slot, tensors, 2));
-    EXPECT_THAT(std::span(*memory).first(4), Each(4));
+    EXPECT_THAT(values.first(4), Each(4));
     EXPECT_THAT(outside, Each(12));
     slot.reset();
     WaitUntil([&] { return memory.use_count() == 1; });
