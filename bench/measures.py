@@ -136,17 +136,18 @@ def diagnostics(_: Path) -> Iterator[Figure]:
     A step's noise would drown it. So it is taken from steps that average DistilBERT's gradients and
     compute nothing, a hundred at a time so that each lot has one check for drift.
     """
-    off = {"GRADSYNC_ON_FINDING": ",".join(f"{kind}=ignore" for kind in _CHECKS)}
-    with (
-        running_job(GRADSYNC, Setup("distilbert")) as checked,
-        running_job(GRADSYNC, Setup("distilbert", env=off)) as unchecked,
-    ):
-        step = statistics.median(take_turns({"on": checked, "off": unchecked}, 5)["on"])
-        costs = []
+    policies = {"on": "", "off": ",".join(f"{kind}=ignore" for kind in _CHECKS)}
+    with running_job(GRADSYNC, Setup("distilbert")) as job, tempfile.TemporaryDirectory() as stores:
+        step, costs = statistics.median(take_turns({GRADSYNC: job}, 5)[GRADSYNC]), []
         for number in range(6):
-            turns = [checked, unchecked][:: 1 if number % 2 else -1]
-            seconds = {job: max(job.ask("timed_synchronisation", 100)) for job in turns}
-            costs.append(seconds[checked] - seconds[unchecked])
+            seconds = {}
+            for name in sorted(policies, reverse=number % 2 == 1):
+                env, store = (
+                    {"GRADSYNC_ON_FINDING": policies[name]},
+                    Path(stores, f"{name}{number}"),
+                )
+                seconds[name] = max(job.ask("timed_synchronisation", 100, env, store))
+            costs.append(seconds["on"] - seconds["off"])
     shares = [100 * cost / step for cost in costs]
     detail = f"{_ms(costs)} of a step of {step * 1e3:.0f} ms"
     yield Figure("all on, against off", statistics.median(shares), 1, detail, shares)

@@ -109,8 +109,17 @@ class Rank:
             self._model(*self._module.batch(self._device)).backward()
             self._optimizer.step()
 
-    def timed_synchronisation(self, steps: int) -> float:
-        """Seconds for each of `steps` that average the last gradients again, computing nothing."""
+    def timed_synchronisation(self, steps: int, env: dict[str, str], store: Path) -> float:
+        """Seconds for each of `steps` that average the last gradients again, computing nothing.
+
+        It is a new job, under `env`, in the same processes and memory.
+        """
+        dist.destroy_process_group()
+        os.environ.update(env)
+        dist.init_process_group(
+            "gloo", store.as_uri(), rank=self._rank, world_size=self._setup.ranks
+        )
+        self._model = type(self._model)(self._module)
         smallest = min(self._module.parameters(), key=torch.numel)
         self._module.forward = lambda: smallest.sum() * 0
         began = time.perf_counter()

@@ -14,6 +14,8 @@ namespace {
 // A small first bucket starts the transfer early. The last cannot overlap backward at all.
 constexpr std::uint64_t kFirstBucketBytes = 1U << 20U;
 constexpr std::uint64_t kLastBucketBytes = 2U << 20U;
+// A transfer over Gloo costs little to start, and the link is idle while a bucket fills.
+constexpr std::uint64_t kEarlyBucketBytesOnCpu = 2U << 20U;
 
 constexpr std::uint64_t kLeastPatience = 2;
 constexpr std::uint64_t kMostPatience = 256;
@@ -45,7 +47,10 @@ Tier Planner::Parameter::WantedTier() const {
 
 Planner::Planner(const v1::Parameters& parameters, std::uint64_t bucket_bytes,
                  std::uint64_t first_version)
-    : bucket_bytes_(bucket_bytes == 0 ? kDefaultBucketBytes : bucket_bytes) {
+    : bucket_bytes_(bucket_bytes == 0 ? kDefaultBucketBytes : bucket_bytes),
+      early_bucket_bytes_(bucket_bytes == 0 && parameters.backend() == v1::BACKEND_CPU
+                              ? kEarlyBucketBytesOnCpu
+                              : bucket_bytes_) {
   parameters_.reserve(parameters.specs_size());
   for (const v1::TensorSpec& spec : parameters.specs()) {
     parameters_.push_back({.dtype = spec.dtype(), .bytes = ByteSize(spec)});
@@ -158,6 +163,7 @@ void Planner::AddBuckets(Tier tier, v1::Plan& plan) const {
     std::vector<std::uint32_t> parameters;
     std::uint64_t bytes = 0;
   };
+  const std::uint64_t limit = tier == Tier::kDeferred ? bucket_bytes_ : early_bucket_bytes_;
   std::map<v1::DataType, Filling> open;
   std::vector<std::vector<std::uint32_t>> buckets;
   for (const std::uint32_t index : order) {
@@ -165,7 +171,7 @@ void Planner::AddBuckets(Tier tier, v1::Plan& plan) const {
     filling.parameters.push_back(index);
     filling.bytes += parameters_[index].bytes;
     const bool first = tier == Tier::kCommon && buckets.empty();
-    if (filling.bytes >= (first ? std::min(kFirstBucketBytes, bucket_bytes_) : bucket_bytes_)) {
+    if (filling.bytes >= (first ? std::min(kFirstBucketBytes, limit) : limit)) {
       buckets.push_back(std::exchange(filling, {}).parameters);
     }
   }

@@ -56,6 +56,7 @@ class Planner {
 
   std::vector<Parameter> parameters_;
   std::uint64_t bucket_bytes_;
+  std::uint64_t early_bucket_bytes_;  // Of those that leave before the verdict.
   v1::Plan plan_;
   bool wants_arrival_order_ = true;
   std::uint64_t steps_since_revision_ = 0;
