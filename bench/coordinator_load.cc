@@ -84,7 +84,8 @@ class Server {
  public:
   explicit Server(const std::function<void()>& serve) {
     std::array<int, 2> ends = {};
-    if (pipe(ends.data()) != 0 || (pid_ = fork()) < 0) Fail("cannot start a server");
+    pid_ = pipe(ends.data()) == 0 ? fork() : -1;
+    if (pid_ < 0) Fail("cannot start a server");
     if (pid_ == 0) {
       prctl(PR_SET_PDEATHSIG, SIGTERM);
       dup2(ends[1], STDOUT_FILENO);

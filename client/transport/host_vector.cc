@@ -30,9 +30,9 @@ constexpr bool kHasVectors =
 // The processor's own prefetching stops at each page, and is slow to take lines from another core.
 HWY_INLINE void PrefetchBeyond(const void* address) {
   constexpr std::uintptr_t kBytesAhead = 2048;
+  const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(address) + kBytesAhead;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point past the array.
-  hwy::Prefetch(
-      reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(address) + kBytesAhead));
+  hwy::Prefetch(reinterpret_cast<const char*>(ahead));
 }
 
 template <typename T>

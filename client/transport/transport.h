@@ -75,7 +75,7 @@ class Slot {
 
   // Offers `memory` as the flat array of the transfers that fit in it, so that a tensor which lies
   // at its own offset there is never copied. Only before the slot's first transfer.
-  virtual void Borrow(FlatMemory /*memory*/) {}
+  virtual void Borrow(FlatMemory /*memory*/) {}  // NOLINT(performance-unnecessary-value-param)
 
   // When the last finished transfer's result had arrived, if the host knows.
   [[nodiscard]] virtual std::optional<std::chrono::steady_clock::time_point> ArrivedAt() const = 0;

@@ -107,7 +107,7 @@ TEST_P(TransferTest, EveryCollectiveTypeAndLayoutAmongOneToFourMembers) {
 
 // Longer than several rounds of any transport, which end inside its rows.
 std::vector<Shape> LongShapes() {
-  std::vector<Shape> shapes = {{{70'001}, {1}, 1}, {{301, 7, 53}, {1, 301 * 53, 301}}};
+  std::vector<Shape> shapes = {{{70'001}, {1}, 1}, {{301, 7, 53}, {1, 15953, 301}}};
   for (Shape& shape : AwkwardShapes()) shapes.push_back(std::move(shape));
   shapes.push_back({{41, 1001}, {1003, 1}});
   return shapes;
