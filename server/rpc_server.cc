@@ -34,7 +34,6 @@ constexpr std::size_t kMaxUnsentMessages = 1U << 16U;
 constexpr std::chrono::milliseconds kShutdownGrace{200};
 // Frees the connections of vanished hosts. Longer than the core's patience with a silent rank.
 constexpr int kKeepaliveMs = 120'000;
-constexpr int kReadBufferBytes = 4096;
 
 grpc::ByteBuffer BufferOf(Encoded message) {
   using Shared = std::shared_ptr<const std::string>;
@@ -222,8 +221,6 @@ class GrpcServer final : public RpcServer {
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
     // Its pings would add two packets to most of these small messages.
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-    // Otherwise one large message leaves its connection with buffers of that size.
-    builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, kReadBufferBytes);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     builder.SetMaxSendMessageSize(kMaxMessageBytes);
     builder.RegisterService(&workers_);
