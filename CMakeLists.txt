@@ -9,6 +9,7 @@ option(GRADSYNC_TESTS "Build the tests and examples" OFF)
 option(GRADSYNC_SANITIZE "Build with ASan and UBSan" OFF)
 option(GRADSYNC_TSAN "Build with TSan, under which only protocol_test is meaningful" OFF)
 
+include(GNUInstallDirs)
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 

@@ -4,11 +4,11 @@
 
 #include <chrono>
 #include <memory>
-#include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "gradsync/v1/worker.pb.h"
+#include "gradsync/worker.h"
 
 namespace gradsync::internal {
 
@@ -30,8 +30,8 @@ class Channel {
   virtual void Cancel() = 0;
 };
 
-// Fails with UNAVAILABLE if no gRPC server answers at `address` in time.
-absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const std::string& address,
+// Fails with UNAVAILABLE if no gRPC server answers at `options.coordinator` in time.
+absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const WorkerOptions& options,
                                                          std::chrono::milliseconds timeout);
 
 }  // namespace gradsync::internal

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <numeric>
 #include <string>
 #include <utility>
@@ -17,27 +16,24 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "common/policy.h"
+#include "common/secrets.h"
+#include "common/setting.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "common/tls.h"
 
 namespace gradsync {
 namespace {
 
-// Empty if unset. Files of variables often leave a carriage return or a space behind.
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
-}
-
 absl::Status Require(const char* name) {
-  if (!Variable(name).empty()) return absl::OkStatus();
+  if (!Setting(name).empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat(name, " is not set; set it, or start the job with `gradsync run`"));
 }
 
 template <typename Integer>
 absl::Status ReadInteger(const char* name, Integer& value) {
-  const std::string text = Variable(name);
+  const std::string text = Setting(name);
   if (text.empty() || absl::SimpleAtoi(text, &value)) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat(name, " must be a whole number, not \"", text, "\""));
@@ -59,27 +55,34 @@ std::size_t EditDistance(const std::string& a, const std::string& b) {
 // Only near misses, because others set such variables too: Kubernetes does for a service.
 absl::Status RefuseMistypedNames() {
   constexpr auto kNames = std::to_array(
-      {"GRADSYNC_CONNECT_TIMEOUT", "GRADSYNC_COORDINATOR", "GRADSYNC_DISABLE",
-       "GRADSYNC_FINDINGS_FILE", "GRADSYNC_GENERATION", "GRADSYNC_JOB", "GRADSYNC_LAUNCH_ID",
-       "GRADSYNC_ON_FINDING", "GRADSYNC_RECONNECT_TIMEOUT", "GRADSYNC_STALL_WARNING",
-       "GRADSYNC_SHARED_MEMORY", "GRADSYNC_SUMMARY", "GRADSYNC_TIMEOUT", "GRADSYNC_WIRE_DTYPE"});
+      {"GRADSYNC_ADMIN_TOKEN",   "GRADSYNC_ADMIN_TOKEN_FILE",  "GRADSYNC_CONNECT_TIMEOUT",
+       "GRADSYNC_COORDINATOR",   "GRADSYNC_DISABLE",           "GRADSYNC_FINDINGS_FILE",
+       "GRADSYNC_GENERATION",    "GRADSYNC_HISTORY",           "GRADSYNC_JOB",
+       "GRADSYNC_JOB_SECRET",    "GRADSYNC_JOB_SECRET_FILE",   "GRADSYNC_LAUNCH_ID",
+       "GRADSYNC_ON_FINDING",    "GRADSYNC_RECONNECT_TIMEOUT", "GRADSYNC_SHARED_MEMORY",
+       "GRADSYNC_STALL_WARNING", "GRADSYNC_SUMMARY",           "GRADSYNC_TIMEOUT",
+       "GRADSYNC_TLS_CA",        "GRADSYNC_TLS_CERT",          "GRADSYNC_TLS_KEY",
+       "GRADSYNC_TOKEN",         "GRADSYNC_TOKEN_FILE",        "GRADSYNC_WIRE_DTYPE"});
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     std::string name = *entry;
     name.resize(std::min(name.find('='), name.size()));
     if (!absl::StartsWith(name, "GRADSYNC_") || std::ranges::count(kNames, name) > 0) continue;
-    for (const std::string known : kNames) {
-      const std::size_t tolerance = known == "GRADSYNC_JOB" ? 1 : 3;
-      if (EditDistance(absl::AsciiStrToUpper(name), known) > tolerance) continue;
-      return absl::InvalidArgumentError(absl::StrCat(Printable(name), " is not a setting; is it ",
-                                                     known, "? The settings are ",
-                                                     absl::StrJoin(kNames, ", ")));
-    }
+    const auto distance = [&](const char* known) {
+      return EditDistance(absl::AsciiStrToUpper(name), known);
+    };
+    const std::string nearest = *std::ranges::min_element(kNames, {}, distance);
+    // A short name is near too many others.
+    const std::size_t letters = nearest.size() - std::size("GRADSYNC");
+    if (distance(nearest.c_str()) > std::min<std::size_t>(letters / 2, 3)) continue;
+    return absl::InvalidArgumentError(absl::StrCat(Printable(name), " is not a setting; is it ",
+                                                   nearest, "? The settings are ",
+                                                   absl::StrJoin(kNames, ", ")));
   }
   return absl::OkStatus();
 }
 
 absl::Status ReadSwitch(const char* name, bool& value) {
-  const std::string text = absl::AsciiStrToLower(Variable(name));
+  const std::string text = absl::AsciiStrToLower(Setting(name));
   if (text.empty() || absl::SimpleAtob(text, &value)) return absl::OkStatus();
   value = text == "on";
   if (text == "on" || text == "off") return absl::OkStatus();
@@ -88,7 +91,7 @@ absl::Status ReadSwitch(const char* name, bool& value) {
 }
 
 absl::Status ReadWireDType(std::optional<DType>& dtype) {
-  const std::string text = absl::AsciiStrToLower(Variable("GRADSYNC_WIRE_DTYPE"));
+  const std::string text = absl::AsciiStrToLower(Setting("GRADSYNC_WIRE_DTYPE"));
   if (text == "bf16" || text == "bfloat16") {
     dtype = DType::kBFloat16;
   } else if (text == "fp16" || text == "float16") {
@@ -104,7 +107,7 @@ absl::Status ReadWireDType(std::optional<DType>& dtype) {
 
 absl::StatusOr<std::chrono::milliseconds> internal::DurationFromEnvironment(
     const char* variable, std::chrono::milliseconds fallback) {
-  const std::string text = Variable(variable);
+  const std::string text = Setting(variable);
   if (text.empty()) return fallback;
   absl::Duration duration;
   const bool parsed =
@@ -126,8 +129,8 @@ absl::Status internal::ReadSettings(WorkerOptions& options) {
         std::pair("GRADSYNC_STALL_WARNING", &options.stall_warning)}) {
     GRADSYNC_ASSIGN_OR_RETURN(*duration, DurationFromEnvironment(name, *duration));
   }
-  options.findings_file = Variable("GRADSYNC_FINDINGS_FILE");
-  options.policies = Variable("GRADSYNC_ON_FINDING");
+  options.findings_file = Setting("GRADSYNC_FINDINGS_FILE");
+  options.policies = Setting("GRADSYNC_ON_FINDING");
   v1::Settings parsed;
   if (const absl::Status status = ParsePolicies(options.policies, parsed); !status.ok()) {
     return absl::InvalidArgumentError(absl::StrCat("GRADSYNC_ON_FINDING: ", status.message()));
@@ -137,17 +140,28 @@ absl::Status internal::ReadSettings(WorkerOptions& options) {
   return ReadSwitch("GRADSYNC_SUMMARY", options.summary);
 }
 
+absl::Status internal::ReadCredentials(WorkerOptions& options) {
+  GRADSYNC_ASSIGN_OR_RETURN(options.token, TokenFromEnvironment("GRADSYNC_TOKEN"));
+  GRADSYNC_ASSIGN_OR_RETURN(options.job_secret, TokenFromEnvironment("GRADSYNC_JOB_SECRET"));
+  TlsFiles tls = TlsFiles::FromEnvironment();
+  options.tls_ca = std::move(tls.authority);
+  options.tls_cert = std::move(tls.certificate);
+  options.tls_key = std::move(tls.key);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<WorkerOptions> WorkerOptions::FromEnvironment() {
   for (const char* name : {"GRADSYNC_COORDINATOR", "GRADSYNC_JOB", "RANK", "WORLD_SIZE"}) {
     GRADSYNC_RETURN_IF_ERROR(Require(name));
   }
-  WorkerOptions options{.coordinator = Variable("GRADSYNC_COORDINATOR"),
-                        .job = Variable("GRADSYNC_JOB")};
+  WorkerOptions options{.coordinator = Setting("GRADSYNC_COORDINATOR"),
+                        .job = Setting("GRADSYNC_JOB")};
   GRADSYNC_RETURN_IF_ERROR(ReadInteger("RANK", options.rank));
   GRADSYNC_RETURN_IF_ERROR(ReadInteger("WORLD_SIZE", options.world_size));
   GRADSYNC_RETURN_IF_ERROR(ReadInteger("GRADSYNC_LAUNCH_ID", options.launch_id));
   GRADSYNC_RETURN_IF_ERROR(ReadInteger("GRADSYNC_GENERATION", options.generation));
   GRADSYNC_RETURN_IF_ERROR(internal::ReadSettings(options));
+  GRADSYNC_RETURN_IF_ERROR(internal::ReadCredentials(options));
   return options;
 }
 

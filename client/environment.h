@@ -16,6 +16,9 @@ absl::StatusOr<std::chrono::milliseconds> DurationFromEnvironment(
 // Refuses a GRADSYNC_ variable whose name is nearly one of ours.
 absl::Status ReadSettings(WorkerOptions& options);
 
+// Sets the token, the job's secret and the files for TLS.
+absl::Status ReadCredentials(WorkerOptions& options);
+
 }  // namespace gradsync::internal
 
 #endif  // GRADSYNC_CLIENT_ENVIRONMENT_H_

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/utf8.h"
 #include "common/finding_text.h"
+#include "common/json.h"
 #include "common/text.h"
 
 namespace gradsync::internal {
@@ -34,9 +35,9 @@ void ShowFinding(const v1::Notice& notice, const WorkerOptions& options) {
   // A progress bar may have left its line unfinished.
   if (!notice.quiet()) PrintToStderr(absl::StrCat("\n", RenderFinding(notice.finding())));
   if (options.findings_file.empty()) return;
-  const absl::Status status =
-      Append(options.findings_file,
-             FindingAsJson(notice.finding(), PrintableExcerpt(options.job), options.generation));
+  const v1::FindingRecord record =
+      RecordOf(notice.finding(), PrintableExcerpt(options.job), options.generation);
+  const absl::Status status = Append(options.findings_file, AsJson(record) + "\n");
   if (!status.ok()) PrintToStderr(absl::StrCat("gradsync: ", status.message(), "\n"));
 }
 

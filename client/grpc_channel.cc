@@ -1,6 +1,5 @@
 #include <grpcpp/client_context.h>
 #include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
 
 #include <memory>
 #include <mutex>
@@ -12,7 +11,10 @@
 #include "absl/time/time.h"
 #include "client/channel.h"
 #include "client/transport/fork_guard.h"
+#include "common/dialling.h"
 #include "common/protocol.h"
+#include "common/secrets.h"
+#include "common/status_macros.h"
 #include "gradsync/v1/worker.grpc.pb.h"
 
 namespace gradsync::internal {
@@ -22,12 +24,14 @@ constexpr int kMaxPort = 65535;
 
 class GrpcChannel final : public Channel {
  public:
-  GrpcChannel(const std::shared_ptr<grpc::Channel>& channel, int port)
+  GrpcChannel(const std::shared_ptr<grpc::Channel>& channel, int port, const std::string& token)
       : stub_(v1::WorkerService::NewStub(channel)),
-        stream_(stub_->Attach(&context_)),
         fork_guard_([port](const sockaddr_storage& /*local*/, const sockaddr_storage& peer) {
           return PortOf(peer) == port;
-        }) {}
+        }) {
+    ShowToken(token, context_);
+    stream_ = stub_->Attach(&context_);
+  }
 
   bool Write(const v1::AttachRequest& request, bool more) override {
     const std::scoped_lock lock(write_mutex_);
@@ -67,8 +71,9 @@ std::string WhyUnreachable(const std::shared_ptr<grpc::Channel>& channel) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const std::string& address,
+absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const WorkerOptions& options,
                                                          std::chrono::milliseconds timeout) {
+  const std::string& address = options.coordinator;
   const std::size_t colon = address.rfind(':');
   int port = 0;
   if (colon == std::string::npos || colon == 0 || address.find('/') != std::string::npos ||
@@ -76,6 +81,10 @@ absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const std::string& addr
     return absl::InvalidArgumentError(
         absl::StrCat("the coordinator's address must be HOST:PORT, not \"", address, "\""));
   }
+  if (!options.token.empty())
+    GRADSYNC_RETURN_IF_ERROR(CheckToken("the worker token", options.token));
+  const TlsFiles tls{options.tls_ca, options.tls_cert, options.tls_key};
+  GRADSYNC_ASSIGN_OR_RETURN(const auto credentials, ChannelCredentials(tls));
 
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -84,16 +93,17 @@ absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const std::string& addr
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  const auto channel =
-      grpc::CreateCustomChannel("dns:///" + address, grpc::InsecureChannelCredentials(), arguments);
+  const auto channel = grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
   if (!channel->WaitForConnected(std::chrono::system_clock::now() + timeout)) {
+    const std::string why = WhyUnreachable(channel);
     return absl::UnavailableError(absl::StrCat(
         "cannot reach the coordinator at ", address, " within ",
-        absl::FormatDuration(absl::FromChrono(timeout)), " (", WhyUnreachable(channel),
+        absl::FormatDuration(absl::FromChrono(timeout)), " (", why,
         "). Check that gradsyncd runs there and listens beyond loopback if it is on another host, "
-        "or unset GRADSYNC_COORDINATOR to let the job start its own."));
+        "or unset GRADSYNC_COORDINATOR to let the job start its own.",
+        TlsAdvice(tls, why)));
   }
-  return std::make_unique<GrpcChannel>(channel, port);
+  return std::make_unique<GrpcChannel>(channel, port, options.token);
 }
 
 }  // namespace gradsync::internal

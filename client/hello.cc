@@ -20,6 +20,7 @@ v1::JobKey KeyOf(const WorkerOptions& options) {
   v1::JobKey key;
   key.set_name(PrintableExcerpt(options.job));
   key.set_launch_id(options.launch_id);
+  key.set_secret(options.job_secret);
   key.set_generation(options.generation);
   key.set_world_size(options.world_size);
   return key;

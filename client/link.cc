@@ -37,7 +37,8 @@ constexpr milliseconds kRedialPause{10};
 // Whether the coordinator ended a stream on purpose, so that another would fare no better.
 bool IsRefusal(const absl::Status& end) {
   return absl::IsInvalidArgument(end) || absl::IsAlreadyExists(end) ||
-         absl::IsFailedPrecondition(end) || absl::IsResourceExhausted(end);
+         absl::IsFailedPrecondition(end) || absl::IsResourceExhausted(end) ||
+         absl::IsUnauthenticated(end);
 }
 
 // Whether the coordinator should hear of a wait sooner than heartbeats would tell it.
@@ -63,7 +64,7 @@ absl::StatusOr<std::shared_ptr<Link>> Link::ForLauncher(const WorkerOptions& opt
 
 absl::StatusOr<std::shared_ptr<Link>> Link::Open(const WorkerOptions& options,
                                                  v1::AttachRequest hello, LinkHooks hooks) {
-  GRADSYNC_ASSIGN_OR_RETURN(auto channel, hooks.dial(options.coordinator, options.connect_timeout));
+  GRADSYNC_ASSIGN_OR_RETURN(auto channel, hooks.dial(options, options.connect_timeout));
   auto link = OwnedByThisProcess(new Link(options, std::move(hello), std::move(hooks)));
   std::unique_lock lock(link->mutex_);
   link->channel_ = std::move(channel);
@@ -269,7 +270,7 @@ bool Link::Reconnect(const absl::Status& end) {
   }
   while (!inbox_changed_.wait_for(lock, kRedialPause, [&] { return ended_; })) {
     lock.unlock();
-    auto channel = hooks_.dial(options_.coordinator, kRedialTimeout);
+    auto channel = hooks_.dial(options_, kRedialTimeout);
     lock.lock();
     if (!channel.ok()) continue;
     channel_ = *std::move(channel);

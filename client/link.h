@@ -30,7 +30,7 @@ namespace gradsync::internal {
 using Poll = std::function<absl::Status()>;
 
 struct LinkHooks {
-  std::function<absl::StatusOr<std::unique_ptr<Channel>>(const std::string& address,
+  std::function<absl::StatusOr<std::unique_ptr<Channel>>(const WorkerOptions& options,
                                                          std::chrono::milliseconds timeout)>
       dial;
   // Lets a signal such as Ctrl-C end any wait, and with it the link. May be empty.

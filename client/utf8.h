@@ -7,23 +7,20 @@
 #include <string_view>
 
 #include "absl/strings/escaping.h"
-#include "google/protobuf/stubs/common.h"
+#include "common/text.h"
 
 namespace gradsync::internal {
 
 // `text` if it is UTF-8, and otherwise with its bytes escaped.
 inline std::string AsUtf8(std::string_view text) {
   std::string copy(text);
-  return google::protobuf::internal::IsStructurallyValidUTF8(copy) ? copy : absl::CHexEscape(copy);
+  return IsUtf8(copy) ? copy : absl::CHexEscape(copy);
 }
 
 // The start of a message of any length, as UTF-8.
 inline std::string PrintableExcerpt(std::string_view text) {
   constexpr std::size_t kMaxBytes = 2000;
-  if (text.size() <= kMaxBytes) return AsUtf8(text);
-  std::size_t end = kMaxBytes;
-  while (end > 0 && (static_cast<unsigned char>(text[end]) & 0xC0U) == 0x80U) --end;
-  return AsUtf8(text.substr(0, end)) + "...";
+  return AsUtf8(Clip(text, kMaxBytes));
 }
 
 }  // namespace gradsync::internal

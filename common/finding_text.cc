@@ -1,7 +1,5 @@
 #include "common/finding_text.h"
 
-#include <google/protobuf/util/json_util.h>
-
 #include <algorithm>
 #include <cstddef>
 
@@ -14,7 +12,7 @@ namespace gradsync {
 namespace {
 
 // Such as "ranks 0-3: " or, for a single culprit, "rank 4 (node-1, pid 9): ".
-std::string Subject(const v1::Finding& finding, const v1::Evidence& evidence) {
+std::string Subject(const v1::FindingRecord& finding, const v1::Evidence& evidence) {
   if (evidence.ranks().empty()) return "";
   std::string subject = NameRanks(AsSpan(evidence.ranks()));
   if (evidence.ranks_size() == 1) {
@@ -71,6 +69,8 @@ std::string_view KindName(v1::FindingKind kind) {
       return "bad-device";
     case v1::FINDING_KIND_LATE_GRADIENT:
       return "late-gradient";
+    case v1::FINDING_KIND_ABORTED:
+      return "aborted";
     default:
       return "unknown";
   }
@@ -87,8 +87,8 @@ const char* SeverityName(v1::Severity severity) {
   }
 }
 
-std::string FindingAsJson(const v1::Finding& finding, const std::string& job,
-                          std::uint32_t generation) {
+v1::FindingRecord RecordOf(const v1::Finding& finding, const std::string& job,
+                           std::uint32_t generation) {
   v1::FindingRecord record;
   record.set_job(job);
   record.set_generation(generation);
@@ -101,21 +101,19 @@ std::string FindingAsJson(const v1::Finding& finding, const std::string& job,
   *record.mutable_evidence() = finding.evidence();
   record.set_advice(finding.advice());
   record.set_count(std::min<std::uint64_t>(finding.count(), UINT32_MAX));
-
-  google::protobuf::util::JsonPrintOptions format;
-  format.always_print_primitive_fields = true;
-  format.preserve_proto_field_names = true;
-  std::string json;
-  // It can fail only on types that a record does not have.
-  const bool printed = google::protobuf::util::MessageToJsonString(record, &json, format).ok();
-  return printed ? json + "\n" : "";
+  record.set_time(DescribeDate(finding.unix_ms()));
+  record.set_number(finding.number());
+  return record;
 }
 
 std::string RenderFinding(const v1::Finding& finding, std::string_view prefix) {
+  return RenderFinding(RecordOf(finding, "", 0), prefix);
+}
+
+std::string RenderFinding(const v1::FindingRecord& finding, std::string_view prefix) {
   const std::string lead(prefix);
-  std::string text =
-      absl::StrCat(lead, SeverityName(finding.severity()), " (",
-                   std::string(KindName(finding.kind())), "): ", Printable(finding.summary()));
+  std::string text = absl::StrCat(lead, Printable(finding.severity()), " (",
+                                  Printable(finding.kind()), "): ", Printable(finding.summary()));
   if (finding.count() > 1) absl::StrAppend(&text, " (Found ", finding.count(), " times.)");
   text += "\n";
   for (const v1::Evidence& evidence : finding.evidence()) {

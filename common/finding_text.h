@@ -16,13 +16,13 @@ std::string_view KindName(v1::FindingKind kind);
 // "note", "warning" or "error".
 const char* SeverityName(v1::Severity severity);
 
-// A FindingRecord as one line of JSON, with its newline.
-std::string FindingAsJson(const v1::Finding& finding, const std::string& job,
-                          std::uint32_t generation);
+v1::FindingRecord RecordOf(const v1::Finding& finding, const std::string& job,
+                           std::uint32_t generation);
 
 // The whole finding, with `prefix` before and a newline after each line. Control characters in
 // names and messages are escaped.
 std::string RenderFinding(const v1::Finding& finding, std::string_view prefix = "[gradsync] ");
+std::string RenderFinding(const v1::FindingRecord& finding, std::string_view prefix);
 
 }  // namespace gradsync
 

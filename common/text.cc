@@ -2,6 +2,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/time.h"
+#include "google/protobuf/stubs/common.h"
 
 namespace gradsync {
 namespace {
@@ -11,6 +13,10 @@ constexpr std::size_t kMaxQuotedBytes = 200;
 bool IsContinuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
 
 }  // namespace
+
+bool IsUtf8(const std::string& text) {
+  return google::protobuf::internal::IsStructurallyValidUTF8(text);
+}
 
 std::string Printable(std::string_view text) {
   std::string printable;
@@ -61,6 +67,10 @@ std::string DescribeDuration(std::chrono::nanoseconds duration) {
   if (milliseconds < 1000) return absl::StrCat(milliseconds, " ms");
   if (seconds < 120) return absl::StrCat(seconds, " s");
   return absl::StrCat(std::chrono::round<std::chrono::minutes>(duration).count(), " min");
+}
+
+std::string DescribeDate(std::int64_t unix_ms) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", absl::FromUnixMillis(unix_ms), absl::UTCTimeZone());
 }
 
 }  // namespace gradsync

@@ -10,6 +10,8 @@
 
 namespace gradsync {
 
+bool IsUtf8(const std::string& text);
+
 // `text` with control characters, newlines included, written as escapes. Safe for a terminal.
 std::string Printable(std::string_view text);
 
@@ -27,6 +29,9 @@ std::string DescribeBytes(std::uint64_t bytes);
 
 // Such as "250 ms", "12 s" or "30 min".
 std::string DescribeDuration(std::chrono::nanoseconds duration);
+
+// Such as "2026-12-25T18:48:50Z".
+std::string DescribeDate(std::int64_t unix_ms);
 
 }  // namespace gradsync
 

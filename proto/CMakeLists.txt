@@ -16,6 +16,8 @@ add_custom_command(
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   DEPENDS ${protos})
 
+set(CMAKE_UNITY_BUILD OFF)  # Generated files repeat each other's names.
+
 add_library(gradsync_proto STATIC ${files_pb.cc})
 target_include_directories(gradsync_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(gradsync_proto PUBLIC protobuf::libprotobuf)

@@ -2,8 +2,10 @@
 gradsync_library(gradsync_core
   SOURCES
     core/blocked_questions.cc
+    core/bucket_times.cc
     core/bulletin.cc
     core/coordinator.cc
+    core/coordinator_admin.cc
     core/detectors/bad_device.cc
     core/detectors/bypass.cc
     core/detectors/collective_arguments.cc
@@ -25,6 +27,7 @@ gradsync_library(gradsync_core
     core/group.cc
     core/groups.cc
     core/job.cc
+    core/job_admin.cc
     core/job_delivery.cc
     core/ledger.cc
     core/parameter_set.cc
@@ -33,21 +36,42 @@ gradsync_library(gradsync_core
     core/resume.cc
     core/sequence.cc
     core/status.cc
+    core/timeline.cc
     core/usage.cc
     core/validation.cc
     core/waits.cc
   PUBLIC gradsync_common)
 
-# What surrounds the core, short of gRPC.
+# The core behind its lock. TSan's tests need no more than this.
+gradsync_library(gradsync_dispatcher SOURCES dispatcher.cc process.cc PUBLIC gradsync_core)
+
+find_package(SQLite3 REQUIRED)
 gradsync_library(gradsync_shell
-  SOURCES dispatcher.cc flags.cc process.cc registry.cc status_text.cc
+  SOURCES
+    access.cc catalog.cc daemon_options.cc flags.cc lobby.cc registry.cc sockets.cc
+    history/database.cc history/directory.cc history/history.cc history/store.cc
+  PUBLIC gradsync_dispatcher
+  PRIVATE SQLite::SQLite3)
+
+gradsync_library(gradsync_reports
+  SOURCES ctl/job_table.cc ctl/status_text.cc ctl/trace.cc
   PUBLIC gradsync_core)
 
+add_subdirectory(web)
+
 find_library(GRPC_REFLECTION_ARCHIVE libgrpc++_reflection.a REQUIRED)
-add_executable(gradsyncd gradsyncd.cc rpc_server.cc)
-target_link_libraries(gradsyncd PRIVATE ${GRPC_REFLECTION_ARCHIVE})
-add_executable(gradsyncctl gradsyncctl.cc)
+add_executable(gradsyncd gradsyncd.cc rpc/gate.cc rpc/rpc_server.cc rpc/worker_service.cc)
+target_link_libraries(gradsyncd PRIVATE gradsync_web ${GRPC_REFLECTION_ARCHIVE})
+add_executable(gradsyncctl
+  ctl/commands.cc ctl/gradsyncctl.cc ctl/options.cc ctl/remote.cc ctl/sources.cc ctl/watch.cc)
+target_link_libraries(gradsyncctl PRIVATE gradsync_reports)
 foreach(program gradsyncd gradsyncctl)
   target_link_libraries(${program} PRIVATE gradsync_shell gradsync_services)
   target_compile_definitions(${program} PRIVATE GRADSYNC_VERSION="${PROJECT_VERSION}")
 endforeach()
+
+if(GRADSYNC_PYTHON)
+  install(TARGETS gradsyncd gradsyncctl RUNTIME DESTINATION gradsync/bin)
+else()
+  install(TARGETS gradsyncd gradsyncctl)
+endif()

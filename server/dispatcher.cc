@@ -33,7 +33,13 @@ class Encoder {
 
 }  // namespace
 
-Dispatcher::Dispatcher(Log log) : log_(std::move(log)), core_(PidSpace()) {}
+Dispatcher::Dispatcher(Log log, const Limits& limits, Keep keep)
+    : log_(std::move(log)), keep_(std::move(keep)), core_(PidSpace(), limits) {}
+
+void Dispatcher::Expect(Record interrupted) {
+  const std::scoped_lock lock(mutex_);
+  core_.Expect(std::move(interrupted));
+}
 
 template <typename Event>
 void Dispatcher::Apply(Event event) {
@@ -41,7 +47,10 @@ void Dispatcher::Apply(Event event) {
   std::vector<std::shared_ptr<Outbox>> touched;
   {
     const std::scoped_lock lock(mutex_);
+    core_.SetDate(std::chrono::system_clock::now().time_since_epoch() /
+                  std::chrono::milliseconds(1));
     effects = event(std::chrono::steady_clock::now());
+    if (keep_ && !effects.records.empty()) keep_(std::move(effects.records));
     Encoder encoder;
     for (const Send& send : effects.sends) {
       const auto found = outboxes_.find(send.stream);
@@ -104,14 +113,37 @@ void Dispatcher::ShutDown() {
   });
 }
 
-bool Dispatcher::HasWorkers() {
-  const std::scoped_lock lock(mutex_);
-  return core_.has_workers();
+void Dispatcher::Snapshot() {
+  for (const v1::JobSummary& job :
+       Inspect([](const Coordinator& core) { return core.Summaries(""); })) {
+    if (!job.live()) continue;
+    Apply([&](Time /*now*/) {
+      Effects effects;
+      if (auto record = core_.Snapshot(job.id()); record.ok())
+        effects.records.push_back(*std::move(record));
+      return effects;
+    });
+  }
 }
 
-v1::GetStatusResponse Dispatcher::Status(const std::string& job) {
-  const std::scoped_lock lock(mutex_);
-  return core_.Status(job);
+absl::StatusOr<v1::JobSummary> Dispatcher::Abort(const std::string& id, const std::string& reason) {
+  absl::StatusOr<v1::JobSummary> outcome;
+  Apply([&](Time /*now*/) {
+    Effects effects;
+    outcome = core_.Abort(id, reason, effects);
+    return effects;
+  });
+  return outcome;
+}
+
+absl::Status Dispatcher::RequestStacks(const std::string& id) {
+  absl::Status outcome;
+  Apply([&](Time /*now*/) {
+    Effects effects;
+    outcome = core_.RequestStacks(id, effects);
+    return effects;
+  });
+  return outcome;
 }
 
 }  // namespace gradsync::server

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <string>
 #include <unordered_map>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "gradsync/v1/admin.pb.h"
@@ -40,7 +42,12 @@ class Dispatcher {
  public:
   using Log = std::function<void(const std::string& entry)>;
 
-  explicit Dispatcher(Log log);
+  // Called under the lock, before anything is sent or shown.
+  using Keep = std::function<void(std::vector<Record> records)>;
+
+  explicit Dispatcher(Log log, const Limits& limits = {}, Keep keep = {});
+
+  void Expect(Record interrupted);
 
   // `outbox` is held until it has been told to close, which it is exactly once.
   StreamId Open(std::shared_ptr<Outbox> outbox);
@@ -53,8 +60,18 @@ class Dispatcher {
   // Closes all streams, also those opened later, with UNAVAILABLE.
   void ShutDown();
 
-  bool HasWorkers();
-  v1::GetStatusResponse Status(const std::string& job);
+  // Has each live job's detail kept.
+  void Snapshot();
+
+  // Returns what `read` makes of the core, under the lock.
+  template <typename Read>
+  auto Inspect(Read read) {
+    const std::scoped_lock lock(mutex_);
+    return read(std::as_const(core_));
+  }
+
+  absl::StatusOr<v1::JobSummary> Abort(const std::string& id, const std::string& reason);
+  absl::Status RequestStacks(const std::string& id);
 
  private:
   // Calls `event` with the time under the lock, then carries out the effects that it returns.
@@ -63,6 +80,7 @@ class Dispatcher {
   void Probe(const ProcessProbe& probe);
 
   const Log log_;
+  const Keep keep_;
   std::mutex mutex_;  // Guards all below.
   Coordinator core_;
   std::unordered_map<StreamId, std::shared_ptr<Outbox>> outboxes_;

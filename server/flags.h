@@ -17,6 +17,13 @@ inline constexpr int kExitFailure = 1;
 inline constexpr int kExitUsage = 2;
 
 struct CommandLine {
+  // Empty if it was not given.
+  std::string Value(const std::string& flag) const;
+  // Leaves `number` alone if the flag was not given. It must be from 1 to a billion.
+  absl::Status ReadNumber(const std::string& flag, std::uint32_t& number) const;
+  // From the file that `flag` names, or else as by TokenFromEnvironment().
+  absl::StatusOr<std::string> Token(const std::string& flag, const std::string& variable) const;
+
   std::map<std::string, std::string> flags;  // Such as "--job"; empty values for switches.
   std::vector<std::string> words;
 };

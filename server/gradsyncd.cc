@@ -4,62 +4,35 @@
 #include <pthread.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <cstdint>
 #include <ctime>
 #include <iostream>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
+#include <vector>
 
-#include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "common/status_macros.h"
-#include "common/text.h"
-#include "server/dispatcher.h"
-#include "server/flags.h"
+#include "server/catalog.h"
+#include "server/daemon_options.h"
+#include "server/history/directory.h"
 #include "server/process.h"
 #include "server/registry.h"
-#include "server/rpc_server.h"
+#include "server/rpc/rpc_server.h"
+#include "server/web/http_server.h"
 
 namespace gradsync::server {
 namespace {
 
-constexpr const char* kUsage = R"(Usage: gradsyncd [--listen HOST:PORT] [--owner-pid PID]
-
-Coordinates gradsync jobs until SIGTERM or SIGINT. Prints "listening on HOST:PORT" once it serves.
-
-  --listen HOST:PORT  Default 127.0.0.1:29470. Port 0 picks a free one. There is no
-                      authentication, so listen only on a network that you trust.
-  --owner-pid PID     Serve one job: log nothing, and exit once that process is gone and no
-                      rank or launcher is attached.
-)";
-
-struct Options {
-  Address listen{"127.0.0.1", 29470};
-  std::optional<std::uint32_t> owner;
-};
-
-absl::StatusOr<Options> ReadOptions(const CommandLine& line) {
-  if (!line.words.empty()) {
-    return absl::InvalidArgumentError("unexpected argument " + Quote(line.words.front()));
-  }
-  Options options;
-  if (const auto listen = line.flags.find("--listen"); listen != line.flags.end()) {
-    GRADSYNC_ASSIGN_OR_RETURN(options.listen, ParseAddress(listen->second));
-  }
-  if (const auto owner = line.flags.find("--owner-pid"); owner != line.flags.end()) {
-    std::int32_t pid = 0;
-    if (!absl::SimpleAtoi(owner->second, &pid) || pid <= 0) {
-      return absl::InvalidArgumentError("--owner-pid takes a process id, not " +
-                                        Quote(owner->second));
-    }
-    options.owner = pid;
-  }
-  return options;
-}
+constexpr std::chrono::seconds kSnapshotInterval{10};
+constexpr std::chrono::seconds kTrimInterval{5};
 
 void LogToStderr(const std::string& entry) {
   // One write, so that the entries of different threads do not mix.
@@ -73,63 +46,121 @@ Address Dialable(Address address) {
   return address;
 }
 
-int Serve(const Options& options) {
-  // Blocked before any thread starts, so that only the loop below sees them.
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  sigaddset(&stop_signals, SIGTERM);
-  sigaddset(&stop_signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+// To be called before any thread starts, so that only sigtimedwait() sees them.
+sigset_t BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
-  // Each rank takes a descriptor, and the usual soft limit is 1,024.
-  if (rlimit files = {}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size is just another full disk.
+  return signals;
+}
+
+// Each rank takes a descriptor, and the usual soft limit is 1,024. Returns the new limit.
+rlim_t RaiseDescriptorLimit() {
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  const rlimit raised = {files.rlim_max, files.rlim_max};
+  return setrlimit(RLIMIT_NOFILE, &raised) == 0 ? files.rlim_max : files.rlim_cur;
+}
+
+std::unique_ptr<History> OpenHistory(const DaemonOptions& options) {
+  if (!options.data_dir) return nullptr;
+  if (options.is_launch) PruneLaunches(options.data_dir->parent_path(), options.retention);
+  // A job's owner passes on what its coordinator says before it listens.
+  const auto tell_owner = [](const std::string& entry) {
+    std::cerr << "gradsync: " + entry + "\n";
+  };
+  return std::make_unique<History>(*options.data_dir, options.retention,
+                                   options.owner != 0 ? History::Log(tell_owner) : LogToStderr);
+}
+
+void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner, RpcServer& server,
+                     const Services& services) {
+  const timespec tick = absl::ToTimespec(absl::FromChrono(kTickInterval));
+  const auto has_workers = [](const Coordinator& core) { return core.has_workers(); };
+  bool orphaned = false;
+  for (std::uint64_t ticks = 1; sigtimedwait(&stop_signals, nullptr, &tick) < 0; ++ticks) {
+    services.dispatcher.Tick();
+    server.Tick();
+    services.lobby.Expire(std::chrono::steady_clock::now());
+    if (services.history != nullptr && ticks % (kSnapshotInterval / kTickInterval) == 0) {
+      services.dispatcher.Snapshot();
+    }
+    // A large job's registrations all arrive at once, and the heap would keep their size.
+    if (ticks % (kTrimInterval / kTickInterval) == 0) malloc_trim(0);
+    orphaned = orphaned || (owner != 0 && ProcessIsGone(owner));
+    if (orphaned && !services.dispatcher.Inspect(has_workers)) break;
+  }
+  services.log("shutting down");
+  services.dispatcher.Snapshot();
+}
+
+absl::Status Serve(const DaemonOptions& options) {
+  const sigset_t stop_signals = BlockStopSignals();
+  const rlim_t descriptors = RaiseDescriptorLimit();
+  GRADSYNC_ASSIGN_OR_RETURN(Listener listener, Listen(options.listen));
+  const Address address = listener.address;
+  std::optional<Listener> http_listener;
+  if (options.http) {
+    GRADSYNC_ASSIGN_OR_RETURN(http_listener, Listen(*options.http));
   }
 
-  const Dispatcher::Log log = options.owner ? [](const std::string&) {} : LogToStderr;
-  Dispatcher dispatcher(log);
-  const auto server = RpcServer::Start(options.listen, dispatcher);
-  if (!server.ok()) {
-    std::cerr << "gradsyncd: " << server.status().message() << "\n";
-    return kExitFailure;
+  const Dispatcher::Log log = options.owner != 0 ? [](const std::string&) {} : LogToStderr;
+  const std::unique_ptr<History> history = OpenHistory(options);
+  Counters counters;
+  Dispatcher dispatcher(log, options.limits, [&](std::vector<Record> records) {
+    for (const Record& record : records) {
+      if (record.finding) counters.Count(*record.finding);
+    }
+    if (history != nullptr) history->Keep(std::move(records));
+  });
+  if (history != nullptr) {
+    for (const Record& job : history->interrupted()) dispatcher.Expect(job);
   }
-  const Address& address = (*server)->address();
-  const auto registration = Registration::Create(DefaultRegistry(), Dialable(address).ToString());
+  Catalog catalog(address.ToString(), dispatcher, history.get());
+  Lobby lobby(std::min<rlim_t>(options.limits.unregistered, descriptors / 2), counters);
+  const Services services{dispatcher,  catalog, history.get(), options.tokens,
+                          options.tls, lobby,   counters,      log};
+
+  GRADSYNC_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(std::move(listener), services));
+  std::string greeting = "listening on " + address.ToString() + "\n";
+  std::unique_ptr<HttpServer> http_server;
+  if (http_listener) {
+    greeting += options.tls.certificate.empty() ? "dashboard on http://" : "dashboard on https://";
+    greeting += http_listener->address.ToString() + "/\n";
+    GRADSYNC_ASSIGN_OR_RETURN(http_server, HttpServer::Start(*std::move(http_listener), services));
+    if (options.made_admin_token) log("the dashboard and the metrics need --admin-token-file");
+  }
+  const auto registration =
+      Registration::Create(DefaultRegistry(), {Dialable(address).ToString(),
+                                               options.made_admin_token ? options.tokens.admin : "",
+                                               !options.tls.certificate.empty()});
   if (!registration.ok()) {
     log("gradsyncctl will need --coordinator: " + std::string(registration.status().message()));
   }
-  std::cout << "listening on " << address.ToString() << "\n" << std::flush;
-
-  const timespec tick = absl::ToTimespec(absl::FromChrono(kTickInterval));
-  bool orphaned = false;
-  for (std::uint64_t ticks = 1; sigtimedwait(&stop_signals, nullptr, &tick) < 0; ++ticks) {
-    dispatcher.Tick();
-    // A large job's registrations all arrive at once, and the heap would keep their size.
-    if (ticks % (std::chrono::seconds(5) / kTickInterval) == 0) malloc_trim(0);
-    orphaned = orphaned || (options.owner && ProcessIsGone(*options.owner));
-    if (orphaned && !dispatcher.HasWorkers()) break;
-  }
-  log("shutting down");
-  return 0;
+  std::cout << greeting << std::flush;
+  RunUntilStopped(stop_signals, options.owner, *server, services);
+  return absl::OkStatus();
 }
 
 int Main(std::span<char* const> arguments) {
-  const absl::StatusOr<CommandLine> line =
-      ParseCommandLine(arguments, {"--listen", "--owner-pid"}, {});
-  const absl::StatusOr<Options> options = line.ok() ? ReadOptions(*line) : line.status();
-  if (!options.ok()) {
-    std::cerr << "gradsyncd: " << options.status().message() << "\nTry gradsyncd --help.\n";
-    return kExitUsage;
+  const absl::StatusOr<CommandLine> line = ParseDaemonCommandLine(arguments);
+  if (line.ok() && (line->flags.contains("--help") || line->flags.contains("--version"))) {
+    std::cout << (line->flags.contains("--help") ? kDaemonUsage
+                                                 : "gradsyncd " GRADSYNC_VERSION "\n");
+    return 0;
   }
-  if (line->flags.contains("--help")) {
-    std::cout << kUsage;
-  } else if (line->flags.contains("--version")) {
-    std::cout << "gradsyncd " GRADSYNC_VERSION "\n";
-  } else {
-    return Serve(*options);
-  }
-  return 0;
+  const absl::StatusOr<DaemonOptions> options =
+      line.ok() ? ReadDaemonOptions(*line) : line.status();
+  const absl::Status status = options.ok() ? Serve(*options) : options.status();
+  if (status.ok()) return 0;
+  std::cerr << "gradsyncd: " << status.message() << "\n";
+  if (!absl::IsInvalidArgument(status)) return kExitFailure;
+  std::cerr << "Try gradsyncd --help.\n";
+  return kExitUsage;
 }
 
 }  // namespace

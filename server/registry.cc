@@ -78,8 +78,8 @@ fs::path DefaultRegistry() {
   return absl::StrCat("/tmp/gradsync-", geteuid());
 }
 
-absl::StatusOr<std::unique_ptr<Registration>> Registration::Create(const fs::path& registry,
-                                                                   const std::string& address) {
+absl::StatusOr<std::unique_ptr<Registration>> Registration::Create(
+    const fs::path& registry, const LocalCoordinator& coordinator) {
   if (mkdir(registry.c_str(), S_IRWXU) != 0 && errno != EEXIST)
     return SystemError("create", registry);
   GRADSYNC_RETURN_IF_ERROR(CheckPrivate(registry));
@@ -90,7 +90,9 @@ absl::StatusOr<std::unique_ptr<Registration>> Registration::Create(const fs::pat
   const int file = mkostemp(draft.data(), O_CLOEXEC);
   if (file < 0) return SystemError("create a file in", registry);
   auto registration = std::make_unique<Registration>(draft, file);
-  const std::string contents = absl::StrCat(address, "\n", NetworkNamespace(), "\n");
+  const std::string contents =
+      absl::StrCat(coordinator.address, "\n", NetworkNamespace(), "\n", coordinator.admin_token,
+                   "\n", coordinator.tls ? "tls" : "plain", "\n");
   const std::string path = draft + kExtension;
   if (flock(file, LOCK_EX) != 0 ||
       write(file, contents.data(), contents.size()) != std::ssize(contents) ||
@@ -109,22 +111,25 @@ Registration::~Registration() {
   close(locked_file_);
 }
 
-absl::StatusOr<std::vector<std::string>> RegisteredAddresses(const fs::path& registry) {
-  std::vector<std::string> addresses;
+absl::StatusOr<std::vector<LocalCoordinator>> LocalCoordinators(const fs::path& registry) {
+  std::vector<LocalCoordinator> coordinators;
   const absl::Status status = CheckPrivate(registry);
-  if (absl::IsNotFound(status)) return addresses;
+  if (absl::IsNotFound(status)) return coordinators;
   GRADSYNC_RETURN_IF_ERROR(status);
   for (const fs::path& path : LiveFiles(registry)) {
     std::ifstream file(path);
-    std::string address;
+    LocalCoordinator found;
     std::string network;
-    if (std::getline(file, address) && std::getline(file, network) &&
+    std::string security;
+    if (std::getline(file, found.address) && std::getline(file, network) &&
+        std::getline(file, found.admin_token) && std::getline(file, security) &&
         network == NetworkNamespace()) {
-      addresses.push_back(address);
+      found.tls = security == "tls";
+      coordinators.push_back(std::move(found));
     }
   }
-  std::ranges::sort(addresses);
-  return addresses;
+  std::ranges::sort(coordinators, {}, &LocalCoordinator::address);
+  return coordinators;
 }
 
 }  // namespace gradsync::server

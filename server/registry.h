@@ -14,13 +14,19 @@ namespace gradsync::server {
 // $XDG_RUNTIME_DIR/gradsync, or else /tmp/gradsync-UID.
 std::filesystem::path DefaultRegistry();
 
+struct LocalCoordinator {
+  std::string address;
+  std::string admin_token;  // Only one that the daemon made itself.
+  bool tls = false;
+};
+
 // A file in the registry, locked for as long as its daemon lives. A killed daemon leaves an
 // unlocked one, which is how stale files are told.
 class Registration {
  public:
   // Creates `registry` if need be. Fails if anyone else can write to it.
   static absl::StatusOr<std::unique_ptr<Registration>> Create(const std::filesystem::path& registry,
-                                                              const std::string& address);
+                                                              const LocalCoordinator& coordinator);
   Registration(std::filesystem::path path, int locked_file);
   Registration(const Registration&) = delete;
   Registration& operator=(const Registration&) = delete;
@@ -31,8 +37,9 @@ class Registration {
   int locked_file_;
 };
 
-// The addresses of the live daemons in this network namespace, sorted. Removes stale files.
-absl::StatusOr<std::vector<std::string>> RegisteredAddresses(const std::filesystem::path& registry);
+// The live daemons in this network namespace, by address. Removes stale files.
+absl::StatusOr<std::vector<LocalCoordinator>> LocalCoordinators(
+    const std::filesystem::path& registry);
 
 }  // namespace gradsync::server
 

@@ -11,4 +11,3 @@ target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--version-s
 set_property(TARGET _native APPEND PROPERTY LINK_DEPENDS ${exports})
 
 install(TARGETS _native LIBRARY DESTINATION gradsync)
-install(TARGETS gradsyncd gradsyncctl RUNTIME DESTINATION gradsync/bin)

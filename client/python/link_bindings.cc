@@ -46,10 +46,13 @@ WorkerOptions OptionsOf(nb::handle job, int world_size) {
   options.launch_id = nb::cast<std::uint64_t>(job.attr("launch_id"));
   options.generation = nb::cast<std::uint32_t>(job.attr("generation"));
   options.world_size = world_size;
+  // The user's credentials are for a standing coordinator, not for the job's own.
+  options.token = nb::cast<std::string>(job.attr("own_token"));
+  if (options.token.empty()) Check(ReadCredentials(options));
   return options;
 }
 
-void BindValues(nb::module_& module) {
+void BindLinkValues(nb::module_& module) {
   nb::enum_<v1::Phase>(module, "Phase")
       .value("OTHER", v1::PHASE_OTHER)
       .value("FORWARD", v1::PHASE_FORWARD)
@@ -215,7 +218,7 @@ void BindGroup(nb::module_& module) {
 }  // namespace
 
 void BindLink(nb::module_& module) {
-  BindValues(module);
+  BindLinkValues(module);
   BindConnection(module);
   BindGroup(module);
 }

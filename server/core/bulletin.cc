@@ -3,13 +3,17 @@
 #include <cstddef>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "common/finding_text.h"
 #include "common/policy.h"
+#include "common/text.h"
 
 namespace gradsync::server {
 namespace {
 
 constexpr std::size_t kFindingsKept = 64;
 constexpr std::size_t kKeysPerKind = 32;
+constexpr std::size_t kHeadlineBytes = 300;
 
 bool IsPowerOfTen(std::uint64_t count) {
   while (count % 10 == 0) count /= 10;
@@ -29,9 +33,17 @@ std::optional<v1::Notice> Bulletin::Admit(Report report, const v1::Settings& set
   }
   stopped_ = finding.severity() == v1::SEVERITY_STOP;
 
-  finding.set_count(1);
-  if (!stopped_ && !report.fold_key.empty()) {
-    finding.set_count(Count(finding.kind(), report.fold_key));
+  Repeats alone;
+  const bool folds = !stopped_ && !report.fold_key.empty();
+  Repeats& repeats = folds ? RepeatsOf(finding.kind(), report.fold_key) : alone;
+  if (++repeats.count == 1) repeats.number = ++last_number_;
+  finding.set_count(repeats.count);
+  finding.set_number(repeats.number);
+  if (finding.severity() != v1::SEVERITY_NOTE) {
+    headline_ = absl::StrCat(std::string(KindName(finding.kind())), ": ",
+                             Clip(finding.summary(), kHeadlineBytes));
+  }
+  if (folds) {
     std::erase_if(kept_, [&](const Kept& earlier) {
       return earlier.finding.kind() == finding.kind() && earlier.fold_key == report.fold_key;
     });
@@ -46,10 +58,15 @@ std::optional<v1::Notice> Bulletin::Admit(Report report, const v1::Settings& set
   return notice;
 }
 
-std::uint64_t Bulletin::Count(v1::FindingKind kind, std::string& key) {
-  std::map<std::string, std::uint64_t>& counts = counts_[kind];
-  if (counts.size() >= kKeysPerKind && !counts.contains(key)) key = "the rest";
-  return ++counts[key];
+Bulletin::Repeats& Bulletin::RepeatsOf(v1::FindingKind kind, std::string& key) {
+  std::map<std::string, Repeats>& by_key = repeats_[kind];
+  if (by_key.size() >= kKeysPerKind && !by_key.contains(key)) key = "the rest";
+  return by_key[key];
+}
+
+void Bulletin::Describe(v1::JobSummary& summary) const {
+  summary.set_findings(last_number_);
+  summary.set_headline(headline_);
 }
 
 void Bulletin::Describe(v1::JobStatus& status) const {

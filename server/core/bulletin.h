@@ -26,6 +26,10 @@ struct Report {
 
 class Bulletin {
  public:
+  // Carries on from `earlier`, if the job has been with another coordinator.
+  explicit Bulletin(const v1::JobSummary& earlier)
+      : last_number_(earlier.findings()), headline_(earlier.headline()) {}
+
   // Records a finding, and returns what is to be delivered, if anything.
   std::optional<v1::Notice> Admit(Report report, const v1::Settings& settings);
 
@@ -35,6 +39,8 @@ class Bulletin {
 
   // Fills in `status.findings`.
   void Describe(v1::JobStatus& status) const;
+  // Fills in `summary.findings` and `summary.headline`.
+  void Describe(v1::JobSummary& summary) const;
 
  private:
   struct Kept {
@@ -42,11 +48,18 @@ class Bulletin {
     std::string fold_key;
   };
 
-  // Counts a finding under `key`, which it replaces once the kind has too many.
-  std::uint64_t Count(v1::FindingKind kind, std::string& key);
+  struct Repeats {
+    std::uint32_t number = 0;
+    std::uint64_t count = 0;
+  };
+
+  // Those under `key`, which it replaces once the kind has too many.
+  Repeats& RepeatsOf(v1::FindingKind kind, std::string& key);
 
   std::deque<Kept> kept_;
-  std::map<v1::FindingKind, std::map<std::string, std::uint64_t>> counts_;
+  std::map<v1::FindingKind, std::map<std::string, Repeats>> repeats_;
+  std::uint32_t last_number_;
+  std::string headline_;
   bool stopped_ = false;
 };
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "common/secrets.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "server/core/job.h"
@@ -17,7 +18,13 @@ namespace {
 // A longer gap between events means that the coordinator was suspended or starved. The ranks'
 // messages are then waiting to be read, so the gap must not count as their silence.
 constexpr Duration kLongestGap = std::chrono::milliseconds(500);
-constexpr std::chrono::seconds kHelloDeadline{60};
+constexpr std::size_t kIdDigits = 12;
+
+// A digest, so that the time of a lookup says nothing of another job's secret.
+std::string LaunchOf(const v1::JobKey& key) {
+  return Digest(
+      absl::StrCat(key.launch_id(), "/", key.name().size(), "/", key.name(), key.secret()));
+}
 
 std::string Describe(const v1::JobKey& key) {
   return absl::StrCat("job ", Quote(key.name()),
@@ -26,9 +33,15 @@ std::string Describe(const v1::JobKey& key) {
 
 }  // namespace
 
-Coordinator::Coordinator(std::string pid_space) : pid_space_(std::move(pid_space)) {}
+Coordinator::Coordinator(std::string pid_space, const Limits& limits)
+    : pid_space_(std::move(pid_space)), limits_(limits) {}
 
 Coordinator::~Coordinator() = default;
+
+void Coordinator::Expect(Record interrupted) {
+  Record& kept = interrupted_[interrupted.fingerprint];
+  kept = std::move(interrupted);
+}
 
 void Coordinator::Observe(Time now) {
   clock_ += std::min(now - last_event_.value_or(now), kLongestGap);
@@ -38,7 +51,17 @@ void Coordinator::Observe(Time now) {
 Effects Coordinator::OnStreamOpened(StreamId stream, Time now) {
   Observe(now);
   awaiting_hello_[stream] = clock_;
-  return {};
+  Effects effects;
+  if (awaiting_hello_.size() > limits_.unregistered) {
+    // A real rank says hello at once, so it is the oldest stream that gives way.
+    const StreamId oldest = awaiting_hello_.extract(awaiting_hello_.begin()).key();
+    Refuse(
+        oldest,
+        absl::UnavailableError(absl::StrCat("more than ", limits_.unregistered,
+                                            " streams have yet to say hello (--max-unregistered)")),
+        effects);
+  }
+  return effects;
 }
 
 Effects Coordinator::OnMessage(StreamId stream, v1::AttachRequest message, Time now) {
@@ -58,22 +81,21 @@ Effects Coordinator::OnMessage(StreamId stream, v1::AttachRequest message, Time 
 template <typename Hello>
 absl::StatusOr<Job*> Coordinator::JobFor(const Hello& hello, Effects& effects) {
   const v1::JobKey& key = hello.job();
-  if (const auto found = latest_by_name_.find(key.name()); found != latest_by_name_.end()) {
+  const bool returning = hello.attempt().number() > 0;
+  bool restarts = false;
+  if (const auto found = latest_by_launch_.find(LaunchOf(key)); found != latest_by_launch_.end()) {
     Job& latest = *found->second;
     const v1::JobKey& known = latest.key();
     const bool live = latest.has_streams();
-    if (live && key.launch_id() != known.launch_id()) {
-      return absl::AlreadyExistsError(absl::StrCat("the name ", Quote(key.name()),
-                                                   " is taken by another job on this coordinator"));
-    }
     // Without a launch id, a latecomer to an ended job cannot be told from a new run.
-    if (live || (key.launch_id() == known.launch_id() && key.launch_id() != 0)) {
+    if (live || key.launch_id() != 0 || returning) {
       if (key.generation() < known.generation()) {
         return absl::FailedPreconditionError(
             absl::StrCat("generation ", key.generation(), " of job ", Quote(key.name()),
                          " has been superseded by generation ", known.generation()));
       }
       if (key.generation() > known.generation()) {
+        restarts = true;
         latest.Supersede(key.generation(), effects);
         if (live) Settle(latest, effects);
       } else if (key.world_size() == known.world_size()) {
@@ -89,17 +111,61 @@ absl::StatusOr<Job*> Coordinator::JobFor(const Hello& hello, Effects& effects) {
       }
     }
   }
-  const std::uint64_t id = ++last_job_id_;
-  Job* job = (jobs_[id] = std::make_unique<Job>(id, key)).get();
-  latest_by_name_[key.name()] = job;
+  GRADSYNC_RETURN_IF_ERROR(Admit(key, returning || restarts));
   effects.log.push_back(
       absl::StrCat(Describe(key), ": started, with ", Count(key.world_size(), "rank")));
-  return job;
+  return &StartJob(key, returning);
+}
+
+absl::Status Coordinator::Admit(const v1::JobKey& key, bool returning) const {
+  if (limits_.needs_secret && key.launch_id() == 0 && key.secret().empty()) {
+    return absl::FailedPreconditionError(
+        "this coordinator keeps jobs apart, so a job needs a secret of its own; give all its ranks "
+        "the same random GRADSYNC_JOB_SECRET, or start it with `gradsync run`");
+  }
+  std::uint64_t jobs = 0;
+  std::uint64_t ranks = 0;
+  for (const auto& [id, job] : jobs_) {
+    if (!job->has_streams()) continue;
+    // Or anyone could end a job by taking its name while the coordinator restarts.
+    if (!returning && job->key().name() == key.name()) {
+      return absl::AlreadyExistsError(absl::StrCat("the name ", Quote(key.name()),
+                                                   " is taken by another job on this coordinator"));
+    }
+    ++jobs;
+    ranks += job->key().world_size();
+  }
+  if (jobs >= limits_.jobs) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("it serves ", Count(jobs, "job"), ", which is its limit (--max-jobs)"));
+  }
+  if (ranks + key.world_size() > limits_.ranks) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("it serves ", Count(ranks, "rank"), ", and ", key.world_size(),
+                     " more would pass its limit of ", limits_.ranks, " (--max-ranks)"));
+  }
+  return absl::OkStatus();
+}
+
+Job& Coordinator::StartJob(const v1::JobKey& key, bool returning) {
+  const std::uint64_t id = ++last_job_id_;
+  const std::string launch = LaunchOf(key);
+  Record origin{.fingerprint = Digest(absl::StrCat(launch, "/", key.generation()))};
+  const auto earlier = interrupted_.extract(origin.fingerprint);
+  if (earlier && (returning || key.launch_id() != 0)) {
+    origin = earlier.mapped();
+  } else {
+    origin.job.set_id(Digest(absl::StrCat(launch, "/", unix_ms_, "/", id)).substr(0, kIdDigits));
+    origin.job.set_started_unix_ms(unix_ms_);
+  }
+  jobs_[id] = std::make_unique<Job>(id, key, std::move(origin), unix_ms_);
+  return *(latest_by_launch_[launch] = jobs_[id].get());
 }
 
 absl::Status Coordinator::OnFirstMessage(StreamId stream, const v1::AttachRequest& message,
                                          Effects& effects) {
   Job* job = nullptr;
+  const std::uint64_t last_job_id = last_job_id_;
   if (message.has_hello()) {
     const v1::Hello& hello = message.hello();
     GRADSYNC_RETURN_IF_ERROR(ValidateHello(hello));
@@ -114,6 +180,7 @@ absl::Status Coordinator::OnFirstMessage(StreamId stream, const v1::AttachReques
     return Malformed("a stream must open with a hello");
   }
   jobs_by_stream_[stream] = job;
+  if (job->id() > last_job_id) effects.records.push_back(job->NewRecord(clock_));
   Settle(*job, effects);
   return absl::OkStatus();
 }
@@ -184,22 +251,13 @@ void Coordinator::Settle(Job& job, Effects& effects) {
   for (const Close& close : effects.closes) jobs_by_stream_.erase(close.stream);
   if (job.has_streams()) return;
   effects.log.push_back(absl::StrCat(Describe(job.key()), ": ", StateName(job.state())));
+  effects.records.push_back(SnapshotOf(job));
   ended_.push_back(job.id());
   if (ended_.size() <= kEndedJobsKept) return;
   const auto oldest = jobs_.extract(ended_.front());
   ended_.pop_front();
-  const auto named = latest_by_name_.find(oldest.mapped()->key().name());
-  if (named != latest_by_name_.end() && named->second == oldest.mapped().get()) {
-    latest_by_name_.erase(named);
-  }
-}
-
-v1::GetStatusResponse Coordinator::Status(const std::string& name) const {
-  v1::GetStatusResponse response;
-  for (const auto& [id, job] : jobs_) {
-    if (name.empty() || job->key().name() == name) *response.add_jobs() = job->Status(clock_);
-  }
-  return response;
+  std::erase_if(latest_by_launch_,
+                [&](const auto& entry) { return entry.second == oldest.mapped().get(); });
 }
 
 }  // namespace gradsync::server

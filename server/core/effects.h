@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
 
 namespace gradsync::server {
@@ -42,6 +44,14 @@ struct ProcessProbe {
   std::uint32_t pid;
 };
 
+// News of a job, for its history.
+struct Record {
+  v1::JobSummary job;
+  std::string fingerprint;  // Of the job's key, by which a later coordinator knows it again.
+  std::optional<v1::Finding> finding;
+  std::optional<v1::GetJobResponse> detail;
+};
+
 // The outcome of one event. To be carried out in the order of the fields.
 struct Effects {
   // Adds a message, to be filled in.
@@ -49,6 +59,7 @@ struct Effects {
     return sends.emplace_back(Send{.stream = stream}).message;
   }
 
+  std::vector<Record> records;  // First, so that no finding is shown and then lost.
   std::vector<Send> sends;
   std::vector<Close> closes;
   std::vector<ProcessProbe> probes;

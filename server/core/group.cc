@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/as_span.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "server/core/detectors/operation_mismatch.h"
@@ -11,15 +12,14 @@
 namespace gradsync::server {
 namespace {
 
-// Bounds what one rank can make the coordinator hold.
-constexpr std::size_t kMaxQueuedOperations = 1U << 20U;
-
-// They are most of a report, and nothing needs them once they have been validated. Memory that is
-// freed at once is still in the cache for the next report.
-void DropBucketTimes(v1::Operation& operation) {
-  if (!operation.has_step()) return;
-  for (v1::SetReport& report : *operation.mutable_step()->mutable_reports()) {
-    google::protobuf::RepeatedField<std::uint64_t>().Swap(report.mutable_bucket_ready_us());
+// They are most of a report, and memory that is freed at once is still in the cache for the next.
+void TakeBucketTimes(std::uint32_t rank, Pending& step) {
+  auto set = step.sets.begin();
+  for (v1::SetReport& report : *step.operation.mutable_step()->mutable_reports()) {
+    google::protobuf::RepeatedField<std::uint64_t> ready_us;
+    ready_us.Swap(report.mutable_bucket_ready_us());
+    if (!report.bypass() && !report.skipped()) (*set)->bucket_times().Add(rank, AsSpan(ready_us));
+    ++set;
   }
 }
 
@@ -36,17 +36,29 @@ Group::Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job,
       whole_job_(whole_job),
       lenient_(lenient),
       ledger_(size()),
+      timeline_(size()),
       members_(ranks_.size()) {}
 
-absl::Status Group::Push(std::uint32_t member, v1::Operation operation, Time now) {
+absl::Status Group::Push(std::uint32_t member, v1::Operation operation, std::uint64_t& queued_bytes,
+                         Time now) {
   GRADSYNC_RETURN_IF_ERROR(ValidateOperation(operation, size()));
   Member& state = members_[member];
-  if (state.queue.size() >= kMaxQueuedOperations) {
-    return Malformed("it is more than ", kMaxQueuedOperations, " operations ahead of its group");
+  if (queued_bytes > kMaxQueuedBytes) {
+    return Malformed("it is more than ", DescribeBytes(kMaxQueuedBytes),
+                     " of operations ahead of the other ranks");
+  }
+  if (operation.has_register_set() && sets_.size() >= kMaxSetsPerGroup) {
+    return Malformed("the group already has ", kMaxSetsPerGroup, " models, which is the limit");
   }
   Pending pending{.operation = std::move(operation), .since = now};
-  if (pending.operation.has_step()) GRADSYNC_RETURN_IF_ERROR(ResolveSets(member, pending));
-  DropBucketTimes(pending.operation);
+  if (pending.operation.has_step()) {
+    GRADSYNC_RETURN_IF_ERROR(ResolveSets(member, pending));
+    TakeBucketTimes(ranks_[member], pending);
+  }
+  constexpr std::uint64_t kBookkeepingBytes = 512;
+  const std::uint64_t bytes = kBookkeepingBytes + pending.operation.ByteSizeLong();
+  queued_bytes += bytes;
+  pending.charge = Charge(&queued_bytes, {bytes});
   if (pending.operation.has_register_set()) ShareRegistration(pending);
   if (pending.answered()) ++state.awaited;
   const bool is_head = state.queue.empty();

@@ -22,11 +22,19 @@
 #include "server/core/ledger.h"
 #include "server/core/pace.h"
 #include "server/core/parameter_set.h"
+#include "server/core/timeline.h"
 
 namespace gradsync::server {
 
 // Whether this is a step whose reports are all bypasses.
 bool IsQuestion(const v1::Operation& operation);
+
+// Bytes that count towards a total for as long as this lives.
+struct Refund {
+  void operator()(std::uint64_t* total) const { *total -= bytes; }
+  std::uint64_t bytes;
+};
+using Charge = std::unique_ptr<std::uint64_t, Refund>;
 
 // An operation that has not been matched yet.
 struct Pending {
@@ -40,6 +48,7 @@ struct Pending {
   bool question = false;
   // For a step, the set of each report. Shared, because members may release it meanwhile.
   std::vector<std::shared_ptr<ParameterSet>> sets;
+  Charge charge;
 };
 
 class Group {
@@ -57,9 +66,13 @@ class Group {
   Pace& pace() { return pace_; }
   const Pace& pace() const { return pace_; }
   StragglerDetector& stragglers() { return stragglers_; }
+  Timeline& timeline() { return timeline_; }
+  const Timeline& timeline() const { return timeline_; }
 
-  // Queues an operation, or returns INVALID_ARGUMENT and changes nothing.
-  absl::Status Push(std::uint32_t member, v1::Operation operation, Time now);
+  // Queues an operation, or returns INVALID_ARGUMENT and changes nothing. It counts towards
+  // `queued_bytes`, which is its rank's and must outlive the group.
+  absl::Status Push(std::uint32_t member, v1::Operation operation, std::uint64_t& queued_bytes,
+                    Time now);
   // Removes the head of a queue that has one.
   void Pop(std::uint32_t member);
   // Notes that `member` will give nothing more. If it `raised`, it no longer takes part in the
@@ -136,6 +149,7 @@ class Group {
   Ledger ledger_;
   Pace pace_;
   StragglerDetector stragglers_;
+  Timeline timeline_;
   std::vector<Member> members_;
   std::uint32_t arrived_ = 0;
   std::set<std::uint32_t> askers_;

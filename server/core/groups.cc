@@ -17,7 +17,6 @@
 namespace gradsync::server {
 namespace {
 
-constexpr std::size_t kMaxHandlesPerRank = 1U << 16U;
 constexpr std::size_t kReleasedSetsKept = 8;
 // The search for blocked questions is O(ranks). Larger jobs run it on ticks, not on each message.
 constexpr std::size_t kMaxRanksSearchedAtOnce = 64;
@@ -49,7 +48,12 @@ absl::Status Groups::Open(std::uint32_t rank, const v1::OpenGroup& open) {
   const std::uint32_t member =
       ranks.empty() ? rank : std::ranges::find(ranks, rank) - ranks.begin();
   if (ranks.size() == roster_.size() && std::ranges::is_sorted(ranks)) ranks.clear();
-  Group& group = FindOrCreate({open.name(), std::move(ranks)});
+  const std::size_t size = ranks.empty() ? roster_.size() : ranks.size();
+  Key key{open.name(), std::move(ranks)};
+  if (seats_ + size > kMaxSeatsPerJob && !by_key_.contains(key)) {
+    return Malformed("the job's groups would have more than ", kMaxSeatsPerJob, " members in all");
+  }
+  Group& group = FindOrCreate(std::move(key));
   group.SetTimeout(member, DurationOf(open.timeout_ms(), roster_[rank].timeout));
   handles[open.handle()] = {&group, member};
   return absl::OkStatus();
@@ -66,6 +70,7 @@ Group& Groups::FindOrCreate(Key key) {
       std::make_unique<Group>(key.first, std::move(ranks), key.second.empty(),
                               Tolerates(settings_, v1::FINDING_KIND_OPERATION_MISMATCH)));
   by_key_[std::move(key)] = &group;
+  seats_ += group.size();
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     Rank& rank = roster_[group.ranks()[member]];
     rank.seats.push_back({&group, member});
@@ -100,7 +105,7 @@ absl::Status Groups::Enqueue(const Seat& seat, v1::Operation operation, Time now
   Rank& sender = roster_[group.ranks()[seat.member]];
   sender.last_request = std::max(sender.last_request, operation.request());
   group.ledger().Acknowledge(seat.member, operation.known());
-  GRADSYNC_RETURN_IF_ERROR(group.Push(seat.member, std::move(operation), now));
+  GRADSYNC_RETURN_IF_ERROR(group.Push(seat.member, std::move(operation), sender.queued_bytes, now));
   const std::uint64_t action = NoteAction(sender, now);
   if (group.head(seat.member)->question && group.IsLateQuestion(seat.member, action)) {
     DeclineQuestions(group, {seat.member}, roster_, progress);
@@ -273,6 +278,24 @@ void Groups::DescribeSets(v1::JobStatus& status) const {
     for (const auto& [id, set] : group->sets()) {
       *status.add_sets() = set->Status(group->name(), group->ranks());
     }
+  }
+}
+
+void Groups::DescribePace(v1::JobSummary& summary) const {
+  const auto busiest = std::ranges::max_element(
+      groups_, {}, [](const std::unique_ptr<Group>& group) { return group->timeline().steps(); });
+  if (busiest == groups_.end()) return;
+  summary.set_step_us(ClampMicroseconds((*busiest)->timeline().step_us()));
+  summary.set_wait_us(ClampMicroseconds((*busiest)->timeline().wait_us()));
+}
+
+void Groups::DescribeTimelines(v1::GetJobResponse& detail) const {
+  for (const std::unique_ptr<Group>& group : groups_) {
+    if (group->timeline().steps() == 0) continue;
+    v1::Timeline& timeline = *detail.add_timelines();
+    timeline.set_group(group->name());
+    timeline.mutable_ranks()->Add(group->ranks().begin(), group->ranks().end());
+    group->timeline().Describe(timeline);
   }
 }
 

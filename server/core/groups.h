@@ -2,6 +2,7 @@
 #ifndef GRADSYNC_SERVER_CORE_GROUPS_H_
 #define GRADSYNC_SERVER_CORE_GROUPS_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -51,6 +52,9 @@ class Groups {
 
   // Fills in `status.sets`.
   void DescribeSets(v1::JobStatus& status) const;
+  // That of the group with the most steps.
+  void DescribePace(v1::JobSummary& summary) const;
+  void DescribeTimelines(v1::GetJobResponse& detail) const;
 
  private:
   // The name, and the ranks unless they are all ranks in order.
@@ -73,6 +77,7 @@ class Groups {
   const v1::Settings& settings_;
   std::vector<std::unique_ptr<Group>> groups_;  // In order of creation.
   std::map<Key, Group*> by_key_;
+  std::size_t seats_ = 0;
   std::vector<Group*> asked_;  // The groups that may have an open question.
   PeerTransfers transfers_;
   StallDetector stalls_;

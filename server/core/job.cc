@@ -10,7 +10,6 @@
 #include "server/core/detectors/bad_device.h"
 #include "server/core/detectors/bypass.h"
 #include "server/core/detectors/protocol_error.h"
-#include "server/core/status.h"
 #include "server/core/validation.h"
 
 namespace gradsync::server {
@@ -37,8 +36,14 @@ absl::Status Unexpected(const v1::AttachRequest& message, const char* sender) {
 
 }  // namespace
 
-Job::Job(std::uint64_t id, v1::JobKey key)
-    : id_(id), key_(std::move(key)), roster_(key_.world_size()), groups_(roster_, settings_) {
+Job::Job(std::uint64_t id, v1::JobKey key, Record origin, const std::int64_t& unix_ms)
+    : id_(id),
+      key_(std::move(key)),
+      origin_(std::move(origin)),
+      unix_ms_(unix_ms),
+      roster_(key_.world_size()),
+      groups_(roster_, settings_),
+      bulletin_(origin_.job) {
   for (std::uint32_t rank = 0; rank < roster_.size(); ++rank) roster_[rank].process.set_rank(rank);
 }
 
@@ -153,7 +158,10 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
     return Unexpected(message, "rank");
   }
   if (sender.left()) return absl::OkStatus();
-  if (message.has_transport_failure()) {
+  if (message.has_stack()) {
+    sender.stack = sender.latest_stack = Clip(message.stack().text(), kMaxTextBytes);
+    sender.owes_stack = false;
+  } else if (message.has_transport_failure()) {
     if (sender.transport_error) return absl::OkStatus();
     sender.transport_error = Clip(message.transport_failure().error(), kMaxTextBytes);
     sender.failed_call = Clip(message.transport_failure().call(), kMaxTextBytes);
@@ -180,9 +188,6 @@ absl::Status Job::OnTraining(std::uint32_t rank, v1::AttachRequest message, Time
       return groups_.Compare(rank, message.fingerprint(), progress);
     case v1::AttachRequest::kDeviceClaim:
       return groups_.Claim(rank, message.device_claim(), progress);
-    case v1::AttachRequest::kStack:
-      roster_[rank].stack = Clip(message.stack().text(), kMaxTextBytes);
-      return absl::OkStatus();
     case v1::AttachRequest::kNonFinite: {
       GRADSYNC_RETURN_IF_ERROR(ValidateNonFinite(message.non_finite()));
       GRADSYNC_ASSIGN_OR_RETURN(const Seat seat,
@@ -301,6 +306,7 @@ void Job::OnStreamBroken(StreamId stream, Time now, Effects& effects) {
 }
 
 void Job::Detach(StreamId stream, std::optional<absl::Status> status, Effects& effects) {
+  last_detached_unix_ms_ = unix_ms_;
   if (const auto rank = ranks_by_stream_.extract(stream)) {
     roster_[rank.mapped()].stream.reset();
     finishing_.erase(rank.mapped());
@@ -409,25 +415,6 @@ void Job::Supersede(std::uint32_t successor, Effects& effects) {
                    " has been superseded by generation ", successor));
   while (!ranks_by_stream_.empty()) Detach(ranks_by_stream_.begin()->first, status, effects);
   while (!launchers_.empty()) Detach(launchers_.begin()->first, status, effects);
-}
-
-v1::JobStatus Job::Status(Time now) const {
-  v1::JobStatus status;
-  *status.mutable_key() = key_;
-  for (const Rank& rank : roster_) *status.add_ranks() = StatusOf(rank, now);
-  groups_.DescribeSets(status);
-  bulletin_.Describe(status);
-  status.set_state(state());
-  return status;
-}
-
-v1::JobState Job::state() const {
-  if (stopped()) return v1::JOB_STATE_STOPPED;
-  if (superseded_) return v1::JOB_STATE_SUPERSEDED;
-  const bool finished =
-      std::ranges::all_of(roster_, [](const Rank& rank) { return rank.left() && !rank.raised(); });
-  if (finished) return v1::JOB_STATE_FINISHED;
-  return has_streams() ? v1::JOB_STATE_RUNNING : v1::JOB_STATE_ABANDONED;
 }
 
 }  // namespace gradsync::server

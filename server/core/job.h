@@ -26,7 +26,9 @@ namespace gradsync::server {
 // Hellos have been validated, and name this job. Streams have been attached and not closed.
 class Job {
  public:
-  Job(std::uint64_t id, v1::JobKey key);
+  // `origin` has the job's public id, its start, and whatever an earlier coordinator knew.
+  // `unix_ms` is the date, which the caller keeps current.
+  Job(std::uint64_t id, v1::JobKey key, Record origin, const std::int64_t& unix_ms);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
@@ -54,8 +56,21 @@ class Job {
   // Closes every stream, because generation `successor` has begun.
   void Supersede(std::uint32_t successor, Effects& effects);
 
+  // Stops a running job for an operator.
+  absl::Status Abort(const std::string& reason, Time now, Effects& effects);
+  void RequestStacks(Effects& effects);
+  // Whether a rank that could answer RequestStacks() has yet to.
+  bool AwaitsStacks(Time now) const;
+  v1::GetStacksResponse Stacks(Time now) const;
+
+  const std::string& public_id() const { return origin_.job.id(); }
+  const Bulletin& bulletin() const { return bulletin_; }
   v1::JobState state() const;
+  v1::JobSummary Summary(Time now) const;
   v1::JobStatus Status(Time now) const;
+  v1::GetJobResponse Detail(Time now) const;
+  // With neither a finding nor the detail.
+  Record NewRecord(Time now) const { return {Summary(now), origin_.fingerprint}; }
 
  private:
   struct Launcher {
@@ -98,6 +113,9 @@ class Job {
 
   std::uint64_t id_;
   v1::JobKey key_;
+  Record origin_;
+  const std::int64_t& unix_ms_;
+  std::int64_t last_detached_unix_ms_ = 0;
   Roster roster_;
   std::map<StreamId, std::uint32_t> ranks_by_stream_;
   std::map<StreamId, Launcher> launchers_;

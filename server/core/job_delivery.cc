@@ -53,8 +53,10 @@ void Job::PublishNonFinite(Time now, Effects& effects) {
 }
 
 void Job::Publish(Report report, Time now, Effects& effects) {
+  if (report.finding.unix_ms() == 0) report.finding.set_unix_ms(unix_ms_);
   const std::optional<v1::Notice> notice = bulletin_.Admit(std::move(report), settings_);
   if (!notice) return;
+  effects.records.emplace_back(NewRecord(now)).finding = notice->finding();
   const std::optional<StreamId> printer = ChoosePrinter(now);
   const auto send = [&](StreamId stream) {
     v1::Notice& copy = *effects.SendTo(stream).mutable_notice() = *notice;

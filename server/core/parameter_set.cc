@@ -180,6 +180,7 @@ void ParameterSet::Restore(const v1::ResumedSet& resumed) {
 
 v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
   v1::SetVerdict verdict;
+  bucket_times_.Close(plan().version());
   if (Redeclare(reports)) *verdict.mutable_redeclared() = Registered();
   const StepSummary step = Summarise(reports);
   const Held held = MergeHeld(reports);
@@ -266,6 +267,7 @@ v1::SetStatus ParameterSet::Status(const std::string& group,
     }
     status.set_bytes(status.bytes() + described.bytes());
   }
+  bucket_times_.Describe(status);
   missing_.Describe(parameters_, ranks, status);
   return status;
 }

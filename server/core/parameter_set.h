@@ -10,6 +10,7 @@
 
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
+#include "server/core/bucket_times.h"
 #include "server/core/detectors/missing_gradients.h"
 #include "server/core/detectors/replica_drift.h"
 #include "server/core/planner.h"
@@ -36,6 +37,7 @@ class ParameterSet {
   // Whether a member has ever been out of data and followed a step.
   bool followed() const { return followed_; }
   DriftDetector& drift() { return drift_; }
+  BucketTimes& bucket_times() { return bucket_times_; }
 
   v1::Registered Registered() const;
 
@@ -76,6 +78,7 @@ class ParameterSet {
   MissingGradients missing_;
   bool newly_missing_ = false;
   DriftDetector drift_;
+  BucketTimes bucket_times_;
   std::uint64_t steps_ = 0;
   bool followed_ = false;
   bool bypass_synchronised_ = false;

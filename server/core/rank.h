@@ -77,6 +77,10 @@ struct Rank {
   std::uint64_t last_request = 0;
   std::optional<ReportedWait> wait;
   std::optional<std::string> stack;  // Since it was last asked for one.
+  // What an operator was given, which the stall detector neither waits for nor clears.
+  std::string latest_stack;
+  bool owes_stack = false;
+  std::uint64_t queued_bytes = 0;
 
   std::optional<std::string> transport_error;
   std::string failed_call;             // The framework's call that `transport_error` came from.

@@ -88,15 +88,22 @@ v1::SetVerdict Decide(const Listing& listing, std::uint32_t divisor, const Group
 }
 
 // Returns how long the average member waited, or zero unless every member worked and was timed.
-std::uint64_t CompareTimes(Group& group, const Roster& roster, Progress& progress) {
+std::uint64_t CompareTimes(Group& group, const Roster& roster, Time now, Progress& progress) {
   std::vector<const v1::PhaseTimes*> times;
   times.reserve(group.size());
+  std::uint64_t steps = 1;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     const auto& reports = group.head(member)->operation.step().reports();
-    if (reports.empty() || reports[0].skipped() || !reports[0].has_times()) return 0;
-    times.push_back(&reports[0].times());
+    const bool timed = !reports.empty() && !reports[0].skipped() && reports[0].has_times();
+    times.push_back(timed ? &reports[0].times() : nullptr);
+    steps = std::max(steps, roster[group.ranks()[member]].steps);
   }
-  return group.stragglers().Observe(times, group.ranks(), roster, progress.reports);
+  const std::uint64_t wait_us =
+      std::ranges::count(times, nullptr) > 0
+          ? 0
+          : group.stragglers().Observe(times, group.ranks(), roster, progress.reports);
+  group.timeline().Add(steps - 1, times, wait_us, now);
+  return wait_us;
 }
 
 // Present if a member that follows refuses to.
@@ -161,7 +168,7 @@ void CompleteStep(Group& group, Roster& roster, Time now, Progress& progress) {
     }
     NoteBypass(listing, steps, roster, progress);
   }
-  answer.mutable_verdict()->set_wait_us(CompareTimes(group, roster, progress));
+  answer.mutable_verdict()->set_wait_us(CompareTimes(group, roster, now, progress));
   ReplyToAll(group, std::move(answer), now, progress);
 }
 

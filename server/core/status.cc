@@ -1,9 +1,10 @@
 #include "server/core/status.h"
 
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
 #include "server/core/detectors/evidence.h"
 
 namespace gradsync::server {
-namespace {
 
 v1::RankState StateOf(const Rank& rank, Time now) {
   if (rank.left()) return rank.raised() ? v1::RANK_STATE_RAISED : v1::RANK_STATE_FINISHED;
@@ -13,8 +14,6 @@ v1::RankState StateOf(const Rank& rank, Time now) {
   return silent ? v1::RANK_STATE_SILENT : v1::RANK_STATE_RUNNING;
 }
 
-}  // namespace
-
 v1::RankStatus StatusOf(const Rank& rank, Time now) {
   v1::RankStatus status;
   *status.mutable_process() = rank.process;
@@ -23,6 +22,29 @@ v1::RankStatus StatusOf(const Rank& rank, Time now) {
   status.set_steps(rank.steps);
   status.set_activity(DescribeRank(rank, now));
   return status;
+}
+
+v1::JobStatus StatusOf(const v1::JobSummary& summary) {
+  v1::JobStatus status;
+  status.mutable_key()->set_name(summary.name());
+  status.mutable_key()->set_generation(summary.generation());
+  status.mutable_key()->set_world_size(summary.world_size());
+  status.set_state(summary.state());
+  *status.mutable_summary() = summary;
+  return status;
+}
+
+bool Chooses(const std::string& job, const std::string& id, const std::string& name) {
+  return job.empty() || job == id || job == name;
+}
+
+absl::Status NoSuchJob(const std::string& job) {
+  return absl::NotFoundError("there is no job named " + Quote(job));
+}
+
+absl::Status NotRunning(const std::string& name, v1::JobState state) {
+  return absl::FailedPreconditionError(
+      absl::StrCat("job ", Quote(name), " is not running: it is ", StateName(state)));
 }
 
 const char* StateName(v1::JobState state) {
@@ -37,6 +59,8 @@ const char* StateName(v1::JobState state) {
       return "superseded";
     case v1::JOB_STATE_ABANDONED:
       return "abandoned";
+    case v1::JOB_STATE_INTERRUPTED:
+      return "interrupted";
     default:
       return "unknown";
   }

@@ -19,7 +19,6 @@ namespace {
 
 using Specs = google::protobuf::RepeatedPtrField<v1::TensorSpec>;
 
-constexpr std::size_t kMaxNameBytes = 1024;
 constexpr int kMaxDimensions = 64;
 // Far beyond any device, yet small enough that sizes in bytes, and their sums, cannot overflow.
 constexpr std::uint64_t kMaxElements = std::uint64_t{1} << 48U;
@@ -53,6 +52,7 @@ absl::Status ValidateJob(std::uint32_t protocol_version, const v1::JobKey& job) 
   if (job.world_size() == 0 || job.world_size() > kMaxWorldSize) {
     return Malformed("world size ", job.world_size(), " is not between 1 and ", kMaxWorldSize);
   }
+  GRADSYNC_RETURN_IF_ERROR(ValidateName("the job's secret", job.secret()));
   return ValidateName("the job's name", job.name());
 }
 
@@ -94,6 +94,9 @@ absl::Status ValidateSpec(const v1::TensorSpec& spec) {
 }
 
 absl::Status ValidateSpecs(const char* what, const Specs& specs) {
+  if (specs.size() > kMaxParameters) {
+    return Malformed("the set has ", Count(specs.size(), what), "; the limit is ", kMaxParameters);
+  }
   std::uint64_t elements = 0;
   const std::string* previous = nullptr;
   for (const v1::TensorSpec& spec : specs) {

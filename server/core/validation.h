@@ -3,20 +3,16 @@
 #ifndef GRADSYNC_SERVER_CORE_VALIDATION_H_
 #define GRADSYNC_SERVER_CORE_VALIDATION_H_
 
-#include <cstddef>
 #include <cstdint>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "gradsync/v1/worker.pb.h"
+#include "server/core/limits.h"
 
 namespace gradsync::server {
 
 class ParameterSet;
-
-inline constexpr std::uint32_t kMaxWorldSize = 1U << 17U;
-// Errors, stacks and other text for people are cut to this, not refused.
-inline constexpr std::size_t kMaxTextBytes = 4096;
 
 template <typename... Pieces>
 absl::Status Malformed(const Pieces&... pieces) {

@@ -165,7 +165,7 @@ int RunJob(std::uint32_t seed) {
     }
   });
   const internal::LinkHooks hooks{
-      [&](const auto& /*address*/, auto /*timeout*/) { return network.Dial(); }};
+      [&](const auto& /*options*/, auto /*timeout*/) { return network.Dial(); }};
   const WorkerOptions job{.job = "job",
                           .launch_id = 1,
                           .world_size = kRanks,

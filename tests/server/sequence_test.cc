@@ -6,7 +6,7 @@
 #include <chrono>
 #include <string>
 
-#include "server/status_text.h"
+#include "server/ctl/status_text.h"
 #include "tests/server/harness.h"
 
 namespace gradsync::server {

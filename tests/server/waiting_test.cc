@@ -20,7 +20,7 @@ using ::testing::Not;
 using ::testing::SizeIs;
 using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 
-constexpr const char* kUseAll = R"(used: '\7')";
+constexpr const char* kAllUsed = R"(used: '\7')";
 constexpr const char* kBlocking =
     "framework_collective { description: 'all_reduce' blocking: true }";
 
@@ -30,17 +30,17 @@ class WaitingTest : public testing::Test {
     job.Register();
     for (int step = 0; step < steps; ++step) {
       harness_.Run(each);
-      job.StepAll(kUseAll);
+      job.StepAll(kAllUsed);
     }
   }
 
   // Rank 2 is late for a step.
   void Linger(FakeJob& job, Duration by) {
-    for (const std::uint32_t rank : {0, 1}) job.Operate(rank, job.Step(kUseAll));
+    for (const std::uint32_t rank : {0, 1}) job.Operate(rank, job.Step(kAllUsed));
     harness_.Run(by);
   }
   static void CatchUp(FakeJob& job) {
-    job.Operate(2, job.Step(kUseAll));
+    job.Operate(2, job.Step(kAllUsed));
     job.TakeAll();
   }
 

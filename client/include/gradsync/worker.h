@@ -34,6 +34,16 @@ struct WorkerOptions {
   std::uint32_t generation = 0;  // Higher each time the ranks restart.
   int rank = 0;
   int world_size = 1;
+
+  std::string token;  // The coordinator's worker token, if it has one.
+  // Known to this job's ranks alone, which keeps other holders of the token out of it. With a
+  // token, either this or a random `launch_id` is needed.
+  std::string job_secret;
+  // Paths of PEM files. `tls_ca` turns TLS on; the other two are for mutual TLS.
+  std::string tls_ca;
+  std::string tls_cert;
+  std::string tls_key;
+
   // The job stops when a rank has waited this long for another.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   // How long to keep trying to reach the coordinator.
@@ -146,8 +156,8 @@ enum class Phase : std::uint8_t { kInput, kForward, kBackward, kOptimizer };
 // This process's place in a job. Groups and sets may outlive it, but then fail. Thread-safe.
 class Worker {
  public:
-  // Fails with UNAVAILABLE if the coordinator cannot be reached, and ALREADY_EXISTS if the rank or
-  // the job's name is taken.
+  // Fails with UNAVAILABLE if the coordinator cannot be reached, UNAUTHENTICATED if the token is
+  // wrong, and ALREADY_EXISTS if the rank or the job's name is taken.
   static absl::StatusOr<std::unique_ptr<Worker>> Connect(const WorkerOptions& options);
 
   // Leaves the job, unless Leave() did. If others still need this rank, their job stops.

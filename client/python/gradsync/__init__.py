@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradsync._callbacks import on_finding
 from gradsync._errors import (
+    AbortedError,
     BadDeviceError,
     CoordinatorError,
     Finding,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from gradsync._gather import gather
 
 __all__ = [
+    "AbortedError",
     "BadDeviceError",
     "CoordinatorError",
     "DistributedDataParallel",

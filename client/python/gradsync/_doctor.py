@@ -134,7 +134,7 @@ def _coordinator() -> str:
         return f"{address} answers"
     remedy = "Allow programs to listen on 127.0.0.1, or set GRADSYNC_COORDINATOR."
     try:
-        own = OwnCoordinator(one_node=True)
+        own = OwnCoordinator(one_node=True, keeps_history=False)
     except GradsyncError as error:
         raise _Problem(str(error), remedy) from None
     try:
@@ -147,7 +147,7 @@ def _coordinator() -> str:
 def _ask(address: str, remedy: str) -> None:
     from gradsync._load import program
 
-    command = [str(program("gradsyncctl")), "status", "--coordinator", address]
+    command = [str(program("gradsyncctl")), "health", "--coordinator", address]
     asked = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if asked.returncode != 0:
         raise _Problem(asked.stderr.strip().removeprefix("gradsyncctl: "), remedy)
@@ -162,6 +162,7 @@ def _all_reduce() -> str:
     command = [sys.executable, "-m", "gradsync", arguments[0], *place, *arguments[1:]]
     # The check must leave nothing in a real job's name or file.
     own = {"GRADSYNC_DISABLE": "", "GRADSYNC_JOB": "", "GRADSYNC_FINDINGS_FILE": ""}
+    own["GRADSYNC_HISTORY"] = "off"
     with subprocess.Popen(
         command,
         env={**os.environ, **own},

@@ -94,6 +94,10 @@ class LateGradientError(JobStoppedError):
     """With `gradient_as_bucket_view`, a gradient changed after it had been sent."""
 
 
+class AbortedError(JobStoppedError):
+    """An operator stopped the job, with `gradsyncctl abort`."""
+
+
 _BY_KIND = {
     "model-mismatch": ModelMismatchError,
     "operation-mismatch": OperationMismatchError,
@@ -107,11 +111,14 @@ _BY_KIND = {
     "replica-drift": ReplicaDriftError,
     "bad-device": BadDeviceError,
     "late-gradient": LateGradientError,
+    "aborted": AbortedError,
 }
 _BY_CODE = {
     "ALREADY_EXISTS": CoordinatorError,
     "INVALID_ARGUMENT": ValueError,
     "OUT_OF_RANGE": UnevenInputsError,
+    "RESOURCE_EXHAUSTED": CoordinatorError,
+    "UNAUTHENTICATED": CoordinatorError,
     "UNAVAILABLE": CoordinatorError,
     "UNIMPLEMENTED": UnsupportedError,
 }

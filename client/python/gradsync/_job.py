@@ -7,9 +7,11 @@ import re
 import secrets
 import socket
 import subprocess
+import sys
 import threading
+import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from torch.distributed import Store
@@ -20,6 +22,17 @@ from gradsync._settings import setting
 
 LAUNCHED_RANKS = "_GRADSYNC_LAUNCHED_RANKS"
 LAUNCHER_PID = "_GRADSYNC_LAUNCHER_PID"
+_CREDENTIALS = [
+    "GRADSYNC_ADMIN_TOKEN",
+    "GRADSYNC_ADMIN_TOKEN_FILE",
+    "GRADSYNC_JOB_SECRET",
+    "GRADSYNC_JOB_SECRET_FILE",
+    "GRADSYNC_TLS_CA",
+    "GRADSYNC_TLS_CERT",
+    "GRADSYNC_TLS_KEY",
+    "GRADSYNC_TOKEN_FILE",
+]
+"""What the user may have set for a standing coordinator."""
 _RESTART_ATTEMPTS = 300
 _SECONDS_BETWEEN_RESTARTS = 0.2
 
@@ -33,12 +46,16 @@ def is_launched_rank() -> bool:
 class Job:
     coordinator: str
     name: str
-    launch_id: int
+    launch_id: int = field(repr=False)
     generation: int
+    own_token: str = field(default="", repr=False)
+    """That of the job's own coordinator. Empty for a standing one."""
 
     def environment(self, world_size: int) -> dict[str, str]:
         """What a launcher tells its ranks."""
+        own = {**dict.fromkeys(_CREDENTIALS, ""), "GRADSYNC_TOKEN": self.own_token}
         return {
+            **(own if self.own_token else {}),
             "GRADSYNC_COORDINATOR": self.coordinator,
             "GRADSYNC_JOB": self.name,
             "GRADSYNC_LAUNCH_ID": str(self.launch_id),
@@ -72,8 +89,11 @@ class OwnCoordinator:
     Until then, this process starts it again on the same port whenever it dies.
     """
 
-    def __init__(self, one_node: bool) -> None:
+    def __init__(self, one_node: bool, keeps_history: bool = True) -> None:
         self.one_node = one_node
+        self.token = secrets.token_hex(32)
+        launch = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+        self._history = ["--launch", launch] if keeps_history else []
         self._lock = threading.Lock()
         self._unwanted = threading.Event()
         self.port = self._start(0)
@@ -106,10 +126,13 @@ class OwnCoordinator:
         # gRPC's wildcard covers IPv4 as well, and falls back on it where there is no IPv6.
         listen = f"127.0.0.1:{port}" if self.one_node else f"[::]:{port}"
         command = [str(program("gradsyncd")), "--listen", listen, "--owner-pid", str(os.getpid())]
+        command += self._history
+        environment = {name: value for name, value in os.environ.items() if name not in _CREDENTIALS}
         try:
             # In a session of its own it survives what ends a rank, and so can report that.
             self._process = subprocess.Popen(
                 command,
+                env={**environment, "GRADSYNC_TOKEN": self.token},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -126,6 +149,8 @@ class OwnCoordinator:
         with self._process.stdout as output:
             for line in output:
                 if listening := re.fullmatch(r"listening on .*:(\d+)\n", line):
+                    for problem in said:
+                        print(problem, file=sys.stderr)
                     return int(listening[1])
                 said.append(line.strip())
         code = self._process.wait()

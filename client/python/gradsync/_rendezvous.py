@@ -85,10 +85,12 @@ def _agree_on_job(ranks: list[int], members_on_one_node: bool) -> Job:
         if not name or turn > 1 or setting(_job.LAUNCHED_RANKS):
             name = _job.unique_name(name or sys.argv[0])
         try:
-            address = setting("GRADSYNC_COORDINATOR") or _own_coordinator(one_node).address(
-                on_store_node=rank == 0 and private.store_host() is not None
-            )
-            _job.publish(store, key, Job(address, name, _job.new_launch_id(), generation))
+            address, token = setting("GRADSYNC_COORDINATOR"), ""
+            if not address:
+                own = _own_coordinator(one_node)
+                address = own.address(on_store_node=rank == 0 and private.store_host() is not None)
+                token = own.token
+            _job.publish(store, key, Job(address, name, _job.new_launch_id(), generation, token))
         except CoordinatorError as error:
             _job.publish(store, key, error)
     return _job.look_up(store, key, private.store_host() or "")

@@ -75,12 +75,12 @@ class Supervisor:
         return job
 
     def _next_generation(self, one_node: bool) -> Job:
-        address = self._standing_coordinator
+        address, token = self._standing_coordinator, ""
         if not address:
             if self._coordinator is None or self._coordinator.one_node > one_node:
                 self._coordinator = OwnCoordinator(one_node)
-            address = self._coordinator.address(on_store_node=True)
-        return Job(address, self._name, self._launch_id, self._generation + 1)
+            address, token = self._coordinator.address(on_store_node=True), self._coordinator.token
+        return Job(address, self._name, self._launch_id, self._generation + 1, token)
 
     def _all_is_well(self) -> bool:
         """False once the ranks have all ended, one has failed, or the job has been stopped."""

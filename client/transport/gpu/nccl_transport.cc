@@ -81,9 +81,9 @@ class NcclTransport final : public Transport {
   const std::unique_ptr<NcclWorker> worker_;
 };
 
-absl::StatusOr<std::unique_ptr<Transport>> Connect(CudaApi& cuda, const NcclApi& nccl,
-                                                   const TransportOptions& options,
-                                                   const std::shared_ptr<Monitor>& monitor) {
+absl::StatusOr<std::unique_ptr<Transport>> ConnectOverNccl(
+    CudaApi& cuda, const NcclApi& nccl, const TransportOptions& options,
+    const std::shared_ptr<Monitor>& monitor) {
   GRADSYNC_ASSIGN_OR_RETURN(auto device, Device::Open(cuda, options.device));
   GRADSYNC_ASSIGN_OR_RETURN(auto worker, NcclWorker::Connect(options, monitor, device, nccl));
   auto transport = std::make_unique<NcclTransport>(options, std::move(device), std::move(worker));
@@ -96,7 +96,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Connect(CudaApi& cuda, const NcclApi&
 absl::StatusOr<std::unique_ptr<Transport>> ConnectNcclTransport(TransportOptions options,
                                                                 CudaApi& cuda,
                                                                 const NcclApi& nccl) {
-  return ConnectBackend(std::move(options), std::bind_front(Connect, std::ref(cuda), nccl));
+  return ConnectBackend(std::move(options), std::bind_front(ConnectOverNccl, std::ref(cuda), nccl));
 }
 
 }  // namespace gradsync::internal

@@ -94,8 +94,9 @@ class StagedTransport final : public Transport {
   const std::unique_ptr<GlooWorker> worker_;
 };
 
-absl::StatusOr<std::unique_ptr<Transport>> Connect(CudaApi& cuda, const TransportOptions& options,
-                                                   const std::shared_ptr<Monitor>& monitor) {
+absl::StatusOr<std::unique_ptr<Transport>> ConnectStaged(CudaApi& cuda,
+                                                         const TransportOptions& options,
+                                                         const std::shared_ptr<Monitor>& monitor) {
   GRADSYNC_ASSIGN_OR_RETURN(auto device, Device::Open(cuda, options.device));
   GRADSYNC_ASSIGN_OR_RETURN(auto worker, GlooWorker::Connect(options, monitor));
   return std::make_unique<StagedTransport>(options, monitor, std::move(device), std::move(worker));
@@ -105,7 +106,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Connect(CudaApi& cuda, const Transpor
 
 absl::StatusOr<std::unique_ptr<Transport>> ConnectStagedTransport(TransportOptions options,
                                                                   CudaApi& cuda) {
-  return ConnectBackend(std::move(options), std::bind_front(Connect, std::ref(cuda)));
+  return ConnectBackend(std::move(options), std::bind_front(ConnectStaged, std::ref(cuda)));
 }
 
 }  // namespace gradsync::internal

@@ -1,4 +1,4 @@
-#include "server/status_text.h"
+#include "server/ctl/status_text.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -9,6 +9,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "common/as_span.h"
 #include "common/averaging.h"
 #include "common/finding_text.h"
 #include "common/rank_set.h"
@@ -139,9 +141,8 @@ void AppendMissing(const v1::SetStatus& set, std::string& text) {
 }
 
 std::string DescribeJob(const v1::JobStatus& job) {
-  std::string text = "job " + Quote(job.key().name());
-  if (job.key().generation() > 0) absl::StrAppend(&text, ", generation ", job.key().generation());
-  return absl::StrCat(text, ": ", StateName(job.state()));
+  return absl::StrCat(NameJob(job.key().name(), job.key().generation(), job.summary().id()), ": ",
+                      StateName(job.state()), ", ", Count(job.key().world_size(), "rank"));
 }
 
 void AppendSet(const v1::SetStatus& set, std::string& text) {
@@ -161,10 +162,12 @@ void AppendSet(const v1::SetStatus& set, std::string& text) {
 }  // namespace
 
 std::string RenderStatus(const v1::GetStatusResponse& status) {
-  std::string text = absl::StrCat("coordinator ", Printable(status.address()), " (pid ",
-                                  status.pid(), "): ", Count(status.jobs_size(), "job"), "\n");
+  std::string text = status.pid() == 0 ? "history in " + Printable(status.address())
+                                       : absl::StrCat("coordinator ", Printable(status.address()),
+                                                      " (pid ", status.pid(), ")");
+  absl::StrAppend(&text, ": ", Count(status.jobs_size(), "job"), "\n");
   for (const v1::JobStatus& job : status.jobs()) {
-    absl::StrAppend(&text, "\n", DescribeJob(job), ", ", Count(job.ranks_size(), "rank"), "\n");
+    absl::StrAppend(&text, "\n", DescribeJob(job), "\n");
     AppendRanks(job, text);
     for (const v1::SetStatus& set : job.sets()) AppendSet(set, text);
     for (const v1::Finding& finding : job.findings()) {
@@ -179,18 +182,33 @@ std::string RenderStatus(const v1::GetStatusResponse& status) {
   return text;
 }
 
-std::string RenderFindings(const v1::GetStatusResponse& status, bool json) {
+std::string RenderFindings(const v1::ListFindingsResponse& list) {
   std::string text;
-  for (const v1::JobStatus& job : status.jobs()) {
-    if (!json) {
-      absl::StrAppend(&text, DescribeJob(job), ", ", Count(job.findings_size(), "finding"), "\n");
+  std::string job_id;
+  for (const v1::FindingRecord& finding : list.findings()) {
+    if (std::exchange(job_id, finding.job_id()) != finding.job_id()) {
+      absl::StrAppend(&text, NameJob(finding.job(), finding.generation(), job_id), "\n");
     }
-    for (const v1::Finding& finding : job.findings()) {
-      text += json ? FindingAsJson(finding, job.key().name(), job.key().generation())
-                   : RenderFinding(finding, "  ");
+    absl::StrAppend(&text, "  ", Printable(finding.time()), "\n", RenderFinding(finding, "    "));
+  }
+  return text.empty() ? "no findings\n" : text;
+}
+
+std::string RenderStacks(const v1::GetStacksResponse& stacks) {
+  std::string text;
+  for (const v1::Evidence& place : stacks.places()) {
+    std::string lead = NameRanks(AsSpan(place.ranks())) + ": ";
+    for (const std::string& line :
+         std::vector<std::string>(absl::StrSplit(place.observation(), '\n'))) {
+      absl::StrAppend(&text, std::exchange(lead, "  "), Printable(line), "\n");
     }
   }
   return text;
+}
+
+std::string NameJob(const std::string& name, std::uint32_t generation, const std::string& id) {
+  return absl::StrCat("job ", Quote(name), " (", Printable(id),
+                      generation > 0 ? absl::StrCat(", generation ", generation) : "", ")");
 }
 
 }  // namespace gradsync::server

@@ -1,0 +1,86 @@
+// A coordinator's history, written on a thread of its own so that no disk can stop a job.
+#ifndef GRADSYNC_SERVER_HISTORY_HISTORY_H_
+#define GRADSYNC_SERVER_HISTORY_HISTORY_H_
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <filesystem>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "server/core/effects.h"
+#include "server/descriptor.h"
+#include "server/history/store.h"
+
+namespace gradsync::server {
+
+// After a failure it holds what it could not write, within bounds, and tries again every second.
+// Thread-safe.
+class History {
+ public:
+  using Log = std::function<void(const std::string& entry)>;
+
+  // Makes a first attempt to open `directory`. `log` is told when a problem begins and ends.
+  History(std::filesystem::path directory, const Retention& retention, Log log);
+  // Makes one more attempt at what is unwritten.
+  ~History();
+
+  // The jobs that were live when the last coordinator ended.
+  const std::vector<Record>& interrupted() const { return interrupted_; }
+
+  // If there is a finding among them, this waits until it would survive SIGKILL. It gives up after
+  // a second, and does not wait again until the disk has caught up.
+  void Keep(std::vector<Record> records);
+
+  // Calls `read` on a connection of its own, unless there is no file to read.
+  void Read(const std::function<absl::Status(Store&)>& read);
+
+  std::int64_t run() const { return run_; }
+  bool healthy() const;
+  // What is wrong now, or else that a damaged file was set aside. Empty if neither.
+  std::string problem() const;
+
+ private:
+  void WriteLoop();
+  // These use the disk, and are for the writing thread.
+  absl::Status OpenStore();
+  absl::Status Write(const std::vector<Record>& batch);
+  absl::Status StartAfresh(const absl::Status& damage);
+  // These need `mutex_`.
+  void Enqueue(Record record);
+  void NoteOutcome(const absl::Status& outcome);
+
+  const std::filesystem::path directory_;
+  const Retention retention_;
+  const Log log_;
+  const std::int64_t run_;
+  std::vector<Record> interrupted_;
+
+  Descriptor claim_;  // These three belong to the writing thread.
+  std::optional<Store> store_;
+  std::int64_t next_prune_unix_ms_ = 0;
+
+  mutable std::mutex mutex_;  // Guards all below.
+  std::condition_variable changed_;
+  std::deque<Record> news_;     // Small and urgent.
+  std::deque<Record> details_;  // At most one for each job.
+  std::uint64_t news_given_ = 0;
+  std::uint64_t news_written_ = 0;
+  bool lagging_ = false;
+  bool readable_ = false;
+  bool closing_ = false;
+  absl::Status damage_;  // That a reader has met.
+  std::string failure_;
+  std::string set_aside_;
+
+  std::thread writer_;
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_HISTORY_HISTORY_H_

@@ -1,0 +1,57 @@
+#include "server/rpc/gate.h"
+
+#include <bit>
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+
+namespace gradsync::server {
+namespace {
+
+std::string_view AuthorizationOf(const grpc::ServerContextBase& context) {
+  const auto found = context.client_metadata().find("authorization");
+  if (found == context.client_metadata().end()) return {};
+  return {found->second.data(), found->second.size()};
+}
+
+// From gRPC's "ipv4:10.0.0.1:80" or "ipv6:%5B::1%25lo%5D:80", to the form of PeerOf().
+std::string CallerOf(const grpc::ServerContextBase& context) {
+  const std::string uri = context.peer();
+  const std::string peer = absl::StrReplaceAll(uri.substr(uri.find(':') + 1),
+                                               {{"%5B", ""}, {"%5D", ""}, {"[", ""}, {"]", ""}});
+  const std::size_t port = peer.rfind(':');
+  if (port == std::string::npos) return "";
+  return peer.substr(0, std::min(peer.find('%'), port)) + peer.substr(port);
+}
+
+grpc::Status Conclude(const Gate& gate, const grpc::ServerContextBase& context,
+                      const absl::Status& verdict) {
+  constexpr std::uint64_t kAllLoggedUpTo = 16;
+  if (verdict.ok()) {
+    gate.lobby.Register(CallerOf(context));
+  } else if (const std::uint64_t count = gate.counters.Count(Refusal::kToken);
+             count < kAllLoggedUpTo || std::has_single_bit(count)) {
+    gate.log(absl::StrCat("refused ", CallerOf(context), ": ", verdict.message(), " (refusal ",
+                          count, ")"));
+  }
+  return ToGrpc(verdict);
+}
+
+}  // namespace
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+}
+
+grpc::Status Gate::AdmitWorker(const grpc::ServerContextBase& context) const {
+  return Conclude(*this, context, tokens.CheckWorker(AuthorizationOf(context)));
+}
+
+grpc::Status Gate::AdmitAdmin(const grpc::ServerContextBase& context) const {
+  return Conclude(*this, context, tokens.CheckAdmin(AuthorizationOf(context)));
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,163 @@
+#include "server/rpc/rpc_server.h"
+
+#include <grpc/support/log.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <chrono>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "common/protocol.h"
+#include "common/status_macros.h"
+#include "server/rpc/admin_service.h"
+#include "server/rpc/gate.h"
+#include "server/rpc/worker_service.h"
+
+namespace gradsync::server {
+namespace {
+
+constexpr std::chrono::milliseconds kShutdownGrace{200};
+// Frees the connections of vanished hosts. Longer than the core's patience with a silent rank.
+constexpr int kKeepaliveMs = 120'000;
+constexpr int kMaxStreamsPerConnection = 128;
+constexpr int kMaxAdminThreads = 64;
+
+std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const TlsPems& pems) {
+  if (pems.certificate.empty()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      pems.authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                             : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = pems.authority;
+  options.pem_key_cert_pairs.push_back({pems.key, pems.certificate});
+  return grpc::SslServerCredentials(options);
+}
+
+void Configure(grpc::ServerBuilder& builder) {
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
+  // Its pings would add two packets to most of these small messages.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxStreamsPerConnection);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS,
+                             static_cast<int>(kHelloDeadline / std::chrono::milliseconds(1)));
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  builder.SetMaxSendMessageSize(kMaxMessageBytes);
+  // The size of a compressed message would not bound what it inflates to.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxAdminThreads));
+}
+
+// Accepts connections itself, because gRPC would not bound those that never make a call.
+class GrpcServer final : public RpcServer {
+ public:
+  GrpcServer(Listener listener, const Services& services)
+      : listener_(std::move(listener)),
+        dispatcher_(services.dispatcher),
+        gate_{services.tokens, services.lobby, services.counters, services.log},
+        workers_(services.dispatcher, gate_),
+        admin_(services.admin, gate_) {}
+
+  ~GrpcServer() override {
+    if (server_ == nullptr) return;
+    accepting_.request_stop();
+    for (const Descriptor& socket : listener_.sockets) shutdown(socket.get(), SHUT_RDWR);
+    accepting_.join();
+    server_->GetHealthCheckService()->Shutdown();
+    dispatcher_.ShutDown();
+    server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+  }
+
+  absl::Status Serve(const TlsPems& pems) {
+    grpc::ServerBuilder builder;
+    Configure(builder);
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        ServerCredentials(pems));
+    builder.RegisterService(&workers_);
+    builder.RegisterService(&admin_);
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr)
+      return absl::InvalidArgumentError("gRPC does not take the TLS certificate or key");
+    for (const char* service :
+         {v1::WorkerService::service_full_name(), v1::AdminService::service_full_name()}) {
+      server_->GetHealthCheckService()->SetServingStatus(service, true);
+    }
+    accepting_ = std::jthread([this](const std::stop_token& stop) { AcceptLoop(stop); });
+    return absl::OkStatus();
+  }
+
+  void Tick() override { workers_.Tick(); }
+
+ private:
+  void AcceptLoop(const std::stop_token& stop) {
+    std::vector<pollfd> sockets;
+    sockets.reserve(listener_.sockets.size());
+    for (const Descriptor& socket : listener_.sockets) sockets.push_back({socket.get(), POLLIN});
+    while (!stop.stop_requested()) {
+      poll(sockets.data(), sockets.size(), -1);
+      for (const pollfd& socket : sockets) {
+        if (socket.revents != 0) Accept(socket.fd);
+      }
+    }
+  }
+
+  void Accept(int listening) {
+    const int connection = accept4(listening, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (connection < 0) {
+      if (errno != EMFILE && errno != ENFILE) return;
+      if (!std::exchange(out_of_descriptors_, true))
+        gate_.log("out of file descriptors; raise `ulimit -n`");
+      std::this_thread::sleep_for(kTickInterval);
+      return;
+    }
+    out_of_descriptors_ = false;
+    const int yes = 1;
+    setsockopt(connection, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
+    gate_.lobby.Enter(connection, std::chrono::steady_clock::now());
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+    parameters.listener_fd = listening;
+    parameters.fd = connection;
+    acceptor_->HandleNewConnection(&parameters);
+  }
+
+  const Listener listener_;
+  Dispatcher& dispatcher_;
+  const Gate gate_;
+  WorkerService workers_;
+  AdminService admin_;
+  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
+  bool out_of_descriptors_ = false;
+  std::jthread accepting_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Listener listener,
+                                                            const Services& services) {
+  // Debian's Abseil has it on even in release builds, where it doubles the time to connect.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
+  google::protobuf::SetLogHandler(nullptr);
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  GRADSYNC_ASSIGN_OR_RETURN(const TlsPems pems, ReadTlsFiles(services.tls));
+  auto server = std::make_unique<GrpcServer>(std::move(listener), services);
+  GRADSYNC_RETURN_IF_ERROR(server->Serve(pems));
+  return server;
+}
+
+}  // namespace gradsync::server

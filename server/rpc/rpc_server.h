@@ -1,0 +1,28 @@
+// Serves workers and operators over gRPC, with health checks and reflection.
+#ifndef GRADSYNC_SERVER_RPC_RPC_SERVER_H_
+#define GRADSYNC_SERVER_RPC_RPC_SERVER_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "server/services.h"
+#include "server/sockets.h"
+
+namespace gradsync::server {
+
+class RpcServer {
+ public:
+  // Starts serving. Silences gRPC's and protobuf's own logs for the whole process.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Listener listener,
+                                                          const Services& services);
+
+  // Ends every stream with UNAVAILABLE, and waits briefly for them to hear of it.
+  virtual ~RpcServer() = default;
+
+  // To be called every kTickInterval, from one thread.
+  virtual void Tick() = 0;
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_RPC_RPC_SERVER_H_

@@ -1,0 +1,222 @@
+#include "server/rpc/worker_service.h"
+
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "server/allowance.h"
+
+namespace gradsync::server {
+namespace {
+
+using Reactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
+
+// These bound what a client that does not read can make us hold, and for how long.
+constexpr std::size_t kMaxUnsentMessages = 1U << 16U;
+constexpr std::size_t kMaxUnsentBytes = 256U << 20U;
+constexpr std::chrono::seconds kLongestEnding{10};
+
+grpc::ByteBuffer BufferOf(Encoded message) {
+  using Shared = std::shared_ptr<const std::string>;
+  constexpr std::size_t kWorthSharing = 1024;
+  if (message.shared != nullptr && message.shared->size() < kWorthSharing) {
+    message.own += *std::exchange(message.shared, nullptr);
+  }
+  std::array slices = {grpc::Slice(message.own), grpc::Slice()};
+  if (message.shared == nullptr) return {slices.data(), 1};
+  auto* const kept = new Shared(std::move(message.shared));
+  slices[1] = grpc::Slice(
+      const_cast<char*>((*kept)->data()), (*kept)->size(),
+      [](void* owner) { delete static_cast<Shared*>(owner); }, kept);
+  return {slices.data(), slices.size()};
+}
+
+std::size_t BytesOf(const Encoded& message) {
+  return message.own.size() + (message.shared == nullptr ? 0 : message.shared->size());
+}
+
+void CountEnding(const absl::Status& status, Counters& counters) {
+  if (absl::IsInvalidArgument(status)) counters.Count(Refusal::kMalformed);
+  if (absl::IsAlreadyExists(status)) counters.Count(Refusal::kConflict);
+  if (absl::IsResourceExhausted(status)) counters.Count(Refusal::kLimit);
+}
+
+class RefusedStream final : public Reactor {
+ public:
+  explicit RefusedStream(const grpc::Status& reason) { Finish(reason); }
+
+ private:
+  void OnDone() override { delete this; }
+};
+
+}  // namespace
+
+// Reads bytes, not messages: gRPC would report those that do not parse as a mere end of stream.
+class WorkerService::Stream final : public Reactor,
+                                    public Outbox,
+                                    public std::enable_shared_from_this<Stream> {
+ public:
+  // The stream owns itself until gRPC is done with it.
+  static Stream* Start(WorkerService& service, grpc::CallbackServerContext& context) {
+    const auto stream = std::make_shared<Stream>(service, context);
+    stream->self_ = stream;
+    stream->id_ = service.dispatcher_.Open(stream);
+    stream->ReadUnlessClosing();
+    return stream.get();
+  }
+
+  Stream(WorkerService& service, grpc::CallbackServerContext& context)
+      : service_(service), context_(context) {}
+
+  void Enqueue(Encoded message) override {
+    const std::scoped_lock lock(mutex_);
+    if (!writable_) return;
+    unsent_bytes_ += BytesOf(message);
+    unsent_.push_back(std::move(message));
+    if (unsent_.size() <= kMaxUnsentMessages && unsent_bytes_ <= kMaxUnsentBytes) return;
+    StopWriting();
+    Later({}, &Stream::Cancel);
+  }
+
+  void EnqueueClose(absl::Status status) override {
+    CountEnding(status, service_.gate_.counters);
+    const std::scoped_lock lock(mutex_);
+    closing_ = ToGrpc(status);
+    if (busy_ || !unsent_.empty())
+      Later(std::chrono::steady_clock::now() + kLongestEnding, &Stream::Cancel);
+  }
+
+  void Flush() override {
+    std::unique_lock lock(mutex_);
+    if (busy_) return;
+    if (!unsent_.empty()) {
+      busy_ = true;
+      Encoded message = std::move(unsent_.front());
+      unsent_.pop_front();
+      unsent_bytes_ -= BytesOf(message);
+      lock.unlock();
+      written_ = BufferOf(std::move(message));
+      StartWrite(&written_);
+    } else if (closing_ && !pinned_) {
+      busy_ = finished_ = true;
+      const grpc::Status status = *closing_;
+      lock.unlock();
+      Finish(status);
+    }
+  }
+
+ private:
+  // gRPC frees a finished call, so `work` is done only if it has not been, and holds that off.
+  void Later(Time when, void (Stream::*work)()) {
+    service_.Schedule(when, [weak = weak_from_this(), work] {
+      const std::shared_ptr<Stream> stream = weak.lock();
+      if (stream == nullptr || !stream->SetPinned(true)) return;
+      (*stream.*work)();
+      stream->SetPinned(false);
+      stream->Flush();
+    });
+  }
+
+  bool SetPinned(bool pinned) {
+    const std::scoped_lock lock(mutex_);
+    pinned_ = pinned;
+    return !finished_;
+  }
+
+  void Cancel() {
+    service_.gate_.counters.Count(Refusal::kUnread);
+    context_.TryCancel();  // Reads and writes then fail.
+  }
+
+  // Needs `mutex_`.
+  void StopWriting() {
+    writable_ = false;
+    unsent_.clear();
+  }
+
+  void ReadUnlessClosing() {
+    std::unique_lock lock(mutex_);
+    if (closing_) return;
+    lock.unlock();
+    StartRead(&read_);
+  }
+
+  void OnReadDone(bool ok) override {
+    if (!ok) {
+      service_.dispatcher_.OnBroken(id_);
+      return;
+    }
+    const std::size_t bytes = read_.Length();
+    v1::AttachRequest message;
+    if (!grpc::SerializationTraits<v1::AttachRequest>::Deserialize(&read_, &message).ok()) {
+      service_.dispatcher_.OnUnparsable(id_);
+      return;
+    }
+    const Time now = std::chrono::steady_clock::now();
+    const Time next_read = allowance_.Spend(message, bytes, now);
+    service_.dispatcher_.OnMessage(id_, std::move(message));
+    if (next_read <= now) return ReadUnlessClosing();
+    ++service_.gate_.counters.pauses;
+    Later(next_read, &Stream::ReadUnlessClosing);
+  }
+
+  // A failed write is not reported: the reads fail too, but may first deliver a goodbye.
+  void OnWriteDone(bool ok) override {
+    {
+      const std::scoped_lock lock(mutex_);
+      busy_ = false;
+      if (!ok) StopWriting();
+    }
+    Flush();
+  }
+
+  void OnDone() override { const std::shared_ptr<Stream> last = std::move(self_); }
+
+  WorkerService& service_;
+  grpc::CallbackServerContext& context_;
+  std::shared_ptr<Stream> self_;
+  StreamId id_ = 0;
+  Allowance allowance_;
+  grpc::ByteBuffer read_;
+  grpc::ByteBuffer written_;  // Belongs to whoever set `busy_`.
+
+  std::mutex mutex_;  // Guards all below.
+  std::list<Encoded> unsent_;
+  std::size_t unsent_bytes_ = 0;
+  std::optional<grpc::Status> closing_;
+  bool busy_ = false;  // A write is in flight, or the stream has been finished.
+  bool finished_ = false;
+  bool pinned_ = false;
+  bool writable_ = true;
+};
+
+Reactor* WorkerService::Attach(grpc::CallbackServerContext* context) {
+  const grpc::Status admitted = gate_.AdmitWorker(*context);
+  if (!admitted.ok()) return new RefusedStream(admitted);
+  return Stream::Start(*this, *context);
+}
+
+void WorkerService::Schedule(Time when, std::function<void()> work) {
+  const std::scoped_lock lock(mutex_);
+  scheduled_.emplace(when, std::move(work));
+}
+
+void WorkerService::Tick() {
+  std::vector<std::function<void()>> due;
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto end = scheduled_.upper_bound(std::chrono::steady_clock::now());
+    for (auto entry = scheduled_.begin(); entry != end; ++entry)
+      due.push_back(std::move(entry->second));
+    scheduled_.erase(scheduled_.begin(), end);
+  }
+  for (const std::function<void()>& work : due) work();
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,22 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(libevent REQUIRED IMPORTED_TARGET
+  libevent_core libevent_extra libevent_openssl libevent_pthreads)
+# Debian's CMake package would also ask for the libraries of the parts that are not used.
+find_library(PROMETHEUS_CORE_LIBRARY prometheus-cpp-core REQUIRED)
+
+file(GLOB files CONFIGURE_DEPENDS dashboard/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
+set(dashboard_files "")
+foreach(file ${files})
+  get_filename_component(name ${file} NAME)
+  file(READ ${file} contents)
+  string(APPEND dashboard_files "{\"${name}\", R\"asset(${contents})asset\"},\n")
+endforeach()
+configure_file(assets.cc.in assets.cc @ONLY)
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/assets.cc PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
+
+gradsync_library(gradsync_web
+  SOURCES http_server.cc metrics.cc pages.cc ${CMAKE_CURRENT_BINARY_DIR}/assets.cc
+  PUBLIC gradsync_shell
+  PRIVATE OpenSSL::SSL PkgConfig::libevent ${PROMETHEUS_CORE_LIBRARY})

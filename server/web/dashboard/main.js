@@ -1,0 +1,47 @@
+// Shows the view that the address's fragment chooses, and keeps it current.
+
+import { showJob } from "./job.js";
+import { showJobs } from "./jobs.js";
+
+const REFRESH_MS = 2000;
+const PATIENCE_MS = 10000;
+
+let latestRequest = 0;
+let timer;
+let shownJob;
+
+async function get(path) {
+  // Not relative to the page, whose address may hold a password, which fetch() refuses.
+  const url = new URL(path, location.origin + location.pathname);
+  const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => {
+    throw new Error("The coordinator does not answer. What is shown may be out of date.");
+  });
+  if (!response.ok) throw new Error(await response.text());
+  return response.json();
+}
+
+async function refresh() {
+  clearTimeout(timer);
+  const request = ++latestRequest;
+  const view = new URLSearchParams(location.hash.slice(1));
+  const job = view.get("job");
+  if (job !== shownJob) document.querySelector("main").replaceChildren();
+  shownJob = job;
+  let problem;
+  try {
+    const answer = await get(job ? `api/job?${view}` : "api/jobs");
+    if (request !== latestRequest) return;
+    if (job) showJob(answer, view);
+    else showJobs(answer.jobs);
+    problem = answer.history_problem;
+  } catch (error) {
+    if (request !== latestRequest) return;
+    problem = error.message;
+  }
+  document.getElementById("problem").textContent = problem ?? "";
+  if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
+}
+
+addEventListener("hashchange", refresh);
+document.addEventListener("visibilitychange", refresh);
+refresh();

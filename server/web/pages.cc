@@ -1,0 +1,73 @@
+#include "server/web/pages.h"
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "common/json.h"
+#include "server/web/assets.h"
+#include "server/web/metrics.h"
+
+namespace gradsync::server {
+namespace {
+
+constexpr std::uint32_t kEndedJobsListed = 200;
+
+template <typename Message>
+Page JsonPage(const absl::StatusOr<Message>& answer) {
+  if (answer.ok()) return {200, "application/json", AsJson(*answer)};
+  const int status = absl::IsInvalidArgument(answer.status()) ? 400 : 404;
+  return ErrorPage(status, std::string(answer.status().message()));
+}
+
+// A large job's times are most of the answer, so it has only those that the page is showing.
+void KeepShownTimes(int shown, bool whole_job, v1::GetJobResponse& detail) {
+  for (int index = 0; index < detail.timelines_size(); ++index) {
+    v1::Timeline& timeline = *detail.mutable_timelines(index);
+    if (index != shown || whole_job) timeline.clear_recent();
+    if (index != shown || !whole_job) timeline.clear_overview();
+  }
+}
+
+const char* ContentTypeOf(const std::string& name) {
+  if (name.ends_with(".js")) return "text/javascript; charset=utf-8";
+  if (name.ends_with(".css")) return "text/css; charset=utf-8";
+  return name.ends_with(".svg") ? "image/svg+xml" : "text/html; charset=utf-8";
+}
+
+}  // namespace
+
+Page ErrorPage(int status, const std::string& message) {
+  return {status, "text/plain; charset=utf-8", message + "\n"};
+}
+
+Page PageAt(const std::string& path, std::map<std::string, std::string> query,
+            const Services& services) {
+  if (path == "/metrics") {
+    const std::vector<v1::JobSummary> jobs =
+        services.dispatcher.Inspect([](const Coordinator& core) { return core.Summaries(""); });
+    const bool failing = services.history != nullptr && !services.history->healthy();
+    return {200, "text/plain; version=0.0.4; charset=utf-8",
+            RenderMetrics(jobs, services.counters, failing)};
+  }
+  if (path == "/api/jobs") {
+    v1::ListJobsRequest request;
+    request.set_last(kEndedJobsListed);
+    return JsonPage(services.admin.ListJobs(request));
+  }
+  if (path == "/api/job") {
+    v1::GetJobRequest request;
+    request.set_job(query["job"]);
+    absl::StatusOr<v1::GetJobResponse> detail = services.admin.GetJob(request);
+    int group = 0;
+    if (!absl::SimpleAtoi(query["group"], &group)) group = 0;
+    if (detail.ok()) KeepShownTimes(group, query["steps"] == "overview", *detail);
+    return JsonPage(detail);
+  }
+  const std::string name = path.size() <= 1 ? "index.html" : path.substr(1);
+  const auto file = DashboardFiles().find(name);
+  if (file == DashboardFiles().end()) return ErrorPage(404, "there is no such page");
+  return {200, ContentTypeOf(name), std::string(file->second)};
+}
+
+}  // namespace gradsync::server
