@@ -7,6 +7,7 @@ option(GRADSYNC_CUDA "Build the GPU transports where nvcc is found" ON)
 option(GRADSYNC_PYTHON "Build the Python module" OFF)
 option(GRADSYNC_TESTS "Build the tests and examples" OFF)
 option(GRADSYNC_SANITIZE "Build with ASan and UBSan" OFF)
+option(GRADSYNC_FUZZ "With GRADSYNC_SANITIZE and Clang, build core_fuzzer with libFuzzer" OFF)
 option(GRADSYNC_TSAN "Build with TSan, under which only protocol_test is meaningful" OFF)
 
 include(GNUInstallDirs)

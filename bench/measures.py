@@ -63,6 +63,7 @@ def _daemon(
         programs / "gradsyncd",
         "--listen",
         f"{host}:0",
+        "--insecure",
         "--owner-pid",
         str(os.getpid()),
     ]

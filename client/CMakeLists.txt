@@ -11,8 +11,28 @@ gradsync_library(gradsync_client
           reducer.cc sparse.cc step.cc tensors.cc wire.cc worker.cc
   PUBLIC gradsync_link gradsync_transport
   PRIVATE gradsync_services absl::cleanup)
-add_library(gradsync::gradsync ALIAS gradsync_client)
+
+# What users link. It is shared so that its gRPC stays hidden from any that they have themselves.
+file(CONFIGURE OUTPUT empty.cc CONTENT "")
+add_library(gradsync SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
+add_library(gradsync::gradsync ALIAS gradsync)
+target_link_libraries(gradsync
+  PUBLIC absl::inlined_vector absl::status absl::statusor absl::strings
+  PRIVATE gradsync_client)
+target_compile_features(gradsync PUBLIC cxx_std_20)
+target_include_directories(gradsync PUBLIC
+  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/common/include>")
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(gradsync PRIVATE LINKER:--version-script=${exports})
+set_target_properties(gradsync PROPERTIES
+  VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LINK_DEPENDS ${exports}
+  LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,gradsync_client,gradsync_link,gradsync_base"
+  EXCLUDE_FROM_ALL ${GRADSYNC_PYTHON})
 
 if(GRADSYNC_PYTHON)
   add_subdirectory(python)
+else()
+  include(${PROJECT_SOURCE_DIR}/cmake/Package.cmake)
 endif()

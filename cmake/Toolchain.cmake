@@ -33,6 +33,8 @@ if(GRADSYNC_SANITIZE OR GRADSYNC_TSAN)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   if(GRADSYNC_TSAN)
     set(sanitizers -fsanitize=thread)
+  elseif(GRADSYNC_FUZZ)
+    list(APPEND sanitizers -fsanitize=fuzzer-no-link)
   endif()
   # Line tables without optimisation: readable reports at the lowest compile time.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O0;-g1;-D_GLIBCXX_ASSERTIONS>")

@@ -1,17 +1,22 @@
 // A data-parallel trainer with no Python: a two-layer network learns whether a point lies inside a
 // circle.
 //
-//   gradsync run --nproc-per-node 2 --no-python cpp_trainer [STEPS]
+//   gradsync run --nproc-per-node 2 --no-python cpp_trainer [STEPS [PAUSE_MS]]
 //
 // Or start each rank by hand, with RANK, WORLD_SIZE, GRADSYNC_COORDINATOR and GRADSYNC_JOB set.
+// PAUSE_MS stands in for loading a batch. SIGTERM to any rank ends the training early, and in
+// order.
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cmath>
+#include <csignal>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <random>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/strings/numbers.h"
@@ -23,7 +28,15 @@ constexpr std::int64_t kInputs = 3;  // x, y and a constant for the bias.
 constexpr std::int64_t kHidden = 16;
 constexpr int kBatch = 32;
 constexpr int kTestPoints = 500;
+constexpr int kStepsBetweenStopChecks = 10;
 constexpr float kLearningRate = 1.0F;
+
+volatile std::sig_atomic_t asked_to_stop = 0;
+
+// Unlike the standard distributions, this gives the same numbers everywhere.
+float Uniform(std::mt19937& random, float bound) {
+  return bound * ((static_cast<float>(random() >> 8U) / (1U << 23U)) - 1);
+}
 
 struct Sample {
   std::array<float, kInputs> input;
@@ -31,17 +44,15 @@ struct Sample {
 };
 
 Sample Draw(std::mt19937& random) {
-  std::uniform_real_distribution<float> coordinate(-2, 2);
-  const float x = coordinate(random);
-  const float y = coordinate(random);
+  const float x = Uniform(random, 2);
+  const float y = Uniform(random, 2);
   return {{x, y, 1}, std::hypot(x, y) < 1.5F};
 }
 
 struct Layer {
   Layer(std::int64_t rows, std::int64_t columns, std::mt19937& random)
       : shape{rows, columns}, weights(rows * columns), gradient(rows * columns) {
-    std::normal_distribution<float> normal(0, 0.5F);
-    std::ranges::generate(weights, [&] { return normal(random); });
+    std::ranges::generate(weights, [&] { return Uniform(random, 1); });
   }
 
   gradsync::Parameter Describe(const std::string& name) {
@@ -120,12 +131,14 @@ class Network {
     return absl::OkStatus();
   }
 
+  [[nodiscard]] const std::vector<float>& output_weights() const { return second_.weights; }
+
  private:
   Layer first_;
   Layer second_;
 };
 
-absl::Status Train(gradsync::Worker& worker, int steps) {
+absl::Status Train(gradsync::Worker& worker, int steps, std::chrono::milliseconds pause) {
   gradsync::Group& world = worker.world();
   std::mt19937 random(world.member());
   Network network(random);
@@ -135,11 +148,20 @@ absl::Status Train(gradsync::Worker& worker, int steps) {
   std::fflush(stdout);
 
   std::vector<Activations> batch(kBatch);
-  for (int step = 0; step < steps; ++step) {
+  int step = 0;
+  for (std::int32_t stop = 0; step < steps && stop == 0;) {
+    std::this_thread::sleep_for(pause);
     worker.Enter(gradsync::Phase::kForward);  // Optional; findings then name the phase.
     std::ranges::generate(batch, [&] { return network.Forward(Draw(random)); });
     if (absl::Status status = network.Step(batch, **set); !status.ok()) return status;
+    if (++step % kStepsBetweenStopChecks != 0) continue;
+    stop = asked_to_stop;  // All ranks must stop after the same step.
+    if (absl::Status status = world.AllReduce({&stop, gradsync::DType::kInt32}); !status.ok())
+      return status;
   }
+  std::printf("rank %d: after %d steps, the output weights are", world.member(), step);
+  for (const float weight : network.output_weights()) std::printf(" %.7g", weight);
+  std::printf("\n");
 
   std::int64_t correct = 0;
   for (int point = 0; point < kTestPoints; ++point) {
@@ -153,12 +175,12 @@ absl::Status Train(gradsync::Worker& worker, int steps) {
   return status;
 }
 
-absl::Status Run(int steps) {
+absl::Status Run(int steps, std::chrono::milliseconds pause) {
   const auto options = gradsync::WorkerOptions::FromEnvironment();
   if (!options.ok()) return options.status();
   const auto worker = gradsync::Worker::Connect(*options);
   if (!worker.ok()) return worker.status();
-  const absl::Status status = Train(**worker, steps);
+  const absl::Status status = Train(**worker, steps, pause);
   if (!status.ok()) (*worker)->Leave(status.ToString());
   return status;
 }
@@ -167,11 +189,14 @@ absl::Status Run(int steps) {
 
 int main(int argc, char** argv) {
   int steps = 500;
-  if (argc > 2 || (argc == 2 && !absl::SimpleAtoi(argv[1], &steps))) {
-    std::fputs("usage: cpp_trainer [STEPS]\n", stderr);
+  int pause_ms = 0;
+  if (argc > 3 || (argc > 1 && !absl::SimpleAtoi(argv[1], &steps)) ||
+      (argc > 2 && !absl::SimpleAtoi(argv[2], &pause_ms))) {
+    std::fputs("usage: cpp_trainer [STEPS [PAUSE_MS]]\n", stderr);
     return 2;
   }
-  const absl::Status status = Run(steps);
+  std::signal(SIGTERM, [](int /*signal*/) { asked_to_stop = 1; });
+  const absl::Status status = Run(steps, std::chrono::milliseconds(pause_ms));
   if (status.ok()) return 0;
   std::fprintf(stderr, "cpp_trainer: %s\n", std::string(status.message()).c_str());
   return 1;

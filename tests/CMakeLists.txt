@@ -11,6 +11,7 @@ endfunction()
 
 add_subdirectory(common)
 if(GRADSYNC_SERVER)
+  add_subdirectory(fuzz)
   add_subdirectory(server)
 endif()
 if(GRADSYNC_CLIENT)

@@ -49,7 +49,7 @@ TEST_F(TrainerTest, Learns) {
     EXPECT_THAT(ending.output,
                 ::testing::MatchesRegex(&rank == &ranks_[0]
                                             ? ".*400 steps on 3 ranks\n.*accuracy 9[0-9][.][0-9]%\n"
-                                            : ""));
+                                            : "rank [12]: after 400 steps[^\n]*\n"));
   }
 }
 

@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("faults", "harness", "oracle")
+pytest.register_assert_rewrite("faults", "harness", "oracle", "stock_client")
 
 for name in [name for name in os.environ if name.lstrip("_").startswith("GRADSYNC_")]:
     del os.environ[name]
-os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", GRADSYNC_HISTORY="off")
 # The ranks' fork server has to find the test modules before it is given this process's path.
 os.environ["PYTHONPATH"] = os.path.dirname(__file__)
 

@@ -13,6 +13,8 @@ import tempfile
 import textwrap
 import time
 import traceback
+import urllib.error
+import urllib.request
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
@@ -213,9 +215,10 @@ def launch(script, *args, ranks=2, launcher=("gradsync", "run"), options=(), pre
     return Command(*words, script, *args, env=env)
 
 
-def gradsyncctl(*words):
-    command = [program("gradsyncctl"), *words]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+def gradsyncctl(*words, env=None):
+    command = [program("gradsyncctl"), *map(str, words)]
+    env = {**os.environ, **(env or {})}
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, env=env)
 
 
 def status(address):
@@ -224,16 +227,79 @@ def status(address):
     return json.loads(result.stdout)
 
 
+def wait_for(condition):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.05)
+    return value
+
+
 class Daemon:
-    """A standing coordinator."""
+    """A standing coordinator. `ctl_env` is what `ctl` needs in order to be let in."""
+
+    def __init__(self, *flags, listen="127.0.0.1:0", prefix=(), ctl_env=None):
+        self._command = [*prefix, program("gradsyncd"), *map(str, flags)]
+        self._ctl_env = ctl_env or {}
+        self.address = listen
 
     def __enter__(self):
-        command = [program("gradsyncd"), "--listen", "127.0.0.1:0"]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-        self.address = self.process.stdout.readline().removeprefix("listening on ").strip()
-        self.env = {"GRADSYNC_COORDINATOR": self.address}
+        self._log = tempfile.NamedTemporaryFile("a+")
+        self.start()
         return self
 
+    def start(self):
+        command = [*self._command, "--listen", self.address]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=self._log, text=True
+        )
+        with self.process.stdout as said:
+            self.address = said.readline().removeprefix("listening on ").strip()
+            self.dashboard = said.readline().removeprefix("dashboard on ").strip()
+        assert self.address, self.log()
+        self.env = {"GRADSYNC_COORDINATOR": self.address}
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def ctl(self, *words):
+        result = gradsyncctl(*words, env={**self.env, **self._ctl_env})
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def jobs(self, *words):
+        return json.loads(self.ctl("jobs", "--json", *words))["jobs"]
+
+    def findings(self, *words):
+        return [json.loads(line) for line in self.ctl("findings", "--json", *words).splitlines()]
+
+    def get(self, path, headers=None, tls=None):
+        """The status and the text of one of the dashboard's pages."""
+        opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        )
+        request = urllib.request.Request(self.dashboard + path, headers=headers or {})
+        try:
+            page = opener.open(request, timeout=PATIENCE)
+        except urllib.error.HTTPError as refusal:
+            page = refusal
+        with page:
+            return page.status, page.read().decode()
+
+    def metric(self, name):
+        """`name` includes its labels."""
+        lines = self.get("metrics")[1].splitlines()
+        (value,) = [line.split()[-1] for line in lines if line.startswith(f"gradsync_{name} ")]
+        return float(value)
+
     def __exit__(self, *_):
+        was_running = self.process.returncode is None
         self.process.terminate()
-        self.process.communicate(timeout=PATIENCE)
+        code, log = self.process.wait(PATIENCE), self.log()
+        self._log.close()
+        assert code == 0 or not was_running, log

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "gradsync/export.h"
 
 namespace gradsync {
 
@@ -20,7 +21,7 @@ struct Finding {
 };
 
 // The finding behind `status`, if that is why a call failed.
-std::optional<Finding> FindingOf(const absl::Status& status);
+GRADSYNC_EXPORT std::optional<Finding> FindingOf(const absl::Status& status);
 
 }  // namespace gradsync
 

@@ -22,6 +22,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "gradsync/export.h"
 #include "gradsync/finding.h"
 #include "gradsync/tensor.h"
 
@@ -66,7 +67,7 @@ struct WorkerOptions {
 
   // Reads what `gradsync run` sets: RANK, WORLD_SIZE, GRADSYNC_COORDINATOR and GRADSYNC_JOB, and
   // whichever of the other GRADSYNC_ variables are present. docs/findings.md lists them.
-  static absl::StatusOr<WorkerOptions> FromEnvironment();
+  GRADSYNC_EXPORT static absl::StatusOr<WorkerOptions> FromEnvironment();
 };
 
 // The memory of both views must stay in place for as long as the set exists.
@@ -146,7 +147,7 @@ class Group {
   };
 
   // Gather() of host memory, into memory of its own.
-  absl::StatusOr<std::vector<Gathered>> Gather(const TensorView& tensor);
+  GRADSYNC_EXPORT absl::StatusOr<std::vector<Gathered>> Gather(const TensorView& tensor);
 };
 
 // The parts of a step, for findings. Marking a gradient begins kBackward, and a step ends in
@@ -158,7 +159,8 @@ class Worker {
  public:
   // Fails with UNAVAILABLE if the coordinator cannot be reached, UNAUTHENTICATED if the token is
   // wrong, and ALREADY_EXISTS if the rank or the job's name is taken.
-  static absl::StatusOr<std::unique_ptr<Worker>> Connect(const WorkerOptions& options);
+  GRADSYNC_EXPORT static absl::StatusOr<std::unique_ptr<Worker>> Connect(
+      const WorkerOptions& options);
 
   // Leaves the job, unless Leave() did. If others still need this rank, their job stops.
   virtual ~Worker() = default;

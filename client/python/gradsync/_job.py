@@ -127,7 +127,9 @@ class OwnCoordinator:
         listen = f"127.0.0.1:{port}" if self.one_node else f"[::]:{port}"
         command = [str(program("gradsyncd")), "--listen", listen, "--owner-pid", str(os.getpid())]
         command += self._history
-        environment = {name: value for name, value in os.environ.items() if name not in _CREDENTIALS}
+        environment = {
+            name: value for name, value in os.environ.items() if name not in _CREDENTIALS
+        }
         try:
             # In a session of its own it survives what ends a rank, and so can report that.
             self._process = subprocess.Popen(

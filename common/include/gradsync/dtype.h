@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "gradsync/export.h"
+
 namespace gradsync {
 
 // Element types. The values are those of `gradsync.v1.DataType`.
@@ -27,10 +29,10 @@ enum class DType : std::uint8_t {
 enum class Reduction : std::uint8_t { kSum, kMin, kMax };
 
 // Bytes per element; zero for a value that is no DType.
-int SizeOf(DType dtype);
+GRADSYNC_EXPORT int SizeOf(DType dtype);
 
 // PyTorch's name for the type, such as "bfloat16".
-std::string_view NameOf(DType dtype);
+GRADSYNC_EXPORT std::string_view NameOf(DType dtype);
 
 // Whether gradients can have this type: floating-point or complex.
 constexpr bool IsDifferentiable(DType dtype) {

@@ -1,0 +1,17 @@
+#!/bin/bash
+# sbatch deploy/train.sbatch train.py [ARGUMENT...]
+#
+# The job starts a coordinator of its own. To use the cluster's, export GRADSYNC_COORDINATOR and
+# GRADSYNC_TOKEN_FILE before sbatch.
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+set -euo pipefail
+
+export GRADSYNC_JOB=$SLURM_JOB_NAME-$SLURM_JOB_ID
+export GRADSYNC_FINDINGS_FILE=$PWD/findings-$SLURM_JOB_ID.jsonl
+
+# Slurm runs this script on the job's first node.
+srun gradsync run --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" \
+  --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" \
+  --rdzv-endpoint "$SLURMD_NODENAME:$((20000 + SLURM_JOB_ID % 9000))" "$@"

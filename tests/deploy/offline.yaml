@@ -1,0 +1,4 @@
+# No route out, and no port on the host.
+networks:
+  default:
+    internal: true

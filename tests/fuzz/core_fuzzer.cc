@@ -1,0 +1,174 @@
+// Feeds the core sequences of mutated messages. Whatever one job sends, the core must not crash,
+// must still describe that job, and must let another job go on undisturbed.
+
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "server/ctl/status_text.h"
+#include "server/ctl/trace.h"
+#include "tests/fuzz/mutate.h"
+#include "tests/server/harness.h"
+
+namespace gradsync::server {
+namespace {
+
+using testing::Choices;
+
+constexpr std::uint32_t kRanks = 3;
+
+// Each is valid in a job that has registered three parameters.
+const std::vector<v1::AttachRequest>& Templates() {
+  const std::string key = "protocol_version: 1 job { name: 'job' launch_id: 7 world_size: 3 }";
+  const std::string declaration = "name: 'Net' " + Parameters(3);
+  const std::string step =
+      R"(step { reports { set: 1 used: '\7' dense: '\7' arrival_order: [2, 1, 0]
+      times { input_us: 9 backward_us: 9 } } })";
+  static const std::vector<v1::AttachRequest> templates = [&] {
+    std::vector<v1::AttachRequest> parsed;
+    for (
+        const std::string& text : std::vector<std::string>{
+            "operation { " + step + " }",
+            "operation { register_set { " + declaration + " } }",
+            "operation { follow {} }",
+            "operation { exchange { value: 'x' } }",
+            absl::StrCat("operation { ", kBarrier, " }"),
+            "operation { collective { kind: 3 dtype: 3 shape { sizes: 2 } reduction: 'sum' "
+            "backend: 1 } }",
+            "operation { framework_collective { description: 'a' signature: 'a' blocking: true } }",
+            "heartbeat { phase: 2 marks {} }",
+            "heartbeat { phase: 4 wait { waited_ms: 70000 transfer { peer: 1 count: 1 } } }",
+            "open_group { handle: 1 name: 'pair' ranks: [0, 1] }",
+            "release_set { set: 1 }",
+            "peer_transfer { send: true peer: 1 count: 1 bytes: 4 }",
+            "non_finite { model: 'Net' parameters: 'a' parameter_count: 1 }",
+            "fingerprint { set: 1 projections: [1, 2, 3] norms: [1, 2, 3] learning_rates: 1 }",
+            "device_claim { gpu: 'a' }",
+            "data_parallel_use {}",
+            "stack { text: 'a' }",
+            "transport_failure { error: 'a' }",
+            "goodbye {}",
+            "rank_exit { rank: 1 signal: 9 }",
+            "launcher_hello { " + key + " processes { rank: 1 } }",
+            "hello { " + key + " process {} settings { policies { kind: 9 action: 3 } } }",
+            "hello { " + key + R"( process {} attempt { incarnation: 1 number: 2 } resume { groups {
+                 open { name: 'world' } known: 2 last_set: 1 answers { key: 1 value { verdict { sets { set: 1 } } } }
+                 sets { set: 1 declaration { )" +
+                declaration + R"( }
+                        plan { version: 1 buckets { parameters: [0, 1, 2] launch: 3 } } }
+                 operations { known: 2 exchange {} } } } })"}) {
+      parsed.push_back(Parse<v1::AttachRequest>(text));
+    }
+    return parsed;
+  }();
+  return templates;
+}
+
+class Session {
+ public:
+  explicit Session(Choices& choices)
+      : choices_(choices),
+        bystander_(harness_, {.name = "bystander", .ranks = 1, .launch_id = 8}),
+        job_(harness_, {.ranks = kRanks,
+                        .launcher = true,
+                        .absent = AbsentRanks(choices),
+                        .hello = "attempt { incarnation: 1 number: 1 } has_stacks: true"}) {
+    for (std::uint32_t rank = 0; rank < kRanks; ++rank) {
+      streams_[rank] = job_.stream(rank);
+      if (streams_[rank] != 0)
+        job_.Operate(rank, "register_set { name: 'Net' " + Parameters(3) + " }");
+    }
+    streams_[kRanks] = job_.launcher();
+  }
+
+  void Act() {
+    StreamId& stream = streams_[choices_.Below(streams_.size())];
+    switch (choices_.Below(16)) {
+      case 15:
+        return harness_.Break(stream);
+      case 14:
+        return harness_.Run(std::chrono::milliseconds(50 << choices_.Below(8)));
+      case 13:
+        return harness_.Freeze(stream);
+      case 12:
+        return SendRaw(stream);
+      default:
+        return SendMutated();
+    }
+  }
+
+  void Check() {
+    RenderStatus(harness_.core().Status(""));
+    for (const v1::JobSummary& job : harness_.core().Summaries("")) {
+      RenderTrace(harness_.core().Detail(job.id()).value());
+    }
+    bystander_.OperateAll(kBarrier);
+    EXPECT_TRUE(bystander_.TakeAll().has_matched());
+    EXPECT_EQ(bystander_.Findings(), "");
+  }
+
+ private:
+  static std::set<std::uint32_t> AbsentRanks(Choices& choices) {
+    return choices.Below(4) == 3 ? std::set<std::uint32_t>{0, 1, 2} : std::set<std::uint32_t>{};
+  }
+
+  void SendRaw(StreamId stream) {
+    v1::AttachRequest message;
+    if (!message.ParseFromString(choices_.Bytes(choices_.Below(64))))
+      return harness_.SendGarbage(stream);
+    harness_.Send(stream, message);
+  }
+
+  // To any of the streams: as it is to some, and with further changes to others.
+  void SendMutated() {
+    v1::AttachRequest message = Templates()[choices_.Below(Templates().size())];
+    const auto skipped = static_cast<unsigned>(choices_.Below(16)) ^ (1U << kRanks);
+    for (std::uint32_t index = 0; index < streams_.size(); ++index) {
+      if (((skipped >> index) & 1U) != 0) continue;
+      if (message.has_hello() || message.has_launcher_hello()) streams_[index] = harness_.Open();
+      if (message.has_hello()) message.mutable_hello()->mutable_process()->set_rank(index);
+      if (message.operation().step().reports_size() > 0) {
+        message.mutable_operation()->mutable_step()->mutable_reports(0)->set_plan_version(
+            PlanVersion(streams_[index]));
+      }
+      for (int count = choices_.Below(4); count > 0; --count) testing::Mutate(message, choices_);
+      // A large job is legal, but slow.
+      if (message.hello().job().world_size() == 65536 ||
+          message.launcher_hello().job().world_size() == 65536)
+        return;
+      harness_.Send(streams_[index], message);
+    }
+  }
+
+  std::uint64_t PlanVersion(StreamId stream) {
+    std::uint64_t version = 1;
+    for (const v1::Answer& answer : harness_.inbox(stream).answers) {
+      for (const v1::SetVerdict& set : answer.verdict().sets()) {
+        if (set.has_next_plan()) version = set.next_plan().version();
+      }
+    }
+    return version;
+  }
+
+  Choices& choices_;
+  Harness harness_;
+  FakeJob bystander_;
+  FakeJob job_;
+  std::array<StreamId, kRanks + 1> streams_ = {};  // The ranks', then the launcher's.
+};
+
+}  // namespace
+}  // namespace gradsync::server
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  GTEST_FLAG_SET(break_on_failure, true);
+  google::protobuf::SetLogHandler(nullptr);
+  gradsync::testing::Choices choices({data, size});
+  gradsync::server::Session session(choices);
+  while (!choices.empty()) session.Act();
+  session.Check();
+  return 0;
+}
