@@ -1,16 +1,22 @@
 """The benchmarks that scripts/bench runs. Each gives its figures, against their targets."""
 
+import collections
+import itertools
 import json
 import os
+import secrets
 import statistics
 import subprocess
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import grpc
 import torch
 
 from namespaces import two_hosts
@@ -186,6 +192,46 @@ def coordinator(programs: Path) -> Iterator[Figure]:
     yield Figure("4,096: seconds to stop all", run["stop_seconds"], 2, detail)
 
 
+@contextmanager
+def _flood(address: str) -> Iterator[None]:
+    """A job of one rank, which sends heartbeats as fast as the coordinator reads them."""
+    hello = b"\n\x1a\x08\x01\x12\x14\n\x10" + secrets.token_hex(8).encode() + b" \x01\x1a\x00"
+    messages = itertools.chain([hello], itertools.repeat(b"\x1a\x02\x08\x01"))
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        pongs = channel.stream_stream("/gradsync.v1.WorkerService/Attach")(messages)
+        next(itertools.islice(pongs, 1000, None))  # Its burst is over.
+        reader = threading.Thread(target=_drain, args=[pongs])
+        reader.start()
+        yield
+        assert not pongs.done(), "the flood ended early"
+        pongs.cancel()
+        reader.join()
+
+
+def _drain(call: Iterator[bytes]) -> None:
+    with suppress(grpc.RpcError):
+        collections.deque(call, maxlen=0)
+
+
+def flood(programs: Path) -> Iterator[Figure]:
+    """A job's step beside a flood, over its step alone
+
+    Its model is so small that the step is mostly a round trip to the coordinator.
+    """
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    with (
+        _daemon(programs, "127.0.0.1") as (_, env),
+        running_job(GRADSYNC, Setup("narrow-4", env=env)) as job,
+    ):
+        for flooded in [False, True, True, False] * 5:
+            with _flood(env["GRADSYNC_COORDINATOR"]) if flooded else nullcontext():
+                began = time.perf_counter()
+                job.ask("train", 2000)
+                seconds[flooded].append((time.perf_counter() - began) / 2000)
+    detail = f"{_ms(seconds[True], 2)} against {_ms(seconds[False], 2)}"
+    yield _ratio("one rank floods", seconds[True], seconds[False], 1.1, detail)
+
+
 def growth(programs: Path) -> Iterator[Figure]:
     """How cost grows with the job"""
     base, *larger, wide = (run["seconds"] for run in _json_lines(programs / "core_scale"))
@@ -235,5 +281,15 @@ def long_run(programs: Path) -> Iterator[Figure]:
 
 MEASURES: dict[str, Callable[[Path], Iterator[Figure]]] = {
     each.__name__.replace("_", "-"): each
-    for each in (overhead, all_reduce, network, diagnostics, memory, coordinator, growth, long_run)
+    for each in (
+        overhead,
+        all_reduce,
+        network,
+        diagnostics,
+        memory,
+        coordinator,
+        flood,
+        growth,
+        long_run,
+    )
 }

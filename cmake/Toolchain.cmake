@@ -34,7 +34,8 @@ if(GRADSYNC_SANITIZE OR GRADSYNC_TSAN)
   if(GRADSYNC_TSAN)
     set(sanitizers -fsanitize=thread)
   elseif(GRADSYNC_FUZZ)
-    list(APPEND sanitizers -fsanitize=fuzzer-no-link)
+    # Traced comparisons would bring addresses into the inputs, and a seed would not repeat a run.
+    list(APPEND sanitizers -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp)
   endif()
   # Line tables without optimisation: readable reports at the lowest compile time.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O0;-g1;-D_GLIBCXX_ASSERTIONS>")

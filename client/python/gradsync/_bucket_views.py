@@ -1,5 +1,6 @@
 """`gradient_as_bucket_view`: gradients that live in their buckets, and are averaged there."""
 
+import ctypes
 from dataclasses import dataclass
 
 import torch
@@ -23,20 +24,40 @@ class BucketViews:
         self._lengths: list[int] = []
         self._places: dict[int, _Place] = {}
         self._flats: dict[int, Tensor] = {}
+        self._reserved: dict[int, Tensor] = {}
+        self._reserved_for: object = None
 
     @property
     def is_idle(self) -> bool:
         """No bucket leaves before the verdict, so none has gradients living in it."""
         return not self._places
 
+    def reserve(self, parameters: ParameterSet, reducer: native.Reducer) -> None:
+        """Before a forward: makes the first buckets, if the gradients have just been freed.
+
+        They then take the gradients' room in the heap. Made during backward, they would lie among
+        activations, and keep the heap from shrinking after those.
+        """
+        if self._flats or self._reserved_for == _state_of(parameters, reducer):
+            return
+        self._reserved, self._reserved_for = {}, _state_of(parameters, reducer)
+        for position, (length, places) in enumerate(reducer.layouts()):
+            members = [parameters.tracked[index].parameter for index, _, _ in places]
+            if all(member.grad is None for member in members):
+                self._reserved[position] = _new_bucket(length, members[0])
+        if self._reserved and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # What is left of that room.
+
     def follow(self, parameters: ParameterSet, reducer: native.Reducer) -> None:
         """Notices a new plan or model. To be called before the others, in each backward."""
-        made_for = parameters.revision, reducer.plan_version, reducer.has_changes
+        made_for = _state_of(parameters, reducer)
         if made_for == self._made_for:
             return
         # Buckets stay lent until the next plan, and are sent until then.
         self.move_out(parameters)
         layouts = reducer.layouts()
+        if made_for != self._reserved_for:
+            self._reserved = {}
         self._made_for, self._flats = made_for, {}
         self._lengths = [length for length, _ in layouts]
         self._places = {
@@ -53,8 +74,8 @@ class BucketViews:
         if place.position not in self._flats:
             if reducer.has_left(index):
                 return
-            dtype = _tensors.gradient_dtype(parameter)
-            flat = torch.zeros(self._lengths[place.position], dtype=dtype, device=parameter.device)
+            if (flat := self._reserved.pop(place.position, None)) is None:
+                flat = _new_bucket(self._lengths[place.position], parameter)
             reducer.lend(place.position, flat, flat.data_ptr(), flat.nbytes)
             self._flats[place.position] = flat
         gradient, view = parameter.grad, self.place_for(parameter, index)
@@ -86,6 +107,14 @@ class BucketViews:
             is_dense = gradient is not None and gradient.layout is torch.strided
             if gradient is not None and is_dense and _storage_of(gradient) in addresses:
                 tracked.parameter.grad = gradient.clone()
+
+
+def _state_of(parameters: ParameterSet, reducer: native.Reducer) -> object:
+    return parameters.revision, reducer.plan_version, reducer.has_changes
+
+
+def _new_bucket(length: int, member: Tensor) -> Tensor:
+    return torch.zeros(length, dtype=_tensors.gradient_dtype(member), device=member.device)
 
 
 def _storage_of(tensor: Tensor) -> int:

@@ -44,6 +44,8 @@ def arm(parameters: ParameterSet, synchronise: bool, opaque: bool) -> None:
 def prepare(parameters: ParameterSet) -> None:
     if torch.is_grad_enabled():
         _fingerprint.offer(parameters)
+        if parameters.views is not None and parameters.reducer is not None:
+            parameters.views.reserve(parameters, parameters.reducer)
         arm(parameters, False, opaque=False)
 
 

@@ -24,7 +24,7 @@ const SEVERITIES = { SEVERITY_STOP: "error", SEVERITY_WARNING: "warning", SEVERI
 function drawEvidence({ ranks, observation }, culprits) {
   const process = ranks.length === 1 && culprits.find(({ rank, host }) => rank === ranks[0] && host);
   const place = process ? ` (${process.host}, pid ${process.pid})` : "";
-  return element("pre", ranks.length ? `${nameRanks(ranks)}${place}: ` : "", observation);
+  return element("pre", ranks.length ? `${nameRanks(ranks)}${place}: ` : "", observation.replaceAll("\n", "\n  "));
 }
 
 function drawFinding(finding) {
