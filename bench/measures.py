@@ -214,22 +214,30 @@ def _drain(call: Iterator[bytes]) -> None:
 
 
 def flood(programs: Path) -> Iterator[Figure]:
-    """A job's step beside a flood, over its step alone
+    """A job's step while its coordinator is flooded
 
-    Its model is so small that the step is mostly a round trip to the coordinator.
+    Its model is so small that the step is mostly a round trip to the coordinator. The flooding
+    process takes CPU from the job whatever it aims at, so the peer is a flood of another daemon.
     """
-    seconds: dict[bool, list[float]] = {False: [], True: []}
     with (
         _daemon(programs, "127.0.0.1") as (_, env),
+        _daemon(programs, "127.0.0.1") as (_, other_env),
         running_job(GRADSYNC, Setup("narrow-4", env=env)) as job,
     ):
-        for flooded in [False, True, True, False] * 5:
-            with _flood(env["GRADSYNC_COORDINATOR"]) if flooded else nullcontext():
+
+        def step_seconds(flooded: dict[str, str] | None) -> float:
+            with _flood(flooded["GRADSYNC_COORDINATOR"]) if flooded else nullcontext():
                 began = time.perf_counter()
                 job.ask("train", 2000)
-                seconds[flooded].append((time.perf_counter() - began) / 2000)
-    detail = f"{_ms(seconds[True], 2)} against {_ms(seconds[False], 2)}"
-    yield _ratio("one rank floods", seconds[True], seconds[False], 1.1, detail)
+                return (time.perf_counter() - began) / 2000
+
+        aims = [("own", env), ("other", other_env), ("none", None)]
+        seconds: dict[str, list[float]] = {name: [] for name, _ in aims}
+        for name, flooded in (aims + aims[::-1]) * 5:
+            seconds[name].append(step_seconds(flooded))
+    for name, peer, target in [("a flood of another", "other", 1.1), ("no flood", "none", None)]:
+        detail = f"{_ms(seconds['own'], 2)} against {_ms(seconds[peer], 2)}"
+        yield _ratio(f"over {name}", seconds["own"], seconds[peer], target, detail)
 
 
 def growth(programs: Path) -> Iterator[Figure]:

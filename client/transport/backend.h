@@ -38,6 +38,8 @@ std::int64_t ResultBytes(const Transfer& transfer, int size);
 // The byte of that array at which `member`'s own part begins.
 std::int64_t ContributionOffset(const Transfer& transfer, int member);
 
+inline std::int64_t DivideRoundingUp(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+
 }  // namespace gradsync::internal
 
 #endif  // GRADSYNC_CLIENT_TRANSPORT_BACKEND_H_

@@ -25,6 +25,17 @@ void PreferHugePages(void* memory, std::size_t bytes) {
   madvise(memory, bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
 }
 
+// Null if there is no room. Large ones stay out of the heap, where they would lie among a
+// backward's short-lived tensors and keep it from shrinking after those.
+std::shared_ptr<std::byte> ZeroedMemory(std::size_t bytes) {
+  constexpr std::size_t kSmallestMapped = 128 << 10;
+  if (bytes < kSmallestMapped) return {static_cast<std::byte*>(std::calloc(bytes, 1)), std::free};
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return nullptr;
+  PreferHugePages(memory, bytes);
+  return {static_cast<std::byte*>(memory), [bytes](std::byte* mapped) { munmap(mapped, bytes); }};
+}
+
 struct CpuSlot final : Slot {
   [[nodiscard]] std::optional<Clock::time_point> ArrivedAt() const override { return arrived_at; }
 
@@ -38,13 +49,12 @@ struct CpuSlot final : Slot {
     if (bytes <= capacity) return absl::OkStatus();
     job.reset();
     flat.reset();
-    flat.reset(static_cast<std::byte*>(std::calloc(bytes, 1)), std::free);
+    flat = ZeroedMemory(bytes);
     if (flat == nullptr) {
       return absl::ResourceExhaustedError(
           absl::StrFormat("cannot allocate %d bytes for a transfer", bytes));
     }
     capacity = bytes;
-    PreferHugePages(flat.get(), bytes);
     return absl::OkStatus();
   }
 

@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/setting.h"
 
@@ -72,10 +73,11 @@ absl::StatusOr<fs::path> SetAside(const fs::path& directory) {
 
 std::optional<fs::path> OwnHistoryRoot() {
   const std::string chosen = Setting("GRADSYNC_HISTORY");
-  for (const char* refusal : {"off", "0", "false", "no"}) {
-    if (absl::AsciiStrToLower(chosen) == refusal) return std::nullopt;
-  }
-  if (!chosen.empty()) return chosen;
+  const std::string word = absl::AsciiStrToLower(chosen);
+  bool wanted = word != "off";
+  const bool is_switch = word.empty() || word == "on" || !wanted || absl::SimpleAtob(word, &wanted);
+  if (!is_switch) return chosen;
+  if (!wanted) return std::nullopt;
   if (const fs::path state = Setting("XDG_STATE_HOME"); state.is_absolute()) {
     return state / "gradsync";
   }

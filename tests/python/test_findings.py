@@ -188,8 +188,8 @@ def test_missing_gradients_reach_programs_and_the_summary_but_print_no_finding(d
         assert "ZeroDivisionError" in outcome.stderr
 
     listed = gradsyncctl("findings", "--json", "--coordinator", daemon.address).stdout
-    assert listed == file.read_text()
     record = json.loads(listed)
+    assert record["job_id"] and json.loads(file.read_text()) == {**record, "job_id": ""}
     assert (record["job"], record["kind"], record["summary"]) == (
         "branchy",
         note.kind,

@@ -34,8 +34,6 @@ std::span<std::byte> Slice(std::span<std::byte> whole, std::int64_t index, std::
   return whole.subspan(begin, std::min<std::size_t>(length, whole.size() - begin));
 }
 
-std::int64_t DivideRoundingUp(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
-
 // Starts at the next member, so that not everyone addresses the same peer at once.
 std::deque<PeerChannel> OpenChannels(Mesh& mesh, std::span<std::byte> memory) {
   std::deque<PeerChannel> channels;

@@ -32,8 +32,6 @@ constexpr std::chrono::microseconds kLongestSpin{30};
 
 std::int64_t ChunkBytesFor(int seats) { return std::max(kChunkBytes, seats * kPageBytes); }
 
-std::int64_t DivideRoundingUp(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
-
 void Sleep(std::atomic<std::uint32_t>& word, std::uint32_t while_it_is) {
   const timespec limit = {.tv_nsec = std::chrono::nanoseconds(kTransportPollInterval).count()};
   syscall(SYS_futex, &word, FUTEX_WAIT, while_it_is, &limit, nullptr, 0);
