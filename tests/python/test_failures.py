@@ -218,6 +218,7 @@ def test_coordinator_that_does_not_come_back():
     with Daemon() as daemon:
         env = {**daemon.env, "GRADSYNC_RECONNECT_TIMEOUT": "5"}
         outcomes = try_ranks(kill_the_coordinator, 2, daemon.process.pid, env=env)
+        assert daemon.process.wait() == -signal.SIGKILL
     (warning,) = all_reports(outcomes)
     assert "Training pauses" in warning
     for outcome in outcomes:

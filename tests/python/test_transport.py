@@ -38,7 +38,7 @@ def test_status_says_how_gradients_travel_and_nothing_is_left_behind(daemon):
 
 def test_two_hosts_of_two_ranks_use_both(tmp_path, two_hosts):
     script = """
-        import os, torch.distributed as dist
+        import torch.distributed as dist
         from harness import gradsyncctl
         from oracle import Twins, launched_during_backward
         from test_uneven import TINY, Fragile
@@ -46,18 +46,24 @@ def test_two_hosts_of_two_ranks_use_both(tmp_path, two_hosts):
         dist.init_process_group("gloo")
         twins = Twins(Fragile, **TINY).train()
         assert launched_during_backward(twins.model) > 0
-        print(gradsyncctl("status", "--coordinator", os.environ["GRADSYNC_COORDINATOR"]).stdout)
+        if dist.get_rank() == 0:
+            print(gradsyncctl("status", "two-hosts", env={"GRADSYNC_COORDINATOR": ""}).stdout)
     """
     nodes = [
         launch(
             write_script(tmp_path, script, f"node{node}.py"),
             options=["--nnodes", 2, "--node-rank", node, "--master-addr", two_hosts[0].address],
             prefix=host.prefix,
-            env={"GLOO_SOCKET_IFNAME": "data", "GRADSYNC_SHARED_MEMORY": "1"},
+            env={
+                "GLOO_SOCKET_IFNAME": "data",
+                "GRADSYNC_SHARED_MEMORY": "1",
+                "GRADSYNC_JOB": "two-hosts",
+            },
         )
         for node, host in enumerate(two_hosts)
     ]
-    assert all("shared memory, and Gloo between hosts" in node.succeed() for node in nodes[::-1])
+    nodes[1].succeed()
+    assert "shared memory, and Gloo between hosts" in nodes[0].succeed()
 
 
 @pytest.mark.parametrize("views", [False, True])
