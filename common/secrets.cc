@@ -24,7 +24,7 @@ constexpr std::size_t kMaxSmallFileBytes = 1U << 20U;
 constexpr std::size_t kMaxTokenBytes = 1024;
 
 absl::StatusOr<std::string> CleanToken(const std::string& what, absl::string_view text) {
-  const std::string token(absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xEF\xBB\xBF")));
+  std::string token(absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xEF\xBB\xBF")));
   GRADSYNC_RETURN_IF_ERROR(CheckToken(what, token));
   return token;
 }

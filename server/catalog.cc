@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstddef>
 #include <map>
+#include <ranges>
 #include <set>
 #include <thread>
 #include <utility>
@@ -55,7 +56,7 @@ absl::Status Catalog::Read(const std::function<absl::Status(Store&)>& read) {
   if (directory_.empty()) return absl::OkStatus();
   absl::StatusOr<Store> store = Store::ForReading(directory_);
   if (absl::IsNotFound(store.status())) return absl::OkStatus();
-  const absl::Status status = store.ok() ? read(*store) : store.status();
+  absl::Status status = store.ok() ? read(*store) : store.status();
   if (status.ok()) return status;
   return absl::UnavailableError(
       absl::StrCat("cannot read the history in ", Printable(address_), ": ", status.message()));
@@ -178,7 +179,7 @@ absl::StatusOr<v1::GetJobResponse> Catalog::GetJob(const v1::GetJobRequest& requ
     detail.mutable_job()->clear_summary();
     detail.mutable_job()->MergeFrom(StatusOf(job));
   }
-  for (auto run = runs.rbegin(); run != runs.rend(); ++run) PrependTimelines(*run, detail);
+  for (auto& run : std::views::reverse(runs)) PrependTimelines(run, detail);
   GRADSYNC_RETURN_IF_ERROR(CompleteFindings(*detail.mutable_job()));
   return detail;
 }
@@ -196,10 +197,9 @@ absl::StatusOr<v1::ListFindingsResponse> Catalog::ListFindings(
           [&](const Coordinator& core) { core.DescribeFindings(job->id(), status); });
     }
     GRADSYNC_RETURN_IF_ERROR(CompleteFindings(status));
-    for (auto finding = status.findings().rbegin(); finding != status.findings().rend();
-         ++finding) {
+    for (const v1::Finding& finding : std::views::reverse(status.findings())) {
       v1::FindingRecord& record = *response.add_findings() =
-          RecordOf(*finding, job->name(), job->generation());
+          RecordOf(finding, job->name(), job->generation());
       record.set_job_id(job->id());
       bytes += record.ByteSizeLong();
     }

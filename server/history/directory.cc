@@ -72,7 +72,7 @@ absl::StatusOr<fs::path> SetAside(const fs::path& directory) {
 }
 
 std::optional<fs::path> OwnHistoryRoot() {
-  const std::string chosen = Setting("GRADSYNC_HISTORY");
+  std::string chosen = Setting("GRADSYNC_HISTORY");
   const std::string word = absl::AsciiStrToLower(chosen);
   bool wanted = word != "off";
   const bool is_switch = word.empty() || word == "on" || !wanted || absl::SimpleAtob(word, &wanted);

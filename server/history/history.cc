@@ -34,8 +34,8 @@ History::History(std::filesystem::path directory, const Retention& retention, Lo
   absl::Status status = Write({});
   if (status.ok() && store_) {
     absl::StatusOr<std::vector<Record>> live = store_->LiveJobs();
-    if (live.ok()) interrupted_ = *std::move(live);
     status = live.status();
+    if (live.ok()) interrupted_ = *std::move(live);
   }
   if (absl::IsDataLoss(status)) status = StartAfresh(status);
   NoteOutcome(status);

@@ -46,8 +46,9 @@ class AdminService final : public v1::AdminService::Service {
                      Response& response) {
     if (grpc::Status admitted = gate_.AdmitAdmin(context); !admitted.ok()) return admitted;
     absl::StatusOr<Response> answer = (admin_.*call)(request);
-    if (answer.ok()) response = *std::move(answer);
-    return ToGrpc(answer.status());
+    if (!answer.ok()) return ToGrpc(answer.status());
+    response = *std::move(answer);
+    return grpc::Status::OK;
   }
 
   Admin& admin_;

@@ -15,7 +15,10 @@ LONG = 3000  # Seconds.
 _CACHE = ROOT / "build" / "deploy"
 _AS_ROOT = [] if os.geteuid() == 0 else ["sudo"]
 _NEEDS = (ROOT / "requirements/debian.txt").read_text().splitlines()[1:]
-_WHEEL_TOOLS = "python3 -m venv /opt/tools && /opt/tools/bin/pip install --quiet -c /tmp/dev.txt -r /tmp/wheel.txt"
+_WHEEL_TOOLS = (
+    "python3 -m venv /opt/tools && "
+    "/opt/tools/bin/pip install --quiet -c /tmp/dev.txt -r /tmp/wheel.txt"
+)
 
 # From each base's name to its parent, and the command that makes the difference.
 _BASES = {

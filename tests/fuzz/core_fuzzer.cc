@@ -29,37 +29,38 @@ const std::vector<v1::AttachRequest>& Templates() {
       times { input_us: 9 backward_us: 9 } } })";
   static const std::vector<v1::AttachRequest> templates = [&] {
     std::vector<v1::AttachRequest> parsed;
-    for (
-        const std::string& text : std::vector<std::string>{
-            "operation { " + step + " }",
-            "operation { register_set { " + declaration + " } }",
-            "operation { follow {} }",
-            "operation { exchange { value: 'x' } }",
-            absl::StrCat("operation { ", kBarrier, " }"),
-            "operation { collective { kind: 3 dtype: 3 shape { sizes: 2 } reduction: 'sum' "
-            "backend: 1 } }",
-            "operation { framework_collective { description: 'a' signature: 'a' blocking: true } }",
-            "heartbeat { phase: 2 marks {} }",
-            "heartbeat { phase: 4 wait { waited_ms: 70000 transfer { peer: 1 count: 1 } } }",
-            "open_group { handle: 1 name: 'pair' ranks: [0, 1] }",
-            "release_set { set: 1 }",
-            "peer_transfer { send: true peer: 1 count: 1 bytes: 4 }",
-            "non_finite { model: 'Net' parameters: 'a' parameter_count: 1 }",
-            "fingerprint { set: 1 projections: [1, 2, 3] norms: [1, 2, 3] learning_rates: 1 }",
-            "device_claim { gpu: 'a' }",
-            "data_parallel_use {}",
-            "stack { text: 'a' }",
-            "transport_failure { error: 'a' }",
-            "goodbye {}",
-            "rank_exit { rank: 1 signal: 9 }",
-            "launcher_hello { " + key + " processes { rank: 1 } }",
-            "hello { " + key + " process {} settings { policies { kind: 9 action: 3 } } }",
-            "hello { " + key + R"( process {} attempt { incarnation: 1 number: 2 } resume { groups {
+    for (const std::string& text : std::vector<std::string>{
+             "operation { " + step + " }",
+             "operation { register_set { " + declaration + " } }",
+             "operation { follow {} }",
+             "operation { exchange { value: 'x' } }",
+             absl::StrCat("operation { ", kBarrier, " }"),
+             R"(operation { collective {
+                 kind: 3 dtype: 3 shape { sizes: 2 } reduction: 'sum' backend: 1 } })",
+             "operation { framework_collective { description: 'a' signature: 'a' blocking: true } "
+             "}",
+             "heartbeat { phase: 2 marks {} }",
+             "heartbeat { phase: 4 wait { waited_ms: 70000 transfer { peer: 1 count: 1 } } }",
+             "open_group { handle: 1 name: 'pair' ranks: [0, 1] }",
+             "release_set { set: 1 }",
+             "peer_transfer { send: true peer: 1 count: 1 bytes: 4 }",
+             "non_finite { model: 'Net' parameters: 'a' parameter_count: 1 }",
+             "fingerprint { set: 1 projections: [1, 2, 3] norms: [1, 2, 3] learning_rates: 1 }",
+             "device_claim { gpu: 'a' }",
+             "data_parallel_use {}",
+             "stack { text: 'a' }",
+             "transport_failure { error: 'a' }",
+             "goodbye {}",
+             "rank_exit { rank: 1 signal: 9 }",
+             "launcher_hello { " + key + " processes { rank: 1 } }",
+             "hello { " + key + " process {} settings { policies { kind: 9 action: 3 } } }",
+             absl::StrCat("hello { ", key,
+                          R"( process {} attempt { incarnation: 1 number: 2 } resume { groups {
                  open { name: 'world' } known: 2 last_set: 1 answers { key: 1 value { verdict { sets { set: 1 } } } }
-                 sets { set: 1 declaration { )" +
-                declaration + R"( }
+                 sets { set: 1 declaration { )",
+                          declaration, R"( }
                         plan { version: 1 buckets { parameters: [0, 1, 2] launch: 3 } } }
-                 operations { known: 2 exchange {} } } } })"}) {
+                 operations { known: 2 exchange {} } } } })")}) {
       parsed.push_back(Parse<v1::AttachRequest>(text));
     }
     return parsed;

@@ -147,7 +147,7 @@ class OwnCoordinator:
 
     def _read_port(self) -> int:
         assert self._process.stdout is not None
-        said = []
+        said: list[str] = []
         with self._process.stdout as output:
             for line in output:
                 if listening := re.fullmatch(r"listening on .*:(\d+)\n", line):
