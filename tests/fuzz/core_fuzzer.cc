@@ -35,8 +35,7 @@ const std::vector<v1::AttachRequest>& Templates() {
              "operation { follow {} }",
              "operation { exchange { value: 'x' } }",
              absl::StrCat("operation { ", kBarrier, " }"),
-             R"(operation { collective {
-                 kind: 3 dtype: 3 shape { sizes: 2 } reduction: 'sum' backend: 1 } })",
+             "operation { collective { kind: 3 dtype: 3 shape {} reduction: 'sum' backend: 1 } }",
              "operation { framework_collective { description: 'a' signature: 'a' blocking: true } "
              "}",
              "heartbeat { phase: 2 marks {} }",
