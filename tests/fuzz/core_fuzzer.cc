@@ -36,8 +36,7 @@ const std::vector<v1::AttachRequest>& Templates() {
              "operation { exchange { value: 'x' } }",
              absl::StrCat("operation { ", kBarrier, " }"),
              "operation { collective { kind: 3 dtype: 3 shape {} reduction: 'sum' backend: 1 } }",
-             "operation { framework_collective { description: 'a' signature: 'a' blocking: true } "
-             "}",
+             "operation { framework_collective { description: 'a' signature: 'a' blocking: t } }",
              "heartbeat { phase: 2 marks {} }",
              "heartbeat { phase: 4 wait { waited_ms: 70000 transfer { peer: 1 count: 1 } } }",
              "open_group { handle: 1 name: 'pair' ranks: [0, 1] }",
