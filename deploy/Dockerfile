@@ -46,8 +46,11 @@ ARG CUDA=
 RUN install-packages python3-dev python3-venv \
  && python3 -m venv /opt/tools \
  && /opt/tools/bin/pip install --no-cache-dir --constraint requirements/dev.txt \
-      --requirement requirements/wheel.txt ${CUDA:+"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]"} \
- && if [ -n "$CUDA" ]; then export CUDACXX="$(ls /opt/tools/lib/*/site-packages/nvidia/cu*/bin/nvcc)"; fi \
+      --requirement requirements/wheel.txt \
+ && if [ -n "$CUDA" ]; then \
+      /opt/tools/bin/pip install --no-cache-dir "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.2.*" \
+      && export CUDACXX="$(ls /opt/tools/lib/*/site-packages/nvidia/cu*/bin/nvcc)"; \
+    fi \
  && scripts/wheel /opt/tools
 
 FROM runtime AS pytorch-worker
