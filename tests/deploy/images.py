@@ -66,7 +66,8 @@ def _change(root, command):
         shutil.copy(ROOT / needed, root / "tmp")
     shutil.copy("/etc/ssl/certs/ca-certificates.crt", root / "tmp")
     run(*_AS_ROOT, "cp", "/etc/hosts", "/etc/resolv.conf", root / "etc")
-    settings = ["PIP_CERT=/tmp/ca-certificates.crt", "TMPDIR=/tmp"]
+    bundles = ["PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]  # pip heeds them all.
+    settings = ["TMPDIR=/tmp", *(f"{name}=/tmp/ca-certificates.crt" for name in bundles)]
     run(*_AS_ROOT, "chroot", root, "env", *settings, "sh", "-c", command, timeout=LONG)
 
 
