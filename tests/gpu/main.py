@@ -5,7 +5,6 @@ Exits with 0 if every check passed, 1 if one failed, and 77 if there is no GPU.
 
 import argparse
 import importlib.metadata
-import os
 import platform
 import sys
 import tempfile
@@ -95,7 +94,6 @@ def check_this_host(options):
     out = options.out or Path(tempfile.mkdtemp(prefix="gpu-check-"))
     report = Report(out, options.device, describe_host(on_gpu))
     kernel_check = options.kernel_check
-    os.environ["GRADSYNC_SHARED_MEMORY"] = "0"  # Over Gloo, a rehearsal has buckets and plans too.
     if on_gpu and {"kernels", "bandwidth"} & {*names} and kernel_check is None:
         kernel_check = native_build.kernel_check()
     setting = checks.Setting(options.device, out.resolve(), kernel_check, options.time_limit / 12)
