@@ -99,6 +99,7 @@ void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner, RpcServe
 }
 
 absl::Status Serve(const DaemonOptions& options) {
+  RpcServer::PrepareProcess();
   const sigset_t stop_signals = BlockStopSignals();
   const rlim_t descriptors = RaiseDescriptorLimit();
   GRADSYNC_ASSIGN_OR_RETURN(Listener listener, Listen(options.listen));

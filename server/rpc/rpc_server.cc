@@ -14,6 +14,7 @@
 
 #include <cerrno>
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -33,6 +34,8 @@ constexpr std::chrono::milliseconds kShutdownGrace{200};
 constexpr int kKeepaliveMs = 120'000;
 constexpr int kMaxStreamsPerConnection = 128;
 constexpr int kMaxAdminThreads = 64;
+// Unbounded, a registration or a fingerprint leaves its connection with a buffer of 64 KiB.
+constexpr int kReadBufferBytes = 4096;
 
 std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const TlsPems& pems) {
   if (pems.certificate.empty()) return grpc::InsecureServerCredentials();
@@ -49,6 +52,7 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
   // Its pings would add two packets to most of these small messages.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, kReadBufferBytes);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxStreamsPerConnection);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS,
                              static_cast<int>(kHelloDeadline / std::chrono::milliseconds(1)));
@@ -146,14 +150,19 @@ class GrpcServer final : public RpcServer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Listener listener,
-                                                            const Services& services) {
+void RpcServer::PrepareProcess() {
+  // With this experiment on, as it is by default, gRPC ignores kReadBufferBytes.
+  setenv("GRPC_EXPERIMENTS", "-tcp_read_chunks", /*replace=*/0);
   // Debian's Abseil has it on even in release builds, where it doubles the time to connect.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
   google::protobuf::SetLogHandler(nullptr);
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+}
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Listener listener,
+                                                            const Services& services) {
   GRADSYNC_ASSIGN_OR_RETURN(const TlsPems pems, ReadTlsFiles(services.tls));
   auto server = std::make_unique<GrpcServer>(std::move(listener), services);
   GRADSYNC_RETURN_IF_ERROR(server->Serve(pems));

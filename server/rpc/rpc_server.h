@@ -12,7 +12,10 @@ namespace gradsync::server {
 
 class RpcServer {
  public:
-  // Starts serving. Silences gRPC's and protobuf's own logs for the whole process.
+  // Sets gRPC up, and silences its logs and protobuf's. To be called before any thread starts.
+  static void PrepareProcess();
+
+  // Starts serving.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Listener listener,
                                                           const Services& services);
 
