@@ -52,10 +52,11 @@ struct Held {
   std::string late;
 };
 
-Held MergeHeld(Reports reports) {
-  Held held;
+Held MergeHeld(Reports reports, const StepSummary& active) {
+  Held held = {.used = active.used_by_any, .sparse = active.sparse, .late = active.late};
+  if (active.active_members == reports.size()) return held;
   for (const v1::SetReport* report : reports) {
-    if (report == nullptr) continue;
+    if (report == nullptr || !report->skipped()) continue;
     AddBits(held.used, report->used());
     AddBits(held.late, report->late());
     for (const v1::SparseGradient& sparse : report->sparse()) {
@@ -183,7 +184,7 @@ v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
   bucket_times_.Close(plan().version());
   if (Redeclare(reports)) *verdict.mutable_redeclared() = Registered();
   const StepSummary step = Summarise(reports);
-  const Held held = MergeHeld(reports);
+  const Held held = MergeHeld(reports, step);
   verdict.set_set(id_);
   verdict.set_step(steps_++);
   verdict.set_used(held.used);
@@ -203,6 +204,8 @@ v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
                                      .reports = reports,
                                      .differentiable = differentiable_,
                                      .used = step.used_by_any,
+                                     .used_by_all = step.used_by_all,
+                                     .frozen_on_all = step.frozen_on_all,
                                      .sent = SentBitmap(plan(), held.used, gathered)});
   const auto reporter =
       std::ranges::find_if(reports, [](const auto* report) { return report != nullptr; });

@@ -108,6 +108,7 @@ std::uint64_t CompareTimes(Group& group, const Roster& roster, Time now, Progres
 
 // Present if a member that follows refuses to.
 std::optional<v1::Uneven> RefuseUneven(const Group& group) {
+  if (group.following() == 0) return std::nullopt;
   v1::Uneven uneven;
   bool refused = false;
   for (std::uint32_t member = 0; member < group.size(); ++member) {

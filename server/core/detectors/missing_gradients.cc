@@ -29,9 +29,13 @@ std::string DescribeRecord(const v1::MissingGradient& missing, const v1::SetStat
 }  // namespace
 
 bool MissingGradients::Record(const Step& step) {
+  // A large group's reports do not fit the cache, so they are read again only if there is cause.
+  std::string missed(step.differentiable);
+  RemoveBits(missed, step.used_by_all);
+  RemoveBits(missed, step.frozen_on_all);
+  const bool may_have_missed = AnyBit(missed);
   std::string missed_by_any;
-  std::string missed;
-  for (std::size_t member = 0; member < step.reports.size(); ++member) {
+  for (std::size_t member = 0; may_have_missed && member < step.reports.size(); ++member) {
     const v1::SetReport* report = step.reports[member];
     if (report == nullptr || report->skipped()) continue;
     missed = step.differentiable;

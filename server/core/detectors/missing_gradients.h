@@ -28,6 +28,8 @@ class MissingGradients {
     std::span<const v1::SetReport* const> reports;  // By member; null for one that followed.
     std::string_view differentiable;
     std::string_view used;  // By any active member.
+    std::string_view used_by_all;
+    std::string_view frozen_on_all;
     std::string_view sent;  // By every member, with or without a gradient.
   };
 
