@@ -1,9 +1,10 @@
 // Loads a gradsyncd with ranks that speak the real protocol, each on a connection of its own, about
-// a model of 1,000 parameters. Prints one line of JSON.
+// a model of 1,000 parameters. Prints one line of JSON, where memory is the peak.
 //
-//   coordinator_load GRADSYNCD RANKS ROUNDS [--beside-echo]
+//   coordinator_load GRADSYNCD RANKS ROUNDS [--beside-echo | --beside-waiting-echo]
 //
-// With --beside-echo, a bare gRPC echo server gets the same steps and heartbeats, turn by turn.
+// With either option, a bare gRPC echo server gets the same steps and heartbeats, turn by turn. The
+// waiting one returns the steps only when it has every rank's, as any coordinator must.
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -23,6 +24,7 @@
 #include <functional>
 #include <iostream>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -49,27 +51,57 @@ double SecondsSince(Clock::time_point began) {
   return std::chrono::duration<double>(Clock::now() - began).count();
 }
 
+enum class Echo : std::uint8_t { kNone, kAtOnce, kWaiting };
+
+// Tells an echoed step from a heartbeat.
+bool IsStep(const grpc::ByteBuffer& bytes) { return bytes.Length() > kParameters / 8; }
+
 // It uses gRPC's callback API, as gradsyncd does.
 class EchoService final : public grpc::CallbackGenericService {
+ public:
+  // Holds steps until it has `batch` of them.
+  explicit EchoService(std::size_t batch) : batch_(batch) {}
+
+ private:
   class Stream final : public grpc::ServerGenericBidiReactor {
    public:
-    Stream() { StartRead(&bytes_); }
-    void OnReadDone(bool ok) override { ok ? StartWrite(&bytes_) : Finish(grpc::Status::OK); }
+    explicit Stream(EchoService& service) : service_(service) { StartRead(&bytes_); }
+    void Reply() { StartWrite(&bytes_); }
+
+    void OnReadDone(bool ok) override {
+      if (!ok) return Finish(grpc::Status::OK);
+      service_.batch_ > 1 && IsStep(bytes_) ? service_.Hold(*this) : Reply();
+    }
     void OnWriteDone(bool ok) override { ok ? StartRead(&bytes_) : Finish(grpc::Status::OK); }
     void OnDone() override { delete this; }
 
    private:
+    EchoService& service_;
     grpc::ByteBuffer bytes_;
   };
 
   grpc::ServerGenericBidiReactor* CreateReactor(
       grpc::GenericCallbackServerContext* /*context*/) override {
-    return new Stream;
+    return new Stream(*this);
   }
+
+  void Hold(Stream& stream) {
+    std::vector<Stream*> due;
+    {
+      const std::scoped_lock lock(mutex_);
+      held_.push_back(&stream);
+      if (held_.size() == batch_) due.swap(held_);
+    }
+    for (Stream* each : due) each->Reply();
+  }
+
+  const std::size_t batch_;
+  std::mutex mutex_;  // Guards `held_`.
+  std::vector<Stream*> held_;
 };
 
-void ServeEcho() {
-  EchoService service;
+void ServeEcho(std::size_t batch) {
+  EchoService service(batch);
   int port = 0;
   const auto server = grpc::ServerBuilder()
                           .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
@@ -186,7 +218,7 @@ class Load {
       stream.Write(Encode(SimulatedJob::OpenWorld()));
       if (echo != nullptr) {
         echoed_.emplace_back(echo->address(), queue_, [this](const grpc::ByteBuffer& bytes) {
-          replies_ += bytes.Length() > kParameters / 8 ? 1 : 0;  // A step, not a heartbeat.
+          replies_ += IsStep(bytes) ? 1 : 0;
         });
       }
       RunUntil([&] { return welcomed_ + kConnectingAtOnce > rank; });
@@ -284,11 +316,12 @@ class Load {
   v1::Answer answer_;
 };
 
-[[noreturn]] void Measure(const char* gradsyncd, std::uint32_t ranks, int rounds, bool with_echo) {
+[[noreturn]] void Measure(const char* gradsyncd, std::uint32_t ranks, int rounds, Echo peer) {
+  const bool with_echo = peer != Echo::kNone;
   const Server coordinator([&, owner = std::to_string(getpid())] {
     execl(gradsyncd, gradsyncd, "--listen", "127.0.0.1:0", "--owner-pid", owner.c_str(), nullptr);
   });
-  const Server echo(ServeEcho);
+  const Server echo([&] { ServeEcho(peer == Echo::kWaiting ? ranks : 1); });
   const double idle_memory = coordinator.Kibibytes("VmRSS:");
   const double idle_echo_memory = echo.Kibibytes("VmRSS:");
   Load load(ranks);
@@ -313,11 +346,9 @@ class Load {
             << absl::StrJoin(step_seconds, ", ") << R"(], "cpu_seconds": [)"
             << absl::StrJoin(cpu_seconds, ", ") << R"(], "echo_cpu_seconds": [)"
             << absl::StrJoin(echo_cpu_seconds, ", ") << R"(], "KiB_per_rank": )"
-            << (coordinator.Kibibytes("VmRSS:") - idle_memory) / ranks
-            << R"(, "peak_KiB_per_rank": )"
             << (coordinator.Kibibytes("VmHWM:") - idle_memory) / ranks
             << R"(, "echo_KiB_per_rank": )"
-            << (echo.Kibibytes("VmRSS:") - idle_echo_memory) / ranks;
+            << (echo.Kibibytes("VmHWM:") - idle_echo_memory) / ranks;
   std::cout << R"(, "stop_seconds": )" << load.TimeStop() << "}\n" << std::flush;
   _exit(0);  // Closing thousands of streams in order would take longer than the benchmark.
 }
@@ -328,10 +359,15 @@ class Load {
 int main(int argc, char** argv) {
   std::uint32_t ranks = 0;
   int rounds = 0;
-  const bool with_echo = argc == 5 && std::string(argv[4]) == "--beside-echo";
-  if ((argc != 4 && !with_echo) || !absl::SimpleAtoi(argv[2], &ranks) || ranks < 2 ||
+  using gradsync::Echo;
+  const std::string option = argc == 5 ? argv[4] : "";
+  Echo peer = Echo::kNone;
+  if (option == "--beside-echo") peer = Echo::kAtOnce;
+  if (option == "--beside-waiting-echo") peer = Echo::kWaiting;
+  if ((argc != 4 && peer == Echo::kNone) || !absl::SimpleAtoi(argv[2], &ranks) || ranks < 2 ||
       !absl::SimpleAtoi(argv[3], &rounds) || rounds < 1) {
-    std::cerr << "usage: coordinator_load GRADSYNCD RANKS ROUNDS [--beside-echo]\n";
+    std::cerr << "usage: coordinator_load GRADSYNCD RANKS ROUNDS [--beside-echo | "
+                 "--beside-waiting-echo]\n";
     return 2;
   }
   rlimit files = {};
@@ -339,5 +375,5 @@ int main(int argc, char** argv) {
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  gradsync::Measure(argv[1], ranks, rounds, with_echo);
+  gradsync::Measure(argv[1], ranks, rounds, peer);
 }

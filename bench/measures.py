@@ -180,13 +180,13 @@ def memory(_: Path) -> Iterator[Figure]:
 def coordinator(programs: Path) -> Iterator[Figure]:
     """The coordinator, with connected ranks"""
     load = programs / "coordinator_load", programs / "gradsyncd"
-    (run,) = _json_lines(*load, 1024, 20, "--beside-echo")
-    ours, echo = run["cpu_seconds"], run["echo_cpu_seconds"]
-    detail = f"{_ms(ours, 0)} of CPU a step, against {_ms(echo, 0)}"
-    yield _ratio("1,024: CPU over an echo's", ours, echo, 1.25, detail)
-    detail = f"the echo has {run['echo_KiB_per_rank']:.0f}; "
-    detail += f"registering took {run['peak_KiB_per_rank']:.0f} for a moment"
-    yield Figure("1,024: KiB for each rank", run["KiB_per_rank"], 64, detail)
+    for peer, target in [("echo", 1.25), ("waiting-echo", None)]:
+        (run,) = _json_lines(*load, 1024, 20, f"--beside-{peer}")
+        ours, echo = run["cpu_seconds"], run["echo_cpu_seconds"]
+        detail = f"{_ms(ours, 0)} of CPU a step, against {_ms(echo, 0)}"
+        yield _ratio(f"1,024: CPU over the {peer.replace('-', ' ')}'s", ours, echo, target, detail)
+    detail = f"the echo has {run['echo_KiB_per_rank']:.0f}"
+    yield Figure("1,024: peak KiB for each rank", run["KiB_per_rank"], 64, detail)
     (run,) = _json_lines(*load, 4096, 4)
     detail = f"no false alarm in 40 steps of {_ms(run['step_seconds'], 0)}"
     yield Figure("4,096: seconds to stop all", run["stop_seconds"], 2, detail)
