@@ -70,7 +70,7 @@ def test_two_hosts_of_two_ranks_use_both(tmp_path, two_hosts):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @on_ranks(2)
 def test_float32_travels_narrowed_and_other_types_as_they_are(dtype, views):
-    net = nn.ParameterList([torch.ones(70_001), torch.ones(5, 9).t(), torch.ones(3).double()])
+    net = nn.ParameterList([torch.ones(280_001), torch.ones(5, 9).t(), torch.ones(3).double()])
     module = nn.ModuleList([net])
     module.forward = lambda xs: sum((p * x).sum() for p, x in zip(net, xs, strict=True))
     model = gradsync.DistributedDataParallel(

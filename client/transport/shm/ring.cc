@@ -23,7 +23,11 @@ namespace {
 
 constexpr std::int64_t kPageBytes = 4096;
 constexpr std::int64_t kCacheLineBytes = 64;
-constexpr std::int64_t kChunkBytes = 64 << 10;
+// With smaller ones, members wait for each other more often. Larger ones spill from the cache.
+constexpr std::int64_t kChunkBytes = 256 << 10;
+// A short transfer's tensors can stay in the cache too, if its chunks leave them room.
+constexpr std::int64_t kShortTransferBytes = 2 << 20;
+constexpr std::int64_t kShortChunkBytes = 64 << 10;
 // A member packs one round while it reduces the one before and unpacks the one before that. So what
 // it needs of the others was done a round ago, and it seldom waits.
 constexpr std::uint64_t kChunksPerSeat = 4;
@@ -31,6 +35,13 @@ constexpr std::uint64_t kChunksPerSeat = 4;
 constexpr std::chrono::microseconds kLongestSpin{30};
 
 std::int64_t ChunkBytesFor(int seats) { return std::max(kChunkBytes, seats * kPageBytes); }
+
+// The elements that `transfer` puts in a chunk. It depends only on what the members agree about.
+std::int64_t ElementsPerRound(const Transfer& transfer, int seats) {
+  const std::int64_t size = SizeOf(transfer.dtype);
+  if (transfer.count > kShortTransferBytes / size) return ChunkBytesFor(seats) / size;
+  return std::max(kShortChunkBytes, seats * kPageBytes) / size;
+}
 
 void Sleep(std::atomic<std::uint32_t>& word, std::uint32_t while_it_is) {
   const timespec limit = {.tv_nsec = std::chrono::nanoseconds(kTransportPollInterval).count()};
@@ -122,7 +133,7 @@ std::byte* Ring::ChunkOf(int seat, std::uint64_t round) const {
 }
 
 absl::Status Ring::Run(const Transfer& transfer, const Ends& ends, Thread thread) {
-  const std::int64_t chunk = chunk_bytes_ / SizeOf(transfer.dtype);
+  const std::int64_t chunk = ElementsPerRound(transfer, seats());
   const std::uint64_t first = rounds_;
   rounds_ += DivideRoundingUp(transfer.count, chunk);
   Job job{transfer, ends, thread, seats(), chunk, DigestOf(transfer), first, rounds_};

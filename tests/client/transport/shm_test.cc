@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstdint>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
@@ -129,9 +130,30 @@ TEST(SharedMemoryTest, ADeathIsNamedWhileWaitingForAnotherPeer) {
 TEST(SharedMemoryTest, AMemberThatExitsAfterItsLastTransferNeverFailsASlowerOne) {
   for (int round = 0; round < 12; ++round) {
     RunConnected(round % 2 == 0 ? kSharedMemory : kTwoHosts, 4, [&](Member& member) {
-      EXPECT_OK(member.Run({.kind = static_cast<Transfer::Kind>(round % 3), .count = 1 << 20}, {}));
+      EXPECT_OK(member.Run({.kind = static_cast<Transfer::Kind>(round % 3), .count = 1 << 22}, {}));
       if (round % 4 >= 2) member.transport.reset();
       Member::Vanish();
+    });
+  }
+}
+
+// The two use chunks of different sizes, and one begins while a slower member ends the other.
+TEST(SharedMemoryTest, ShortAndLongTransfersFollowEachOther) {
+  for (const int size : {2, 3}) {
+    RunConnected(kSharedMemory, size, [](Member& member) {
+      constexpr std::int64_t kLongestShort = (2 << 20) / sizeof(float);
+      for (const std::int64_t count :
+           {kLongestShort, kLongestShort + 1, std::int64_t{5}, kLongestShort * 2, kLongestShort}) {
+        std::vector<float> values(count);
+        std::vector<float> expected(count);
+        for (std::int64_t i = 0; i < count; ++i) {
+          values[i] = static_cast<float>(i * (member.index + 1));
+          for (int m = 1; m <= member.size; ++m) expected[i] += static_cast<float>(i * m);
+        }
+        const std::vector<Segment> all = {{values.data(), 0, count}};
+        ASSERT_OK(member.Run({.dtype = DType::kFloat32, .count = count}, {all, all}));
+        EXPECT_TRUE(values == expected) << count << " elements";
+      }
     });
   }
 }

@@ -107,9 +107,9 @@ TEST_P(TransferTest, EveryCollectiveTypeAndLayoutAmongOneToFourMembers) {
 
 // Longer than several rounds of any transport, which end inside its rows.
 std::vector<Shape> LongShapes() {
-  std::vector<Shape> shapes = {{{70'001}, {1}, 1}, {{301, 7, 53}, {1, 15953, 301}}};
+  std::vector<Shape> shapes = {{{280'001}, {1}, 1}, {{301, 7, 211}, {1, 63511, 301}}};
   for (Shape& shape : AwkwardShapes()) shapes.push_back(std::move(shape));
-  shapes.push_back({{41, 1001}, {1003, 1}});
+  shapes.push_back({{161, 1001}, {1003, 1}});
   return shapes;
 }
 
@@ -138,7 +138,7 @@ TEST_P(TransferTest, RunsInPlaceAfterWhatHasBeenStarted) {
 TEST_P(TransferTest, RunsContiguousFloat32InPlaceAndSeesNanInAnyShare) {
   for (const int size : {2, 3}) {
     RunConnected(GetParam(), size, [](Member& member) {
-      constexpr std::int64_t kFirst = 50'003;
+      constexpr std::int64_t kFirst = 200'003;
       constexpr std::int64_t kSecond = 9;
       const Alarms alarms = member.transport->NewAlarms(2).value();
       for (const std::int64_t bad :
@@ -190,7 +190,7 @@ TEST_P(TransferTest, OneMemberMayRunWhatAnotherStartsAndFinishes) {
 TEST_P(TransferTest, RunsLongBroadcastsGathersAndExpandedSums) {
   RunConnected(GetParam(), 4, [](Member& member) {
     using enum Transfer::Kind;
-    constexpr std::int64_t kCount = 700'001;
+    constexpr std::int64_t kCount = 2'800'001;
     const auto bytes_of = [](int owner) {
       std::vector<std::uint8_t> bytes(kCount);
       for (std::int64_t i = 0; i < kCount; ++i) bytes[i] = (i + owner) % 251;
