@@ -77,6 +77,26 @@ GRADSYNC_HOST_DEVICE inline std::int64_t PositionInTensor(const KernelSegment& s
   return position + (index * dim->stride);
 }
 
+// A tile's scalars: `count` of the segment's from `first` on, which are at `flat` in the flat
+// array.
+template <typename T>
+struct KernelTile {
+  KernelSegment segment;
+  std::int64_t first;
+  int count;
+  T* flat;
+};
+
+template <typename T>
+GRADSYNC_HOST_DEVICE KernelTile<T> LocateTile(const KernelArguments& arguments, std::int64_t tile) {
+  constexpr std::int64_t kTileScalars = kTileBytes / sizeof(T);
+  const KernelSegment segment = SegmentOfTile(arguments, tile);
+  const std::int64_t first = (tile - segment.first_tile) * kTileScalars;
+  const std::int64_t rest = segment.count - first;
+  return {segment, first, static_cast<int>(rest < kTileScalars ? rest : kTileScalars),
+          static_cast<T*>(arguments.flat) + segment.offset + first};
+}
+
 // Copies the vectors that fall to `thread`. It loads all before it stores any, to keep several
 // loads in flight.
 template <typename Scaling, typename Check, typename Vector>
@@ -111,16 +131,12 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling sca
   using T = typename Scaling::Scalar;
   using Vector = KernelVector<T>;
   constexpr bool kPack = kDirection == CopyDirection::kPack;
-  constexpr std::int64_t kTileScalars = kTileBytes / sizeof(T);
 
-  const KernelSegment segment = SegmentOfTile(arguments, tile);
-  const std::int64_t first = (tile - segment.first_tile) * kTileScalars;
-  const std::int64_t rest = segment.count - first;
-  const int count = static_cast<int>(rest < kTileScalars ? rest : kTileScalars);
-  T* const flat = static_cast<T*>(arguments.flat) + segment.offset + first;
+  const KernelTile<T> located = LocateTile<T>(arguments, tile);
+  const auto& [segment, first, count, flat] = located;
   T* const tensor = static_cast<T*>(segment.data);
   const auto in_tensor = [&](int i) -> T& {
-    return tensor[PositionInTensor(segment, arguments.dims, first + i)];
+    return tensor[PositionInTensor(located.segment, arguments.dims, located.first + i)];
   };
 
   if (kPack && tensor == nullptr) {
@@ -199,13 +215,8 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Narrowing<T
                                    std::int64_t tile, int thread) {
   using Vector = KernelVector<T>;
   constexpr bool kPack = kDirection == CopyDirection::kPack;
-  constexpr std::int64_t kTileScalars = kTileBytes / sizeof(T);
 
-  const KernelSegment segment = SegmentOfTile(arguments, tile);
-  const std::int64_t first = (tile - segment.first_tile) * kTileScalars;
-  const std::int64_t rest = segment.count - first;
-  const int count = static_cast<int>(rest < kTileScalars ? rest : kTileScalars);
-  T* const flat = static_cast<T*>(arguments.flat) + segment.offset + first;
+  const auto [segment, first, count, flat] = LocateTile<T>(arguments, tile);
   auto* const tensor = static_cast<float*>(segment.data);
   if (tensor == nullptr) {
     for (int i = thread; i < count; i += kThreadsPerTile) flat[i] = T{};
