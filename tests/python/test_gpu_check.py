@@ -38,6 +38,12 @@ def test_it_goes_on_after_a_failure_and_keeps_to_its_time_limit(tmp_path):
     ]
 
 
+def test_its_gradient_cases_hold_on_cpu(tmp_path):
+    command, summary = gpu_check(tmp_path, "--device=cpu", "--only=two-ranks", patience=600)
+    assert command.code == 0 and summary["verdict"] == "rehearsed", command.output
+    assert any("new plan" in check["detail"] for check in summary["checks"])
+
+
 @pytest.mark.long
 def test_rehearsal_on_cpu(tmp_path):
     command, summary = gpu_check(tmp_path, "--device=cpu", patience=1900)
