@@ -82,12 +82,14 @@ absl::Status RefuseMistypedNames() {
 }
 
 absl::Status ReadSwitch(const char* name, bool& value) {
-  const std::string text = absl::AsciiStrToLower(Setting(name));
-  if (text.empty() || absl::SimpleAtob(text, &value)) return absl::OkStatus();
-  value = text == "on";
-  if (text == "on" || text == "off") return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(name, " must be 1 or 0, on or off, true or false, not ", Quote(text)));
+  const std::string text = Setting(name);
+  const std::optional<bool> chosen = ParseSwitch(text);
+  if (!chosen && !text.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(name, " must be 1 or 0, on or off, true or false, not ", Quote(text)));
+  }
+  value = chosen.value_or(value);
+  return absl::OkStatus();
 }
 
 absl::Status ReadWireDType(std::optional<DType>& dtype) {

@@ -3,9 +3,12 @@
 #define GRADSYNC_COMMON_SETTING_H_
 
 #include <cstdlib>
+#include <optional>
 #include <string>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 
 namespace gradsync {
 
@@ -13,6 +16,14 @@ namespace gradsync {
 inline std::string Setting(const char* variable) {
   const char* value = std::getenv(variable);
   return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
+}
+
+// Reads 1 or 0, on or off, true or false, yes or no, in either case. Absent for anything else.
+inline std::optional<bool> ParseSwitch(const std::string& text) {
+  if (absl::EqualsIgnoreCase(text, "on")) return true;
+  if (absl::EqualsIgnoreCase(text, "off")) return false;
+  bool value = false;
+  return absl::SimpleAtob(text, &value) ? std::optional(value) : std::nullopt;
 }
 
 }  // namespace gradsync

@@ -10,8 +10,6 @@
 #include <string>
 #include <system_error>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/setting.h"
 
@@ -73,11 +71,9 @@ absl::StatusOr<fs::path> SetAside(const fs::path& directory) {
 
 std::optional<fs::path> OwnHistoryRoot() {
   std::string chosen = Setting("GRADSYNC_HISTORY");
-  const std::string word = absl::AsciiStrToLower(chosen);
-  bool wanted = word != "off";
-  const bool is_switch = word.empty() || word == "on" || !wanted || absl::SimpleAtob(word, &wanted);
-  if (!is_switch) return chosen;
-  if (!wanted) return std::nullopt;
+  const std::optional<bool> wanted = chosen.empty() ? true : ParseSwitch(chosen);
+  if (!wanted.has_value()) return chosen;
+  if (!*wanted) return std::nullopt;
   if (const fs::path state = Setting("XDG_STATE_HOME"); state.is_absolute()) {
     return state / "gradsync";
   }

@@ -24,8 +24,8 @@ bool IsClaimed(const std::filesystem::path& directory);
 // Renames a damaged history file, so that a new one can begin. Returns its new path.
 absl::StatusOr<std::filesystem::path> SetAside(const std::filesystem::path& directory);
 
-// GRADSYNC_HISTORY, or else gradsync under $XDG_STATE_HOME or ~/.local/state. Absent if that
-// variable is "off" or there is no home. It has a data directory for each launch.
+// The path in GRADSYNC_HISTORY, or else gradsync under $XDG_STATE_HOME or ~/.local/state. Absent
+// if that variable is switched off or there is no home. It has a data directory for each launch.
 std::optional<std::filesystem::path> OwnHistoryRoot();
 
 // The data directories under `root`, oldest first.
