@@ -48,7 +48,8 @@ RUN install-packages python3-dev python3-venv \
  && /opt/tools/bin/pip install --no-cache-dir --constraint requirements/dev.txt \
       --requirement requirements/wheel.txt \
  && if [ -n "$CUDA" ]; then \
-      /opt/tools/bin/pip install --no-cache-dir "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.2.*" \
+      /opt/tools/bin/pip install --no-cache-dir \
+        "$(sed -n 's/^cuda-toolkit==/cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==/p' requirements/dev.txt)" \
       && export CUDACXX="$(ls /opt/tools/lib/*/site-packages/nvidia/cu*/bin/nvcc)"; \
     fi \
  && scripts/wheel /opt/tools
