@@ -312,6 +312,24 @@ TEST_F(LifecycleTest, BrokenStreamAloneIsSilence) {
   EXPECT_EQ(job.Stop(), "rank-silent 0");
 }
 
+TEST_F(LifecycleTest, RanksThatFallSilentTogetherShareAWarning) {
+  FakeJob job(harness_, {});
+  harness_.Freeze(job.stream(0));
+  harness_.Freeze(job.stream(1));
+  harness_.Run(5s);
+  EXPECT_THAT(job.Findings(), HasSubstr("ranks 0-1 have sent no heartbeat for 5 s."));
+}
+
+TEST_F(LifecycleTest, SharedWarningOverstatesNoRanksSilence) {
+  FakeJob job(harness_, {});
+  harness_.Freeze(job.stream(0));
+  harness_.Run(1s);
+  harness_.Freeze(job.stream(1));
+  harness_.Run(4s);
+  EXPECT_THAT(job.Findings(), AllOf(HasSubstr("ranks 0-1 have sent no heartbeat for up to 5 s."),
+                                    HasSubstr("no heartbeat for 4 s")));
+}
+
 TEST_F(LifecycleTest, FrozenRankStopsTheJobAtAShorterTimeoutAndLosesItsStream) {
   FakeJob job(harness_, {.ranks = 2, .timeout_ms = 8000});
   harness_.Freeze(job.stream(0));

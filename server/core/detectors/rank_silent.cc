@@ -21,16 +21,20 @@ Duration LimitOf(const Rank& rank, bool tolerated) {
 }
 
 v1::Finding Silence(v1::Severity severity, const Ranks& ranks, const Roster& roster, Time now) {
+  Duration shortest = Duration::max();
   Duration longest{};
   Tally seen;
   for (const std::uint32_t rank : ranks) {
+    shortest = std::min(shortest, now - roster[rank].last_heard);
     longest = std::max(longest, now - roster[rank].last_heard);
     seen.Add(rank, DescribeRank(roster[rank], now));
   }
+  std::string length = DescribeDuration(longest);
+  if (DescribeDuration(shortest) != length) length.insert(0, "up to ");
   v1::Finding finding =
       NewFinding(v1::FINDING_KIND_RANK_SILENT, severity,
                  absl::StrCat(NameRanks(ranks), ranks.size() == 1 ? " has" : " have",
-                              " sent no heartbeat for ", DescribeDuration(longest), "."),
+                              " sent no heartbeat for ", length, "."),
                  ranks, roster);
   Tally others;
   for (std::uint32_t rank = 0; rank < roster.size(); ++rank) {
