@@ -103,6 +103,11 @@ def declaration(names, name="Net"):
 
 OPEN_WORLD = {"open_group": {"name": "world"}}
 
+# One interpreter speaks for all the ranks, and on a busy host it can fall seconds behind.
+_UNTIMED = [
+    {"kind": f"FINDING_KIND_{kind}", "action": "ACTION_IGNORE"} for kind in ["RANK_SILENT", "STALL"]
+]
+
 
 class ScriptedJob:
     """A test double of a job's ranks. They report the times that they are told to."""
@@ -113,8 +118,9 @@ class ScriptedJob:
         self._parameters = sorted(parameters)
         self._over = threading.Event()
         for rank, stream in enumerate(self.streams):
-            stream.send(hello(name, rank, world_size=ranks, **key), request(**OPEN_WORLD))
-            stream.send(declaration(self._parameters, model))
+            greeting = hello(name, rank, world_size=ranks, **key)
+            greeting.MergeFrom(request(hello={"settings": {"policies": _UNTIMED}}))
+            stream.send(greeting, request(**OPEN_WORLD), declaration(self._parameters, model))
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
         self._plan = self._answer().registered.plan

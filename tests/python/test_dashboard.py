@@ -91,6 +91,7 @@ def test_one_slow_rank_in_1024_can_be_seen(browser, daemon):
     shows(browser, "lateness", "the latest of 16 ranks")
     assert text_of(browser, "phases").split("rank ")[1].startswith("777")
     assert "ranks 0-1023" in text_of(browser, "ranks")
+    assert text_of(browser, "findings") == "FindingsNone."
     assert browser.execute_script("return document.body.scrollHeight") < 1600
     canvas = browser.find_element("tag name", "canvas")
     picture = Image.open(io.BytesIO(canvas.screenshot_as_png)).convert("RGB")
