@@ -27,16 +27,18 @@ const std::vector<v1::AttachRequest>& Templates() {
   const std::string step =
       R"(step { reports { set: 1 used: '\7' dense: '\7' arrival_order: [2, 1, 0]
       times { input_us: 9 backward_us: 9 } } })";
+  const auto operation = [](const std::string& text) { return "operation { " + text + " }"; };
   static const std::vector<v1::AttachRequest> templates = [&] {
     std::vector<v1::AttachRequest> parsed;
     for (const std::string& text : std::vector<std::string>{
-             "operation { " + step + " }",
-             "operation { register_set { " + declaration + " } }",
-             "operation { follow {} }",
-             "operation { exchange { value: 'x' } }",
-             absl::StrCat("operation { ", kBarrier, " }"),
-             "operation { collective { kind: 3 dtype: 3 shape {} reduction: 'sum' backend: 1 } }",
-             "operation { framework_collective { description: 'a' signature: 'a' blocking: t } }",
+             operation(step),
+             operation("register_set { " + declaration + " }"),
+             operation("follow {}"),
+             operation("exchange { value: 'x' }"),
+             operation(kBarrier),
+             operation(
+                 "collective { kind: 3 dtype: 3 shape { sizes: 2 } reduction: 'sum' backend: 1 }"),
+             operation("framework_collective { description: 'a' signature: 'a' blocking: true }"),
              "heartbeat { phase: 2 marks {} }",
              "heartbeat { phase: 4 wait { waited_ms: 70000 transfer { peer: 1 count: 1 } } }",
              "open_group { handle: 1 name: 'pair' ranks: [0, 1] }",
