@@ -14,7 +14,7 @@ namespace {
 // Such as "ranks 0-3: " or, for a single culprit, "rank 4 (node-1, pid 9): ".
 std::string Subject(const v1::FindingRecord& finding, const v1::Evidence& evidence) {
   if (evidence.ranks().empty()) return "";
-  std::string subject = NameRanks(AsSpan(evidence.ranks()));
+  std::string subject = NameEveryRank(AsSpan(evidence.ranks()));
   if (evidence.ranks_size() == 1) {
     const auto culprit =
         std::ranges::find(finding.culprits(), evidence.ranks(0), &v1::Process::rank);

@@ -18,9 +18,20 @@ std::string FormatRankSet(std::span<const std::uint32_t> ranks) {
   return text;
 }
 
-std::string NameRanks(std::span<const std::uint32_t> ranks) {
+std::string NameEveryRank(std::span<const std::uint32_t> ranks) {
   if (ranks.empty()) return "no rank";
   return absl::StrCat(ranks.size() == 1 ? "rank " : "ranks ", FormatRankSet(ranks));
+}
+
+std::string NameRanks(std::span<const std::uint32_t> ranks) {
+  constexpr std::size_t kMostRuns = 8;
+  std::size_t runs = 1;
+  for (std::size_t i = 1; i < ranks.size(); ++i) {
+    if (ranks[i] != ranks[i - 1] + 1 && ++runs > kMostRuns) {
+      return absl::StrCat(NameEveryRank(ranks.first(i)), ",... (", ranks.size(), " in all)");
+    }
+  }
+  return NameEveryRank(ranks);
 }
 
 }  // namespace gradsync

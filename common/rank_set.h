@@ -12,6 +12,9 @@ namespace gradsync {
 std::string FormatRankSet(std::span<const std::uint32_t> ranks);
 
 // Such as "rank 3", "ranks 0-40,42-63" or "no rank". `ranks` is ascending.
+std::string NameEveryRank(std::span<const std::uint32_t> ranks);
+
+// The same, kept short enough for a sentence: "ranks 0,2,4,6,8,10,12,14,... (512 in all)".
 std::string NameRanks(std::span<const std::uint32_t> ranks);
 
 }  // namespace gradsync

@@ -60,7 +60,7 @@ void AppendRanks(const v1::JobStatus& job, std::string& text) {
       alike.Add(DescribeActivity(rank), rank.process().rank());
     }
     for (const auto& [activity, ranks] : alike.groups()) {
-      absl::StrAppend(&text, "  ", NameRanks(ranks), ": ", activity, "\n");
+      absl::StrAppend(&text, "  ", NameEveryRank(ranks), ": ", activity, "\n");
     }
     return;
   }
@@ -148,7 +148,7 @@ std::string DescribeJob(const v1::JobStatus& job) {
 void AppendSet(const v1::SetStatus& set, std::string& text) {
   std::vector<std::uint32_t> ranks(set.ranks().begin(), set.ranks().end());
   std::ranges::sort(ranks);
-  absl::StrAppend(&text, "  model ", Quote(set.name()), " on ", NameRanks(ranks), ": ",
+  absl::StrAppend(&text, "  model ", Quote(set.name()), " on ", NameEveryRank(ranks), ": ",
                   Count(set.steps(), "step"), ", ", Count(set.parameter_count(), "parameter"), ", ",
                   DescribeBytes(set.bytes()), set.released() ? ", released" : "", "\n");
   if (set.steps() > 0) {
@@ -197,7 +197,7 @@ std::string RenderFindings(const v1::ListFindingsResponse& list) {
 std::string RenderStacks(const v1::GetStacksResponse& stacks) {
   std::string text;
   for (const v1::Evidence& place : stacks.places()) {
-    std::string lead = NameRanks(AsSpan(place.ranks())) + ": ";
+    std::string lead = NameEveryRank(AsSpan(place.ranks())) + ": ";
     for (const std::string& line :
          std::vector<std::string>(absl::StrSplit(place.observation(), '\n'))) {
       absl::StrAppend(&text, std::exchange(lead, "  "), Printable(line), "\n");

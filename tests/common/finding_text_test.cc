@@ -28,6 +28,14 @@ TEST(RankSetTest, FoldsRuns) {
   EXPECT_EQ(NameRanks(Ranks{3, 5}), "ranks 3,5");
 }
 
+TEST(RankSetTest, ASentenceNamesEightRunsAndCountsTheRest) {
+  Ranks ranks = {0, 1, 2, 4, 6, 8, 10, 12, 14, 16, 17};
+  EXPECT_EQ(NameRanks(ranks), "ranks 0-2,4,6,8,10,12,14,16-17");
+  ranks.insert(ranks.end(), {19, 20});
+  EXPECT_EQ(NameRanks(ranks), "ranks 0-2,4,6,8,10,12,14,16-17,... (13 in all)");
+  EXPECT_EQ(NameEveryRank(ranks), "ranks 0-2,4,6,8,10,12,14,16-17,19-20");
+}
+
 TEST(TextTest, ClipsBetweenCharacters) {
   EXPECT_EQ(Clip("abc", 3), "abc");
   EXPECT_EQ(Clip("a\xC3\xA9z", 2), "a...");

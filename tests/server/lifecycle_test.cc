@@ -330,6 +330,15 @@ TEST_F(LifecycleTest, SharedWarningOverstatesNoRanksSilence) {
                                     HasSubstr("no heartbeat for 4 s")));
 }
 
+TEST_F(LifecycleTest, ScatteredRanksAreCountedInTheSummaryAndListedInTheEvidence) {
+  FakeJob job(harness_, {.ranks = 20});
+  for (int rank = 0; rank < 20; rank += 2) harness_.Freeze(job.stream(rank));
+  harness_.Run(5s);
+  EXPECT_THAT(job.Findings(),
+              AllOf(HasSubstr("ranks 0,2,4,6,8,10,12,14,... (10 in all) have sent no heartbeat"),
+                    HasSubstr("  ranks 0,2,4,6,8,10,12,14,16,18: ")));
+}
+
 TEST_F(LifecycleTest, FrozenRankStopsTheJobAtAShorterTimeoutAndLosesItsStream) {
   FakeJob job(harness_, {.ranks = 2, .timeout_ms = 8000});
   harness_.Freeze(job.stream(0));

@@ -74,7 +74,7 @@ Report Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits, Awaite
     if (added) {
       Ranks sorted = ranks;
       std::ranges::sort(sorted);
-      name->second = NameRanks(sorted);
+      name->second = NameEveryRank(sorted);
       needed.insert(ranks.begin(), ranks.end());
     }
     any_transfer |= waiting.what != For::kMembers;

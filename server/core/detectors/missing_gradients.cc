@@ -19,7 +19,7 @@ namespace {
 constexpr std::size_t kMaxGroupsInNote = 4;
 
 std::string DescribeRecord(const v1::MissingGradient& missing, const v1::SetStatus& set) {
-  std::string text = absl::StrCat("on ", NameRanks(AsSpan(missing.ranks())), ", in ",
+  std::string text = absl::StrCat("on ", NameEveryRank(AsSpan(missing.ranks())), ", in ",
                                   missing.steps(), " of ", Count(set.steps(), "step"));
   if (missing.never_used()) return text + " (never used by any rank)";
   if (missing.steps_unused() == 0) return text + " (another rank always had one)";
