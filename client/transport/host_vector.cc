@@ -27,18 +27,28 @@ template <typename T>
 constexpr bool kHasVectors =
     !std::is_same_v<T, Float16> || (HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX2);
 
+// It may point past the array.
+HWY_INLINE const char* Beyond(const void* address, std::uintptr_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(address) + bytes);
+}
+
 // The processor's own prefetching stops at each page, and is slow to take lines from another core.
-HWY_INLINE void PrefetchBeyond(const void* address) {
-  constexpr std::uintptr_t kBytesAhead = 2048;
-  const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(address) + kBytesAhead;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point past the array.
-  hwy::Prefetch(reinterpret_cast<const char*>(ahead));
+HWY_INLINE void PrefetchToRead(const void* address) { hwy::Prefetch(Beyond(address, 2048)); }
+
+// Takes a line from another core in one trip, where a read and then a write would make two.
+HWY_INLINE void PrefetchToWrite(const void* address) {
+  const char* const ahead = Beyond(address, 1024);
+#if HWY_ARCH_X86_64  // There the builtin prefetches to read, unless the whole file has -mprfchw.
+  asm volatile("prefetchw (%0)" : : "r"(ahead));
+#else
+  __builtin_prefetch(ahead, /*rw=*/1);
+#endif
 }
 
 template <typename T>
 HWY_INLINE auto Load(const T* from) {
   const Tag<T> wide;
-  PrefetchBeyond(from);
   if constexpr (std::is_same_v<T, Float16>) {
     const hn::Rebind<hwy::float16_t, Tag<T>> half;
     return hn::PromoteTo(wide, hn::LoadU(half, reinterpret_cast<const hwy::float16_t*>(from)));
@@ -91,6 +101,7 @@ bool ScaleAs(const From* from, double scale, To* to, std::int64_t count) {
     const auto lanes = static_cast<std::int64_t>(hn::Lanes(wide));
     auto fits = hn::FirstN(wide, lanes);
     for (; i + lanes <= count; i += lanes) {
+      PrefetchToRead(from + i);
       const auto values = hn::Mul(Load(from + i), hn::Set(wide, factor));
       fits = hn::And(fits, hn::Lt(hn::Abs(values), hn::Set(wide, overflow)));
       Store(values, to + i);
@@ -110,8 +121,11 @@ void AddAs(const T* operand, T* sum, std::int64_t count) {
   std::int64_t i = 0;
   if constexpr (kHasVectors<T>) {
     const auto lanes = static_cast<std::int64_t>(hn::Lanes(Tag<T>()));
-    for (; i + lanes <= count; i += lanes)
+    for (; i + lanes <= count; i += lanes) {
+      PrefetchToRead(operand + i);
+      PrefetchToWrite(sum + i);
       Store(hn::Add(Load(sum + i), Load(operand + i)), sum + i);
+    }
   }
   for (; i < count; ++i) Narrow(Widen(sum[i]) + Widen(operand[i]), sum[i]);
 }
@@ -157,6 +171,8 @@ bool FoldAll(float* values, double scale, float* sums, std::int64_t count) {
   auto fits = hn::FirstN(wide, lanes);
   std::int64_t i = 0;
   for (; i + lanes <= count; i += lanes) {
+    PrefetchToRead(values + i);
+    PrefetchToWrite(sums + i);
     const auto scaled = hn::Mul(Load(values + i), hn::Set(wide, static_cast<float>(scale)));
     fits = hn::And(fits, hn::Lt(hn::Abs(scaled), hn::Set(wide, HUGE_VALF)));
     const auto sum = hn::Add(Load(sums + i), scaled);
@@ -173,7 +189,7 @@ void CopyAll(const std::uint8_t* from, std::uint8_t* to, std::int64_t count) {
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(bytes));
   std::int64_t i = 0;
   for (; lanes > 1 && i + lanes <= count; i += lanes) {
-    PrefetchBeyond(from + i);
+    PrefetchToRead(from + i);
     hn::StoreU(hn::LoadU(bytes, from + i), bytes, to + i);
   }
   std::memcpy(to + i, from + i, count - i);
