@@ -4,6 +4,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from harness import all_reports, on_ranks, status, try_ranks
 from oracle import data, plain_step
 
 import gradsync
+from gradsync import _strided
 
 LAYOUTS = {
     "transposed": lambda t: t.t().contiguous().t(),
@@ -107,6 +109,42 @@ def test_expanded_conjugated_and_scalar_tensors():
             dist.all_reduce(varied)
     else:
         dist.all_reduce(varied)
+
+
+@on_ranks(2)
+def test_a_call_does_not_look_done_before_its_strided_result_is_in_place():
+    train(0)
+    rank, strided = dist.get_rank(), torch.ones(2, 4)[:, ::2]
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)  # Rank 0 has its future before the call can complete.
+        dist.all_reduce(strided)
+        return
+
+    store, looked_done = _strided._store, []
+
+    def look_and_store(result, tensor):
+        looked_done.append((future.done(), work.is_completed()))
+        store(result, tensor)
+
+    with mock.patch.object(_strided, "_store", look_and_store):
+        work = dist.all_reduce(strided, async_op=True)
+        future = work.get_future()
+        dist.send(torch.zeros(1), 1)
+        (result,) = future.wait()
+        work.wait()
+    assert looked_done == [(False, False)]
+    assert result is strided and strided.tolist() == [[2.0, 2.0]] * 2
+
+
+@on_ranks(2)
+def test_a_future_raises_when_the_result_does_not_fit_an_expanded_tensor():
+    train(0)
+    if dist.get_rank() == 1:
+        dist.all_reduce(torch.arange(3.0))
+        return
+    future = dist.all_reduce(torch.ones(1).expand(3), async_op=True).get_future()
+    with pytest.raises(RuntimeError, match="expanded"):
+        future.wait()
 
 
 @on_ranks(3)

@@ -25,6 +25,8 @@ def _waiting(begun: Begun | None) -> AbstractContextManager[None]:
 
 _unfinished: MutableMapping[dist.Work, tuple[Begun | None, Contiguous]]
 _unfinished = weakref.WeakKeyDictionary()
+# A backend's future wakes its waiters before it runs the callback that stores the results.
+_once_stored: MutableMapping[dist.Work, "torch.futures.Future[Any]"] = weakref.WeakKeyDictionary()
 # A handle keeps its identity on its way to the script only while something holds it.
 _latest = threading.local()
 # Threads that race in a group must be announced in the order in which PyTorch gets their calls.
@@ -34,6 +36,7 @@ _in_order: dict[str, threading.RLock] = defaultdict(threading.RLock)
 @functools.cache
 def check_from_now_on() -> object:
     private.surround_wait(_around_wait)
+    private.substitute_futures(_once_stored)
     return private.intercept_collectives(_around_call, _calls.OPERATORS)
 
 
@@ -135,13 +138,14 @@ def _follow(
 ) -> None:
     if contiguous.has_results and device.type == "cpu":
 
-        def store(done: "torch.futures.Future[Any]") -> None:
-            done.wait()
+        def store(done: "torch.futures.Future[Any]") -> Any:
+            outputs = done.wait()
             contiguous.store_results()
+            return contiguous.restore(outputs)
 
         # Not everything that waits for a call does so through `Work.wait`.
         with suppress(RuntimeError):  # Some calls have no future.
-            work.get_future().then(store)
+            _once_stored[work] = work.get_future().then(store)
     elif contiguous.has_results and (begun is None or begun.transfer is None):
         work.wait()  # Orders the streams; over NCCL the host goes on.
         contiguous.store_results()

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from operator import attrgetter
@@ -327,6 +327,17 @@ def surround_wait(around: Callable[[dist.Work, Callable[[], bool], bool], bool])
         return around(work, lambda: wait(work, *args, **kwargs), bool(args or kwargs))
 
     dist.Work.wait = surrounded  # type: ignore[method-assign,assignment]
+
+
+def substitute_futures(futures: Mapping[dist.Work, Any]) -> None:
+    """Has `Work.get_future` from Python answer from `futures`, for the handles that it holds."""
+    get_future = dist.Work.get_future
+
+    @never_compiled
+    def substituted(work: dist.Work) -> Any:
+        return futures[work] if work in futures else get_future(work)
+
+    dist.Work.get_future = substituted  # type: ignore[method-assign,assignment]
 
 
 def intercept_collectives(
