@@ -14,6 +14,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 
 # A test double of srun, which starts each node's task on this host.
 SRUN = """#!/bin/sh
+[ "$1" = --cpus-per-task=96 ] && shift || exit 1
 "$@" & first=$!
 "$@" && wait $first
 """
@@ -47,7 +48,7 @@ def test_the_batch_script_trains_on_two_nodes(tmp_path, daemon):
         """,
     )
     job_id = next(port for port in range(20000, 29000) if is_free(port)) - 20000
-    slurm = {"JOB_ID": str(job_id), "JOB_NAME": "bert", "JOB_NUM_NODES": "2"}
+    slurm = {"JOB_ID": str(job_id), "JOB_NAME": "bert", "JOB_NUM_NODES": "2", "CPUS_ON_NODE": "96"}
     env = {f"SLURM_{name}": value for name, value in slurm.items()}
     env.update(daemon.env, SLURMD_NODENAME="127.0.0.1", PET_LOCAL_ADDR="127.0.0.1")
     env["PATH"] = os.pathsep.join([str(tmp_path), str(BIN), os.environ["PATH"]])
