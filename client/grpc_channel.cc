@@ -1,5 +1,4 @@
 #include <grpcpp/client_context.h>
-#include <grpcpp/create_channel.h>
 
 #include <memory>
 #include <mutex>
@@ -12,7 +11,6 @@
 #include "client/channel.h"
 #include "client/transport/fork_guard.h"
 #include "common/dialling.h"
-#include "common/protocol.h"
 #include "common/secrets.h"
 #include "common/status_macros.h"
 #include "gradsync/v1/worker.grpc.pb.h"
@@ -84,16 +82,13 @@ absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const WorkerOptions& op
   if (!options.token.empty())
     GRADSYNC_RETURN_IF_ERROR(CheckToken("the worker token", options.token));
   const TlsFiles tls{options.tls_ca, options.tls_cert, options.tls_key};
-  GRADSYNC_ASSIGN_OR_RETURN(const auto credentials, ChannelCredentials(tls));
 
   grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  const auto channel = grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
+  GRADSYNC_ASSIGN_OR_RETURN(const auto channel, NewChannel(address, tls, arguments));
   if (!channel->WaitForConnected(std::chrono::system_clock::now() + timeout)) {
     const std::string why = WhyUnreachable(channel);
     return absl::UnavailableError(absl::StrCat(

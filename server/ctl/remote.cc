@@ -2,7 +2,6 @@
 
 #include <google/protobuf/wrappers.pb.h>
 #include <grpc/support/log.h>
-#include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
 #include <chrono>
@@ -10,7 +9,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/dialling.h"
-#include "common/protocol.h"
 #include "common/text.h"
 #include "gradsync/v1/admin.grpc.pb.h"
 
@@ -21,11 +19,7 @@ constexpr std::chrono::seconds kCallDeadline{5};
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> ChannelTo(const Endpoint& endpoint) {
   gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
-  GRADSYNC_ASSIGN_OR_RETURN(const auto credentials, ChannelCredentials(endpoint.tls));
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  return grpc::CreateCustomChannel("dns:///" + endpoint.address, credentials, arguments);
+  return NewChannel(endpoint.address, endpoint.tls);
 }
 
 absl::Status Explain(const grpc::Status& status, const Endpoint& endpoint) {
