@@ -32,15 +32,15 @@ absl::Status ReadAddresses(const CommandLine& line, DaemonOptions& options) {
   return absl::OkStatus();
 }
 
-absl::Status RequireToken(const Address& address, const std::string& token, const char* flag) {
+absl::Status RequireToken(const Address& address, const std::string& token) {
   if (!token.empty()) return absl::OkStatus();
   GRADSYNC_ASSIGN_OR_RETURN(const bool loopback, IsLoopback(address));
   if (loopback) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(address.ToString(),
-                   " is beyond loopback, so it needs a token. Make one with `openssl rand "
-                   "-hex 32 > FILE` and give ",
-                   flag, " FILE, or give --insecure to let anyone in"));
+  return absl::InvalidArgumentError(absl::StrCat(
+      address.ToString(),
+      " is beyond loopback, so it needs a token. Make one with `openssl rand "
+      "-hex 32 > FILE` and give --token-file FILE, or give --insecure to let anyone start "
+      "jobs"));
 }
 
 absl::Status ReadSecurity(const CommandLine& line, DaemonOptions& options) {
@@ -51,13 +51,11 @@ absl::Status ReadSecurity(const CommandLine& line, DaemonOptions& options) {
     return absl::InvalidArgumentError(
         "the worker and admin tokens are the same, so any job could stop any other");
   }
-  options.made_admin_token = !tokens.worker.empty() && tokens.admin.empty();
+  options.made_admin_token = tokens.admin.empty();
   if (options.made_admin_token) tokens.admin = NewToken();
   options.limits.needs_secret = !tokens.worker.empty();
   if (!line.flags.contains("--insecure")) {
-    GRADSYNC_RETURN_IF_ERROR(RequireToken(options.listen, tokens.worker, "--token-file"));
-    if (options.http)
-      GRADSYNC_RETURN_IF_ERROR(RequireToken(*options.http, tokens.admin, "--admin-token-file"));
+    GRADSYNC_RETURN_IF_ERROR(RequireToken(options.listen, tokens.worker));
   }
   options.tls = {line.Value("--tls-client-ca"), line.Value("--tls-cert"), line.Value("--tls-key")};
   if (!options.tls.authority.empty() && options.tls.certificate.empty()) {
@@ -90,9 +88,9 @@ Coordinates gradsync jobs until SIGTERM or SIGINT. Prints "listening on HOST:POR
   --token-file FILE        The token that workers must show; needed beyond loopback. Default:
                            GRADSYNC_TOKEN_FILE or GRADSYNC_TOKEN.
   --admin-token-file FILE  The token for gradsyncctl, the dashboard and the metrics. Default:
-                           GRADSYNC_ADMIN_TOKEN_FILE or GRADSYNC_ADMIN_TOKEN. With only a worker
-                           token, just this user's gradsyncctl on this host is let in.
-  --insecure               Listen beyond loopback without a token.
+                           GRADSYNC_ADMIN_TOKEN_FILE or GRADSYNC_ADMIN_TOKEN. Without one, only
+                           this user's gradsyncctl on this host is let in.
+  --insecure               Listen beyond loopback without a worker token.
   --tls-cert FILE          Serve TLS on both ports, with this certificate
   --tls-key FILE           and this key.
   --tls-client-ca FILE     Require clients' certificates, signed by this authority.

@@ -22,6 +22,12 @@ Endpoint EndpointOf(const LocalCoordinator& local, const CtlOptions& options) {
           local.tls ? options.tls : TlsFiles()};
 }
 
+// Whether `address` is one at which `local` listens, so that its token may be sent there.
+bool Reaches(const std::string& address, const LocalCoordinator& local) {
+  return absl::StrReplaceAll(address, {{"localhost:", "127.0.0.1:"}}) ==
+         absl::StrReplaceAll(local.address, {{"localhost:", "127.0.0.1:"}});
+}
+
 bool HasHistory(const std::filesystem::path& directory) {
   std::error_code error;
   // Where it cannot be told, reading will say why.
@@ -49,10 +55,10 @@ absl::StatusOr<std::vector<Endpoint>> FindEndpoints(const CtlOptions& options) {
   }
   Endpoint& named =
       endpoints.emplace_back(Endpoint{options.coordinator, options.admin_token, options.tls});
-  const std::string numeric = absl::StrReplaceAll(named.address, {{"localhost:", "127.0.0.1:"}});
   for (const LocalCoordinator& local : locals.value_or(std::vector<LocalCoordinator>())) {
-    if (local.address == numeric && named.admin_token.empty())
+    if (named.admin_token.empty() && Reaches(named.address, local)) {
       named.admin_token = local.admin_token;
+    }
   }
   return endpoints;
 }

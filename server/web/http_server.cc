@@ -65,21 +65,10 @@ std::map<std::string, std::string> QueryOf(const evhttp_uri* uri) {
   return query;
 }
 
-// A web page can point a name of its own at 127.0.0.1, and then read what that name serves.
-bool CouldBeRebound(const std::string& host_header, const std::string& own_host) {
-  if (host_header.starts_with('[')) return false;
-  const std::string host = absl::AsciiStrToLower(host_header.substr(0, host_header.find(':')));
-  return host != "localhost" && host != absl::AsciiStrToLower(own_host) &&
-         host.find_first_not_of("0123456789.") != std::string::npos;
-}
-
 class EventServer final : public HttpServer {
  public:
-  EventServer(Listener listener, bool loopback, Owned<SSL_CTX> tls, Services services)
-      : listener_(std::move(listener)),
-        loopback_(loopback),
-        tls_(std::move(tls)),
-        services_(std::move(services)) {}
+  EventServer(Listener listener, Owned<SSL_CTX> tls, Services services)
+      : listener_(std::move(listener)), tls_(std::move(tls)), services_(std::move(services)) {}
 
   ~EventServer() override {
     if (!serving_.joinable()) return;
@@ -147,10 +136,6 @@ class EventServer final : public HttpServer {
       if (!HeaderOf(request, "Authorization").empty()) services_.counters.Count(Refusal::kToken);
       return ErrorPage(401, "this needs the admin token: as the password, or as a bearer token");
     }
-    if (loopback_ && services_.tokens.admin.empty() &&
-        CouldBeRebound(HeaderOf(request, "Host"), listener_.address.host)) {
-      return ErrorPage(403, "without an admin token, this is served only as localhost");
-    }
     bufferevent* const connection =
         evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
     services_.lobby.Register(PeerOf(bufferevent_getfd(connection)));
@@ -176,7 +161,6 @@ class EventServer final : public HttpServer {
   }
 
   Listener listener_;
-  const bool loopback_;
   const Owned<SSL_CTX> tls_;
   const Services services_;
   const Owned<event_base> base_{event_base_new(), event_base_free};
@@ -190,10 +174,8 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Listener listener,
                                                               const Services& services) {
   evthread_use_pthreads();
   event_set_log_callback([](int /*severity*/, const char* /*entry*/) {});
-  GRADSYNC_ASSIGN_OR_RETURN(const bool loopback, IsLoopback(listener.address));
   GRADSYNC_ASSIGN_OR_RETURN(Owned<SSL_CTX> tls, TlsContext(services.tls));
-  auto server =
-      std::make_unique<EventServer>(std::move(listener), loopback, std::move(tls), services);
+  auto server = std::make_unique<EventServer>(std::move(listener), std::move(tls), services);
   GRADSYNC_RETURN_IF_ERROR(server->Serve());
   return server;
 }

@@ -278,12 +278,27 @@ class Daemon:
     def findings(self, *words):
         return [json.loads(line) for line in self.ctl("findings", "--json", *words).splitlines()]
 
+    @property
+    def made_token(self):
+        """The admin token that the daemon made for itself. Empty if it was given one."""
+        runtime = os.getenv("XDG_RUNTIME_DIR")
+        registry = Path(runtime, "gradsync") if runtime else Path(f"/tmp/gradsync-{os.geteuid()}")
+        (file,) = registry.glob(f"{self.process.pid}-*.address")
+        return file.read_text().splitlines()[2]
+
+    @property
+    def login(self):
+        """The dashboard's address for a browser, with `made_token`."""
+        return self.dashboard.replace("//", f"//me:{self.made_token}@")
+
     def get(self, path, headers=None, tls=None):
         """The status and the text of one of the dashboard's pages."""
+        if headers is None:
+            headers = {"Authorization": f"Bearer {self.made_token}"}
         opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
         )
-        request = urllib.request.Request(self.dashboard + path, headers=headers or {})
+        request = urllib.request.Request(self.dashboard + path, headers=headers)
         try:
             page = opener.open(request, timeout=PATIENCE)
         except urllib.error.HTTPError as refusal:

@@ -87,7 +87,7 @@ def test_one_slow_rank_in_1024_can_be_seen(browser, daemon):
     with ScriptedJob(daemon.address, "wide", ranks=1024, parameters=PARAMETERS) as job:
         for _ in range(6):
             job.step(input_us=lambda rank: 9_000_000 if rank == 777 else 1000)
-    browser.get(daemon.dashboard + "#job=wide")
+    browser.get(daemon.login + "#job=wide")
     shows(browser, "lateness", "the latest of 16 ranks")
     assert text_of(browser, "phases").split("rank ")[1].startswith("777")
     assert "ranks 0-1023" in text_of(browser, "ranks")
@@ -107,7 +107,7 @@ def test_names_stay_text(browser, daemon):
         for _ in range(3):
             job.step(unused=lambda rank: [HOSTILE])
         job.fail(1, HOSTILE)
-    browser.get(daemon.dashboard)
+    browser.get(daemon.login)
     shows(browser, "ended", HOSTILE)
     assert not browser.find_elements("tag name", "img")
     open_first_job(browser)

@@ -12,7 +12,7 @@ import pytest
 from faults import train, wait_until_stopped
 from harness import PATIENCE, gradsyncctl, launch, try_ranks, wait_for, write_script
 from oracle import plain_step
-from stock_client import HOSTILE, ScriptedJob, channel_to, generated
+from stock_client import HOSTILE, ScriptedJob, bearer, channel_to, generated
 
 import gradsync
 from gradsync._load import program
@@ -50,13 +50,13 @@ def test_bad_command_lines(words, phrase):
 def test_a_stock_client_lists_jobs_and_findings(daemon):
     with ScriptedJob(daemon.address, "doomed") as job:
         job.fail(1, "ValueError: bad batch")
-    admin = generated("admin_pb2")
+    admin, token = generated("admin_pb2"), bearer(daemon.made_token)
     with ScriptedJob(daemon.address, "well", ranks=3), channel_to(daemon.address) as channel:
         stub = generated("admin_pb2_grpc").AdminServiceStub(channel)
-        jobs = stub.ListJobs(admin.ListJobsRequest()).jobs
-        (finding,) = stub.ListFindings(admin.ListFindingsRequest()).findings
+        jobs = stub.ListJobs(admin.ListJobsRequest(), metadata=token).jobs
+        (finding,) = stub.ListFindings(admin.ListFindingsRequest(), metadata=token).findings
         with pytest.raises(grpc.RpcError) as raised:
-            stub.GetJob(admin.GetJobRequest(job="nobody"))
+            stub.GetJob(admin.GetJobRequest(job="nobody"), metadata=token)
     assert [(job.name, job.world_size, job.state) for job in jobs] == [
         ("doomed", 2, admin.JOB_STATE_STOPPED),
         ("well", 3, admin.JOB_STATE_RUNNING),

@@ -104,18 +104,28 @@ def test_a_jobs_own_coordinator_makes_its_own_tokens(tmp_path):
     run_ranks(probe_own_coordinator, 2, env={"XDG_RUNTIME_DIR": str(tmp_path)})
 
 
-def test_an_open_dashboard_is_not_served_under_a_strangers_name(daemon):
-    assert daemon.get("api/jobs", {"Host": "localhost:1"})[0] == 200
-    assert daemon.get("api/jobs", {"Host": "rebound.example:1"})[0] == 403
+def test_a_daemon_without_tokens_shows_jobs_only_to_its_own_user(daemon, tmp_path):
+    stranger = {**daemon.env, "XDG_RUNTIME_DIR": str(tmp_path)}
+    with ScriptedJob(daemon.address, "mine"):
+        for words in (["stacks", "mine"], ["abort", "mine"]):
+            assert "admin token is missing" in gradsyncctl(*words, env=stranger).stderr
+        assert daemon.get("api/jobs", {})[0] == 401
+        assert [job["state"] for job in daemon.jobs()] == ["JOB_STATE_RUNNING"]
+
+
+def test_host_names_are_resolved_by_the_c_library(daemon):
+    """Only getaddrinfo takes 127.1 for 127.0.0.1. gRPC's own resolver would ask DNS for it."""
+    address = daemon.address.replace("127.0.0.1", "127.1")
+    run_ranks(train_rightly, 2, env={"GRADSYNC_COORDINATOR": address})
+    assert gradsyncctl("health", "--coordinator", address).returncode == 0
 
 
 @needs_root
 @pytest.mark.parametrize("host", ["0.0.0.0", "[::]"])
 def test_beyond_loopback_a_token_is_needed(host, tmp_path):
     alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    for flag in ["--listen", "--http"]:
-        refused = Command(*alone, BIN / "gradsyncd", flag, f"{host}:0").wait()
-        assert refused.code == 2 and "needs a token" in refused.output
+    refused = Command(*alone, BIN / "gradsyncd", "--listen", f"{host}:0").wait()
+    assert refused.code == 2 and "needs a token" in refused.output
     (tmp_path / "token").write_text(WORKER)
     for flags in [["--insecure"], ["--token-file", tmp_path / "token"]]:
         with Daemon(*flags, listen=f"{host}:0", prefix=alone) as daemon:
