@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/cord.h"
 #include "common/finding_text.h"
+#include "common/text.h"
 
 namespace gradsync {
 namespace {
@@ -19,7 +20,7 @@ Finding internal::PublicFinding(const v1::Finding& finding) {
   const std::string text = RenderFinding(finding, "");
   Finding shown{.kind = std::string(KindName(finding.kind())),
                 .severity = SeverityName(finding.severity()),
-                .summary = finding.summary(),
+                .summary = Printable(finding.summary()),
                 .parameters = {finding.parameters().begin(), finding.parameters().end()},
                 .text = std::string(absl::StripTrailingAsciiWhitespace(text))};
   for (const v1::Process& culprit : finding.culprits()) {

@@ -12,6 +12,7 @@
 #include "common/bitmap.h"
 #include "common/protocol.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 
 namespace gradsync::internal {
 namespace {
@@ -25,6 +26,10 @@ const GradientMemory& NoMemory() {
 absl::StatusOr<v1::Parameters> DescribeParameters(std::span<const NamedTensor> tensors,
                                                   Placement placement, v1::Averaging averaging,
                                                   const WorkerOptions& options) {
+  if (std::ssize(tensors) > kMaxParameters) {
+    return absl::InvalidArgumentError(absl::StrCat("the model has ", tensors.size(),
+                                                   " parameters; the limit is ", kMaxParameters));
+  }
   if (averaging.wire_dtype() == v1::DATA_TYPE_UNSPECIFIED && options.wire_dtype) {
     averaging.set_wire_dtype(static_cast<v1::DataType>(*options.wire_dtype));
   }
@@ -82,7 +87,7 @@ absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<Group
                                                            const Declaration& declaration) {
   v1::Operation operation;
   v1::Register& request = *operation.mutable_register_set();
-  request.set_name(AsUtf8(declaration.name));
+  request.set_name(Clip(AsUtf8(declaration.name), kMaxNameBytes - std::size("...")));
   request.set_bucket_bytes(declaration.bucket_bytes);
   GRADSYNC_ASSIGN_OR_RETURN(*request.mutable_parameters(),
                             DescribeParameters(declaration.parameters, declaration.placement,

@@ -9,7 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/utf8.h"
+#include "common/protocol.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 
 namespace gradsync::internal {
 namespace {
@@ -84,6 +86,11 @@ absl::StatusOr<Specs> Describe(std::span<const NamedTensor> tensors) {
     if (given_name.empty() || AsUtf8(given_name) != given_name) {
       return absl::InvalidArgumentError(
           absl::StrCat("a tensor's name must be UTF-8 and not empty, unlike ", quoted));
+    }
+    if (given_name.size() > kMaxNameBytes) {
+      return absl::InvalidArgumentError(absl::StrCat("the name ", Quote(given_name), " has ",
+                                                     given_name.size(), " bytes; the limit is ",
+                                                     kMaxNameBytes));
     }
     if (!specs.empty() && specs.rbegin()->name() >= given_name) {
       return absl::InvalidArgumentError(absl::StrCat("two tensors are named ", quoted));

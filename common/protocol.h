@@ -3,6 +3,7 @@
 #define GRADSYNC_COMMON_PROTOCOL_H_
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -13,6 +14,9 @@ namespace gradsync {
 inline constexpr std::uint32_t kProtocolVersion = 1;
 inline constexpr std::chrono::seconds kHeartbeatInterval{1};
 inline constexpr int kMaxMessageBytes = 64 << 20;
+inline constexpr std::size_t kMaxNameBytes = 1024;
+// Of one set. The same goes for its buffers.
+inline constexpr int kMaxParameters = 1 << 18;
 inline constexpr std::uint32_t kTagClasses = 256;
 inline constexpr std::uint64_t kStepsPerFingerprint = 100;
 

@@ -12,6 +12,21 @@ constexpr std::size_t kMaxQuotedBytes = 200;
 
 bool IsContinuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
 
+// The code point at the start of `text` if it changes the direction of what follows or breaks the
+// line, and otherwise zero. All of these take three bytes, but for the Arabic letter mark.
+char32_t LayoutControlAt(std::string_view text) {
+  if (text.starts_with("\xD8\x9C")) return 0x061C;
+  if (text.size() < 3 || text[0] != '\xE2' || !IsContinuation(text[1]) ||
+      !IsContinuation(text[2])) {
+    return 0;
+  }
+  const auto bits = [&](std::size_t i) { return static_cast<unsigned char>(text[i]) & 0x3FU; };
+  const char32_t code = 0x2000U | (bits(1) << 6U) | bits(2);
+  const bool controls = code == 0x200E || code == 0x200F || (code >= 0x2028 && code <= 0x202E) ||
+                        (code >= 0x2066 && code <= 0x2069);
+  return controls ? code : 0;
+}
+
 }  // namespace
 
 bool IsUtf8(const std::string& text) {
@@ -30,6 +45,9 @@ std::string Printable(std::string_view text) {
     } else if (byte == 0xC2 && next >= 0x80 && next < 0xA0) {  // U+0080 to U+009F are controls too.
       absl::StrAppend(&printable, "\\x", absl::Hex(next, absl::kZeroPad2));
       ++i;
+    } else if (const std::uint32_t control = LayoutControlAt(text.substr(i)); control != 0) {
+      absl::StrAppend(&printable, "\\u", absl::Hex(control, absl::kZeroPad4));
+      i += control < 0x800 ? 1 : 2;
     } else {
       printable += text[i];
     }

@@ -30,9 +30,9 @@ Placement PlacementOf(const PyPlacement& placement) {
 }
 
 v1::Averaging AveragingOf(nb::handle given) {
-  constexpr std::size_t kMaxNameBytes = 200;
+  constexpr std::size_t kMaxHookNameBytes = 200;
   v1::Averaging averaging;
-  averaging.set_hook(Clip(nb::cast<std::string>(given.attr("hook")), kMaxNameBytes));
+  averaging.set_hook(Clip(nb::cast<std::string>(given.attr("hook")), kMaxHookNameBytes));
   averaging.set_in_place(nb::cast<bool>(given.attr("in_place")));
   if (const auto wire = nb::cast<std::optional<DType>>(given.attr("wire_dtype"))) {
     averaging.set_wire_dtype(static_cast<v1::DataType>(*wire));

@@ -6,14 +6,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "common/protocol.h"
+
 namespace gradsync::server {
 
 inline constexpr std::uint32_t kMaxWorldSize = 1U << 17U;
-inline constexpr std::size_t kMaxNameBytes = 1024;
 // Errors, stacks and other text for people are cut to this, not refused.
 inline constexpr std::size_t kMaxTextBytes = 4096;
-// Of one set. The same goes for its buffers.
-inline constexpr int kMaxParameters = 1 << 18;
 inline constexpr std::size_t kMaxSetsPerGroup = 4096;
 inline constexpr std::size_t kMaxHandlesPerRank = 1U << 16U;
 // The sizes of one job's groups, added up.

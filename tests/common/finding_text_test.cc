@@ -78,6 +78,16 @@ TEST(FindingTextTest, LeavesOutWhatIsUnknown) {
   EXPECT_EQ(RenderFinding(finding, ""), "error (rank-died): gone.\n  rank 0: x\n  rank 1 (a): y\n");
 }
 
+TEST(FindingTextTest, EscapesWhatChangesTheDirectionOfText) {
+  const v1::Finding finding = Parse(R"pb(
+    kind: FINDING_KIND_STALL
+    severity: SEVERITY_NOTE
+    summary: "a\u202eb\u2066c\u200fd\u061ce\u2028f\u2026"
+  )pb");
+  EXPECT_EQ(RenderFinding(finding, ""), R"(note (stall): a\u202eb\u2066c\u200fd\u061ce\u2028f)"
+                                        "\xE2\x80\xA6\n");
+}
+
 TEST(FindingTextTest, EscapesControlCharacters) {
   const v1::Finding finding = Parse(R"pb(
     kind: FINDING_KIND_BYPASS

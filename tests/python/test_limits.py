@@ -9,8 +9,9 @@ from contextlib import ExitStack, suppress
 
 import grpc
 import pytest
+import torch
 import torch.distributed as dist
-from harness import PATIENCE, Daemon, run_ranks, try_ranks, wait_for
+from harness import PATIENCE, Daemon, on_ranks, run_ranks, try_ranks, wait_for
 from oracle import Twins, mlp
 from stock_client import (
     OPEN_WORLD,
@@ -22,6 +23,7 @@ from stock_client import (
     refusal,
     request,
 )
+from torch import nn
 
 import gradsync
 
@@ -153,3 +155,9 @@ def test_twenty_jobs_of_which_one_dies_one_floods_and_one_sends_garbage(tmp_path
         assert {finding["job"] for finding in daemon.findings()} <= {"doomed", "garbage", "flood"}
         finished = [j for j in daemon.jobs("--last", 9999) if j["state"] == "JOB_STATE_FINISHED"]
         assert [job["steps"] for job in finished] == ["24"] * 17
+
+
+@on_ranks(1)
+def test_a_long_parameter_name_is_refused_with_the_limit():
+    with pytest.raises(ValueError, match="has 1025 bytes; the limit is 1024"):
+        gradsync.DistributedDataParallel(nn.ParameterDict({"w" * 1025: torch.ones(1)}))
