@@ -19,6 +19,7 @@
 
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "common/bounded_wait.h"
 #include "common/status_macros.h"
 #include "server/catalog.h"
 #include "server/daemon_options.h"
@@ -66,15 +67,28 @@ rlim_t RaiseDescriptorLimit() {
   return setrlimit(RLIMIT_NOFILE, &raised) == 0 ? files.rlim_max : files.rlim_cur;
 }
 
-std::unique_ptr<History> OpenHistory(const DaemonOptions& options) {
+History::Pointer OpenHistory(const DaemonOptions& options) {
   if (!options.data_dir) return nullptr;
-  if (options.is_launch) PruneLaunches(options.data_dir->parent_path(), options.retention);
+  if (options.is_launch) {
+    RunDetached([root = options.data_dir->parent_path(), retention = options.retention] {
+      PruneLaunches(root, retention);
+    }).wait_for(kLongestWaitForDisk);
+  }
   // A job's owner passes on what its coordinator says before it listens.
   const auto tell_owner = [](const std::string& entry) {
     std::cerr << "gradsync: " + entry + "\n";
   };
-  return std::make_unique<History>(*options.data_dir, options.retention,
-                                   options.owner != 0 ? History::Log(tell_owner) : LogToStderr);
+  return History::Open(*options.data_dir, options.retention,
+                       options.owner != 0 ? History::Log(tell_owner) : LogToStderr);
+}
+
+absl::StatusOr<std::unique_ptr<Registration>> Register(LocalCoordinator coordinator) {
+  auto registration = RunDetached([coordinator = std::move(coordinator)] {
+    return Registration::Create(DefaultRegistry(), coordinator);
+  });
+  // This file can hold the only copy of the admin token, so it is worth a longer wait than others.
+  if (IsReadyWithin(registration, 5 * kLongestWaitForDisk)) return registration.get();
+  return absl::UnavailableError("the runtime directory does not answer");
 }
 
 void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner, RpcServer& server,
@@ -110,7 +124,7 @@ absl::Status Serve(const DaemonOptions& options) {
   }
 
   const Dispatcher::Log log = options.owner != 0 ? [](const std::string&) {} : LogToStderr;
-  const std::unique_ptr<History> history = OpenHistory(options);
+  const History::Pointer history = OpenHistory(options);
   Counters counters;
   Dispatcher dispatcher(log, options.limits, [&](std::vector<Record> records) {
     for (const Record& record : records) {
@@ -136,11 +150,11 @@ absl::Status Serve(const DaemonOptions& options) {
     if (options.made_admin_token) log("the dashboard and the metrics need --admin-token-file");
   }
   const auto registration =
-      Registration::Create(DefaultRegistry(), {Dialable(address).ToString(),
-                                               options.made_admin_token ? options.tokens.admin : "",
-                                               !options.tls.certificate.empty()});
+      Register({Dialable(address).ToString(), options.made_admin_token ? options.tokens.admin : "",
+                !options.tls.certificate.empty()});
   if (!registration.ok()) {
-    log("gradsyncctl will need --coordinator: " + std::string(registration.status().message()));
+    log("gradsyncctl will not find this coordinator by itself: " +
+        std::string(registration.status().message()));
   }
   std::cout << greeting << std::flush;
   RunUntilStopped(stop_signals, options.owner, *server, services);

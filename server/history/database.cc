@@ -10,7 +10,8 @@
 namespace gradsync::server {
 namespace {
 
-constexpr int kBusyMilliseconds = 500;
+// Readers and the writer exclude each other during a commit.
+constexpr int kBusyMilliseconds = 3000;
 
 int Bind(sqlite3_stmt* statement, int index, const Database::Value& value) {
   if (const auto* integer = std::get_if<std::int64_t>(&value)) {
@@ -36,9 +37,11 @@ std::string Database::Row::Bytes(int column) const {
 
 void Database::Closer::operator()(sqlite3* connection) const { sqlite3_close_v2(connection); }
 
-absl::StatusOr<Database> Database::Open(const std::filesystem::path& path, bool writable) {
+absl::StatusOr<Database> Database::Open(const std::filesystem::path& path, bool create) {
   sqlite3* connection = nullptr;
-  const int flags = writable ? SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE : SQLITE_OPEN_READONLY;
+  // Even a reader must write, to roll back the journal of a daemon that was killed in a commit.
+  // SQLite opens a write-protected file for reading alone.
+  const int flags = SQLITE_OPEN_READWRITE | (create ? SQLITE_OPEN_CREATE : 0);
   const int code = sqlite3_open_v2(path.c_str(), &connection, flags, nullptr);
   Database database;
   database.connection_.reset(connection);

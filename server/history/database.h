@@ -35,7 +35,7 @@ class Database {
   };
   using Reader = std::function<absl::Status(const Row&)>;
 
-  static absl::StatusOr<Database> Open(const std::filesystem::path& path, bool writable);
+  static absl::StatusOr<Database> Open(const std::filesystem::path& path, bool create);
 
   // One statement, with `values` for ?1, ?2 and so on. Nothing from users belongs in `sql`.
   absl::Status Run(const char* sql, std::initializer_list<Value> values = {},

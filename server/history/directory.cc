@@ -61,7 +61,7 @@ absl::StatusOr<fs::path> SetAside(const fs::path& directory) {
   for (int number = 1; to.empty() || fs::exists(to, ignored); ++number) {
     to = directory / absl::StrCat("damaged-", number, ".db");
   }
-  for (const char* suffix : {"-wal", "-shm", ""}) {
+  for (const char* suffix : {"-journal", "-wal", "-shm", ""}) {
     if (std::rename((from + suffix).c_str(), (to + suffix).c_str()) != 0 && errno != ENOENT) {
       return LastError("set the damaged file aside");
     }

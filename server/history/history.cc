@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/bounded_wait.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "server/history/directory.h"
@@ -15,7 +16,8 @@
 namespace gradsync::server {
 namespace {
 
-constexpr std::chrono::seconds kLongestWaitForDisk{1};
+constexpr std::chrono::seconds kLongestWaitToOpen{3};
+constexpr std::chrono::seconds kLongestWaitToClose{10};
 constexpr std::chrono::seconds kRetryInterval{1};
 constexpr std::chrono::minutes kIdleInterval{10};
 constexpr std::int64_t kPruneIntervalMs = 10'000;
@@ -30,25 +32,51 @@ History::History(std::filesystem::path directory, const Retention& retention, Lo
     : directory_(std::move(directory)),
       retention_(retention),
       log_(std::move(log)),
-      run_(NowInUnixMs()) {
+      run_(NowInUnixMs()) {}
+
+History::Pointer History::Open(std::filesystem::path directory, const Retention& retention,
+                               Log log) {
+  Pointer history(new History(std::move(directory), retention, std::move(log)));
+  History& self = *history;
+  self.writer_ = RunDetached([&self] {
+    self.OpenFirstTime();
+    self.WriteLoop();
+  });
+  std::unique_lock lock(self.mutex_);
+  if (!self.changed_.wait_for(lock, kLongestWaitToOpen, [&] { return self.has_tried_to_open_; })) {
+    self.NoteOutcome(absl::UnavailableError("its file system does not answer"));
+  }
+  return history;
+}
+
+void History::Closer::operator()(History* history) const {
+  std::unique_lock lock(history->mutex_);
+  history->closing_ = true;
+  const bool is_hung = !history->has_tried_to_open_;
+  lock.unlock();
+  history->changed_.notify_all();
+  if (!is_hung && IsReadyWithin(history->writer_, kLongestWaitToClose)) delete history;
+}
+
+void History::OpenFirstTime() {
   absl::Status status = Write({});
+  std::vector<Record> interrupted;
   if (status.ok() && store_) {
     absl::StatusOr<std::vector<Record>> live = store_->LiveJobs();
     status = live.status();
-    if (live.ok()) interrupted_ = *std::move(live);
+    if (live.ok()) interrupted = *std::move(live);
   }
   if (absl::IsDataLoss(status)) status = StartAfresh(status);
+  const std::scoped_lock lock(mutex_);
+  interrupted_ = std::move(interrupted);
+  has_tried_to_open_ = true;
   NoteOutcome(status);
-  writer_ = std::thread(&History::WriteLoop, this);
+  changed_.notify_all();
 }
 
-History::~History() {
-  {
-    const std::scoped_lock lock(mutex_);
-    closing_ = true;
-  }
-  changed_.notify_all();
-  writer_.join();
+std::vector<Record> History::interrupted() const {
+  const std::scoped_lock lock(mutex_);
+  return interrupted_;
 }
 
 void History::Enqueue(Record record) {

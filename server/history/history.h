@@ -7,10 +7,11 @@
 #include <deque>
 #include <filesystem>
 #include <functional>
+#include <future>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "server/core/effects.h"
@@ -25,13 +26,19 @@ class History {
  public:
   using Log = std::function<void(const std::string& entry)>;
 
-  // Makes a first attempt to open `directory`. `log` is told when a problem begins and ends.
-  History(std::filesystem::path directory, const Retention& retention, Log log);
-  // Makes one more attempt at what is unwritten.
-  ~History();
+  // Lets the writing thread make one more attempt at what is unwritten, and then deletes the
+  // history. If the disk does not answer, the history is left to that thread and never deleted.
+  struct Closer {
+    void operator()(History* history) const;
+  };
+  using Pointer = std::unique_ptr<History, Closer>;
 
-  // The jobs that were live when the last coordinator ended.
-  const std::vector<Record>& interrupted() const { return interrupted_; }
+  // Waits a few seconds at most for the first attempt to open `directory`. `log` is told when a
+  // problem begins and ends.
+  static Pointer Open(std::filesystem::path directory, const Retention& retention, Log log);
+
+  // The jobs that were live when the last coordinator ended. Empty until the file has been read.
+  std::vector<Record> interrupted() const;
 
   // If there is a finding among them, this waits until it would survive SIGKILL. It gives up after
   // a second, and does not wait again until the disk has caught up.
@@ -46,8 +53,11 @@ class History {
   std::string problem() const;
 
  private:
+  History(std::filesystem::path directory, const Retention& retention, Log log);
+
   void WriteLoop();
   // These use the disk, and are for the writing thread.
+  void OpenFirstTime();
   absl::Status OpenStore();
   absl::Status Write(const std::vector<Record>& batch);
   absl::Status StartAfresh(const absl::Status& damage);
@@ -59,7 +69,6 @@ class History {
   const Retention retention_;
   const Log log_;
   const std::int64_t run_;
-  std::vector<Record> interrupted_;
 
   Descriptor claim_;  // These three belong to the writing thread.
   std::optional<Store> store_;
@@ -67,6 +76,8 @@ class History {
 
   mutable std::mutex mutex_;  // Guards all below.
   std::condition_variable changed_;
+  std::vector<Record> interrupted_;
+  bool has_tried_to_open_ = false;
   std::deque<Record> news_;     // Small and urgent.
   std::deque<Record> details_;  // At most one for each job.
   std::uint64_t news_given_ = 0;
@@ -78,7 +89,7 @@ class History {
   std::string failure_;
   std::string set_aside_;
 
-  std::thread writer_;
+  std::future<void> writer_;
 };
 
 }  // namespace gradsync::server

@@ -82,9 +82,10 @@ std::int64_t FindingKey(const v1::Finding& finding) {
 absl::StatusOr<Store> Store::ForWriting(const std::filesystem::path& directory) {
   GRADSYNC_ASSIGN_OR_RETURN(Database database, Database::Open(directory / kHistoryFile, true));
   GRADSYNC_ASSIGN_OR_RETURN(const bool has_tables, CheckFormat(database));
-  // A commit then survives the process without waiting for the disk.
-  for (const char* setting : {"PRAGMA synchronous = NORMAL", "PRAGMA journal_mode = WAL",
-                              "PRAGMA foreign_keys = ON", "PRAGMA journal_size_limit = 8000000"}) {
+  // A rollback journal needs only file locks, which network file systems have. WAL needs memory
+  // that is shared through the file. Setting the mode also folds in any WAL that the file has.
+  for (const char* setting : {"PRAGMA synchronous = NORMAL", "PRAGMA journal_mode = DELETE",
+                              "PRAGMA foreign_keys = ON"}) {
     GRADSYNC_RETURN_IF_ERROR(database.Run(setting));
   }
   if (!has_tables) {

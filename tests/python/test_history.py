@@ -4,7 +4,9 @@ import json
 import os
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from harness import Daemon, gradsyncctl, run_ranks, wait_for
@@ -53,6 +55,41 @@ def test_steps_are_kept_and_can_be_read_without_a_coordinator(tmp_path):
     assert offline.splitlines()[1:] == status.splitlines()[1:]
     assert "has no " in gradsyncctl("jobs", "--data-dir", tmp_path / "typo").stderr
     assert (tmp_path / FILE).stat().st_mode & 0o077 == 0
+
+
+def journal_mode(directory):
+    with closing(sqlite3.connect(directory / FILE)) as file:
+        return file.execute("PRAGMA journal_mode").fetchone()[0]
+
+
+@pytest.mark.parametrize("reader", ["gradsyncctl", "gradsyncd"])
+def test_history_of_the_first_release_opens_whole(tmp_path, reader):
+    """That release's daemon was killed, so the second job is only in its write-ahead log."""
+    archive = Path(__file__).parent / "data" / "history-fb5bca0.tar.gz"
+    subprocess.run(["tar", "-xf", archive, "-C", tmp_path], check=True)
+    if reader == "gradsyncd":
+        with Daemon("--data-dir", tmp_path, "--keep-days", 36500) as daemon:
+            assert names(daemon) == ["trained", "failed"]
+        assert journal_mode(tmp_path) == "delete"
+    status = gradsyncctl("status", "trained", "--data-dir", tmp_path).stdout
+    assert "5 steps" in status and "on rank 1, in 5 of 5 steps" in status
+    assert "boom" in gradsyncctl("findings", "failed", "--data-dir", tmp_path).stdout
+
+
+def test_history_is_readable_after_a_kill_in_the_middle_of_a_commit(tmp_path):
+    with Daemon("--data-dir", tmp_path) as daemon:
+        failed_job(daemon, "before")
+    assert journal_mode(tmp_path) == "delete"  # WAL does not work on network file systems.
+    half_commit = """
+import os, sqlite3
+file = sqlite3.connect("history.db")
+file.execute("PRAGMA cache_size = 1")
+file.execute("UPDATE jobs SET summary = zeroblob(1000000)")
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", half_commit], cwd=tmp_path, check=True)
+    assert (tmp_path / f"{FILE}-journal").exists()
+    assert "before broke" in gradsyncctl("findings", "--data-dir", tmp_path).stdout
 
 
 def test_a_job_that_never_comes_back_is_interrupted(tmp_path):
