@@ -33,6 +33,8 @@ def read_examples(monkeypatch):
         ("windows.tsv", 'text\tlabel\r\n"bad", café\t0\r\n\r\ngood\t1\t\r\n'.encode("utf-8-sig")),
         ("unicode.txt", '"bad", café\t0\r\ngood\t1\r\n'.encode("utf-16")),
         ("sheet.csv", '"""bad"", café",0\n,\ngood, 1\n'.encode()),
+        ("quoted.tsv", '"""bad"", café"\t0\ngood\t1.0\n'.encode()),
+        ("report.csv", 'Films;;\n\n;Label;Text\n7;0;"""bad"", café"\n8;1;good\n;1;Total'.encode()),
     ],
 )
 def test_tables_are_read_as_people_save_them(tmp_path, read_examples, name, content):
@@ -45,6 +47,19 @@ def test_bad_line_is_named(tmp_path, read_examples, line):
     (tmp_path / "train.tsv").write_bytes(b"good\t1\n\n" + line)
     with pytest.raises(ValueError, match=r"train\.tsv:3: "):
         read_examples(tmp_path / "train.tsv")
+
+
+@pytest.mark.parametrize("label", ["NaN", "n/a", "positive", ""])
+def test_first_row_without_a_class_is_no_header(tmp_path, read_examples, label):
+    (tmp_path / "train.csv").write_text(f"dull,{label}\ngood,1\n")
+    with pytest.raises(ValueError, match=r"train\.csv:1: "):
+        read_examples(tmp_path / "train.csv")
+
+
+def test_total_that_does_not_add_up_is_refused(tmp_path, read_examples):
+    (tmp_path / "train.csv").write_text("good,1\nTotal,7\n")
+    with pytest.raises(ValueError, match=r"train\.csv:2: .* may be a total"):
+        read_examples(tmp_path / "train.csv")
 
 
 @pytest.mark.long
