@@ -195,7 +195,7 @@ def coordinator(programs: Path) -> Iterator[Figure]:
 @contextmanager
 def _flood(address: str) -> Iterator[None]:
     """A job of one rank, which sends heartbeats as fast as the coordinator reads them."""
-    hello = b"\n\x1a\x08\x01\x12\x14\n\x10" + secrets.token_hex(8).encode() + b" \x01\x1a\x00"
+    hello = b"\n\x1a\x08\x02\x12\x14\n\x10" + secrets.token_hex(8).encode() + b" \x01\x1a\x00"
     messages = itertools.chain([hello], itertools.repeat(b"\x1a\x02\x08\x01"))
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         pongs = channel.stream_stream("/gradsync.v1.WorkerService/Attach")(messages)

@@ -8,7 +8,7 @@ target_include_directories(gradsync_link PUBLIC include)
 
 gradsync_library(gradsync_client
   SOURCES buckets.cc collectives.cc environment.cc finite_watch.cc group_link.cc grpc_channel.cc
-          reducer.cc sparse.cc step.cc tensors.cc wire.cc worker.cc
+          overlap.cc reducer.cc sparse.cc step.cc tensors.cc wire.cc worker.cc
   PUBLIC gradsync_link gradsync_transport
   PRIVATE gradsync_services absl::cleanup)
 

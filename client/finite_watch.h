@@ -37,10 +37,15 @@ class FiniteWatch {
   void Commit(std::uint64_t step, bool loss_scaled);
   void NextMark();
 
-  // Clears the alarms, and returns what is news, without its group and model. `order` has some of
+  struct BadStep {
+    v1::NonFinite seen;  // Without its group and model.
+    bool is_routine;     // An overflow that a loss scaler is expected to deal with.
+  };
+
+  // Clears the alarms, and returns the steps that raised them, oldest first. `order` has some of
   // the parameters, as backward reaches them.
-  std::vector<v1::NonFinite> Collect(const v1::Parameters& parameters,
-                                     std::span<const std::uint32_t> order);
+  std::vector<BadStep> Collect(const v1::Parameters& parameters,
+                               std::span<const std::uint32_t> order);
 
  private:
   struct Step {
@@ -48,8 +53,8 @@ class FiniteWatch {
     bool loss_scaled;
   };
 
-  // Notes a step that was not finite. Returns `NonFinite.overflowed_steps` if it is news.
-  std::optional<std::uint32_t> Judge(const Step& step);
+  // Notes a step that was not finite, and judges whether it is news.
+  BadStep Judge(const Step& step);
 
   Alarms alarms_;
   std::size_t count_;

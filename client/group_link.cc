@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/process_owned.h"
 #include "client/utf8.h"
 #include "common/status_macros.h"
 
@@ -24,7 +25,7 @@ absl::StatusOr<std::shared_ptr<GroupLink>> GroupLink::Open(std::shared_ptr<Link>
                                                    ", not [", absl::StrJoin(ranks, ", "), "]"));
   }
 
-  std::shared_ptr<GroupLink> group(new GroupLink);
+  const std::shared_ptr<GroupLink> group = OwnedByThisProcess(new GroupLink);
   group->handle_ = link->NewHandle();
   group->member_ = static_cast<int>(std::ranges::find(ranks, job.rank) - ranks.begin());
   v1::AttachRequest request;
@@ -40,8 +41,14 @@ absl::StatusOr<std::shared_ptr<GroupLink>> GroupLink::Open(std::shared_ptr<Link>
   group->link_ = std::move(link);
   group->name_ = std::move(name);
   group->ranks_ = std::move(ranks);
-  group->timeout_ = timeout;
   return group;
+}
+
+void GroupLink::SetTimeout(std::chrono::milliseconds timeout) {
+  v1::AttachRequest request;
+  request.mutable_set_timeout()->set_group(handle_);
+  request.mutable_set_timeout()->set_timeout_ms(timeout.count());
+  link_->Send(std::move(request));
 }
 
 bool GroupLink::Precedes(const GroupLink& other) const {

@@ -26,11 +26,17 @@ class GroupLink {
                                                          std::string name, std::vector<int> ranks,
                                                          std::chrono::milliseconds timeout);
 
+  ~GroupLink() { link_->ReleaseHandle(handle_); }
+  GroupLink(const GroupLink&) = delete;
+  GroupLink& operator=(const GroupLink&) = delete;
+
   [[nodiscard]] const std::shared_ptr<Link>& link() const { return link_; }
   [[nodiscard]] std::uint32_t handle() const { return handle_; }
   [[nodiscard]] int member() const { return member_; }
   [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
-  [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
+
+  // Replaces the timeout that the group was opened with.
+  void SetTimeout(std::chrono::milliseconds timeout);
 
   // An order of groups on which all ranks agree.
   [[nodiscard]] bool Precedes(const GroupLink& other) const;
@@ -58,7 +64,6 @@ class GroupLink {
   std::shared_ptr<Link> link_;
   std::string name_;
   std::vector<int> ranks_;
-  std::chrono::milliseconds timeout_{};
   std::uint32_t handle_ = 0;
   int member_ = 0;
 

@@ -50,8 +50,9 @@ absl::StatusOr<v1::AttachRequest> RankHello(const WorkerOptions& options, bool h
     return absl::InvalidArgumentError(
         absl::StrCat("rank ", options.rank, " is not in a job of ", options.world_size, " ranks"));
   }
-  if (options.timeout.count() <= 0 || options.stall_warning.count() < 0) {
-    return absl::InvalidArgumentError("the timeout and the stall warning must be positive");
+  if (options.timeout.count() <= 0 || options.stall_warning.count() < 0 ||
+      options.hang_timeout.count() < 0) {
+    return absl::InvalidArgumentError("the timeouts and the stall warning must be positive");
   }
   if (const DType wire = options.wire_dtype.value_or(DType::kFloat16);
       wire != DType::kFloat16 && wire != DType::kBFloat16) {
@@ -67,6 +68,7 @@ absl::StatusOr<v1::AttachRequest> RankHello(const WorkerOptions& options, bool h
   hello.set_timeout_ms(options.timeout.count());
   hello.set_has_stacks(has_stacks);
   hello.mutable_settings()->set_stall_warning_ms(options.stall_warning.count());
+  hello.mutable_settings()->set_hang_timeout_ms(options.hang_timeout.count());
   GRADSYNC_RETURN_IF_ERROR(ParsePolicies(options.policies, *hello.mutable_settings()));
   return request;
 }

@@ -1,5 +1,6 @@
 #include "client/journal.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/protocol.h"
@@ -24,12 +25,15 @@ void Journal::Record(v1::AttachRequest& message) {
     latest = transfer;
   } else if (message.has_open_group()) {
     groups_[message.open_group().handle()].open = message.open_group();
+  } else if (message.has_set_timeout()) {
+    groups_[message.set_timeout().group()].open.set_timeout_ms(message.set_timeout().timeout_ms());
   } else if (message.has_release_set()) {
     groups_[message.release_set().group()].sets.erase(message.release_set().set());
   } else if (message.has_goodbye()) {
     goodbye_ = message;
   } else if (message.has_rank_exit() || message.has_transport_failure() ||
-             message.has_device_claim()) {
+             message.has_device_claim() || message.has_non_finite_update() ||
+             message.has_shutdown()) {
     repeated_.push_back(message);
   }
 }
@@ -44,12 +48,9 @@ bool Journal::OnAnswer(const v1::Answer& answer) {
     ++group.known;
   }
   if (group.pending.empty()) return true;
-  const bool declined = answer.has_verdict() && answer.verdict().sets().empty();
-  if (!declined) {
-    Apply(group.pending.front(), answer, group);
-    group.answers.erase(group.answers.begin(), group.answers.lower_bound(answer.settled()));
-    group.answers[group.known++] = answer;
-  }
+  Apply(group.pending.front(), answer, group);
+  group.answers.erase(group.answers.begin(), group.answers.lower_bound(answer.settled()));
+  group.answers[group.known++] = answer;
   group.pending.pop_front();
   return true;
 }
@@ -66,7 +67,8 @@ void Journal::Apply(const v1::Operation& operation, const v1::Answer& answer, Gr
   }
 }
 
-void Journal::OnPong(const v1::Pong& pong) {
+std::vector<v1::AttachRequest> Journal::OnPong(const v1::Pong& pong) {
+  std::vector<v1::AttachRequest> closes;
   for (const v1::GroupMark& mark : pong.marks()) {
     const auto found = groups_.find(mark.group());
     if (found == groups_.end()) continue;
@@ -77,10 +79,26 @@ void Journal::OnPong(const v1::Pong& pong) {
       ++group.known;
     }
     group.answers.erase(group.answers.begin(), group.answers.lower_bound(mark.settled()));
+    if (!group.disused || !group.pending.empty() || mark.settled() < group.known) continue;
+    groups_.erase(found);
+    std::erase_if(transfers_,
+                  [&](const auto& entry) { return entry.second.group() == mark.group(); });
+    std::erase_if(repeated_, [&](const v1::AttachRequest& message) {
+      return message.has_device_claim() && message.device_claim().group() == mark.group();
+    });
+    closes.emplace_back().mutable_close_group()->set_group(mark.group());
   }
+  return closes;
+}
+
+std::chrono::milliseconds Journal::LongestTimeout() const {
+  std::uint64_t longest = 0;
+  for (const auto& [handle, group] : groups_) longest = std::max(longest, group.open.timeout_ms());
+  return std::chrono::milliseconds(longest);
 }
 
 void Journal::AddMarks(v1::Heartbeat& heartbeat) const {
+  if (!groups_.contains(heartbeat.wait().group())) heartbeat.clear_wait();
   for (const auto& [handle, group] : groups_) {
     v1::GroupMark& mark = *heartbeat.add_marks();
     mark.set_group(handle);

@@ -2,6 +2,7 @@
 #ifndef GRADSYNC_CLIENT_JOURNAL_H_
 #define GRADSYNC_CLIENT_JOURNAL_H_
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -23,10 +24,16 @@ class Journal {
 
   // False for an answer that has come before.
   bool OnAnswer(const v1::Answer& answer);
-  void OnPong(const v1::Pong& pong);
+  // Returns a `CloseGroup` for each disused group whose replay no member can need any more.
+  std::vector<v1::AttachRequest> OnPong(const v1::Pong& pong);
+  // The rank will give nothing more in this group.
+  void Disuse(std::uint32_t handle) { groups_[handle].disused = true; }
   void OnStop(const v1::Finding& finding) { stop_ = finding; }
 
+  // Also drops a wait in a group that has been closed, which a GPU can still be at.
   void AddMarks(v1::Heartbeat& heartbeat) const;
+  // Of the open groups; zero if there is none.
+  [[nodiscard]] std::chrono::milliseconds LongestTimeout() const;
   [[nodiscard]] bool awaits_answer() const { return !awaited_.empty(); }
   [[nodiscard]] const std::optional<v1::Finding>& stop() const { return stop_; }
 
@@ -43,6 +50,7 @@ class Journal {
     std::map<std::uint64_t, v1::Answer> answers;
     std::map<std::uint32_t, v1::ResumedSet> sets;
     std::uint32_t last_set = 0;
+    bool disused = false;
   };
   // The group, the direction, the peer and the class of the tag.
   using Channel = std::tuple<std::uint32_t, bool, std::optional<std::uint32_t>, std::uint32_t>;

@@ -2,8 +2,11 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstddef>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/finding_output.h"
 #include "client/finding_status.h"
@@ -28,9 +31,12 @@ constexpr seconds kExplanationWait{5};
 constexpr seconds kGoodbyeWait{5};
 constexpr seconds kLastWordsWait{2};
 
+constexpr std::size_t kMaxQueuedMessages = 4096;
+
 constexpr milliseconds kTick{100};
 constexpr seconds kSilenceWorthTelling{5};
 constexpr seconds kSilenceWorthRedialling{10};
+constexpr seconds kPatienceForRestart{60};
 constexpr seconds kRedialTimeout{1};
 constexpr milliseconds kRedialPause{10};
 
@@ -52,7 +58,11 @@ bool IsPressing(const v1::Heartbeat& heartbeat) {
 
 absl::StatusOr<std::shared_ptr<Link>> Link::ForRank(const WorkerOptions& options, LinkHooks hooks) {
   GRADSYNC_ASSIGN_OR_RETURN(v1::AttachRequest hello, RankHello(options, hooks.stack != nullptr));
-  if (options.rank == 0) GRADSYNC_RETURN_IF_ERROR(CheckFindingsFile(options));
+  // Whoever made the launch id has checked the file. If its file system hangs, a second process
+  // that touches it waits for the first in a way that no signal ends, and so can never exit.
+  if (options.rank == 0 && options.launch_id == 0) {
+    GRADSYNC_RETURN_IF_ERROR(CheckFindingsFile(options));
+  }
   return Open(options, std::move(hello), std::move(hooks));
 }
 
@@ -94,9 +104,9 @@ std::optional<Finding> Link::stop() const {
   return stop ? std::optional(PublicFinding(*stop)) : std::nullopt;
 }
 
-bool Link::Ignores(v1::FindingKind kind) const {
+v1::Action Link::ActionFor(v1::FindingKind kind) const {
   const std::scoped_lock lock(mutex_);
-  return ActionFor(hello_.hello().settings(), kind) == v1::ACTION_IGNORE;
+  return gradsync::ActionFor(hello_.hello().settings(), kind);
 }
 
 absl::Status Link::CheckInterrupt() {
@@ -162,6 +172,30 @@ std::uint64_t Link::Submit(v1::Operation operation) {
   return number;
 }
 
+bool Link::is_congested() const {
+  const std::scoped_lock lock(mutex_);
+  return outbox_.size() >= kMaxQueuedMessages;
+}
+
+absl::Status Link::AwaitRoom() {
+  return AwaitCondition([&] { return outbox_.size() < kMaxQueuedMessages; });
+}
+
+absl::Status Link::RequestStop(v1::AttachRequest request) {
+  Send(std::move(request));
+  return AwaitCondition([] { return false; });
+}
+
+absl::Status Link::AwaitCondition(const std::function<bool()>& condition) {
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      if (written_.wait_for(lock, kPollInterval, condition)) return failure_;
+    }
+    GRADSYNC_RETURN_IF_ERROR(CheckInterrupt());
+  }
+}
+
 void Link::Flush() {
   std::unique_lock lock(mutex_);
   if (!outbox_.empty() && !std::exchange(outbox_is_urgent_, true)) outbox_changed_.notify_one();
@@ -173,6 +207,11 @@ void Link::Flush() {
 std::uint32_t Link::NewHandle() {
   const std::scoped_lock lock(mutex_);
   return ++last_handle_;
+}
+
+void Link::ReleaseHandle(std::uint32_t handle) {
+  const std::scoped_lock lock(mutex_);
+  if (!closing_) journal_.Disuse(handle);
 }
 
 absl::StatusOr<v1::Answer> Link::Await(std::uint64_t request, const Poll& transport_health) {
@@ -272,6 +311,8 @@ bool Link::Reconnect(const absl::Status& end) {
     lock.unlock();
     auto channel = hooks_.dial(options_, kRedialTimeout);
     lock.lock();
+    const bool refused = absl::StrContains(channel.status().message(), "Connection refused");
+    ticks_refused_ = refused ? std::optional(ticks_refused_.value_or(0)) : std::nullopt;
     if (!channel.ok()) continue;
     channel_ = *std::move(channel);
     if (ended_) channel_->Cancel();
@@ -297,10 +338,11 @@ void Link::Receive(v1::AttachResponse response) {
     answers_[request] = std::move(*response.mutable_answer());
     inbox_changed_.notify_all();
   } else if (response.has_pong()) {
-    journal_.OnPong(response.pong());
+    for (v1::AttachRequest& close : journal_.OnPong(response.pong())) Enqueue(std::move(close));
     if (response.pong().prompt()) EnqueueHeartbeat(progress_.Heartbeat(kTick));
   } else if (response.has_stack_request()) {
-    stack_wanted_ = true;
+    // A sample must not take the place of a request that is in earnest.
+    if (!stack_wanted_ || stack_wanted_->sample()) stack_wanted_ = response.stack_request();
     tick_wanted_.notify_one();
   }
 }
@@ -345,7 +387,7 @@ void Link::TickLoop() {
   bool was_pressing = false;
   std::unique_lock lock(mutex_);
   for (std::uint64_t tick = 0;; ++tick) {
-    tick_wanted_.wait_for(lock, kTick, [&] { return ended_ || stack_wanted_; });
+    tick_wanted_.wait_for(lock, kTick, [&] { return ended_ || stack_wanted_.has_value(); });
     if (ended_) return;
     WatchCoordinator();
 
@@ -357,32 +399,50 @@ void Link::TickLoop() {
       next_heartbeat = Clock::now() + kHeartbeatInterval - (kTick / 2);
       EnqueueHeartbeat(std::move(heartbeat));
     }
-    if (!std::exchange(stack_wanted_, false) || !hooks_.stack) continue;
+    const std::optional<v1::StackRequest> wanted = std::exchange(stack_wanted_, std::nullopt);
+    if (!wanted || !hooks_.stack) continue;
     lock.unlock();
-    v1::AttachRequest request;
-    request.mutable_stack()->set_text(PrintableExcerpt(hooks_.stack()));
-    Send(std::move(request));
+    if (std::optional<v1::Stack> stack = hooks_.stack(*wanted)) {
+      stack->set_text(PrintableExcerpt(stack->text()));
+      v1::AttachRequest request;
+      *request.mutable_stack() = *std::move(stack);
+      Send(std::move(request));
+    }
     lock.lock();
   }
 }
 
+// A coordinator that refuses connections has died. One that is only silent may be suspended with
+// its node, and PyTorch would wait for that node until its timeout.
+milliseconds Link::ReconnectTimeLeft() const {
+  // A healthy coordinator is silent from one heartbeat to the next.
+  const milliseconds silence = (ticks_without_news_ * kTick) - kHeartbeatInterval;
+  if (options_.reconnect_timeout.count() > 0) return options_.reconnect_timeout - silence;
+  if (ticks_refused_) return kPatienceForRestart - (*ticks_refused_ * kTick);
+  return std::max<milliseconds>(
+             {kPatienceForRestart, options_.timeout, journal_.LongestTimeout()}) -
+         silence;
+}
+
 void Link::WatchCoordinator() {
+  if (ticks_refused_) ++*ticks_refused_;
   const milliseconds silence = ++ticks_without_news_ * kTick;
   if (++ticks_without_news_on_channel_ * kTick == kSilenceWorthRedialling && channel_ != nullptr) {
     channel_->Cancel();
   }
-  // A healthy coordinator is silent from one heartbeat to the next.
-  const milliseconds patience = options_.reconnect_timeout + kHeartbeatInterval;
-  if (silence != kSilenceWorthTelling && silence <= patience) return;
+  if (silence < kHeartbeatInterval) return;
+  const milliseconds time_left = ReconnectTimeLeft();
+  if (silence != kSilenceWorthTelling && time_left.count() >= 0) return;
   const std::string loss =
       absl::StrCat("lost the coordinator at ", options_.coordinator, " (", last_loss_, ")");
-  if (silence > patience) {
-    GiveUp(absl::UnavailableError(absl::StrCat(loss, ", and it has not come back within ",
-                                               DescribeDuration(options_.reconnect_timeout))));
+  if (time_left.count() < 0) {
+    GiveUp(absl::UnavailableError(
+        absl::StrCat(loss, ", and it has not come back within ",
+                     DescribeDuration(silence - kHeartbeatInterval - kTick))));
   } else if (hello_.has_hello() && options_.rank == 0 && failure_.ok()) {
     PrintToStderr(absl::StrCat("\n[gradsync] warning: rank 0 has ", loss,
                                ". Training pauses, and fails unless it is back within ",
-                               DescribeDuration(patience - silence), ".\n"));
+                               DescribeDuration(time_left), ".\n"));
   }
 }
 

@@ -35,8 +35,8 @@ struct LinkHooks {
       dial;
   // Lets a signal such as Ctrl-C end any wait, and with it the link. May be empty.
   Poll interrupt = {};
-  // Gives the rank's stack, on a thread of the link's. May be empty.
-  std::function<std::string()> stack = {};
+  // Answers a request for the rank's stack, on a thread of the link's. May be empty.
+  std::function<std::optional<v1::Stack>(const v1::StackRequest&)> stack = {};
 };
 
 // Sends heartbeats, prints findings and reconnects on threads of its own, so all that goes on
@@ -54,8 +54,8 @@ class Link {
 
   ~Link();
 
-  // Whether this rank's policies ignore `kind`, so that it need gather no evidence of it.
-  [[nodiscard]] bool Ignores(v1::FindingKind kind) const;
+  // This rank's policy for `kind`. It need gather no evidence of a kind that it ignores.
+  [[nodiscard]] v1::Action ActionFor(v1::FindingKind kind) const;
 
   [[nodiscard]] const WorkerOptions& options() const { return options_; }
   Progress& progress() { return progress_; }
@@ -81,12 +81,22 @@ class Link {
   // Returns the request. One that gets no answer is held for a moment, to go out in a batch.
   std::uint64_t Submit(v1::Operation operation);
 
+  // Whether so much is queued that a sender of announcements must call AwaitRoom() first. That
+  // bounds the memory of a rank that announces faster than the coordinator reads.
+  [[nodiscard]] bool is_congested() const;
+  absl::Status AwaitRoom();
+
+  // Sends a message for which the coordinator stops the job, and returns that stop.
+  absl::Status RequestStop(v1::AttachRequest request);
+
   // Waits, for a moment at most, until what is queued has been written. It then reaches the
   // coordinator even if this process aborts.
   void Flush();
 
   // A number that this link has not used, for a group's handle.
   std::uint32_t NewHandle();
+  // The rank will give nothing more in the group of this handle.
+  void ReleaseHandle(std::uint32_t handle);
 
   // Waits for the answer. An error from `transport_health` is handled as by ExplainFailure().
   absl::StatusOr<v1::Answer> Await(std::uint64_t request, const Poll& transport_health = {});
@@ -113,6 +123,9 @@ class Link {
   void WriteLoop();
   void TickLoop();
 
+  // Waits until `condition`, which is read under `mutex_`, holds or the link has failed.
+  absl::Status AwaitCondition(const std::function<bool()>& condition);
+
   // Returns whether a new stream has taken the place of one that ended with `end`.
   bool Reconnect(const absl::Status& end);
   void Receive(v1::AttachResponse response);
@@ -122,6 +135,7 @@ class Link {
   // These need `mutex_`.
   void Enqueue(v1::AttachRequest request, bool urgent = true);
   void EnqueueHeartbeat(v1::Heartbeat heartbeat);
+  [[nodiscard]] std::chrono::milliseconds ReconnectTimeLeft() const;
   void WatchCoordinator();
   void FailLocked(const absl::Status& cause);
   void GiveUp(const absl::Status& cause);
@@ -152,8 +166,9 @@ class Link {
   // Counted, not timed, so that a job that was suspended as a whole raises no alarm.
   std::int64_t ticks_without_news_ = 0;
   std::int64_t ticks_without_news_on_channel_ = 0;
+  std::optional<std::int64_t> ticks_refused_;  // Present while the port refuses connections.
   std::string last_loss_ = "it does not answer: it is frozen or cut off";
-  bool stack_wanted_ = false;
+  std::optional<v1::StackRequest> stack_wanted_;
   bool welcomed_ = false;
   bool closing_ = false;
   bool ended_ = false;  // There will be no further stream.

@@ -84,6 +84,7 @@ bool Progress::has_timeline() const {
 v1::Phase Progress::Change(v1::Phase phase, std::optional<v1::Wait> wait, bool report,
                            Stream stream) {
   std::unique_lock lock(mutex_);
+  ++activity_;
   const v1::Phase before = host_.ledger.phase();
   DeviceTimeline* const timeline = timeline_.get();
   host_.Enter(phase, Clock::now() - host_.entered, wait);
@@ -114,9 +115,21 @@ void Progress::CountLaunch() {
   ++launched_;
 }
 
+void Progress::NoteBatch(std::chrono::microseconds waited, std::chrono::microseconds needed) {
+  const std::scoped_lock lock(mutex_);
+  ++activity_;
+  loader_waited_ += waited;
+  loader_needed_ += needed;
+}
+
 std::optional<v1::PhaseTimes> Progress::EndBackward(v1::Wait wait, Stream stream) {
   Change(v1::PHASE_SYNC, std::move(wait), true, stream);
   const std::scoped_lock lock(mutex_);
+  if (unreported_) {
+    unreported_->set_loader_wait_us(loader_waited_.count());
+    unreported_->set_loader_us(loader_needed_.count());
+  }
+  loader_waited_ = loader_needed_ = {};
   return std::exchange(unreported_, std::nullopt);
 }
 
@@ -131,6 +144,7 @@ v1::Heartbeat Progress::Heartbeat(Clock::duration least_wait) const {
   v1::Heartbeat heartbeat;
   heartbeat.set_phase(host_.ledger.phase());
   heartbeat.set_buckets_launched(launched_);
+  heartbeat.set_activity(activity_);
   const Track& track = host_.wait ? host_ : device_;
   if (const Clock::duration waited = Clock::now() - track.entered;
       track.wait && waited >= least_wait) {

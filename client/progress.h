@@ -52,6 +52,10 @@ class Progress {
 
   void CountLaunch();
 
+  // The rank has taken a batch from a loader. `waited` and `needed` are as `loader_wait_us` and
+  // `loader_us` in PhaseTimes, and zero for a loader without workers.
+  void NoteBatch(std::chrono::microseconds waited, std::chrono::microseconds needed);
+
   // Backward has ended, and the wait for its gradients has begun. Returns the times for a report.
   std::optional<v1::PhaseTimes> EndBackward(v1::Wait wait, Stream stream);
   void EndStep(Stream stream);
@@ -76,6 +80,9 @@ class Progress {
   Track device_;
   std::optional<v1::PhaseTimes> unreported_;
   std::uint32_t launched_ = 0;
+  std::uint64_t activity_ = 0;
+  std::chrono::microseconds loader_waited_{};  // Both since the last report.
+  std::chrono::microseconds loader_needed_{};
   std::unique_ptr<DeviceTimeline> timeline_;  // Last, because its thread uses the others.
 };
 

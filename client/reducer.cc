@@ -124,7 +124,9 @@ absl::Status Reducer::Adopt(const v1::Registered& registered, Placement placemen
   }
   Wire& wire = connected != nullptr ? *connected : *wire_;
   GRADSYNC_ASSIGN_OR_RETURN(Alarms alarms, wire.NewAlarms(registered.parameters().specs_size()));
-  if (group_->link()->Ignores(v1::FINDING_KIND_NON_FINITE)) alarms.reset();
+  const v1::Action action = group_->link()->ActionFor(v1::FINDING_KIND_NON_FINITE);
+  if (action == v1::ACTION_IGNORE) alarms.reset();
+  guards_updates_ = action == v1::ACTION_UNSPECIFIED || action == v1::ACTION_STOP;
   buckets_ = std::make_unique<Buckets>(wire, std::move(alarms), registered.parameters(),
                                        registered.plan(), group_->size());
   if (connected != nullptr) wire_ = std::move(connected);
@@ -180,16 +182,26 @@ std::vector<BucketLayout> Reducer::Layouts() const {
 }
 
 bool Reducer::ClaimFingerprint() {
-  if (steps_ % kStepsPerFingerprint != 0 || in_backward_ || group_->size() == 1) return false;
-  if (group_->link()->Ignores(v1::FINDING_KIND_REPLICA_DRIFT)) return false;
+  if (in_backward_ || group_->size() == 1) return false;
+  const bool is_due =
+      steps_ % kStepsPerFingerprint == 0 &&
+      group_->link()->ActionFor(v1::FINDING_KIND_REPLICA_DRIFT) != v1::ACTION_IGNORE;
+  if (!is_due && !verdict_.wants_fingerprint()) return false;
   return std::exchange(fingerprinted_at_, steps_) != steps_ && !new_parameters_.has_value();
 }
 
-void Reducer::SendFingerprint() {
-  std::optional<v1::Fingerprint> taken = std::exchange(fingerprint_, std::nullopt);
-  if (!taken || taken->steps() < declared_at_) return;
+void Reducer::SetFingerprint(v1::Fingerprint fingerprint) {
+  if (fingerprint.between_steps()) {
+    SendFingerprint(std::move(fingerprint));
+  } else {
+    fingerprint_ = std::move(fingerprint);
+  }
+}
+
+void Reducer::SendFingerprint(v1::Fingerprint fingerprint) {
+  if (fingerprint.steps() < declared_at_) return;
   v1::AttachRequest request;
-  *request.mutable_fingerprint() = *std::move(taken);
+  *request.mutable_fingerprint() = std::move(fingerprint);
   request.mutable_fingerprint()->set_group(group_->handle());
   request.mutable_fingerprint()->set_set(id_);
   group_->link()->Send(std::move(request));
@@ -198,13 +210,45 @@ void Reducer::SendFingerprint() {
 void Reducer::SendNonFinite() {
   // Indices of new parameters mean nothing to the old ones' watch.
   const auto order = new_parameters_.has_value() ? std::span<std::uint32_t>() : arrival_order_;
-  for (v1::NonFinite& seen : buckets_->watch().Collect(buckets_->parameters(), order)) {
+  const bool on_cpu = wire_->placement().backend == Backend::kCpu;
+  for (auto& [seen, is_routine] : buckets_->watch().Collect(buckets_->parameters(), order)) {
+    // Looking at the weights would make the host wait for a GPU, which routine must not cost.
+    if (on_cpu || !is_routine) NoteNonFiniteStep(seen.step());
     seen.set_group(group_->handle());
     seen.set_model(name_);
     v1::AttachRequest request;
     *request.mutable_non_finite() = std::move(seen);
     group_->link()->Send(std::move(request));
   }
+}
+
+// Only the member on which a NaN began has seen it, and no member's optimizer may apply it.
+absl::Status Reducer::ShareNonFinite() {
+  if (group_->size() > 1) {
+    GRADSYNC_ASSIGN_OR_RETURN(const bool any, wire_->AnyOnHost(non_finite_step_.has_value()));
+    if (any) non_finite_step_ = steps_ - 1;
+  }
+  if (!non_finite_step_ || loss_scaled_ || role_ == Role::kFollow ||
+      group_->link()->ActionFor(v1::FINDING_KIND_NON_FINITE) != v1::ACTION_STOP) {
+    return absl::OkStatus();
+  }
+  return StopForUpdate("", v1::UPDATE_OUTCOME_PREVENTED);
+}
+
+std::optional<std::uint64_t> Reducer::NonFiniteStep() {
+  if (wire_->placement().backend != Backend::kCpu) SendNonFinite();
+  return non_finite_step_;
+}
+
+absl::Status Reducer::StopForUpdate(std::string_view parameter, v1::UpdateOutcome outcome) {
+  v1::AttachRequest request;
+  v1::NonFiniteUpdate& update = *request.mutable_non_finite_update();
+  update.set_group(group_->handle());
+  update.set_model(name_);
+  update.set_step(non_finite_step_.value_or(steps_));
+  update.set_parameter(std::string(parameter));
+  update.set_outcome(outcome);
+  return group_->link()->RequestStop(std::move(request));
 }
 
 bool Reducer::ChecksOnHost() const {
@@ -290,7 +334,7 @@ v1::SetReport Reducer::Report(Role role) {
   v1::SetReport report;
   report.set_set(id_);
   report.set_plan_version(buckets_->plan_version());
-  report.set_bypass(role == Role::kBypass);
+  report.set_applied_bypassed(std::exchange(applied_bypassed_, false));
   report.set_skipped(role == Role::kSkip);
   report.set_leave_divisor(role == Role::kSkip && leave_divisor_);
   if (new_parameters_.has_value()) *report.mutable_parameters() = *new_parameters_;
@@ -376,6 +420,17 @@ std::vector<std::size_t> Reducer::MissingMemory() const {
   return missing;
 }
 
+void Reducer::AddGradientSpans(std::size_t position, std::vector<GradientSpan>& spans) const {
+  const Specs& specs = (new_parameters_ ? *new_parameters_ : buckets_->parameters()).specs();
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    const Gradient& gradient = entries_[index].gradient;
+    if (gradient.form != Gradient::Form::kDense) continue;
+    const v1::TensorSpec& spec = specs[static_cast<int>(index)];
+    spans.push_back(SpanOf({position, index}, gradient.memory.data, DTypeOf(spec),
+                           SizesOf(spec.shape()), gradient.memory.strides));
+  }
+}
+
 void Reducer::ReceiveRows(std::size_t index, void* coordinates, void* values) {
   entries_[index].gradient.rows.gathered_coordinates = coordinates;
   entries_[index].gradient.rows.gathered_values = values;
@@ -407,8 +462,11 @@ absl::Status Reducer::Complete(Stream stream) {
   }
 
   buckets_->watch().Commit(steps_++, loss_scaled_);
+  const bool on_cpu = wire_->placement().backend == Backend::kCpu;
+  if (on_cpu) non_finite_step_.reset();
   SendNonFinite();
-  SendFingerprint();
+  if (on_cpu) GRADSYNC_RETURN_IF_ERROR(ShareNonFinite());
+  if (auto taken = std::exchange(fingerprint_, std::nullopt)) SendFingerprint(*std::move(taken));
   group_->link()->summary().AddStep(summary_key_, verdict_.used(), frozen_);
   trace_ = {backward_began_, backward_ended_, std::move(traces)};
   if (verdict_.has_next_plan()) buckets_->Replan(verdict_.next_plan());

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "client/buckets.h"
 #include "client/group_link.h"
+#include "client/overlap.h"
 #include "client/sparse.h"
 #include "client/wire.h"
 
@@ -34,7 +36,6 @@ struct Gradient {
 // A rank's part in one set's step.
 enum class Role : std::uint8_t {
   kStep,    // It ran a synchronised backward.
-  kBypass,  // Its backward went round the wrapper, so it asks whether that was a step.
   kSkip,    // It sends zeros, and takes the result.
   kFollow,  // It is out of data: it sends zeros, and takes only the buffers.
 };
@@ -114,10 +115,26 @@ class Reducer {
     buckets_->Lend(position, std::move(memory));
   }
 
-  // True once after wrapping and after every 100th step. The first forward to ask then gives a
-  // fingerprint, at once or when a GPU has computed it. That is sent at the end of the next step.
+  // The step whose gradients may have spoiled the weights, or may be about to. On the CPU it is the
+  // last step, if any member's gradients were not finite in it. On a GPU it is the earliest step in
+  // which this member's were not, once the GPU has got there, until ForgetNonFiniteStep().
+  std::optional<std::uint64_t> NonFiniteStep();
+  // For gradients that packing does not see.
+  void NoteNonFiniteStep(std::uint64_t step) { non_finite_step_ = non_finite_step_.value_or(step); }
+  void ForgetNonFiniteStep() { non_finite_step_.reset(); }
+  // Whether the job is to stop when a gradient that is not finite reaches an optimizer.
+  [[nodiscard]] bool guards_updates() const { return guards_updates_; }
+  // Stops the job for that, and returns the stop. `parameter` is for people, and may be empty.
+  absl::Status StopForUpdate(std::string_view parameter, v1::UpdateOutcome outcome);
+
+  // An optimizer has applied gradients that bypassed the wrapper. The next report says so.
+  void NoteBypassedUpdate() { applied_bypassed_ = true; }
+
+  // True once after wrapping, after every 100th step, and when a verdict asks. The first forward to
+  // ask then gives a fingerprint, at once or when a GPU has computed it. That is sent at the end of
+  // the next step, unless it was taken `between_steps`.
   bool ClaimFingerprint();
-  void SetFingerprint(v1::Fingerprint fingerprint) { fingerprint_ = std::move(fingerprint); }
+  void SetFingerprint(v1::Fingerprint fingerprint);
 
   void BeginBackward();
   [[nodiscard]] bool in_backward() const { return in_backward_; }
@@ -137,7 +154,7 @@ class Reducer {
   // For a set with a hook: that is about to get this gradient, so any later change is late.
   void Take(std::size_t index);
 
-  // The backward threw or stayed local. Buckets that left stay in flight, and will be redone.
+  // The backward threw, or was not a step. Buckets that left stay in flight, and will be redone.
   void AbandonBackward();
 
   // These are called by a Step, in this order. Send() may also come after the verdict.
@@ -157,6 +174,9 @@ class Reducer {
   // with SetGradient().
   [[nodiscard]] std::vector<std::size_t> MissingMemory() const;
 
+  // Appends the bytes that each dense gradient spans, with `position` and its index.
+  void AddGradientSpans(std::size_t position, std::vector<GradientSpan>& spans) const;
+
   // After Accept(), for a parameter in the verdict's `sparse`: where the gathered rows go.
   void ReceiveRows(std::size_t index, void* coordinates, void* values);
 
@@ -174,7 +194,7 @@ class Reducer {
 
   absl::Status Adopt(const v1::Registered& registered, Placement placement);
   absl::Status LaunchReady();
-  [[nodiscard]] bool Contributes() const { return role_ == Role::kStep || role_ == Role::kBypass; }
+  [[nodiscard]] bool Contributes() const { return role_ == Role::kStep; }
   [[nodiscard]] Buckets::Locate Sources() const;
   absl::Status SendAfterVerdict(const Buckets::Select& chosen, const Buckets::Locate& destinations,
                                 Stream stream);
@@ -182,7 +202,8 @@ class Reducer {
   void Reset();
   // Tells the coordinator what this rank has noticed by itself.
   void SendNonFinite();
-  void SendFingerprint();
+  void SendFingerprint(v1::Fingerprint fingerprint);
+  absl::Status ShareNonFinite();
   [[nodiscard]] bool ChecksOnHost() const;
   void CheckDense(std::size_t index);
   void CheckRows(std::size_t index, const v1::SparseExchange& exchange);
@@ -218,6 +239,9 @@ class Reducer {
   StepTrace trace_;
 
   bool loss_scaled_ = false;
+  bool guards_updates_ = false;
+  std::optional<std::uint64_t> non_finite_step_;
+  bool applied_bypassed_ = false;
   std::string frozen_;             // As last reported.
   std::uint64_t declared_at_ = 0;  // Fingerprints of fewer steps are of other parameters.
   std::optional<std::uint64_t> fingerprinted_at_;

@@ -70,11 +70,8 @@ absl::Status FinishGroup(const GroupStep& step, std::span<const Participant> par
   // Only the first set's buckets fly ahead of the verdict. Sets take turns, because every rank must
   // launch the work of different NCCL communicators in one order.
   const Participant& first = participants[step.positions.front()];
-  Poll health;
-  if (first.role != Role::kBypass) {
-    GRADSYNC_RETURN_IF_ERROR(Committed(*step.group, first.reducer->Send(first.stream)));
-    health = [&] { return first.reducer->transport_health(); };
-  }
+  GRADSYNC_RETURN_IF_ERROR(Committed(*step.group, first.reducer->Send(first.stream)));
+  const Poll health = [&] { return first.reducer->transport_health(); };
   GRADSYNC_ASSIGN_OR_RETURN(v1::Answer answer, step.group->link()->Await(step.request, health));
   if (answer.has_uneven()) return RefuseStep(*step.group, answer.uneven(), first.stream);
 

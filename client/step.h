@@ -22,9 +22,9 @@ struct Participant {
 };
 
 // Reports all the sets before waiting for anything, and then finishes them one by one, in an order
-// that all ranks share. `prepare` gets the position of each set that steps, between Accept() and
-// Complete(), to give it the memory that its verdict calls for; a bypass that stays local is left
-// out. Fails with OUT_OF_RANGE, writing nothing, if a joined rank refuses uneven inputs.
+// that all ranks share. `prepare` gets the position of each set, between Accept() and Complete(),
+// to give it the memory that its verdict calls for. Fails with OUT_OF_RANGE, writing nothing, if a
+// joined rank refuses uneven inputs.
 absl::Status FinishBackward(std::span<const Participant> participants,
                             const std::function<absl::Status(std::size_t)>& prepare);
 

@@ -14,8 +14,6 @@ namespace {
 constexpr std::int64_t kBroadcastChunkBytes = 32 << 20;
 // Staging memory up to this size is kept for the next transfer.
 constexpr std::int64_t kSpareSlotBytes = 4 << 20;
-// Lets the coordinator's timeout, which names a rank, come before the transport's.
-constexpr std::chrono::seconds kTimeoutMargin{10};
 
 TransportOptions::Kind KindOf(Backend backend) {
   switch (backend) {
@@ -34,13 +32,16 @@ TransportOptions::Kind KindOf(Backend backend) {
 absl::StatusOr<std::unique_ptr<Wire>> Wire::Connect(GroupLink& group, Placement placement) {
   std::unique_ptr<Wire> wire(new Wire(group.link(), placement, group.member()));
   Wire& self = *wire;
+  const ScopedWait wait(self.progress(), group.WaitFor("the set-up of a transport"), nullptr);
   auto transport = ConnectTransport({
       .kind = KindOf(placement.backend),
       .device = placement.device,
       .member = group.member(),
       .size = group.size(),
       .shared_memory = group.link()->options().shared_memory,
-      .timeout = group.timeout() + kTimeoutMargin,
+      // The coordinator times every wait, and its stop aborts the transport. A timeout here could
+      // not follow the script's later changes, and would count time in which the job was suspended.
+      .timeout = std::chrono::milliseconds::max(),
       .exchange = [&group](std::string value) { return group.Exchange(std::move(value)); },
       .poll = [&self] { return self.link_->CheckInterrupt(); },
       .on_failure =
@@ -113,6 +114,14 @@ absl::Status Wire::Broadcast(std::span<const TensorView> tensors, int root, Stre
     bytes = 0;
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Wire::AnyOnHost(bool own) {
+  std::int32_t flag = own ? 1 : 0;
+  const Segment segment{.data = &flag, .count = 1};
+  const Transfer transfer{.dtype = DType::kInt32, .count = 1, .reduction = Reduction::kMax};
+  GRADSYNC_RETURN_IF_ERROR(Run(transfer, {{&segment, 1}, {&segment, 1}}, nullptr));
+  return flag != 0;
 }
 
 void TimeOnGpu(Link& link, int ordinal) {

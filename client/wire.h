@@ -43,6 +43,9 @@ class Wire {
   // Overwrites `tensors` with the root's. The caller has made sure that the members' sizes match.
   absl::Status Broadcast(std::span<const TensorView> tensors, int root, Stream stream);
 
+  // For a transport of host memory: whether any member gives true.
+  absl::StatusOr<bool> AnyOnHost(bool own);
+
  private:
   Wire(std::shared_ptr<Link> link, Placement placement, int member);
 

@@ -12,6 +12,7 @@
 #include "client/reducer.h"
 #include "client/step.h"
 #include "client/tensors.h"
+#include "client/transport/host_fingerprint.h"
 #include "common/bitmap.h"
 #include "common/status_macros.h"
 
@@ -72,6 +73,24 @@ void OfferFingerprint(const Registration& model) {
   }
 }
 
+// A trainer's optimizer cannot be seen, and may skip a step that is not finite. So this looks at
+// the values, which it can do only in host memory.
+absl::Status StopIfSpoiled(const Registration& model) {
+  Reducer& reducer = *model.reducer;
+  if (model.placement.backend != Backend::kCpu || !reducer.guards_updates() ||
+      !reducer.NonFiniteStep()) {
+    return absl::OkStatus();
+  }
+  for (const Parameter& parameter : model.parameters) {
+    GRADSYNC_ASSIGN_OR_RETURN(const auto values, internal::ElementSegment(parameter.value));
+    if (IsDifferentiable(parameter.value.dtype) &&
+        !internal::IsFiniteOnHost(parameter.value.dtype, values)) {
+      return reducer.StopForUpdate(parameter.name, v1::UPDATE_OUTCOME_APPLIED);
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ValidateGradient(const Parameter& parameter) {
   const std::string what = absl::StrCat("the gradient of \"", parameter.name, "\"");
   if (parameter.gradient.shape != parameter.value.shape) {
@@ -99,6 +118,7 @@ class SetImpl final : public ParameterSet {
     }
     GRADSYNC_RETURN_IF_ERROR(reducer_.group().link()->status());
     if (!reducer_.in_backward()) {
+      GRADSYNC_RETURN_IF_ERROR(StopIfSpoiled(*model_));
       reducer_.BeginBackward();
       reducer_.group().link()->progress().Enter(v1::PHASE_BACKWARD, stream);
       // Beside another NCCL set, the ranks' launch orders could differ.

@@ -11,7 +11,7 @@
 
 namespace gradsync {
 
-inline constexpr std::uint32_t kProtocolVersion = 1;
+inline constexpr std::uint32_t kProtocolVersion = 2;
 inline constexpr std::chrono::seconds kHeartbeatInterval{1};
 inline constexpr int kMaxMessageBytes = 64 << 20;
 inline constexpr std::size_t kMaxNameBytes = 1024;

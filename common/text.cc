@@ -1,5 +1,7 @@
 #include "common/text.h"
 
+#include <array>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
@@ -9,6 +11,12 @@ namespace gradsync {
 namespace {
 
 constexpr std::size_t kMaxQuotedBytes = 200;
+
+constexpr auto kSignalNames = std::to_array<const char*>(
+    {"",          "SIGHUP",  "SIGINT",    "SIGQUIT", "SIGILL",   "SIGTRAP", "SIGABRT", "SIGBUS",
+     "SIGFPE",    "SIGKILL", "SIGUSR1",   "SIGSEGV", "SIGUSR2",  "SIGPIPE", "SIGALRM", "SIGTERM",
+     "SIGSTKFLT", "SIGCHLD", "SIGCONT",   "SIGSTOP", "SIGTSTP",  "SIGTTIN", "SIGTTOU", "SIGURG",
+     "SIGXCPU",   "SIGXFSZ", "SIGVTALRM", "SIGPROF", "SIGWINCH", "SIGIO",   "SIGPWR",  "SIGSYS"});
 
 bool IsContinuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
 
@@ -85,6 +93,11 @@ std::string DescribeDuration(std::chrono::nanoseconds duration) {
   if (milliseconds < 1000) return absl::StrCat(milliseconds, " ms");
   if (seconds < 120) return absl::StrCat(seconds, " s");
   return absl::StrCat(std::chrono::round<std::chrono::minutes>(duration).count(), " min");
+}
+
+std::string DescribeSignal(std::uint32_t signal) {
+  if (signal >= kSignalNames.size()) return absl::StrCat("signal ", signal);
+  return absl::StrCat(kSignalNames[signal], " (signal ", signal, ")");
 }
 
 std::string DescribeDate(std::int64_t unix_ms) {

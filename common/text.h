@@ -33,6 +33,9 @@ std::string DescribeDuration(std::chrono::nanoseconds duration);
 // Such as "2026-12-25T18:48:50Z".
 std::string DescribeDate(std::int64_t unix_ms);
 
+// Such as "SIGKILL (signal 9)", by Linux's numbering.
+std::string DescribeSignal(std::uint32_t signal);
+
 }  // namespace gradsync
 
 #endif  // GRADSYNC_COMMON_TEXT_H_

@@ -3,3 +3,5 @@ lint:
   use: [STANDARD, COMMENTS]
 breaking:
   use: [FILE]
+  # Ranks and a coordinator must be of one release, so only the admin service has to stay as it is.
+  ignore: [gradsync/v1/observation.proto, gradsync/v1/operation.proto]

@@ -1,7 +1,6 @@
 # The state machine. It has no threads, clock, I/O or gRPC.
 gradsync_library(gradsync_core
   SOURCES
-    core/blocked_questions.cc
     core/bucket_times.cc
     core/bulletin.cc
     core/coordinator.cc
@@ -12,6 +11,7 @@ gradsync_library(gradsync_core
     core/detectors/deadlock.cc
     core/detectors/evidence.cc
     core/detectors/first_cause.cc
+    core/detectors/hang.cc
     core/detectors/late_gradient.cc
     core/detectors/missing_gradients.cc
     core/detectors/model_mismatch.cc
@@ -22,6 +22,7 @@ gradsync_library(gradsync_core
     core/detectors/rank_left.cc
     core/detectors/rank_silent.cc
     core/detectors/replica_drift.cc
+    core/detectors/replica_groups.cc
     core/detectors/stall.cc
     core/detectors/straggler.cc
     core/group.cc

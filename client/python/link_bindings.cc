@@ -1,6 +1,7 @@
 // The link to the coordinator and its groups, for the PyTorch glue. _native.pyi describes them.
 #include <nanobind/stl/chrono.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 
 #include <cstdint>
@@ -73,10 +74,12 @@ void BindLinkValues(nb::module_& module) {
                   [](int signal, int file, std::vector<std::string> libraries) {
                     return OwnedByThisProcess(new Service(signal, file, std::move(libraries)));
                   })
-      .def("wait", &Service::Await, nb::call_guard<nb::gil_scoped_release>())
-      .def("take", &Service::Take)
-      .def("close", &Service::Close)
-      .def_prop_ro("done", &Service::done);
+      .def("next_finding", &Service::NextFinding, nb::call_guard<nb::gil_scoped_release>())
+      .def("await_stack_request", &Service::AwaitStackRequest,
+           nb::call_guard<nb::gil_scoped_release>())
+      .def("dump_stack", &Service::DumpStack)
+      .def("answer", &Service::Answer)
+      .def("close", &Service::Close);
   module.def("duration_setting", [](const char* variable, milliseconds fallback) {
     return Check(DurationFromEnvironment(variable, fallback));
   });
@@ -92,8 +95,9 @@ void BindConnection(nb::module_& module) {
             options.rank = rank;
             options.timeout = timeout;
             options.on_finding = [service](const Finding& found) { service->Post(found); };
-            const LinkHooks hooks{DialCoordinator, CheckSignals,
-                                  [service] { return service->Stack(); }};
+            const LinkHooks hooks{DialCoordinator, CheckSignals, [service](const auto& request) {
+                                    return service->Stack(request);
+                                  }};
             return Unlocked([&] { return Link::ForRank(options, hooks); });
           })
       .def_static(
@@ -104,6 +108,14 @@ void BindConnection(nb::module_& module) {
           })
       .def("enter", [](Link& link, v1::Phase phase,
                        Address stream) { return link.progress().Enter(phase, Pointer(stream)); })
+      .def("note_batch",
+           [](Link& link, double waited, double needed) {
+             const auto from_seconds = [](double seconds) {
+               return std::chrono::round<std::chrono::microseconds>(
+                   std::chrono::duration<double>(seconds));
+             };
+             link.progress().NoteBatch(from_seconds(waited), from_seconds(needed));
+           })
       .def("time_on_gpu", &TimeOnGpu)
       .def("set_concurrent", &Link::SetConcurrent)
       .def("flush", &Link::Flush, nb::call_guard<nb::gil_scoped_release>())
@@ -130,7 +142,17 @@ void BindConnection(nb::module_& module) {
              request.mutable_rank_exit()->set_signal(signal);
              link.Send(std::move(request));
            })
+      .def("report_shutdown",
+           [](Link& link, int signal) {
+             v1::AttachRequest request;
+             request.mutable_shutdown()->set_signal(signal);
+             link.Send(std::move(request));
+           })
       .def("close", &Link::Close, nb::call_guard<nb::gil_scoped_release>());
+}
+
+void AwaitRoom(Link& link) {
+  if (link.is_congested()) Unlocked([&] { return link.AwaitRoom(); });
 }
 
 std::uint64_t Announce(GroupLink& group, nb::handle call, std::string_view call_site,
@@ -147,7 +169,9 @@ std::uint64_t Announce(GroupLink& group, nb::handle call, std::string_view call_
     const auto sizes = nb::cast<std::vector<std::int64_t>>(shape);
     collective.mutable_common_shape()->mutable_sizes()->Add(sizes.begin(), sizes.end());
   }
+  collective.set_advice(Short(nb::cast<std::string_view>(call.attr("advice"))));
   collective.set_blocking(blocking);
+  AwaitRoom(*group.link());
   if (!blocking) return group.Submit(std::move(operation));
   return Unlocked([&] { return group.Ask(std::move(operation)); }).request();
 }
@@ -160,6 +184,7 @@ void BindGroup(nb::module_& module) {
                     return Check(GroupLink::Open(std::move(link), std::move(name), std::move(ranks),
                                                  timeout));
                   })
+      .def("set_timeout", &GroupLink::SetTimeout)
       .def("announce", &Announce)
       .def(
           "note_transfer",
@@ -175,6 +200,7 @@ void BindGroup(nb::module_& module) {
             transfer.set_exact(exact);
             transfer.set_description(Short(description));
             transfer.set_call_site(Short(call_site));
+            AwaitRoom(*group.link());
             return group.link()->NoteTransfer(std::move(transfer));
           },
           nb::arg("send"), nb::arg("peer").none(), nb::arg("tag"), nb::arg("size"),

@@ -1,6 +1,6 @@
 // The work that a backward does for each parameter, through Python's C API, so that a step runs no
 // Python frame for one. What is unusual about a gradient is left to _gradients.py.
-#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -43,11 +43,11 @@ bool IsTrue(nb::handle value) { return value.ptr() == Py_True; }
 
 // A parameter's hook. Between two of autograd's kernels all code is out of the cache, and each call
 // into PyTorch costs several times what it does in a loop. So while a tap is open, it only notes
-// that it was called.
+// that it was called. It is a callable object, because Dynamo warns of a built-in function.
 struct Tap {
-  static PyObject* Call(PyObject* self, PyObject* parameter) {
+  static PyObject* Call(PyObject* self, PyObject* arguments, PyObject* /*keywords*/) {
     const Tap& tap = *nb::inst_ptr<Tap>(self);
-    if (tap.log == nullptr) return PyObject_CallOneArg(tap.otherwise.ptr(), parameter);
+    if (tap.log == nullptr) return PyObject_CallObject(tap.otherwise.ptr(), arguments);
     tap.log->push_back(tap.index);
     Py_RETURN_NONE;
   }
@@ -56,11 +56,6 @@ struct Tap {
   std::vector<std::size_t>* log = nullptr;  // Null while it is closed.
   std::size_t index = 0;
 };
-
-nb::object HookOf(nb::pointer_and_handle<Tap> tap) {
-  static PyMethodDef call = {"gradsync_hook", Tap::Call, METH_O, nullptr};
-  return nb::steal(PyCFunction_New(&call, tap.h.ptr()));
-}
 
 // One set's gradients in one backward. It keeps alive every tensor whose address the reducer has.
 class Loans {
@@ -120,7 +115,7 @@ class Loans {
     Note(index, is_lent ? gradient : nb::object());
     if (is_lent) {
       ready.form = Gradient::Form::kDense;
-      ready.memory.data = Pointer(loan.address);
+      ready.memory.data = Pointer(nb::cast<Address>(gradient.attr(api_.data_ptr)()));
       ready.used = true;
       if (!IsTrue(gradient.attr(api_.is_contiguous)())) {
         for (const nb::handle stride : nb::object(gradient.attr(api_.stride)())) {
@@ -140,9 +135,7 @@ class Loans {
       replaced_.push_back(std::move(loan.gradient));
     }
     loan.gradient = std::move(gradient);
-    const bool is_lent = loan.gradient.is_valid();
-    loan.address = is_lent ? nb::cast<Address>(loan.gradient.attr(api_.data_ptr)()) : 0;
-    loan.version = is_lent ? VersionOf(loan.gradient) : 0;
+    loan.version = loan.gradient.is_valid() ? VersionOf(loan.gradient) : 0;
   }
 
   [[nodiscard]] std::optional<std::size_t> FirstStepped() const {
@@ -176,26 +169,11 @@ class Loans {
     return unsettled;
   }
 
-  [[nodiscard]] std::vector<std::size_t> Aliases() const {
-    std::vector<std::pair<Address, std::size_t>> lent;
-    lent.reserve(loans_.size());
-    for (std::size_t index = 0; index < loans_.size(); ++index) {
-      if (loans_[index].address != 0) lent.emplace_back(loans_[index].address, index);
-    }
-    std::ranges::sort(lent);
-    std::vector<std::size_t> aliases;
-    for (std::size_t i = 1; i < lent.size(); ++i) {
-      if (lent[i].first == lent[i - 1].first) aliases.push_back(lent[i].second);
-    }
-    return aliases;
-  }
-
   [[nodiscard]] const std::vector<std::size_t>& arrived() const { return arrived_; }
 
  private:
   struct Loan {
     nb::object gradient;  // The dense one that the reducer has, if any, and its state then.
-    Address address = 0;
     std::int64_t version = 0;
     bool arrived = false;
     bool is_final = false;                             // It was lent after backward had ended.
@@ -251,7 +229,9 @@ void OnGradient(const TensorApi& api, nb::handle running_backward, nb::handle ot
 void BindLoans(nb::module_& module) {
   nb::class_<TensorApi>(module, "TensorApi")
       .def(nb::init<nb::object, nb::object, nb::object, nb::object>());
-  nb::class_<Tap>(module, "Tap").def(nb::init<nb::object>()).def("hook", &HookOf);
+  static const std::array<PyType_Slot, 2> kTapSlots = {
+      {{Py_tp_call, reinterpret_cast<void*>(Tap::Call)}, {0, nullptr}}};
+  nb::class_<Tap>(module, "Tap", nb::type_slots(kTapSlots.data())).def(nb::init<nb::object>());
   nb::class_<Loans>(module, "Loans")
       .def(nb::init<const TensorApi&, std::shared_ptr<Reducer>, nb::list, nb::object>(),
            nb::arg("api"), nb::arg("reducer").none(), nb::arg("tracked"), nb::arg("stream").none(),
@@ -262,7 +242,6 @@ void BindLoans(nb::module_& module) {
       .def("note", &Loans::Note)
       .def("first_stepped", &Loans::FirstStepped)
       .def("unsettled", &Loans::Unsettled)
-      .def("aliases", &Loans::Aliases)
       .def_prop_ro("arrived", &Loans::arrived);
   module.def("on_gradient", &OnGradient);
 }

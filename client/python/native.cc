@@ -1,4 +1,5 @@
 // gradsync._native: the client's internals for the PyTorch glue. _native.pyi describes it.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
 #include <cstdint>
@@ -40,6 +41,25 @@ v1::Averaging AveragingOf(nb::handle given) {
   return averaging;
 }
 
+v1::Fingerprint FingerprintFrom(const Numbers& projections, const Numbers& norms,
+                                nb::handle context) {
+  v1::Fingerprint fingerprint;
+  fingerprint.mutable_projections()->Add(projections.begin(), projections.end());
+  fingerprint.mutable_norms()->Add(norms.begin(), norms.end());
+  fingerprint.set_steps(nb::cast<std::uint64_t>(context.attr("steps")));
+  for (const double rate : nb::cast<Numbers>(context.attr("learning_rates"))) {
+    fingerprint.add_learning_rates(rate);
+  }
+  for (const nb::handle index : context.attr("frozen")) {
+    SetBit(*fingerprint.mutable_frozen(), nb::cast<std::size_t>(index));
+  }
+  fingerprint.set_unsynced_updates(nb::cast<std::uint64_t>(context.attr("unsynced_updates")));
+  fingerprint.set_bypassed_updates(nb::cast<std::uint64_t>(context.attr("bypassed_updates")));
+  fingerprint.set_bypass_site(nb::cast<std::string>(context.attr("bypass_site")));
+  fingerprint.set_between_steps(nb::cast<bool>(context.attr("between_steps")));
+  return fingerprint;
+}
+
 std::vector<std::size_t> IndicesIn(const std::string& bitmap) {
   std::vector<std::size_t> indices;
   ForEachBit(bitmap, [&](std::size_t index) { indices.push_back(index); });
@@ -72,10 +92,11 @@ void BindValues(nb::module_& module) {
       .value("CPU", Backend::kCpu)
       .value("NCCL", Backend::kNccl)
       .value("STAGED", Backend::kStaged);
-  nb::enum_<Role>(module, "Role")
-      .value("STEP", Role::kStep)
-      .value("BYPASS", Role::kBypass)
-      .value("SKIP", Role::kSkip);
+  nb::enum_<Role>(module, "Role").value("STEP", Role::kStep).value("SKIP", Role::kSkip);
+  nb::enum_<v1::UpdateOutcome>(module, "UpdateOutcome")
+      .value("PREVENTED", v1::UPDATE_OUTCOME_PREVENTED)
+      .value("UNDONE", v1::UPDATE_OUTCOME_UNDONE)
+      .value("APPLIED", v1::UPDATE_OUTCOME_APPLIED);
 }
 
 // Times are in seconds from the start of backward.
@@ -156,16 +177,18 @@ void BindReducer(nb::module_& module) {
       .def("has_left", &Reducer::HasLeft)
       .def("claim_fingerprint", &Reducer::ClaimFingerprint)
       .def("set_fingerprint",
-           [](Reducer& self, std::uint64_t steps, const Numbers& projections, const Numbers& norms,
-              const Numbers& learning_rates) {
-             v1::Fingerprint fingerprint;
-             fingerprint.set_steps(steps);
-             fingerprint.mutable_projections()->Add(projections.begin(), projections.end());
-             fingerprint.mutable_norms()->Add(norms.begin(), norms.end());
-             fingerprint.mutable_learning_rates()->Add(learning_rates.begin(),
-                                                       learning_rates.end());
-             self.SetFingerprint(std::move(fingerprint));
+           [](Reducer& self, const Numbers& projections, const Numbers& norms, nb::handle context) {
+             self.SetFingerprint(FingerprintFrom(projections, norms, context));
            })
+      .def("note_bypassed_update", &Reducer::NoteBypassedUpdate)
+      .def("non_finite_step", &Reducer::NonFiniteStep)
+      .def("note_non_finite_step", &Reducer::NoteNonFiniteStep)
+      .def("forget_non_finite_step", &Reducer::ForgetNonFiniteStep)
+      .def("stop_for_update",
+           [](Reducer& self, const std::string& parameter, v1::UpdateOutcome outcome) {
+             Unlocked([&] { return self.StopForUpdate(parameter, outcome); });
+           })
+      .def_prop_ro("guards_updates", &Reducer::guards_updates)
       .def("begin_backward", &Reducer::BeginBackward)
       .def("abandon_backward", &Reducer::AbandonBackward)
       .def("allow_launch", [](Reducer& self) { Unlocked([&] { return self.AllowLaunch(); }); })
@@ -208,6 +231,14 @@ void BindReducer(nb::module_& module) {
     const v1::Fingerprint taken = Unlocked([&] { return FingerprintOf(TensorsOf(values), 0); });
     return std::tuple(Numbers(taken.projections().begin(), taken.projections().end()),
                       Numbers(taken.norms().begin(), taken.norms().end()));
+  });
+
+  module.def("overlapping_gradients", [](const std::vector<const Reducer*>& reducers) {
+    std::vector<GradientSpan> spans;
+    for (std::size_t position = 0; position < reducers.size(); ++position) {
+      reducers[position]->AddGradientSpans(position, spans);
+    }
+    return FindOverlapping(std::move(spans));
   });
 
   module.def("finish_backward",

@@ -7,12 +7,15 @@
 #include <cstddef>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "client/python/stack_text.h"
 
 namespace gradsync::internal {
 namespace {
 
 constexpr std::chrono::milliseconds kPatienceForTheGil{300};
+constexpr std::chrono::milliseconds kPatienceForWorkers{400};
 constexpr std::size_t kMaxDumpBytes = 1U << 20U;
 
 }  // namespace
@@ -28,41 +31,67 @@ void Service::Post(const Finding& finding) {
   changed_.notify_all();
 }
 
-std::string Service::Stack() {
+std::optional<v1::Stack> Service::Stack(const v1::StackRequest& request) {
   std::unique_lock lock(mutex_);
-  stack_wanted_ = true;
+  Request& open = request_.emplace(Request{.sample = request.sample()});
   changed_.notify_all();
-  changed_.wait_for(lock, kPatienceForTheGil, [&] { return !stack_wanted_; });
-  if (std::exchange(stack_wanted_, false)) dump_ = Dump();
-  return StackText(std::exchange(dump_, {}), library_prefixes_);
-}
-
-void Service::Await() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return closed_ || stack_wanted_ || !findings_.empty(); });
-}
-
-std::optional<Finding> Service::Take() {
-  const std::scoped_lock lock(mutex_);
-  if (std::exchange(stack_wanted_, false)) {
-    dump_ = Dump();
-    changed_.notify_all();
+  if (changed_.wait_for(lock, kPatienceForTheGil, [&] { return open.dump.has_value(); })) {
+    changed_.wait_for(lock, kPatienceForWorkers, [&] { return open.answered; });
+  } else if (!request.sample()) {
+    open.dump = Dump();
   }
+  const Request served = std::move(open);
+  request_.reset();
+  if (!served.dump) return std::nullopt;
+
+  v1::Stack stack;
+  stack.set_in_data_loader(served.in_data_loader);
+  stack.set_text(StackText(*served.dump, library_prefixes_));
+  for (const auto& [pid, dump] : served.workers) {
+    const std::string frames =
+        dump.empty() ? "it did not answer" : StackText(dump, library_prefixes_);
+    absl::StrAppend(stack.mutable_text(), "\nits DataLoader's worker (pid ", pid, "):\n  ",
+                    absl::StrReplaceAll(frames, {{"\n", "\n  "}}));
+  }
+  return stack;
+}
+
+std::optional<Finding> Service::NextFinding() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return closed_ || !findings_.empty(); });
   if (findings_.empty()) return std::nullopt;
   Finding finding = std::move(findings_.front());
   findings_.pop_front();
   return finding;
 }
 
+bool Service::AwaitStackRequest() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return closed_ || (request_ && !request_->dump); });
+  return !closed_;
+}
+
+bool Service::DumpStack() {
+  const std::scoped_lock lock(mutex_);
+  if (!request_) return false;
+  request_->dump = Dump();
+  changed_.notify_all();
+  return !request_->sample;
+}
+
+void Service::Answer(bool in_data_loader, std::vector<std::pair<int, std::string>> workers) {
+  const std::scoped_lock lock(mutex_);
+  if (!request_ || !request_->dump) return;
+  request_->answered = true;
+  request_->in_data_loader = in_data_loader;
+  request_->workers = std::move(workers);
+  changed_.notify_all();
+}
+
 void Service::Close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
   changed_.notify_all();
-}
-
-bool Service::done() const {
-  const std::scoped_lock lock(mutex_);
-  return closed_ && findings_.empty();
 }
 
 // The signal goes to the calling thread, so it interrupts no system call of the script's.

@@ -1,4 +1,5 @@
-// Hands a link's findings, and its requests for a stack, to a Python thread.
+// Hands a link's findings to one Python thread, and its requests for a stack to another, so that a
+// slow callback for a finding never keeps a stack from being read under the GIL.
 #ifndef GRADSYNC_CLIENT_PYTHON_SERVICE_H_
 #define GRADSYNC_CLIENT_PYTHON_SERVICE_H_
 
@@ -8,9 +9,11 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gradsync/finding.h"
+#include "gradsync/v1/worker.pb.h"
 
 namespace gradsync::internal {
 
@@ -23,17 +26,22 @@ class Service {
   // For the link's threads.
   void Post(const Finding& finding);
   // Frames can be read safely only while no thread runs Python. So this has the Python thread read
-  // them under the GIL, unless native code keeps the GIL, and thereby holds the frames still.
-  std::string Stack();
+  // them under the GIL. If native code keeps the GIL, and thereby holds the frames still, they are
+  // read without it, but not for a mere sample, because that code may return at any moment.
+  std::optional<v1::Stack> Stack(const v1::StackRequest& request);
 
-  // For the Python thread. Await() blocks until there is something to do; Take() needs the GIL. It
-  // serves a request for a stack, and returns the next finding, if any.
-  void Await();
-  std::optional<Finding> Take();
+  // For the thread that runs callbacks. Blocks, and returns nothing once closed and drained.
+  std::optional<Finding> NextFinding();
 
-  // Await() no longer blocks.
+  // For the thread that reads stacks, in this order. AwaitStackRequest() blocks, and returns false
+  // once closed. DumpStack() needs the GIL, and returns whether the loader's workers are wanted
+  // too.
+  bool AwaitStackRequest();
+  bool DumpStack();
+  // `workers` has the pid and faulthandler's dump of some of the workers of the loader.
+  void Answer(bool in_data_loader, std::vector<std::pair<int, std::string>> workers);
+
   void Close();
-  [[nodiscard]] bool done() const;
 
  private:
   [[nodiscard]] std::string Dump() const;
@@ -46,8 +54,15 @@ class Service {
   mutable std::mutex mutex_;  // Guards all below, and `file_`.
   std::condition_variable changed_;
   std::deque<Finding> findings_;
-  bool stack_wanted_ = false;
-  std::string dump_;
+  // The request that is being served.
+  struct Request {
+    bool sample = false;
+    std::optional<std::string> dump;
+    bool answered = false;
+    bool in_data_loader = false;
+    std::vector<std::pair<int, std::string>> workers;
+  };
+  std::optional<Request> request_;
   bool closed_ = false;
 };
 

@@ -139,7 +139,7 @@ struct TransportOptions {
   bool shared_memory = true;  // If any member refuses it, none uses it.
   // Members with equal values are on one host. Empty for this process's own. For tests.
   std::string host;
-  // How long a transfer may wait for peers: a backstop behind the coordinator's own timeout.
+  // How long a transfer may wait for peers. More than a year counts as a year.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   // Gives every member's value, by member. Called only by ConnectTransport(), on its thread, the
   // same number of times on every member.

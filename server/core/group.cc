@@ -1,6 +1,7 @@
 #include "server/core/group.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "common/as_span.h"
@@ -18,17 +19,12 @@ void TakeBucketTimes(std::uint32_t rank, Pending& step) {
   for (v1::SetReport& report : *step.operation.mutable_step()->mutable_reports()) {
     google::protobuf::RepeatedField<std::uint64_t> ready_us;
     ready_us.Swap(report.mutable_bucket_ready_us());
-    if (!report.bypass() && !report.skipped()) (*set)->bucket_times().Add(rank, AsSpan(ready_us));
+    if (!report.skipped()) (*set)->bucket_times().Add(rank, AsSpan(ready_us));
     ++set;
   }
 }
 
 }  // namespace
-
-bool IsQuestion(const v1::Operation& operation) {
-  return operation.has_step() &&
-         std::ranges::all_of(operation.step().reports(), &v1::SetReport::bypass);
-}
 
 Group::Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job, bool lenient)
     : name_(std::move(name)),
@@ -96,7 +92,6 @@ absl::Status Group::ResolveSets(std::uint32_t member, Pending& step) const {
     }
     step.sets.push_back(std::move(set));
   }
-  step.question = IsQuestion(step.operation);
   if (members_[member].awaited == 0) return absl::OkStatus();
 
   // An earlier step may change the plan or the declaration that this one was checked against.
@@ -131,8 +126,8 @@ void Group::Leave(std::uint32_t member, bool raised) {
   }
   Enrol(member);
   // Heads that were compared with the withdrawn one need another to stand for them.
-  for (std::uint32_t other = 0; !reference_ && arrived_ > asking() && other < size(); ++other) {
-    if (head(other) != nullptr && !head(other)->question) reference_ = other;
+  for (std::uint32_t other = 0; !reference_ && arrived_ > 0 && other < size(); ++other) {
+    if (head(other) != nullptr) reference_ = other;
   }
 }
 
@@ -155,11 +150,7 @@ void Group::Enrol(std::uint32_t member) {
   }
   ++arrived_;
   if (pending->operation.has_follow()) ++following_;
-  if (pending->question) {
-    askers_.insert(member);
-  } else {
-    uncompared_.push_back(member);
-  }
+  uncompared_.push_back(member);
 }
 
 void Group::Withdraw(std::uint32_t member) {
@@ -171,14 +162,13 @@ void Group::Withdraw(std::uint32_t member) {
   }
   --arrived_;
   if (pending->operation.has_follow()) --following_;
-  if (pending->question) askers_.erase(member);
   if (reference_ == member) reference_.reset();
 }
 
 void Group::CompareHeads(Time now) {
   for (const std::uint32_t member : uncompared_) {
     const Pending* pending = head(member);
-    if (pending == nullptr || pending->question) continue;
+    if (pending == nullptr) continue;
     if (!reference_) {
       reference_ = member;
     } else if (!conflict_since_ && !Alike(*head(*reference_), *pending, lenient_)) {

@@ -9,7 +9,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -25,9 +24,6 @@
 #include "server/core/timeline.h"
 
 namespace gradsync::server {
-
-// Whether this is a step whose reports are all bypasses.
-bool IsQuestion(const v1::Operation& operation);
 
 // Bytes that count towards a total for as long as this lives.
 struct Refund {
@@ -45,7 +41,6 @@ struct Pending {
   // it.
   std::shared_ptr<const v1::Register> registration;
   Time since;
-  bool question = false;
   // For a step, the set of each report. Shared, because members may release it meanwhile.
   std::vector<std::shared_ptr<ParameterSet>> sets;
   Charge charge;
@@ -91,14 +86,10 @@ class Group {
   void SetTimeout(std::uint32_t member, Duration timeout) { members_[member].timeout = timeout; }
 
   // Counts of members.
-  std::uint32_t arrived() const { return arrived_; }       // With a head.
-  std::uint32_t asking() const { return askers_.size(); }  // With a question as their head.
+  std::uint32_t arrived() const { return arrived_; }  // With a head.
   std::uint32_t following() const { return following_; }
   std::uint32_t departed() const { return departed_; }
   std::uint32_t departed_without_head() const { return departed_without_head_; }
-
-  // The members whose head is a question, ascending.
-  std::vector<std::uint32_t> askers() const { return {askers_.begin(), askers_.end()}; }
 
   // Since when two heads have been known not to belong together, if they have.
   std::optional<Time> conflict_since() const { return conflict_since_; }
@@ -114,13 +105,12 @@ class Group {
   void RestoreSets(std::uint32_t member, const v1::ResumedGroup& resumed);
   const std::map<std::uint32_t, std::shared_ptr<ParameterSet>>& sets() const { return sets_; }
 
-  // If the member's action number `action` turns out to be a question, that question belongs with
-  // others that were already declined.
-  void ExpectLateQuestion(std::uint32_t member, std::uint64_t action) {
-    members_[member].late_question = action;
-  }
-  bool IsLateQuestion(std::uint32_t member, std::uint64_t action) const {
-    return members_[member].late_question == action;
+  // Counts the handles by which members know the group.
+  void AddHandle() { ++handles_; }
+  void RemoveHandle() { --handles_; }
+  // Whether no member knows the group, and it has nothing to show to an operator.
+  bool is_disused() const {
+    return handles_ == 0 && arrived_ == 0 && sets_.empty() && timeline_.steps() == 0;
   }
 
  private:
@@ -129,7 +119,6 @@ class Group {
     std::size_t awaited = 0;  // Operations in `queue` that are answered.
     bool left = false;
     Duration timeout{};
-    std::optional<std::uint64_t> late_question;
     // When it came back, it had released the sets up to this id that it did not bring.
     std::uint32_t last_set_resumed = 0;
   };
@@ -152,12 +141,12 @@ class Group {
   Timeline timeline_;
   std::vector<Member> members_;
   std::uint32_t arrived_ = 0;
-  std::set<std::uint32_t> askers_;
+  std::uint32_t handles_ = 0;
   std::uint32_t following_ = 0;
   std::uint32_t departed_ = 0;
   std::uint32_t departed_without_head_ = 0;
 
-  std::vector<std::uint32_t> uncompared_;   // Members with a new head that is not a question.
+  std::vector<std::uint32_t> uncompared_;   // Members with a new head.
   std::optional<std::uint32_t> reference_;  // The member that they are compared with.
   std::optional<Time> conflict_since_;
 

@@ -4,11 +4,11 @@
 #include <cstddef>
 #include <numeric>
 #include <optional>
+#include <set>
 
 #include "common/policy.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "server/core/blocked_questions.h"
 #include "server/core/detectors/collective_arguments.h"
 #include "server/core/resume.h"
 #include "server/core/validation.h"
@@ -18,19 +18,15 @@ namespace gradsync::server {
 namespace {
 
 constexpr std::size_t kReleasedSetsKept = 8;
-// The search for blocked questions is O(ranks). Larger jobs run it on ticks, not on each message.
-constexpr std::size_t kMaxRanksSearchedAtOnce = 64;
 
 constexpr Duration kLeastStallWarning = std::chrono::seconds(10);
 constexpr int kStepsBeforeStallWarning = 5;
 // Ranks that download or compile keep the others waiting for longer than any step will.
 constexpr Duration kStartUpStallWarning = std::chrono::seconds(60);
 
-// Returns the action's number.
-std::uint64_t NoteAction(Rank& rank, Time now) {
-  rank.last_action = now;
+void NoteAction(Rank& rank, Time now) {
+  rank.last_action = rank.last_progress = now;
   if (rank.wait && !rank.wait->wait.on_device()) rank.wait.reset();
-  return rank.actions++;
 }
 
 }  // namespace
@@ -54,9 +50,37 @@ absl::Status Groups::Open(std::uint32_t rank, const v1::OpenGroup& open) {
     return Malformed("the job's groups would have more than ", kMaxSeatsPerJob, " members in all");
   }
   Group& group = FindOrCreate(std::move(key));
-  group.SetTimeout(member, DurationOf(open.timeout_ms(), roster_[rank].timeout));
+  group.AddHandle();
   handles[open.handle()] = {&group, member};
+  return SetTimeout(rank, open.handle(), open.timeout_ms());
+}
+
+absl::Status Groups::SetTimeout(std::uint32_t rank, std::uint32_t handle,
+                                std::uint64_t timeout_ms) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, handle));
+  seat.group->SetTimeout(seat.member, DurationOf(timeout_ms, roster_[rank].timeout));
   return absl::OkStatus();
+}
+
+absl::Status Groups::Close(std::uint32_t rank, std::uint32_t handle) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, handle));
+  Rank& sender = roster_[rank];
+  sender.handles.erase(handle);
+  if (sender.wait && sender.wait->wait.group() == handle) sender.wait.reset();
+  seat.group->RemoveHandle();
+  if (seat.group->is_disused()) Forget(*seat.group);
+  return absl::OkStatus();
+}
+
+void Groups::Forget(const Group& group) {
+  for (const std::uint32_t rank : group.ranks()) {
+    std::erase_if(roster_[rank].seats, [&](const Seat& seat) { return seat.group == &group; });
+  }
+  seats_ -= group.size();
+  transfers_.Forget(group);
+  devices_.Forget(group);
+  by_key_.erase({group.name(), group.whole_job() ? std::vector<std::uint32_t>() : group.ranks()});
+  std::erase_if(groups_, [&](const std::unique_ptr<Group>& each) { return each.get() == &group; });
 }
 
 Group& Groups::FindOrCreate(Key key) {
@@ -93,23 +117,18 @@ absl::Status Groups::Submit(std::uint32_t rank, v1::Operation operation, Time no
   if (operation.request() != 0 && operation.request() <= roster_[rank].last_request) {
     return absl::OkStatus();
   }
-  GRADSYNC_RETURN_IF_ERROR(Enqueue(seat, std::move(operation), now, progress));
-  AdvanceGroup(*seat.group, now, progress);
-  AfterAction(now, progress);
+  GRADSYNC_RETURN_IF_ERROR(Enqueue(seat, std::move(operation), now));
+  Advance(*seat.group, roster_, now, progress);
   return absl::OkStatus();
 }
 
-absl::Status Groups::Enqueue(const Seat& seat, v1::Operation operation, Time now,
-                             Progress& progress) {
+absl::Status Groups::Enqueue(const Seat& seat, v1::Operation operation, Time now) {
   Group& group = *seat.group;
   Rank& sender = roster_[group.ranks()[seat.member]];
   sender.last_request = std::max(sender.last_request, operation.request());
   group.ledger().Acknowledge(seat.member, operation.known());
   GRADSYNC_RETURN_IF_ERROR(group.Push(seat.member, std::move(operation), sender.queued_bytes, now));
-  const std::uint64_t action = NoteAction(sender, now);
-  if (group.head(seat.member)->question && group.IsLateQuestion(seat.member, action)) {
-    DeclineQuestions(group, {seat.member}, roster_, progress);
-  }
+  NoteAction(sender, now);
   return absl::OkStatus();
 }
 
@@ -128,7 +147,6 @@ absl::Status Groups::Transfer(std::uint32_t rank, const v1::PeerTransfer& transf
                               Progress& progress) {
   GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, progress));
   NoteAction(roster_[rank], now);
-  AfterAction(now, progress);
   return absl::OkStatus();
 }
 
@@ -142,21 +160,25 @@ absl::Status Groups::NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& tr
   return absl::OkStatus();
 }
 
-// Nothing is matched or declined until all of the rank's state is in.
+// Nothing is matched until all of the rank's state is in.
 absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time now,
                             Progress& progress) {
   Rank& sender = roster_[rank];
   const std::uint64_t last_request = sender.last_request;
+  std::map<std::uint32_t, Seat> closed = sender.handles;  // Their `CloseGroup` was lost.
   for (const v1::ResumedGroup& resumed : resume.groups()) {
+    closed.erase(resumed.open().handle());
     if (!sender.handles.contains(resumed.open().handle())) {
       GRADSYNC_RETURN_IF_ERROR(Open(rank, resumed.open()));
     }
+    GRADSYNC_RETURN_IF_ERROR(
+        SetTimeout(rank, resumed.open().handle(), resumed.open().timeout_ms()));
     const Seat seat = sender.handles.at(resumed.open().handle());
     GRADSYNC_RETURN_IF_ERROR(ValidateResumedGroup(resumed, seat.group->size()));
     GRADSYNC_ASSIGN_OR_RETURN(std::vector<v1::Operation> fresh,
                               Reconcile(seat, resumed, last_request, progress));
     for (v1::Operation& operation : fresh) {
-      GRADSYNC_RETURN_IF_ERROR(Enqueue(seat, std::move(operation), now, progress));
+      GRADSYNC_RETURN_IF_ERROR(Enqueue(seat, std::move(operation), now));
     }
     for (const v1::Operation& operation : resumed.operations()) {
       sender.last_request = std::max(sender.last_request, operation.request());
@@ -166,8 +188,8 @@ absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time n
     GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, progress));
   }
   sender.steps = std::max(sender.steps, resume.steps());
-  for (const Seat& seat : sender.seats) AdvanceGroup(*seat.group, now, progress);
-  AfterAction(now, progress);
+  for (const auto& [handle, seat] : closed) GRADSYNC_RETURN_IF_ERROR(Close(rank, handle));
+  for (const Seat& seat : sender.seats) Advance(*seat.group, roster_, now, progress);
   return absl::OkStatus();
 }
 
@@ -213,63 +235,35 @@ absl::Status Groups::Claim(std::uint32_t rank, const v1::DeviceClaim& claim, Pro
 void Groups::OnLeft(std::uint32_t rank, Time now, Progress& progress) {
   for (const Seat& seat : roster_[rank].seats) {
     seat.group->Leave(seat.member, roster_[rank].raised());
-    AdvanceGroup(*seat.group, now, progress);
+    Advance(*seat.group, roster_, now, progress);
   }
-  AfterAction(now, progress);
 }
 
 void Groups::OnTick(Time now, Progress& progress) {
-  DeclineBlockedQuestions(now, progress);
   for (const std::unique_ptr<Group>& group : groups_) {
-    if (group->conflict_since()) AdvanceGroup(*group, now, progress);
+    if (group->conflict_since()) Advance(*group, roster_, now, progress);
     group->ledger().Settle();
   }
   if (progress.stop) return;
   const Waits waits = FindWaits(roster_, transfers_, now);
   deadlocks_.Check(waits, roster_, now, progress);
-  if (!progress.stop) stalls_.Check(waits, StallWarning(), settings_, roster_, now, progress);
+  if (progress.stop) return;
+  stalls_.Check(waits, StallWarning(), settings_, roster_, now, progress);
+  hangs_.Check(waits, StallWarning(), IsUnderWay(), settings_, roster_, now, progress);
+}
+
+bool Groups::IsUnderWay() const {
+  return std::ranges::any_of(groups_, [](const auto& group) { return group->pace().under_way(); });
 }
 
 Duration Groups::StallWarning() const {
-  bool under_way = false;
   Duration usual_step{};
   for (const std::unique_ptr<Group>& group : groups_) {
-    under_way |= group->pace().under_way();
     usual_step = std::max(usual_step, group->pace().UsualStep());
   }
   return DurationOf(settings_.stall_warning_ms(),
-                    std::max(under_way ? kLeastStallWarning : kStartUpStallWarning,
+                    std::max(IsUnderWay() ? kLeastStallWarning : kStartUpStallWarning,
                              kStepsBeforeStallWarning * usual_step));
-}
-
-void Groups::AdvanceGroup(Group& group, Time now, Progress& progress) {
-  Advance(group, roster_, now, progress);
-  if (group.asking() > 0 && std::ranges::find(asked_, &group) == asked_.end()) {
-    asked_.push_back(&group);
-  }
-}
-
-void Groups::AfterAction(Time now, Progress& progress) {
-  if (roster_.size() <= kMaxRanksSearchedAtOnce) DeclineBlockedQuestions(now, progress);
-}
-
-void Groups::DeclineBlockedQuestions(Time now, Progress& progress) {
-  if (asked_.empty()) return;
-  const OpenTransfers open = transfers_.Open();
-  for (Group* group : std::exchange(asked_, {})) {
-    if (group->asking() > 0 && AskerIsAwaitedElsewhere(*group, roster_, open)) {
-      // Members that are still computing may be in the same backward. Their questions must not
-      // wait for the next ones of those declined here, and be averaged with them.
-      for (std::uint32_t member = 0; member < group->size(); ++member) {
-        const std::uint32_t rank = group->ranks()[member];
-        if (!IsWaiting(rank, roster_, open)) {
-          group->ExpectLateQuestion(member, roster_[rank].actions);
-        }
-      }
-      DeclineQuestions(*group, group->askers(), roster_, progress);
-    }
-    AdvanceGroup(*group, now, progress);
-  }
 }
 
 void Groups::DescribeSets(v1::JobStatus& status) const {
@@ -281,12 +275,16 @@ void Groups::DescribeSets(v1::JobStatus& status) const {
   }
 }
 
-void Groups::DescribePace(v1::JobSummary& summary) const {
+void Groups::DescribePace(Time now, v1::JobSummary& summary) const {
   const auto busiest = std::ranges::max_element(
       groups_, {}, [](const std::unique_ptr<Group>& group) { return group->timeline().steps(); });
   if (busiest == groups_.end()) return;
   summary.set_step_us(ClampMicroseconds((*busiest)->timeline().step_us()));
   summary.set_wait_us(ClampMicroseconds((*busiest)->timeline().wait_us()));
+  if (summary.state() != v1::JOB_STATE_RUNNING) return;
+  std::optional<Time> last_step;
+  for (const auto& group : groups_) last_step = std::max(last_step, group->pace().last_step());
+  if (last_step) summary.set_since_last_step_ms((now - *last_step) / std::chrono::milliseconds(1));
 }
 
 void Groups::DescribeTimelines(v1::GetJobResponse& detail) const {

@@ -18,6 +18,7 @@
 #include "server/core/clock_types.h"
 #include "server/core/detectors/bad_device.h"
 #include "server/core/detectors/deadlock.h"
+#include "server/core/detectors/hang.h"
 #include "server/core/detectors/stall.h"
 #include "server/core/group.h"
 #include "server/core/peer_transfers.h"
@@ -35,6 +36,8 @@ class Groups {
   absl::StatusOr<Seat> SeatOf(std::uint32_t rank, std::uint32_t handle) const;
 
   absl::Status Open(std::uint32_t rank, const v1::OpenGroup& open);
+  absl::Status Close(std::uint32_t rank, std::uint32_t handle);
+  absl::Status SetTimeout(std::uint32_t rank, std::uint32_t handle, std::uint64_t timeout_ms);
   absl::Status Submit(std::uint32_t rank, v1::Operation operation, Time now, Progress& progress);
   absl::Status Release(std::uint32_t rank, const v1::ReleaseSet& release);
   absl::Status Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
@@ -53,7 +56,7 @@ class Groups {
   // Fills in `status.sets`.
   void DescribeSets(v1::JobStatus& status) const;
   // That of the group with the most steps.
-  void DescribePace(v1::JobSummary& summary) const;
+  void DescribePace(Time now, v1::JobSummary& summary) const;
   void DescribeTimelines(v1::GetJobResponse& detail) const;
 
  private:
@@ -62,14 +65,12 @@ class Groups {
 
   Group& FindOrCreate(Key key);
   // Queues an operation that the coordinator has not had before.
-  absl::Status Enqueue(const Seat& seat, v1::Operation operation, Time now, Progress& progress);
+  absl::Status Enqueue(const Seat& seat, v1::Operation operation, Time now);
   absl::Status NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& transfer,
                             Progress& progress);
-  void AdvanceGroup(Group& group, Time now, Progress& progress);
-  void AfterAction(Time now, Progress& progress);
-  // Declines the questions that would deadlock if they were left open.
-  void DeclineBlockedQuestions(Time now, Progress& progress);
+  void Forget(const Group& group);
 
+  bool IsUnderWay() const;
   // How long a wait lasts before it is warned of.
   Duration StallWarning() const;
 
@@ -78,9 +79,9 @@ class Groups {
   std::vector<std::unique_ptr<Group>> groups_;  // In order of creation.
   std::map<Key, Group*> by_key_;
   std::size_t seats_ = 0;
-  std::vector<Group*> asked_;  // The groups that may have an open question.
   PeerTransfers transfers_;
   StallDetector stalls_;
+  HangDetector hangs_;
   DeadlockDetector deadlocks_;
   DeviceClaims devices_;
   std::deque<v1::SetStatus> released_sets_;

@@ -78,7 +78,8 @@ absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Ti
   rank.stream = stream;
   rank.local = local && hello.process().pid() != 0;
   rank.timeout = DurationOf(hello.timeout_ms(), kDefaultTimeout);
-  rank.last_heard = now;
+  rank.dropped = false;
+  rank.Hear(now);
   ranks_by_stream_[stream] = hello.process().rank();
   Welcome(stream, effects);
   if (!hello.has_resume() || stopped() || rank.left()) return absl::OkStatus();
@@ -136,7 +137,7 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
                                 Effects& effects) {
   Rank& sender = roster_[rank];
   const StreamId stream = sender.stream.value_or(0);
-  sender.last_heard = now;
+  sender.Hear(now);
   Progress progress;
   if (message.has_heartbeat()) {
     const v1::Heartbeat& heartbeat = message.heartbeat();
@@ -145,6 +146,9 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
     }
     sender.phase = heartbeat.phase();
     sender.buckets_launched = heartbeat.buckets_launched();
+    if (std::exchange(sender.activity, heartbeat.activity()) != heartbeat.activity()) {
+      sender.last_progress = now;
+    }
     v1::Pong& pong = *effects.SendTo(stream).mutable_pong();
     return stopped() || sender.left() ? absl::OkStatus()
                                       : groups_.Heartbeat(rank, heartbeat, now, pong);
@@ -154,12 +158,13 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
     return absl::OkStatus();
   }
   if (message.has_hello() || message.has_launcher_hello() || message.has_rank_exit() ||
-      message.kind_case() == v1::AttachRequest::KIND_NOT_SET) {
+      message.has_shutdown() || message.kind_case() == v1::AttachRequest::KIND_NOT_SET) {
     return Unexpected(message, "rank");
   }
   if (sender.left()) return absl::OkStatus();
   if (message.has_stack()) {
     sender.stack = sender.latest_stack = Clip(message.stack().text(), kMaxTextBytes);
+    sender.in_data_loader = message.stack().in_data_loader();
     sender.owes_stack = false;
   } else if (message.has_transport_failure()) {
     if (sender.transport_error) return absl::OkStatus();
@@ -178,6 +183,11 @@ absl::Status Job::OnTraining(std::uint32_t rank, v1::AttachRequest message, Time
   switch (message.kind_case()) {
     case v1::AttachRequest::kOpenGroup:
       return groups_.Open(rank, message.open_group());
+    case v1::AttachRequest::kCloseGroup:
+      return groups_.Close(rank, message.close_group().group());
+    case v1::AttachRequest::kSetTimeout:
+      return groups_.SetTimeout(rank, message.set_timeout().group(),
+                                message.set_timeout().timeout_ms());
     case v1::AttachRequest::kOperation:
       return groups_.Submit(rank, std::move(*message.mutable_operation()), now, progress);
     case v1::AttachRequest::kReleaseSet:
@@ -193,6 +203,13 @@ absl::Status Job::OnTraining(std::uint32_t rank, v1::AttachRequest message, Time
       GRADSYNC_ASSIGN_OR_RETURN(const Seat seat,
                                 groups_.SeatOf(rank, message.non_finite().group()));
       non_finite_.Add(rank, *seat.group, message.non_finite(), now);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kNonFiniteUpdate: {
+      const v1::NonFiniteUpdate& update = message.non_finite_update();
+      GRADSYNC_RETURN_IF_ERROR(ValidateNonFiniteUpdate(update));
+      GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, groups_.SeatOf(rank, update.group()));
+      non_finite_.AddUpdate(rank, *seat.group, update, now);
       return absl::OkStatus();
     }
     case v1::AttachRequest::kDataParallelUse:
@@ -264,6 +281,9 @@ absl::Status Job::OnLauncherMessage(StreamId stream, const v1::AttachRequest& me
     PublishNonFinite(now, effects);
     Detach(stream, absl::OkStatus(), effects);
     Deliver({}, now, effects);
+  } else if (message.has_shutdown()) {
+    NoteSignal(message.shutdown().signal());
+    restarting_ |= message.shutdown().signal() == 0;
   } else if (message.has_rank_exit()) {
     const v1::RankExit& exit = message.rank_exit();
     if (exit.rank() >= roster_.size() || roster_[exit.rank()].launcher != stream) {
@@ -276,6 +296,10 @@ absl::Status Job::OnLauncherMessage(StreamId stream, const v1::AttachRequest& me
     return Unexpected(message, "launcher");
   }
   return absl::OkStatus();
+}
+
+void Job::NoteSignal(std::uint32_t signal) {
+  if (signal_ == 0 && !stopped() && !restarting_) signal_ = signal;
 }
 
 void Job::OnMalformed(StreamId stream, const absl::Status& problem, Time now, Effects& effects) {
@@ -346,6 +370,7 @@ void Job::SettleExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) 
   first_cause_.OnExit(rank, roster_, now);
   Progress progress;
   if (exit.clean() && !exited.goodbye && !stopped()) groups_.OnLeft(rank, now, progress);
+  if (exited.goodbye && !exited.raised()) NoteSignal(exit.signal);
   Deliver(std::move(progress), now, effects);
 }
 
@@ -391,11 +416,21 @@ void Job::OnTick(Time now, Effects& effects) {
   }
 }
 
-// A frozen process or a vanished host never ends its stream, and would hold the job's name.
+// A vanished host never ends its streams, and would hold the job's name. A job that was only
+// suspended loses nothing by this: its processes attach again when they wake.
 void Job::DropSilentStreams(Time now, Effects& effects) {
-  const absl::Status silent = absl::UnavailableError("no heartbeat came, and the job has ended");
-  for (const Rank& rank : roster_) {
-    if (stopped() && rank.stream && now - rank.last_heard >= kMissedHeartbeats) {
+  const absl::Status silent = absl::UnavailableError("no heartbeat came");
+  const auto is_silent = [&](Time last_heard) { return now - last_heard >= kSilenceLimit; };
+  const bool all_are_silent =
+      std::ranges::all_of(
+          ranks_by_stream_,
+          [&](const auto& entry) { return is_silent(roster_[entry.second].last_heard); }) &&
+      std::ranges::all_of(launchers_,
+                          [&](const auto& entry) { return is_silent(entry.second.last_heard); });
+  for (Rank& rank : roster_) {
+    if (rank.stream &&
+        (all_are_silent || (stopped() && now - rank.last_heard >= kMissedHeartbeats))) {
+      rank.dropped = !stopped();
       Detach(rank.stream.value_or(0), silent, effects);
     }
   }

@@ -101,6 +101,7 @@ class Job {
   // Closes the streams of the finished ranks whose replay nobody can need.
   void DismissFinished(Time now, Effects& effects);
   void DropSilentStreams(Time now, Effects& effects);
+  void NoteSignal(std::uint32_t signal);
 
   // Sends the answers and findings of the groups, then looks for a reason to stop.
   void Deliver(Progress progress, Time now, Effects& effects);
@@ -132,6 +133,8 @@ class Job {
   Bulletin bulletin_;
   bool stop_printed_ = false;
   bool superseded_ = false;
+  bool restarting_ = false;   // A launcher ends its ranks on purpose, so their deaths are no news.
+  std::uint32_t signal_ = 0;  // The one that ended the job before any finding stopped it.
 };
 
 }  // namespace gradsync::server

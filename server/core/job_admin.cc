@@ -56,10 +56,12 @@ v1::GetStacksResponse Job::Stacks(Time now) const {
 }
 
 v1::JobState Job::state() const {
+  if (signal_ != 0) return v1::JOB_STATE_SIGNALLED;
   if (stopped()) return v1::JOB_STATE_STOPPED;
-  if (superseded_) return v1::JOB_STATE_SUPERSEDED;
-  const bool finished =
-      std::ranges::all_of(roster_, [](const Rank& rank) { return rank.left() && !rank.raised(); });
+  if (superseded_ || restarting_) return v1::JOB_STATE_SUPERSEDED;
+  const bool finished = std::ranges::all_of(roster_, [](const Rank& rank) {
+    return rank.left() && !rank.raised() && (!rank.exit || rank.exit->clean());
+  });
   if (finished) return v1::JOB_STATE_FINISHED;
   return has_streams() ? v1::JOB_STATE_RUNNING : v1::JOB_STATE_ABANDONED;
 }
@@ -78,8 +80,11 @@ v1::JobSummary Job::Summary(Time now) const {
     if (StateOf(rank, now) == v1::RANK_STATE_SILENT) ++silent;
   }
   summary.set_silent_ranks(silent);
-  groups_.DescribePace(summary);
+  summary.clear_since_last_step_ms();
+  groups_.DescribePace(now, summary);
   bulletin_.Describe(summary);
+  summary.set_signal(signal_);
+  if (signal_ != 0) summary.set_headline("ended by " + DescribeSignal(signal_));
   return summary;
 }
 

@@ -31,11 +31,11 @@ void Job::Deliver(Progress progress, Time now, Effects& effects) {
   }
   for (const std::uint32_t rank : progress.stacks_wanted) {
     if (const std::optional<StreamId> stream = roster_[rank].stream) {
-      effects.SendTo(*stream).mutable_stack_request();
+      effects.SendTo(*stream).mutable_stack_request()->set_sample(progress.stacks_are_samples);
     }
   }
   if (progress.deserted != nullptr) first_cause_.OnDeserted(*progress.deserted, now);
-  std::optional<v1::Finding> stop = first_cause_.Check(roster_, now);
+  std::optional<v1::Finding> stop = restarting_ ? std::nullopt : first_cause_.Check(roster_, now);
   if (!stop) stop = std::move(progress.stop);
   if (stop) Stop(*std::move(stop), now, effects);
 }

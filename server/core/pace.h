@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "server/core/clock_types.h"
 
@@ -24,6 +25,9 @@ class Pace {
   }
 
   Time last_completion() const { return last_completion_; }
+  std::optional<Time> last_step() const {
+    return steps_ > 0 ? std::optional(last_step_) : std::nullopt;
+  }
 
   // Whether start-up, with its downloads and compilations, is likely to be over.
   bool under_way() const { return steps_ >= 3 || completions_ >= 100; }

@@ -1,6 +1,7 @@
 #include "server/core/parameter_set.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <map>
 #include <utility>
@@ -199,6 +200,12 @@ v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
     AddUnsentBuckets(held, gathered, plan(), verdict);
   }
 
+  // Less and less often, because a script that averages such gradients itself is healthy.
+  if (std::ranges::any_of(reports, [](const auto* report) {
+        return report != nullptr && report->applied_bypassed();
+      })) {
+    verdict.set_wants_fingerprint(std::has_single_bit(++steps_after_bypass_));
+  }
   followed_ |= std::ranges::count(reports, nullptr) > 0;
   newly_missing_ |= missing_.Record({.number = verdict.step(),
                                      .reports = reports,
@@ -234,10 +241,6 @@ bool ParameterSet::Redeclare(Reports reports) {
   planner_ = Planner(parameters_, bucket_bytes_, plan().version() + 1);
   drift_ = {};
   return true;
-}
-
-bool ParameterSet::FirstBypass(bool synchronised) {
-  return !std::exchange(synchronised ? bypass_synchronised_ : bypass_stayed_local_, true);
 }
 
 void ParameterSet::Release(std::uint32_t member) {

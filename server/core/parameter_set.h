@@ -52,9 +52,6 @@ class ParameterSet {
   // Whether a parameter has lacked a gradient for the first time since the last call.
   bool TakeNewlyMissing() { return std::exchange(newly_missing_, false); }
 
-  // True the first time that it is called with each outcome of a bypass.
-  bool FirstBypass(bool synchronised);
-
   // Each member may release the set once.
   void Release(std::uint32_t member);
   bool released_by(std::uint32_t member) const { return released_[member]; }
@@ -81,8 +78,7 @@ class ParameterSet {
   BucketTimes bucket_times_;
   std::uint64_t steps_ = 0;
   bool followed_ = false;
-  bool bypass_synchronised_ = false;
-  bool bypass_stayed_local_ = false;
+  std::uint64_t steps_after_bypass_ = 0;
   std::vector<bool> released_;
   std::uint32_t release_count_ = 0;
 };

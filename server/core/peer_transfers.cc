@@ -66,24 +66,8 @@ bool PeerTransfers::IsOpen(std::uint32_t rank, const Group& group,
   return pair != inbox.by_sender.end() && transfer.count() > pair->second.send.count();
 }
 
-OpenTransfers PeerTransfers::Open() const {
-  OpenTransfers open;
-  const auto add = [&](std::uint32_t waiter, std::uint32_t awaited) {
-    open.waiting_for[awaited].push_back(waiter);
-    open.waiting.insert(waiter);
-  };
-  for (const auto& [key, inbox] : inboxes_) {
-    const std::uint32_t receiver = std::get<0>(key);
-    for (const auto& [sender, pair] : inbox.by_sender) {
-      if (inbox.IsSendOpen(sender, pair.send.count())) add(sender, receiver);
-      if (pair.receive.count() > pair.send.count()) add(receiver, sender);
-    }
-    if (inbox.receives_from_any > inbox.Surplus()) {
-      open.waiting.insert(receiver);
-      open.waiting_for_anyone.insert(receiver);
-    }
-  }
-  return open;
+void PeerTransfers::Forget(const Group& group) {
+  std::erase_if(inboxes_, [&](const auto& entry) { return std::get<1>(entry.first) == &group; });
 }
 
 }  // namespace gradsync::server

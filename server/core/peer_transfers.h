@@ -5,22 +5,13 @@
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <set>
 #include <tuple>
-#include <vector>
 
 #include "gradsync/v1/observation.pb.h"
 
 namespace gradsync::server {
 
 class Group;
-
-// The transfers that the other side has certainly not begun.
-struct OpenTransfers {
-  std::map<std::uint32_t, std::vector<std::uint32_t>> waiting_for;  // By the rank that has not.
-  std::set<std::uint32_t> waiting;                                  // The ranks that began them.
-  std::set<std::uint32_t> waiting_for_anyone;  // Those with a receive from any source.
-};
 
 // A send, and the receive that it does not fit.
 struct Misfit {
@@ -41,8 +32,7 @@ class PeerTransfers {
   // Whether the other side of `rank`'s transfer has certainly not begun.
   bool IsOpen(std::uint32_t rank, const Group& group, const v1::PeerTransfer& transfer) const;
 
-  // O(pairs of ranks that have had a transfer).
-  OpenTransfers Open() const;
+  void Forget(const Group& group);
 
  private:
   // The latest of each side.

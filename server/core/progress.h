@@ -31,6 +31,7 @@ struct Progress {
   // A group whose members wait for an operation that one who has left never gave.
   const Group* deserted = nullptr;
   std::vector<std::uint32_t> stacks_wanted;  // Ranks.
+  bool stacks_are_samples = false;           // As in `StackRequest`.
 };
 
 }  // namespace gradsync::server

@@ -44,8 +44,8 @@ struct ReportedWait {
 };
 
 struct Rank {
-  // Whether its stream ended with neither a goodbye nor a known exit.
-  bool broken() const { return connected && !stream && !goodbye && !exit; }
+  // Whether its stream ended from its side, with neither a goodbye nor a known exit.
+  bool broken() const { return connected && !stream && !dropped && !goodbye && !exit; }
   // Whether it chose to end, so that it will give no further operation.
   bool left() const { return goodbye || (exit && exit->clean()); }
   bool raised() const { return goodbye && !goodbye->empty(); }
@@ -55,10 +55,16 @@ struct Rank {
   bool QuietFor(Duration duration, Time now) const {
     return connected && !ended() && now - last_heard >= duration;
   }
+  // Notes a message from the rank.
+  void Hear(Time now) {
+    if (now - last_heard >= kMissedHeartbeats) awake_since = now;
+    last_heard = now;
+  }
 
   v1::Process process;
   bool connected = false;          // It has been welcomed, whatever happened since.
   std::optional<StreamId> stream;  // While attached.
+  bool dropped = false;            // The coordinator closed its stream for silence.
   bool local = false;              // The coordinator can see its pid.
   bool has_stacks = false;
   v1::Attempt attempt;
@@ -69,14 +75,17 @@ struct Rank {
   v1::Attempt launcher_attempt;
 
   Time last_heard;
+  Time awake_since;  // When its last silence ended. Its waits count from then at the earliest.
   v1::Phase phase = v1::PHASE_UNSPECIFIED;
   std::uint32_t buckets_launched = 0;
   std::uint64_t steps = 0;
-  std::uint64_t actions = 0;  // Operations and peer transfers so far.
-  Time last_action;
+  Time last_action;            // Its latest operation or peer transfer.
+  std::uint64_t activity = 0;  // From its latest heartbeat.
+  Time last_progress;          // Its latest action, or change of `activity`.
   std::uint64_t last_request = 0;
   std::optional<ReportedWait> wait;
   std::optional<std::string> stack;  // Since it was last asked for one.
+  bool in_data_loader = false;       // When it took `stack`.
   // What an operator was given, which the stall detector neither waits for nor clears.
   std::string latest_stack;
   bool owes_stack = false;

@@ -17,12 +17,6 @@ void Reply(const Seat& seat, const v1::Operation& operation, v1::Answer answer,
                               std::make_shared<v1::Answer>(std::move(answer))});
 }
 
-void Decline(const Seat& seat, const v1::Operation& question, Progress& progress) {
-  v1::Answer answer;
-  answer.mutable_verdict();
-  Reply(seat, question, std::move(answer), progress);
-}
-
 // The members that went on may have released a set since, and so brought no news of it.
 absl::Status ApplyToSets(const Seat& seat, const v1::Operation& operation,
                          const v1::Answer& answer) {
@@ -42,15 +36,10 @@ absl::Status ApplyToSets(const Seat& seat, const v1::Operation& operation,
   return absl::OkStatus();
 }
 
-// Ends an operation that came at `place`, which is complete. Moves `place` on if it took that.
+// Ends an operation that came at `place`, which is complete. Moves `place` on.
 absl::Status Repeat(const Seat& seat, const v1::Operation& operation, std::uint64_t& place,
                     Progress& progress) {
   const v1::Answer* answer = seat.group->ledger().AnswerAt(place);
-  const bool was_step = answer != nullptr && (answer->has_verdict() || answer->has_uneven());
-  if (IsQuestion(operation) && !was_step) {
-    Decline(seat, operation, progress);
-    return absl::OkStatus();
-  }
   ++place;
   if (!IsAnswered(operation)) return absl::OkStatus();
   if (answer != nullptr) {
@@ -92,13 +81,10 @@ absl::StatusOr<std::vector<v1::Operation>> Reconcile(const Seat& seat,
   std::vector<v1::Operation> fresh;
   std::uint64_t place = resumed.known();
   for (const v1::Operation& operation : resumed.operations()) {
-    const Pending* head = group.head(seat.member);
     if (place < ledger.completed()) {
       GRADSYNC_RETURN_IF_ERROR(Repeat(seat, operation, place, progress));
     } else if (operation.request() > last_request) {
       fresh.push_back(operation);
-    } else if (head == nullptr || operation.request() < head->operation.request()) {
-      Decline(seat, operation, progress);  // Nothing else leaves a queue without taking a place.
     }
   }
   return fresh;

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "common/protocol.h"
-#include "server/core/detectors/bypass.h"
 #include "server/core/detectors/collective_arguments.h"
 #include "server/core/detectors/late_gradient.h"
 #include "server/core/detectors/missing_gradients.h"
@@ -21,7 +21,6 @@ namespace {
 struct Listing {
   ParameterSet* set = nullptr;
   std::vector<const v1::SetReport*> reports;  // By member; null for one that does not list it.
-  std::vector<std::uint32_t> bypassing_ranks;
   std::uint32_t count = 0;
 };
 
@@ -58,18 +57,10 @@ std::map<std::uint32_t, Listing> ListSets(const Group& group) {
       listing.set = head->sets[i].get();
       listing.reports.resize(group.size());
       listing.reports[member] = &report;
-      if (report.bypass()) listing.bypassing_ranks.push_back(group.ranks()[member]);
       ++listing.count;
     }
   }
   return listings;
-}
-
-void NoteBypass(const Listing& listing, bool synchronised, const Roster& roster,
-                Progress& progress) {
-  if (listing.bypassing_ranks.empty() || !listing.set->FirstBypass(synchronised)) return;
-  progress.reports.push_back(
-      {BypassNote(listing.set->name(), listing.bypassing_ranks, synchronised, roster)});
 }
 
 v1::SetVerdict Decide(const Listing& listing, std::uint32_t divisor, const Group& group,
@@ -83,7 +74,7 @@ v1::SetVerdict Decide(const Listing& listing, std::uint32_t divisor, const Group
     progress.reports.push_back(
         MissingGradientNote(set.Status(group.name(), group.ranks()), roster));
   }
-  set.drift().OnStep(set, roster, progress.reports);
+  set.drift().OnStep(verdict.used(), set, roster, progress.reports);
   return verdict;
 }
 
@@ -122,34 +113,23 @@ std::optional<v1::Uneven> RefuseUneven(const Group& group) {
   return uneven;
 }
 
-// Every head is a step or a follow, and at least one is a step. All steps are questions, or none.
+// Every head is a step or a follow, and at least one is a step.
 void CompleteStep(Group& group, Roster& roster, Time now, Progress& progress) {
   const std::map<std::uint32_t, Listing> listings = ListSets(group);
   const std::uint32_t stepping = group.size() - group.following();
-  bool any_set_steps = false;
   for (const auto& [id, listing] : listings) {
-    if (listing.count == stepping) {
-      any_set_steps = true;
-    } else if (listing.bypassing_ranks.size() < listing.count) {
-      progress.stop = OperationMismatch(group, roster, now);
-      return;
-    }
-  }
-  if (!any_set_steps) {
-    DeclineQuestions(group, group.askers(), roster, progress);
+    if (listing.count == stepping) continue;
+    progress.stop = OperationMismatch(group, roster, now);
     return;
   }
   v1::Answer answer;
   if (std::optional<v1::Uneven> uneven = RefuseUneven(group)) {
     *answer.mutable_uneven() = *std::move(uneven);
-    for (const auto& [id, listing] : listings) {
-      if (listing.count == stepping) answer.mutable_uneven()->add_sets(id);
-    }
+    for (const auto& [id, listing] : listings) answer.mutable_uneven()->add_sets(id);
     ReplyToAll(group, std::move(answer), now, progress);
     return;
   }
   for (const auto& [id, listing] : listings) {
-    if (listing.count != stepping) continue;
     progress.stop = CheckRedeclaration(*listing.set, listing.reports, group, roster);
     if (progress.stop) return;
     progress.stop = CheckLateGradients(*listing.set, listing.reports, group, roster);
@@ -163,11 +143,7 @@ void CompleteStep(Group& group, Roster& roster, Time now, Progress& progress) {
     if (operation.follow().leave_divisor()) --divisor;
   }
   for (const auto& [id, listing] : listings) {
-    const bool steps = listing.count == stepping;
-    if (steps) {
-      *answer.mutable_verdict()->add_sets() = Decide(listing, divisor, group, roster, progress);
-    }
-    NoteBypass(listing, steps, roster, progress);
+    *answer.mutable_verdict()->add_sets() = Decide(listing, divisor, group, roster, progress);
   }
   answer.mutable_verdict()->set_wait_us(CompareTimes(group, roster, now, progress));
   ReplyToAll(group, std::move(answer), now, progress);
@@ -235,10 +211,7 @@ void Advance(Group& group, Roster& roster, Time now, Progress& progress) {
   while (!progress.stop) {
     group.CompareHeads(now);
     const bool all_arrived = group.arrived() == group.size();
-    const bool at_something_else = group.arrived() > group.asking() + group.following();
-    if (group.asking() > 0 && (at_something_else || group.departed() > 0)) {
-      DeclineQuestions(group, group.askers(), roster, progress);
-    } else if (const std::optional<Time> since = group.conflict_since()) {
+    if (const std::optional<Time> since = group.conflict_since()) {
       if (all_arrived || now - *since >= kMismatchGrace) {
         progress.stop = Mismatch(group, roster, now);
       }
@@ -252,21 +225,6 @@ void Advance(Group& group, Roster& roster, Time now, Progress& progress) {
       return;
     }
   }
-}
-
-void DeclineQuestions(Group& group, const std::vector<std::uint32_t>& members, const Roster& roster,
-                      Progress& progress) {
-  std::map<std::uint32_t, Listing> declined;
-  for (const std::uint32_t member : members) {
-    for (const std::shared_ptr<ParameterSet>& set : group.head(member)->sets) {
-      declined[set->id()].set = set.get();
-      declined[set->id()].bypassing_ranks.push_back(group.ranks()[member]);
-    }
-  }
-  for (const auto& [id, listing] : declined) NoteBypass(listing, false, roster, progress);
-  const auto answer = std::make_shared<v1::Answer>();
-  answer->mutable_verdict();
-  for (const std::uint32_t member : members) Reply(group, member, answer, progress);
 }
 
 }  // namespace gradsync::server

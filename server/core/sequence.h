@@ -3,8 +3,6 @@
 #define GRADSYNC_SERVER_CORE_SEQUENCE_H_
 
 #include <chrono>
-#include <cstdint>
-#include <vector>
 
 #include "server/core/clock_types.h"
 #include "server/core/group.h"
@@ -19,10 +17,6 @@ inline constexpr Duration kMismatchGrace = std::chrono::milliseconds(500);
 
 // Completes every operation that can be completed. O(1) if there is none.
 void Advance(Group& group, Roster& roster, Time now, Progress& progress);
-
-// Answers the questions that are the heads of `members` with empty verdicts. Advance() must follow.
-void DeclineQuestions(Group& group, const std::vector<std::uint32_t>& members, const Roster& roster,
-                      Progress& progress);
 
 }  // namespace gradsync::server
 

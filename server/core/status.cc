@@ -61,6 +61,8 @@ const char* StateName(v1::JobState state) {
       return "abandoned";
     case v1::JOB_STATE_INTERRUPTED:
       return "interrupted";
+    case v1::JOB_STATE_SIGNALLED:
+      return "signalled";
     default:
       return "unknown";
   }

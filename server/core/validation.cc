@@ -149,8 +149,9 @@ absl::Status ValidateCollective(const v1::Collective& collective, std::uint32_t 
 
 absl::Status ValidateFrameworkCollective(const v1::FrameworkCollective& collective,
                                          std::uint32_t group_size) {
-  for (const std::string* text : {&collective.description(), &collective.call_site(),
-                                  &collective.signature(), &collective.dtype()}) {
+  for (const std::string* text :
+       {&collective.description(), &collective.call_site(), &collective.signature(),
+        &collective.dtype(), &collective.advice()}) {
     GRADSYNC_RETURN_IF_ERROR(ValidateName("a text of the collective", *text));
   }
   for (const std::size_t counts : {collective.sends_size(), collective.receives_size()}) {
@@ -320,6 +321,15 @@ absl::Status ValidateNonFinite(const v1::NonFinite& seen) {
     GRADSYNC_RETURN_IF_ERROR(ValidateName("a parameter's name", name));
   }
   return ValidateName("the set's name", seen.model());
+}
+
+absl::Status ValidateNonFiniteUpdate(const v1::NonFiniteUpdate& update) {
+  if (update.outcome() == v1::UPDATE_OUTCOME_UNSPECIFIED ||
+      !v1::UpdateOutcome_IsValid(update.outcome())) {
+    return Malformed("outcome ", update.outcome(), " is unknown");
+  }
+  GRADSYNC_RETURN_IF_ERROR(ValidateName("a parameter's name", update.parameter()));
+  return ValidateName("the set's name", update.model());
 }
 
 absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set) {

@@ -36,6 +36,7 @@ absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t
 absl::Status ValidateTransfer(const v1::PeerTransfer& transfer, std::uint32_t world_size);
 
 absl::Status ValidateNonFinite(const v1::NonFinite& seen);
+absl::Status ValidateNonFiniteUpdate(const v1::NonFiniteUpdate& update);
 
 absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set);
 

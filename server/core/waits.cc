@@ -18,13 +18,14 @@ std::optional<Waiting> ForAnswer(const Rank& rank, Time now) {
     oldest = {.what = For::kMembers,
               .seat = seat,
               .age = now - awaited->since,
-              // A question is declined rather than left to deadlock.
-              .certain = !awaited->operation.concurrent() && !awaited->question,
+              .certain = !awaited->operation.concurrent(),
               .pending = awaited};
   }
   return oldest;
 }
 
+// A rank's clock counts time in which the whole job was suspended, and the coordinator's does not.
+// So a wait is never taken to be older than the message that led to it.
 Waiting AsReported(const Rank& rank, const ReportedWait& reported, const PeerTransfers& transfers) {
   const auto& [wait, seat, since, confirmed] = reported;
   Waiting waiting{.what = For::kTensors,
@@ -38,8 +39,10 @@ Waiting AsReported(const Rank& rank, const ReportedWait& reported, const PeerTra
     if (transfers.IsOpen(rank.process.rank(), *seat.group, wait.transfer())) {
       waiting.what = wait.transfer().has_peer() ? For::kPeer : For::kAnyPeer;
     }
+    if (waiting.certain) waiting.age = confirmed - std::max(since, rank.last_action);
   } else if (head != nullptr && head->operation.request() <= wait.request()) {
     waiting.what = For::kMembers;
+    waiting.age = confirmed - std::max(since, head->since);
   } else {
     waiting.age = confirmed - std::max(since, seat.group->pace().last_completion());
   }
@@ -89,6 +92,7 @@ Waits FindWaits(const Roster& roster, const PeerTransfers& transfers, Time now) 
     if (!waiting) waiting = ForAnnouncement(rank, now);
     // Its group is about to be stopped for another reason.
     if (waiting && waiting->seat.group->conflict_since()) waiting.reset();
+    if (waiting) waiting->age = std::min(waiting->age, now - rank.awake_since);
   }
   return waits;
 }

@@ -141,8 +141,17 @@ void AppendMissing(const v1::SetStatus& set, std::string& text) {
 }
 
 std::string DescribeJob(const v1::JobStatus& job) {
-  return absl::StrCat(NameJob(job.key().name(), job.key().generation(), job.summary().id()), ": ",
-                      StateName(job.state()), ", ", Count(job.key().world_size(), "rank"));
+  const v1::JobSummary& summary = job.summary();
+  std::string text =
+      absl::StrCat(NameJob(job.key().name(), job.key().generation(), summary.id()), ": ",
+                   summary.signal() != 0 ? "ended by " + DescribeSignal(summary.signal())
+                                         : StateName(job.state()),
+                   ", ", Count(job.key().world_size(), "rank"));
+  if (job.state() == v1::JOB_STATE_RUNNING && summary.has_since_last_step_ms()) {
+    const std::chrono::milliseconds since(summary.since_last_step_ms());
+    absl::StrAppend(&text, ", last step ", DescribeDuration(since), " ago");
+  }
+  return text;
 }
 
 void AppendSet(const v1::SetStatus& set, std::string& text) {

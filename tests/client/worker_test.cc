@@ -325,6 +325,24 @@ TEST_P(WorkerTest, ValuesThatDriftApartAndGradientsThatAreNotFiniteAreFound) {
   }
 }
 
+TEST_P(WorkerTest, JobStopsOnlyOnceAGradientThatIsNotFiniteHasBeenApplied) {
+  RunJob(2, [&](Worker& worker, int rank) {
+    Net net(rank);
+    const auto set = worker.world().Register(net.Describe());
+    absl::Status status = set.status();
+    int step = 0;
+    for (; status.ok() && step < 100; ++step) {
+      net.gradients[1][1] = rank == 1 && step % 3 == 1 ? NAN : 0;
+      status = (*set)->MarkReady(1);
+      if (status.ok()) status = (*set)->FinishStep();
+      if (step != 1) net.values[1][1] -= net.gradients[1][1];
+    }
+    EXPECT_EQ(step, 6);
+    ExpectFinding(status, "non-finite", 1);
+    EXPECT_THAT(std::string(status.message()), testing::HasSubstr("spoiled from step 4 on"));
+  });
+}
+
 TEST_P(WorkerTest, LostCoordinatorFailsCalls) {
   WorkerOptions impatient = Options(0, 2);
   impatient.reconnect_timeout = std::chrono::milliseconds(200);

@@ -22,7 +22,7 @@ constexpr std::uint32_t kRanks = 3;
 
 // Each is valid in a job that has registered three parameters.
 const std::vector<v1::AttachRequest>& Templates() {
-  const std::string key = "protocol_version: 1 job { name: 'job' launch_id: 7 world_size: 3 }";
+  const std::string key = "protocol_version: 2 job { name: 'job' launch_id: 7 world_size: 3 }";
   const std::string declaration = "name: 'Net' " + Parameters(3);
   const std::string step =
       R"(step { reports { set: 1 used: '\7' dense: '\7' arrival_order: [2, 1, 0]
@@ -43,6 +43,11 @@ const std::vector<v1::AttachRequest>& Templates() {
              "heartbeat { phase: 4 wait { waited_ms: 70000 transfer { peer: 1 count: 1 } } }",
              "open_group { handle: 1 name: 'pair' ranks: [0, 1] }",
              "release_set { set: 1 }",
+             "close_group { group: 1 }",
+             "set_timeout { timeout_ms: 1 }",
+             "shutdown { signal: 15 }",
+             "non_finite_update { model: 'Net' outcome: 1 }",
+             "fingerprint { set: 1 projections: [1, 2, 3] norms: [3, 2, 1] between_steps: true }",
              "peer_transfer { send: true peer: 1 count: 1 bytes: 4 }",
              "non_finite { model: 'Net' parameters: 'a' parameter_count: 1 }",
              "fingerprint { set: 1 projections: [1, 2, 3] norms: [1, 2, 3] learning_rates: 1 }",

@@ -120,7 +120,8 @@ def abort(setting, runner, scratch, record):
 
 
 def findings(setting, runner, scratch, record):
-    ending = _gradsync_run(runner, 2, "findings_rank.py", setting.device, setting.backend, scratch)
+    script = "findings_rank.py", setting.device, setting.backend, scratch
+    ending = _gradsync_run(runner, 2, *script, "skips")
     strided = [note["right"] for note in notes.read(scratch, "strided").values()]
     problem = "" if strided == [True, True] else f"right on each rank: {strided}"
     _judge(record, "strided collectives", problem)
@@ -135,6 +136,10 @@ def findings(setting, runner, scratch, record):
         else:
             is_right = found["ranks"] == [1] and phrase in found["summary"]
             record(kind, "ok" if is_right else "failed", found["summary"])
+
+    output = _gradsync_run(runner, 2, *script, "applies").output
+    stopped = "stopped (non-finite): rank 1 " in output and "in step 5 " in output
+    _judge(record, "an applied NaN stops the job", "" if stopped else output[-300:])
 
 
 def step_time(setting, runner, scratch, record):

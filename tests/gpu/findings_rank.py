@@ -1,6 +1,6 @@
 """A rank under `gradsync run`, whose job has one fault after another. The last rank is the culprit.
 
-Arguments: DEVICE BACKEND SCRATCH
+Arguments: DEVICE BACKEND SCRATCH skips|applies, which says what the optimizer does with a NaN.
 """
 
 import sys
@@ -26,6 +26,13 @@ def _strided_collectives_are_right(rank):
         if (work := dist.all_reduce(strided, async_op=async_op)) is not None:
             work.wait()
         results.append(torch.equal(strided, values * rank.world_size))
+    if rank.device.type == "cpu" or dist.get_backend() != "gloo":  # Gloo sends no GPU's memory.
+        sent = torch.arange(24.0, device=rank.device).view(1, 2, 3, 4)
+        sent = sent.contiguous(memory_format=torch.channels_last)
+        pairs = (dist.isend, sent), (dist.irecv, got := torch.zeros_like(sent))
+        for work in dist.batch_isend_irecv([dist.P2POp(*it, 1 - rank.index) for it in pairs]):
+            work.wait()
+        results.append(torch.equal(got, sent))
     return all(results)
 
 
@@ -37,7 +44,7 @@ def _keep_busy(device, seconds):
         torch.cuda._sleep(int(seconds * 1.5e9))
 
 
-def main(device_type, backend, scratch):
+def main(device_type, backend, scratch, with_nan):
     rank, scratch = Rank.start(device_type, backend), Path(scratch)
     is_culprit = rank.index == rank.world_size - 1
 
@@ -57,7 +64,7 @@ def main(device_type, backend, scratch):
         batch = torch.randn(4, 64, device=rank.device)
         optimizer.zero_grad()
         model(batch * torch.nan if is_culprit and step == 5 else batch).square().mean().backward()
-        if step != 5:
+        if step != 5 or with_nan == "applies":
             optimizer.step()
         if step % 2:
             rank.runtime.synchronize()

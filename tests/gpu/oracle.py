@@ -107,24 +107,25 @@ class Twins:
     def check_step(self, work, gradients):
         """Checks what `take_step` returned, and then descends."""
         self.check_against_replay(work, gradients, range(self.rank.world_size))
-        everything = {**gradients, **dict(self.wrapped.named_buffers())}
-        assert_same_bits(f"step {self.steps}", everything, self.rank)
+        assert_same_bits(f"step {self.steps}", gradients, self.rank)
         self.descend(gradients)
 
     def check_against_replay(self, work, gradients, active, divisor=None):
         start = {name: buffer.clone() for name, buffer in self.plain.named_buffers()}
-        replays = []
+        replays, buffers = [], {}
         for index in reversed(active):  # Leaves the buffers as the lowest active rank does.
             for name, buffer in self.plain.named_buffers():
                 buffer.copy_(start[name])
             self.plain.zero_grad()
             work(*self.plain, index, self.steps)
             replays.append(gradients_of(self.plain))
+            if index == self.rank.index:  # It keeps its own buffers until its next forward.
+                buffers = {name: buffer.clone() for name, buffer in self.plain.named_buffers()}
         for name, got in gradients.items():
             terms = [replay[name] for replay in replays]
             what = f"step {self.steps}: {name}.grad"
             assert_is_mean(what, got, terms, divisor or self.rank.world_size)
-        for name, wanted in self.plain.named_buffers():
+        for name, wanted in buffers.items() or self.plain.named_buffers():
             assert_is_mean(f"step {self.steps}: {name}", self.wrapped.get_buffer(name), [wanted], 1)
 
     @torch.no_grad()

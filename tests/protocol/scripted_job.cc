@@ -42,8 +42,6 @@ void ScriptedRank::Write(Dice& shared, std::uint32_t size) {
     } else if (draw < 6) {
       script_.insert(script_.end(), {{Act::kRelease}, {Act::kRegister}});
     } else if (draw < 8) {
-      if (group == 0 || rank_ == chosen) script_.push_back({Act::kQuestion});
-    } else if (draw < 9) {
       if (rank_ != chosen) script_.insert(script_.end(), {{Act::kStep}, {Act::kStep}});
       script_.push_back({Act::kJoin});
     } else if (group == 0 || rank_ < 2) {
@@ -60,7 +58,6 @@ v1::Step ScriptedRank::Step(Act act) {
   v1::SetReport& report = *step.add_reports();
   report.set_set(set_);
   report.set_plan_version(plan_version_);
-  report.set_bypass(act == Act::kQuestion);
   if (act == Act::kRedeclare) *report.mutable_parameters() = Declaration();
   for (std::uint32_t index = 0; index < kParameters; ++index) {
     if (own_.Percent(10)) SetBit(*report.mutable_late(), index);
@@ -111,10 +108,6 @@ void ScriptedRank::OnAnswer(const v1::Answer& answer) {
   const auto [act, group] = script_[next_ - 1];
   if (act == Act::kCollective) {
     EXPECT_TRUE(answer.has_matched());
-    return;
-  }
-  if (answer.has_verdict() && answer.verdict().sets().empty()) {
-    EXPECT_EQ(act, Act::kQuestion);
     return;
   }
   if (answer.has_registered()) {

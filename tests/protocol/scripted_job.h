@@ -34,7 +34,6 @@ class ScriptedRank {
     kRelease,
     kStep,
     kRedeclare,
-    kQuestion,
     kJoin,
     kAnnounce,
     kCollective,

@@ -3,6 +3,9 @@
 
 #include <gtest/gtest.h>
 
+#include <atomic>
+#include <future>
+
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -155,6 +158,74 @@ void Play(ScriptedRank& script, Link& link) {
   }
 }
 
+// A test double of a coordinator that welcomes a rank, and reads nothing more until it is told to.
+class SlowChannel final : public internal::Channel {
+ public:
+  explicit SlowChannel(std::shared_future<void> reading) : reading_(std::move(reading)) {}
+
+  bool Write(const v1::AttachRequest& request, bool /*more*/) override {
+    if (request.has_hello()) return true;
+    reading_.wait();
+    if (request.has_goodbye()) Cancel();
+    return true;
+  }
+  bool Read(v1::AttachResponse& response) override {
+    response.mutable_welcome();
+    if (!std::exchange(welcomed_, true)) return true;
+    ended_.wait(false);
+    return false;
+  }
+  absl::Status Finish() override { return absl::OkStatus(); }
+  void Cancel() override {
+    ended_ = true;
+    ended_.notify_all();
+  }
+
+ private:
+  std::shared_future<void> reading_;
+  bool welcomed_ = false;
+  std::atomic<bool> ended_ = false;
+};
+
+TEST(LinkTest, AnnouncementsThatTheCoordinatorDoesNotReadHoldUpTheirSender) {
+  std::promise<void> reading;
+  const auto dial = [future = reading.get_future().share()](const auto&, auto) {
+    return std::make_unique<SlowChannel>(future);
+  };
+  const auto link = Link::ForRank({.job = "job", .summary = false}, {dial});
+  ASSERT_EQ(link.status(), absl::OkStatus());
+  v1::Operation announcement;
+  announcement.mutable_framework_collective();
+  int sent = 0;
+  for (; !(*link)->is_congested() && sent < 100'000; ++sent) (*link)->Submit(announcement);
+  EXPECT_LT(sent, 10'000);
+  reading.set_value();
+  EXPECT_EQ((*link)->AwaitRoom(), absl::OkStatus());
+  EXPECT_FALSE((*link)->is_congested());
+}
+
+TEST(JournalTest, ClosesADisusedGroupOnlyOnceEveryMemberKnowsItsLastPlace) {
+  internal::Journal journal;
+  v1::AttachRequest message;
+  message.mutable_open_group()->set_handle(1);
+  journal.Record(message);
+  message.mutable_operation()->set_group(1);
+  message.mutable_operation()->mutable_framework_collective();
+  journal.Record(message);
+  journal.Disuse(1);
+
+  v1::Pong pong;
+  v1::GroupMark& mark = *pong.add_marks();
+  mark.set_group(1);
+  mark.set_known(1);
+  EXPECT_TRUE(journal.OnPong(pong).empty());
+  mark.set_settled(1);
+  EXPECT_EQ(journal.OnPong(pong).at(0).close_group().group(), 1);
+  v1::Heartbeat heartbeat;
+  journal.AddMarks(heartbeat);
+  EXPECT_TRUE(heartbeat.marks().empty());
+}
+
 // Returns how many breaks and crashes there were.
 int RunJob(std::uint32_t seed) {
   constexpr int kRanks = 3;
@@ -170,7 +241,7 @@ int RunJob(std::uint32_t seed) {
                           .launch_id = 1,
                           .world_size = kRanks,
                           .timeout = std::chrono::seconds(60),
-                          .policies = "bypass=ignore"};
+                          .policies = ""};
   const auto launcher = Link::ForLauncher(job, {{0, 1}, {1, 1}, {2, 1}}, hooks);
   EXPECT_EQ(launcher.status(), absl::OkStatus());
 

@@ -104,8 +104,8 @@ def all_reports(outcomes):
     return reports("".join(outcome.stderr for outcome in outcomes))
 
 
-def run_ranks(function, world, *args, notes=0, env=None):
-    """Like `try_ranks`, for a job that must succeed and print only `notes` bypass notes."""
+def run_ranks(function, world, *args, env=None):
+    """Like `try_ranks`, for a job that must succeed and print no finding."""
     outcomes = try_ranks(function, world, *args, env=env)
     failures = [
         f"--- rank {rank} (exit code {outcome.exit_code})\n{outcome.stderr or outcome.traceback}"
@@ -113,8 +113,7 @@ def run_ranks(function, world, *args, notes=0, env=None):
         if outcome.exit_code != 0
     ]
     assert not failures, "\n".join(failures)
-    printed = all_reports(outcomes)
-    assert len(printed) == notes and all("(bypass)" in line for line in printed), printed
+    assert not all_reports(outcomes), [outcome.stderr for outcome in outcomes]
     return [outcome.value for outcome in outcomes]
 
 
@@ -122,15 +121,13 @@ def _run_test_body(rank, module, name, kwargs):
     getattr(__import__(module), name).__wrapped__(**kwargs)
 
 
-def on_ranks(world, notes=0, env=None):
+def on_ranks(world, env=None):
     """Makes a test's body the script of a healthy job."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(**kwargs):
-            run_ranks(
-                _run_test_body, world, body.__module__, body.__name__, kwargs, notes=notes, env=env
-            )
+            run_ranks(_run_test_body, world, body.__module__, body.__name__, kwargs, env=env)
 
         return test
 

@@ -96,20 +96,27 @@ class Twins:
         self.plain = Plain(seeded(build, self.ranks[0]))
         self.model = wrap(seeded(build), **options)
         self.steps = 0
+        self._buffers = {}
 
     def both(self):
         return self.model.module, self.plain.module
 
     def replay(self, work, ranks=None, divisor=None):
-        """Sets the plain model's gradients to the average, and its buffers to the first rank's."""
+        """Sets the plain model's gradients to the average, and its buffers to the first rank's.
+
+        A rank that trains keeps its own buffers until its next forward, so those are noted too.
+        """
         start = copy.deepcopy(dict(self.plain.named_buffers()))
-        each_rank = []
+        each_rank, own_buffers = [], None
         for rank in reversed(ranks or self.ranks):
             for name, buffer in self.plain.named_buffers():
                 buffer.data = start[name].clone()
             self.plain.zero_grad()
             work(self.plain, rank, self.steps)
             each_rank.append([p.grad for p in self.plain.parameters()])
+            if rank == dist.get_rank():
+                own_buffers = copy.deepcopy(dict(self.plain.module.named_buffers()))
+        self._buffers = own_buffers or dict(self.plain.module.named_buffers())
         for parameter, *gradients in zip(self.plain.parameters(), *each_rank, strict=True):
             parameter.grad = average(gradients, divisor or len(self.ranks))
 
@@ -117,7 +124,7 @@ class Twins:
         ours = dict(self.model.module.named_parameters(remove_duplicate=False))
         for name, parameter in self.plain.module.named_parameters():
             assert_close(ours[name].grad, parameter.grad, f"step {self.steps}: {name}.grad")
-        for name, buffer in self.plain.module.named_buffers():
+        for name, buffer in self._buffers.items():
             assert_close(self.model.module.get_buffer(name), buffer, f"step {self.steps}: {name}")
 
     def descend(self):

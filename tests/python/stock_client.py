@@ -44,7 +44,7 @@ def request(**fields):
     return generated("worker_pb2").AttachRequest(**fields)
 
 
-def hello(name, rank=0, version=1, world_size=2, **key):
+def hello(name, rank=0, version=2, world_size=2, **key):
     job = {"name": name, "world_size": world_size, **key}
     process = {"rank": rank, "host": f"node-{rank // 8}", "pid": 1000 + rank}
     return request(hello={"protocol_version": version, "job": job, "process": process})

@@ -120,19 +120,19 @@ def test_a_call_does_not_look_done_before_its_strided_result_is_in_place():
         dist.all_reduce(strided)
         return
 
-    store, looked_done = _strided._store, []
+    store, looked_done = _strided.store, []
 
     def look_and_store(result, tensor):
-        looked_done.append((future.done(), work.is_completed()))
+        looked_done.append(future.done())
         store(result, tensor)
 
-    with mock.patch.object(_strided, "_store", look_and_store):
+    with mock.patch.object(_strided, "store", look_and_store):
         work = dist.all_reduce(strided, async_op=True)
         future = work.get_future()
         dist.send(torch.zeros(1), 1)
         (result,) = future.wait()
         work.wait()
-    assert looked_done == [(False, False)]
+    assert looked_done == [False]
     assert result is strided and strided.tolist() == [[2.0, 2.0]] * 2
 
 

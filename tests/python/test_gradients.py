@@ -498,3 +498,36 @@ def test_compiled_graph_is_split_at_buckets_which_leave_between_its_parts(outsid
     left_before.clear()
     twins.train(steps=1)
     assert len(parts) > 2 and not left_before[0] and left_before[-1]
+
+
+class Table(nn.Module):
+    def __init__(self, *shape):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(shape))
+
+    def forward(self):
+        return self.weight.view(-1)
+
+
+@pytest.mark.parametrize("models", [1, 2])
+@on_ranks(2)
+def test_gradients_that_partly_share_memory_each_get_their_own_average(models):
+    """On rank 0, autograd hands `part` a slice of the very tensor that it hands `whole`."""
+    whole, part = Table(2, 4), Table(2, 2)
+    if models == 1:
+        wrapper = gradsync.DistributedDataParallel(nn.Sequential(whole, part))
+        wrapper.module.forward = lambda: (whole(), part())
+    else:
+        first, second = map(gradsync.DistributedDataParallel, (whole, part))
+
+        def wrapper():
+            return first(), second()
+
+    for _ in range(3):
+        whole.weight.grad = part.weight.grad = None
+        a, b = wrapper()
+        if dist.get_rank() == 0:
+            ((a + torch.cat([torch.zeros(4), b])) * torch.full((8,), 2.0)).sum().backward()
+        else:
+            (a.sum() * 4 + b.sum() * 10).backward()
+        assert [each.weight.grad.unique().tolist() for each in (whole, part)] == [[3], [6]]

@@ -65,7 +65,6 @@ def test_killed_rank_is_reported_once_with_its_signal_and_a_blocked_rank_is_ende
 twins = Twins(Branches, DDP).train()
 if rank == 1:
     os.kill(os.getpid(), signal.SIGKILL)
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
 signal.pause()
 """
     job = run(tmp_path, body).wait()
@@ -153,23 +152,6 @@ dist.barrier()
     (report,) = reports(job.output)
     assert job.code == 0 and "for rank 1 at barrier" in report
     assert "inside threading.py" in job.output
-
-
-def test_restart_is_a_new_generation(tmp_path):
-    body = """
-twins = Twins(Branches, DDP).train()
-if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-    raise OSError("flaky disk")
-twins.train()
-print("generation %s trained" % os.environ["GRADSYNC_GENERATION"])
-"""
-    # PyTorch's own rendezvous keys would be stale after the restart.
-    store = f'"file://{tmp_path}/store" + os.environ["TORCHELASTIC_RESTART_COUNT"]'
-    preamble = PREAMBLE.replace('"gloo"', f'"gloo", {store}, rank=rank, world_size=2')
-    job = launch(write_script(tmp_path, preamble + body), options=["--max-restarts", 1]).wait()
-    (report,) = reports(job.output)
-    assert "(rank-left): rank 1 " in report and "OSError: flaky disk" in job.output
-    assert job.code == 0 and job.output.count("generation 1 trained") == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -331,8 +313,7 @@ print("generation %s trained" % os.environ["GRADSYNC_GENERATION"])
     options = ["--nnodes", 2, "--max-restarts", 3, "--rdzv-backend", "c10d", "--rdzv-id", "job"]
     options += ["--rdzv-endpoint", f"{two_hosts[0].address}:29400"]
     script = write_script(tmp_path, PREAMBLE + body)
-    # PyTorch's own keys would be stale after the restart in a store that it shares.
-    env = {"GLOO_SOCKET_IFNAME": "data", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    env = {"GLOO_SOCKET_IFNAME": "data"}
     nodes = [
         launch(
             script,

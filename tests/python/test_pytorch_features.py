@@ -3,6 +3,7 @@
 import ast
 import io
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -208,3 +209,21 @@ def test_pytorch_that_will_not_do_is_named_at_start_up(damage, phrase):
     job = Command(sys.executable, "-c", start, "run", "train.py").wait()
     assert job.code == 1 and phrase in job.output and "GRADSYNC_DISABLE=1" in job.output
     assert "Traceback" not in job.output
+
+
+@on_ranks(2)
+def test_compiled_backward_gives_no_warning_about_the_hook():
+    twins = Twins(mlp)
+    with (
+        warnings.catch_warnings(record=True) as seen,
+        torch._dynamo.config.patch(compiled_autograd=True),
+    ):
+        warnings.simplefilter("always")
+        compiled = torch.compile(
+            lambda x: twins.model(x).square().mean().backward(), backend="eager"
+        )
+        for step in range(2):
+            twins.model.zero_grad()
+            compiled(data((3, 4), dist.get_rank(), step))
+            twins.finish_step(plain_step)
+    assert not [each for each in seen if "trace" in str(each.message)]

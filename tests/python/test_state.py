@@ -7,7 +7,8 @@ from collections import OrderedDict
 import pytest
 import torch
 import torch.distributed as dist
-from harness import on_ranks
+from faults import assert_stopped
+from harness import on_ranks, try_ranks
 from oracle import Twins, assert_same_bits, data, mlp, plain_step, seeded
 from torch import nn
 
@@ -62,9 +63,78 @@ def test_init_sync_off_keeps_each_ranks_values():
 
 
 @on_ranks(3)
-def test_buffers_follow_the_lowest_rank_after_each_step():
+def test_a_rank_keeps_its_own_buffers_until_its_next_forward():
     twins = Twins(normalised).train()
+    twins.model.eval()(data((3, 4), 0))
     assert_same_bits(twins.model.buffers())
+
+
+class Scaled(nn.Module):
+    """Its output depends on its buffers, so a wrong one spoils the gradients too."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = normalised()
+        self.register_buffer("scale", torch.ones(4).double())
+
+    def forward(self, x):
+        return self.body(x) * self.scale + self.body[1].running_mean.clone()
+
+
+def average_statistics(net, rank):
+    dist.all_reduce(net.body[1].running_mean)
+    net.body[1].running_mean /= dist.get_world_size()
+
+
+def reset_statistics(net, rank):
+    net.body[1].reset_running_stats()
+
+
+def change_on_the_first_rank(net, rank):
+    net.scale.data *= 1 + (rank == 0)
+
+
+def change_on_another_rank(net, rank):
+    net.scale = net.scale + rank
+
+
+@pytest.mark.parametrize(
+    ("change", "evaluates"),
+    [
+        (average_statistics, True),
+        (average_statistics, False),
+        (reset_statistics, True),
+        (change_on_the_first_rank, False),
+        (change_on_another_rank, False),
+    ],
+)
+@on_ranks(3)
+def test_what_the_script_does_to_buffers_counts_as_under_ddp(change, evaluates):
+    rank, histories = dist.get_rank(), []
+    for wrap in (gradsync.DistributedDataParallel, nn.parallel.DistributedDataParallel):
+        model, seen = wrap(seeded(Scaled)), []
+        for step in range(6):
+            with model.no_sync():
+                plain_step(model.train(), rank, -step)
+            plain_step(model, rank, step)
+            if step % 2:
+                change(model.module, rank)
+            if step % 2 and evaluates:
+                with torch.no_grad():
+                    seen.append(model.eval()(data((3, 4), step)))
+            seen += [each.clone() for each in (*model.buffers(), model.module.body[1].weight.grad)]
+        histories.append(seen)
+    torch.testing.assert_close(*histories)
+
+
+def run_one_more_forward(rank):
+    twins = Twins(normalised).train()
+    plain_step(twins.model, rank, 0) if rank == 1 else dist.barrier()
+
+
+def test_training_forward_on_one_rank_alone_is_explained():
+    outcomes = try_ranks(run_one_more_forward, 3)
+    assert_stopped(outcomes, gradsync.OperationMismatchError, 1, "broadcast of buffers", "join()")
 
 
 @on_ranks(2)
@@ -90,10 +160,11 @@ def test_broadcast_buffers_off_keeps_each_ranks_buffers():
     assert torch.equal(model.module[1].running_mean, alone[1].running_mean)
 
 
+@pytest.mark.parametrize("alone", [0, 1])
 @on_ranks(2)
-def test_forward_never_communicates():
+def test_one_rank_may_evaluate_alone(alone):
     twins = Twins(normalised).train()
-    if dist.get_rank() == 0:
+    if dist.get_rank() == alone:
         twins.model.eval()
         for grad in (True, False):
             with torch.set_grad_enabled(grad):
@@ -128,6 +199,7 @@ def test_ignored_parameters_and_buffers_stay_local():
     assert torch.equal(net[0][0].bias, seeded(normalised)[0][0].bias)
     (model(data((3, 4), rank)).sin().sum() + net.own.sum() * rank).backward()
     assert net.own.grad.tolist() == [rank] * (1 + rank)
+    model.eval()(data((3, 4), rank))
     assert_same_bits([net[0][0].weight.grad, net[1].running_var])
     means = [torch.empty(4).double() for _ in range(2)]
     dist.all_gather(means, net[1].running_mean)
@@ -139,8 +211,10 @@ def test_copies_of_the_wrapper_train_and_one_rank_may_make_one():
     twins = Twins(normalised).train()
     if dist.get_rank() == 0:
         copy.deepcopy(twins.model)(data((3, 4), 0))
-    twins.model = copy.deepcopy(twins.model)
-    twins.train()
+    twins.model.eval()(data((3, 4), 0))  # A copy has the buffers that its rank has.
+    twins.model = copy.deepcopy(twins.model.train())
+    twins.train().model.eval()(data((3, 4), 0))
+    twins.model.train()
     twins.model = pickle.loads(pickle.dumps(twins.model))
     twins.train()
 

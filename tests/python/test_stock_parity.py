@@ -1,8 +1,7 @@
-"""Rules 5 and 6: scripts that are right under DDP, its two exceptions, and what is refused."""
+"""Rules 5 and 6: scripts that are right under DDP, and what is refused."""
 
 import copy
 import inspect
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -112,74 +111,6 @@ def test_the_docs_table_has_every_argument_and_public_member_of_stock_ddp():
     cells = [line.split("|")[1] for line in lines if line.startswith("| `")]
     members = [name for name in vars(Stock) if not name.startswith("_")]
     assert {*inspect.signature(Stock).parameters, *members} <= {*re.findall(r"\w+", str(cells))}
-
-
-@on_ranks(3, notes=1)
-def test_bypass_on_every_rank_is_a_step_and_is_noted_once():
-    Twins(mlp).train(lambda model, *args: plain_step(model.module, *args))
-
-
-def at_next_step(twins, side):
-    twins.train(steps=1)
-
-
-def at_barrier(twins, side):
-    dist.barrier()
-
-
-def at_barrier_of_another_group(twins, side):
-    dist.barrier(side)
-
-
-def at_receive(twins, side):
-    if dist.get_rank() == 0:
-        dist.send(torch.ones(1), 1)
-    else:
-        dist.recv(torch.ones(1), 0)
-
-
-def finished(twins, side):
-    pass
-
-
-@pytest.mark.parametrize(
-    "others", [at_next_step, at_barrier, at_barrier_of_another_group, at_receive, finished]
-)
-@on_ranks(2, notes=1)
-def test_bypass_on_one_rank_stays_local(others):
-    side = dist.new_group()
-    twins = Twins(mlp).train()
-    for _ in range(2):
-        if dist.get_rank() == 0:
-            for module in twins.both():
-                module.zero_grad()
-                plain_step(module, 0, 99)
-            twins.check_gradients()
-        others(twins, side)
-    if others is not finished:
-        twins.train()
-
-
-@on_ranks(2)
-def test_bypass_is_local_in_no_sync_and_once_the_wrapper_or_group_is_gone():
-    twins = Twins(mlp).train()
-    ours, plain = twins.both()
-
-    def check_local():
-        for module in (ours, plain):
-            module.zero_grad()
-            plain_step(module, os.getpid(), 0)
-        assert_close(ours[0].weight.grad, plain[0].weight.grad, "weight.grad")
-
-    with twins.model.no_sync():
-        check_local()
-    del twins.model
-    check_local()
-    model = gradsync.DistributedDataParallel(ours)
-    dist.destroy_process_group()
-    check_local()
-    with pytest.raises(gradsync.UnsupportedError, match="destroy_process_group"):
-        plain_step(model, 0, 0)
 
 
 @on_ranks(2)

@@ -111,8 +111,8 @@ def test_join(divide_by_all, fail_last):
         assert_same_bits(twins.model.state_dict().values())
 
 
-@on_ranks(2, notes=1)
-def test_joined_rank_follows_other_models_and_abstains_from_bypass():
+@on_ranks(2, env={"GRADSYNC_BYPASS": "average"})
+def test_joined_rank_follows_other_models_and_their_averaged_bypasses():
     first, second = Twins(mlp), Twins(mlp)
     with first.model.join():
         for step in range(3 * dist.get_rank()):

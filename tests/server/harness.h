@@ -62,6 +62,7 @@ class Harness {
   void SendGarbage(StreamId stream) { Apply(core_.OnUnparsable(stream, now_)); }
   void Break(StreamId stream) { Apply(core_.OnStreamBroken(stream, now_)); }
   void Freeze(StreamId stream) { beating_.erase(stream); }
+  void Thaw(StreamId stream) { beating_.insert(stream); }
   // From now on the stream's heartbeats come on every tick, with this wait.
   void Block(StreamId stream, const std::string& wait) {
     blocked_[stream] = {Parse<v1::Wait>(wait), now_};
@@ -127,6 +128,7 @@ struct JobOptions {
   std::uint64_t launch_id = 7;
   std::uint32_t generation = 0;
   std::uint64_t timeout_ms = 0;
+  std::uint64_t hang_timeout_ms = 0;
   std::uint64_t stall_warning_ms = 0;
   std::string pid_space = "elsewhere";
   bool launcher = false;
@@ -150,7 +152,7 @@ class FakeJob {
  public:
   FakeJob(Harness& harness, JobOptions options) : harness_(harness), options_(std::move(options)) {
     if (options_.launcher) {
-      std::string hello = absl::StrCat("launcher_hello { protocol_version: 1 ", Key());
+      std::string hello = absl::StrCat("launcher_hello { protocol_version: 2 ", Key());
       for (std::uint32_t rank = 0; rank < size(); ++rank) hello += " processes " + Process(rank);
       launcher_ = harness_.Connect(hello + "}");
     }
@@ -169,8 +171,9 @@ class FakeJob {
     v1::Settings settings;
     EXPECT_EQ(ParsePolicies(options_.policies, settings), absl::OkStatus());
     settings.set_stall_warning_ms(options_.stall_warning_ms);
+    settings.set_hang_timeout_ms(options_.hang_timeout_ms);
     streams_[rank] = harness_.Connect(
-        absl::StrCat("hello { protocol_version: 1 ", Key(), " process ", Process(rank),
+        absl::StrCat("hello { protocol_version: 2 ", Key(), " process ", Process(rank),
                      " pid_space: '", options_.pid_space, "' timeout_ms: ", options_.timeout_ms,
                      " settings { ", settings.ShortDebugString(), " } ", options_.hello, " }"));
     Send(rank, "open_group { name: 'world' }");

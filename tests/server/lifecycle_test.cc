@@ -39,14 +39,14 @@ TEST_F(LifecycleTest, RefusedHellosDisturbNobody) {
   const auto first_message = [&](const std::string& text) {
     return harness_.inbox(harness_.Connect(text)).status.code();
   };
-  EXPECT_EQ(first_message("hello { protocol_version: 2 }"), StatusCode::kFailedPrecondition);
+  EXPECT_EQ(first_message("hello { protocol_version: 3 }"), StatusCode::kFailedPrecondition);
   for (const char* text :
-       {"", "heartbeat {}", "hello { protocol_version: 1 job { world_size: 1 } process {} }",
-        "hello { protocol_version: 1 job { name: 'x' world_size: 4000000000 } process {} }",
-        "hello { protocol_version: 1 job { name: 'x' world_size: 1 } process { rank: 1 } }"}) {
+       {"", "heartbeat {}", "hello { protocol_version: 2 job { world_size: 1 } process {} }",
+        "hello { protocol_version: 2 job { name: 'x' world_size: 4000000000 } process {} }",
+        "hello { protocol_version: 2 job { name: 'x' world_size: 1 } process { rank: 1 } }"}) {
     EXPECT_EQ(first_message(text), StatusCode::kInvalidArgument) << text;
   }
-  EXPECT_EQ(first_message("launcher_hello { protocol_version: 1 job { name: 'x' world_size: 2 } "
+  EXPECT_EQ(first_message("launcher_hello { protocol_version: 2 job { name: 'x' world_size: 2 } "
                           "processes {} processes {} }"),
             StatusCode::kInvalidArgument);
   EXPECT_EQ(job.Register().set(), 1);
@@ -339,9 +339,10 @@ TEST_F(LifecycleTest, ScatteredRanksAreCountedInTheSummaryAndListedInTheEvidence
                     HasSubstr("  ranks 0,2,4,6,8,10,12,14,16,18: ")));
 }
 
-TEST_F(LifecycleTest, FrozenRankStopsTheJobAtAShorterTimeoutAndLosesItsStream) {
+TEST_F(LifecycleTest, FrozenRankStopsTheJobAtAWaitersTimeoutAndLosesItsStream) {
   FakeJob job(harness_, {.ranks = 2, .timeout_ms = 8000});
   harness_.Freeze(job.stream(0));
+  job.Operate(1, kBarrier);
   harness_.Run(8s);
   EXPECT_EQ(job.Stop(), "rank-silent 0");
   EXPECT_TRUE(job.inbox(1).notices.back().print());
@@ -376,8 +377,7 @@ TEST_F(LifecycleTest, StallNamesTheRankAtTheEndOfTheChainAndEndsAllAnswers) {
   EXPECT_EQ(job.Findings(), "");
   harness_.Run(50ms);
   EXPECT_EQ(job.Stop(), "stall 2");
-  EXPECT_THAT(job.Findings(),
-              AllOf(HasSubstr("outside forward and backward"), HasSubstr("\"pair\"")));
+  EXPECT_THAT(job.Findings(), AllOf(HasSubstr("pid 102): alive\n"), HasSubstr("\"pair\"")));
   for (const std::uint32_t rank : {1, 2}) job.Operate(rank, kBarrier);
   EXPECT_THAT(job.inbox(0).answers, IsEmpty());
 }

@@ -178,55 +178,17 @@ TEST(RandomScheduleTest, EveryMemberGetsTheOraclesVerdict) {
   EXPECT_GT(plans, 200);
 }
 
-// Ranks run one script of collectives in two groups, with bypassed backwards of their own thrown
-// in. Each waits for its answers, as a real one does.
-TEST(RandomScheduleTest, QuestionsNeverDeadlockNorStopAHealthyJob) {
-  for (std::uint32_t seed = 0; seed < 150; ++seed) {
-    SCOPED_TRACE(seed);
-    Dice dice(seed);
-    Harness harness;
-    FakeJob job(harness, {.ranks = 2 + dice.Below(3)});
-    job.Register();
-    std::vector<std::deque<std::string>> scripts(job.size());
-    for (const std::uint32_t rank : {0, 1})
-      job.Send(rank, "open_group { handle: 1 ranks: [0, 1] }");
-    for (int i = 0; i < 12; ++i) {
-      const bool in_pair = dice.Percent(50);
-      for (std::uint32_t rank = 0; rank < job.size(); ++rank) {
-        if (dice.Percent(40)) scripts[rank].push_back(job.Step("bypass: true"));
-        if (!in_pair || rank < 2)
-          scripts[rank].push_back(absl::StrCat("group: ", in_pair, " ", kBarrier));
-      }
-    }
-    std::vector<std::size_t> sent(job.size());
-    std::set<std::uint32_t> finished;
-    while (finished.size() < job.size()) {
-      std::vector<std::uint32_t> runnable;
-      for (std::uint32_t rank = 0; rank < job.size(); ++rank) {
-        if (!finished.contains(rank) && job.inbox(rank).answers.size() == sent[rank]) {
-          runnable.push_back(rank);
-        }
-      }
-      ASSERT_FALSE(runnable.empty()) << job.Status().DebugString();
-      const std::uint32_t rank = runnable[dice.Below(runnable.size())];
-      if (sent[rank] < scripts[rank].size()) {
-        job.Operate(rank, scripts[rank][sent[rank]++]);
-      } else {
-        job.Send(rank, "goodbye {}");
-        finished.insert(rank);
-      }
-    }
-    EXPECT_EQ(job.Status().state(), v1::JOB_STATE_FINISHED);
-  }
-}
-
 TEST(RandomScheduleTest, DamagedMessagesNeverDisturbAnotherJob) {
   const std::string report = "operation { step { reports { set: 1 plan_version: 1 ";
   std::vector<std::string> corpus;
   for (const std::string& text : std::vector<std::string>{
-           "hello { protocol_version: 1 job { name: 'job' world_size: 2 } process {} }",
+           "hello { protocol_version: 2 job { name: 'job' world_size: 2 } process {} }",
            "open_group { handle: 1 ranks: [1, 0] }",
            "release_set { set: 1 }",
+           "close_group {}",
+           "set_timeout { timeout_ms: 1 }",
+           "shutdown { signal: 15 }",
+           "non_finite_update { outcome: 1 }",
            "peer_transfer { send: true peer: 1 }",
            "peer_transfer {}",
            "transport_failure {}",
@@ -244,7 +206,7 @@ TEST(RandomScheduleTest, DamagedMessagesNeverDisturbAnotherJob) {
            "device_claim { gpu: 'x' }",
            "stack { text: 'x' }",
            "fingerprint { set: 1 norms: [1, 2, 3] projections: [1, 2, 3] }",
-           "hello { protocol_version: 1 job { name: 'back' world_size: 1 } process {} resume { "
+           "hello { protocol_version: 2 job { name: 'back' world_size: 1 } process {} resume { "
            "groups "
            "{ known: 1 last_set: 1 sets { set: 1 declaration { " +
                Parameters(1) +
@@ -253,7 +215,7 @@ TEST(RandomScheduleTest, DamagedMessagesNeverDisturbAnotherJob) {
            "operation { collective { kind: 2 dtype: 3 root: 1 shape { sizes: 2 } } }",
            report +
                R"(used: '\5' late: '\1' sparse { parameter: 2 rows: 1 } arrival_order: 2 } } })",
-           report + "bypass: true } } }",
+           report + "applied_bypassed: true } } }",
            report + Parameters(9) + R"( used: '\1\1' } } })"}) {
     corpus.push_back(Parse<v1::AttachRequest>(text).SerializeAsString());
   }

@@ -23,18 +23,6 @@ constexpr const char* kUseAll = R"(used: '\7' dense: '\7' arrival_order: [2, 1, 
 
 class SequenceTest : public testing::Test {
  protected:
-  void Ask(std::uint32_t rank) { job_.Operate(rank, job_.Step("bypass: true")); }
-  bool Declined(std::uint32_t rank) {
-    if (job_.inbox(rank).answers.empty()) return false;
-    const v1::Answer answer = job_.Take(rank);
-    return answer.has_verdict() && answer.verdict().sets().empty();
-  }
-  // Has `rank` wait in a group of two.
-  void WaitInPair(std::uint32_t rank, const std::string& pair) {
-    job_.Send(rank, "open_group { handle: 1 ranks: [" + pair + "] }");
-    job_.Operate(rank, "group: 1 framework_collective { call_site: 'barrier' }");
-  }
-
   Harness harness_;
   FakeJob job_{harness_, {}};
 };
@@ -121,116 +109,31 @@ TEST_F(SequenceTest, BackwardsMustReachTheSameSets) {
   EXPECT_EQ(job_.Stop(), "operation-mismatch 1");
 }
 
-TEST_F(SequenceTest, BypassedSetThatNotAllListStaysLocalWithItsDeclaration) {
+TEST_F(SequenceTest, BypassedUpdatesMakeVerdictsAskForFingerprintsLessAndLessOften) {
   job_.Register();
-  job_.Register();
-  for (const std::uint32_t rank : {0, 2}) job_.Operate(rank, job_.Step());
-  job_.Operate(1, "step {" + job_.Report() + job_.Report("bypass: true " + Parameters(9), 2) + "}");
-  EXPECT_EQ(FakeJob::OnlySet(job_.TakeAll()).set(), 1);
-  EXPECT_EQ(job_.Status().sets(1).parameter_count(), 3);
-  EXPECT_THAT(job_.Findings(), HasSubstr("on rank 1, and its gradients stayed local"));
-}
-
-TEST_F(SequenceTest, UnanimousQuestionIsAStepAndIsNotedOnce) {
-  job_.Register();
-  for (const std::uint64_t step : {0, 1}) {
-    Ask(0);
-    job_.Operate(1, "follow {}");
-    Ask(2);
-    EXPECT_EQ(FakeJob::OnlySet(job_.TakeAll()).step(), step);
+  EXPECT_FALSE(job_.StepAll().wants_fingerprint());
+  std::vector<int> asked;
+  for (int update = 1; update <= 9; ++update) {
+    for (const std::uint32_t rank : {0, 2}) job_.Operate(rank, job_.Step());
+    job_.Operate(1, job_.Step("applied_bypassed: true"));
+    if (FakeJob::OnlySet(job_.TakeAll()).wants_fingerprint()) asked.push_back(update);
   }
-  EXPECT_EQ(job_.Printed().size(), 1);
-  EXPECT_THAT(job_.Findings(), HasSubstr("were averaged"));
+  EXPECT_THAT(asked, ElementsAre(1, 2, 4, 8));
 }
 
-TEST_F(SequenceTest, QuestionIsDeclinedByAnyOtherOperationAndLeavesAFollowWaiting) {
-  job_.Register();
-  job_.Operate(2, "follow {}");
-  Ask(0);
-  EXPECT_FALSE(Declined(0));
-  job_.Operate(1, job_.Step());
-  EXPECT_TRUE(Declined(0));
-  Ask(0);
-  EXPECT_TRUE(Declined(0));
-  job_.Operate(0, job_.Step());
-  EXPECT_EQ(FakeJob::OnlySet(job_.TakeAll()).step(), 0);
-  EXPECT_EQ(job_.Printed().size(), 1);
-}
-
-TEST_F(SequenceTest, QuestionsAboutDifferentSetsAreAllDeclined) {
-  job_.Register();
-  job_.Register();
-  Ask(0);
-  Ask(1);
-  job_.Operate(2, "step {" + job_.Report("bypass: true", 2) + "}");
-  EXPECT_TRUE(Declined(0) && Declined(1) && Declined(2));
-}
-
-TEST_F(SequenceTest, QuestionIsDeclinedWhenAMemberHasFinished) {
-  job_.Register();
-  Ask(0);
-  job_.Send(1, "goodbye {}");
-  EXPECT_TRUE(Declined(0));
-  Ask(2);
-  EXPECT_TRUE(Declined(2));
+TEST_F(SequenceTest, GroupsThatAllMembersHaveClosedCountTowardsNoLimit) {
+  for (std::size_t handle = 1; handle <= 3; ++handle) {
+    for (const std::uint32_t rank : {0, 1}) {
+      job_.Send(rank, "open_group { handle: 1 name: 'pair' ranks: [0, 1] }");
+      job_.Operate(rank, absl::StrCat("group: 1 ", kBarrier));
+    }
+    for (const std::uint32_t rank : {0, 1}) {
+      EXPECT_EQ(job_.Take(rank).settled(), 0) << "the sequence did not begin afresh";
+      job_.Send(rank, "heartbeat { marks { group: 1 known: 1 } }");
+    }
+    for (const std::uint32_t rank : {0, 1}) job_.Send(rank, "close_group { group: 1 }");
+  }
   EXPECT_EQ(job_.Stop(), "");
-}
-
-TEST_F(SequenceTest, QuestionIsDeclinedWhenAMemberWaitsInAnotherGroupAndSoIsALateOne) {
-  job_.Register();
-  Ask(0);
-  WaitInPair(1, "0, 1");
-  EXPECT_TRUE(Declined(0));
-  WaitInPair(0, "0, 1");
-  Ask(2);
-  EXPECT_TRUE(Declined(2));
-  EXPECT_EQ(job_.StepAll("bypass: true").step(), 0);
-}
-
-TEST_F(SequenceTest, QuestionIsDeclinedThroughARankOutsideItsGroup) {
-  for (const std::uint32_t rank : {0, 1}) {
-    job_.Send(rank, "open_group { handle: 5 ranks: [0, 1] }");
-    job_.Operate(rank, "group: 5 register_set {" + Parameters(1) + "}");
-  }
-  job_.Take(0);
-  job_.Operate(0, "group: 5 " + job_.Step("bypass: true"));
-  job_.Send(2, "peer_transfer { count: 1 peer: 0 }");
-  EXPECT_FALSE(Declined(0));
-  WaitInPair(1, "1, 2");
-  EXPECT_TRUE(Declined(0));
-}
-
-TEST_F(SequenceTest, MatchedTransfersAndWaitsForOthersLeaveAQuestionOpen) {
-  job_.Register();
-  job_.Send(0, "peer_transfer { count: 1 send: true peer: 1 }");
-  Ask(0);
-  job_.Send(1, "peer_transfer { count: 1 }");  // Absorbs that send.
-  job_.Send(1, "peer_transfer { count: 2 }");  // Rank 2 can still serve this one.
-  harness_.Run(1s);
-  job_.Send(2, "peer_transfer { count: 1 send: true peer: 1 }");
-  WaitInPair(1, "1, 2");
-  WaitInPair(2, "1, 2");
-  Ask(1);
-  Ask(2);
-  EXPECT_EQ(job_.TakeAll().verdict().sets_size(), 1);
-}
-
-TEST_F(SequenceTest, ReceiveFromAnySourceDeclinesOnceOnlyAskersCouldSend) {
-  job_.Register();
-  job_.Send(1, "peer_transfer { count: 1 }");
-  Ask(0);
-  Ask(2);
-  EXPECT_TRUE(Declined(0) && Declined(2));
-}
-
-TEST(LargeJobTest, BlockedQuestionIsDeclinedOnTheNextTick) {
-  Harness harness;
-  FakeJob job(harness, {.ranks = 100});
-  job.Register();
-  job.Operate(0, job.Step("bypass: true"));
-  job.Send(99, "peer_transfer { count: 1 send: true peer: 0 }");
-  harness.Run(kTickInterval);
-  EXPECT_EQ(job.Take(0).ShortDebugString(), "verdict { }");
 }
 
 TEST_F(SequenceTest, UnevenLeavesThePlanAndTheStepNumber) {

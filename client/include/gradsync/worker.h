@@ -47,10 +47,14 @@ struct WorkerOptions {
 
   // The job stops when a rank has waited this long for another.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  // The job stops when no rank has made progress for this long, although none waits for another.
+  // Zero for never.
+  std::chrono::milliseconds hang_timeout{0};
   // How long to keep trying to reach the coordinator.
   std::chrono::milliseconds connect_timeout = std::chrono::seconds(5);
-  // How long training pauses for a coordinator that has been lost, before it fails.
-  std::chrono::milliseconds reconnect_timeout = std::chrono::seconds(60);
+  // How long training pauses for a coordinator that has been lost, before it fails. Zero
+  // picks a minute for one whose port refuses connections, and `timeout` for one that is silent.
+  std::chrono::milliseconds reconnect_timeout{0};
 
   // Whether ranks on one host move CPU tensors through shared memory. If not, they use Gloo.
   bool shared_memory = true;

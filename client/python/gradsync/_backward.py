@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradsync import _loss_scale, _session, _tensors
+from gradsync import (
+    _fingerprint,
+    _frames,
+    _loss_scale,
+    _non_finite,
+    _optimizers,
+    _session,
+    _tensors,
+)
 from gradsync import _torch_private as private
 from gradsync._errors import UnsupportedError
 from gradsync._gradients import Gradients, finish_step, optimizer_in_backward
@@ -20,6 +28,7 @@ class Mode(enum.IntEnum):
     """What a backward is to one set. Later evidence can only raise it."""
 
     BYPASS = enum.auto()
+    """It did not come through the wrapper. It stays local, as under DDP."""
     LOCAL = enum.auto()
     STEP = enum.auto()
 
@@ -35,15 +44,21 @@ def _mode_without_outputs(parameters: ParameterSet) -> Mode:
         return Mode.STEP
     if parameters.forwards_running or not parameters.syncing or parameters.reducer is None:
         return Mode.LOCAL
-    return Mode.BYPASS
+    return Mode.STEP if parameters.options.averages_bypass else Mode.BYPASS
 
 
 class Backward:
     """One outermost `backward()`, with those that reentrant checkpoints nest in it."""
 
-    def __init__(self, inputs: tuple[Any, ...]) -> None:
+    def __init__(self, roots: tuple[Any, ...], inputs: tuple[Any, ...]) -> None:
         ParameterSet.refresh_all()
         self._sets = ParameterSet.live()
+        for each in self._sets:
+            _non_finite.check_weights(each)
+            _optimizers.notice_unseen_update(each)
+        self._roots = roots
+        self.is_scaled = _loss_scale.is_scaled_by_hand(roots)
+        """Also set when autograd reaches a loss that GradScaler has scaled."""
         self._modes: dict[ParameterSet, Mode] = {}
         self._gradients: dict[ParameterSet, Gradients] = {}
         self.direct: dict[ParameterSet, native.Loans] = {}
@@ -90,6 +105,8 @@ class Backward:
         self._modes[parameters] = mode
         self._keep_launch_order()
         if mode is Mode.STEP and reducer is not None and self._may_overlap(parameters):
+            if parameters.keeps_order:
+                parameters.settle_buffer_broadcast()
             reducer.allow_launch()
             if parameters.hook is not None:
                 parameters.hook.allow_launch(parameters)
@@ -123,16 +140,18 @@ class Backward:
         for gradients in self._gradients.values():
             gradients.catch_up()
 
-    def finish(self, is_scaled: bool) -> None:
-        roles = {Mode.STEP: native.Role.STEP, Mode.BYPASS: native.Role.BYPASS}
-        steps = [
-            (each, self._gradients[each], roles[self._modes[each]])
-            for each in self._sets
-            if self._modes.get(each) in roles
-        ]
-        for _, gradients, _ in steps:
-            gradients.check_not_stepped()
-        finish_step(steps, is_scaled)
+    def finish(self) -> None:
+        steps = []
+        for each in self._sets:
+            if (mode := self._modes.get(each)) is Mode.STEP:
+                self._gradients[each].check_not_stepped()
+                steps.append((each, self._gradients[each], native.Role.STEP))
+            elif mode is not None and (arrived := self._gradients[each].loans.arrived):
+                bypass_site = _frames.caller()[0] if mode is Mode.BYPASS else None
+                each.local_updates.note_backward(each.tracked[arrived[0]].parameter, bypass_site)
+                if mode is Mode.BYPASS:
+                    _fingerprint.offer_after_bypass(each)
+        finish_step(steps, self.is_scaled and not _loss_scale.has_nan_loss(self._roots))
 
     def release(self) -> None:
         for each in self._modes:
@@ -158,8 +177,7 @@ def _around_engine(
 
 
 def _run_backward(run: Callable[[], Any], roots: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
-    backward = Backward(inputs)
-    is_scaled = _loss_scale.excuses_overflow(roots)
+    backward = Backward(roots, inputs)
     phase_before = _session.enter(native.Phase.BACKWARD)
     try:
         private.set_engine_context(backward)
@@ -169,7 +187,7 @@ def _run_backward(run: Callable[[], Any], roots: tuple[Any, ...], inputs: tuple[
         finally:
             private.set_engine_context(None)
             backward.catch_up()
-        backward.finish(is_scaled)
+        backward.finish()
         return result
     finally:
         backward.release()
@@ -184,7 +202,7 @@ def _on_gradient(tracked: Tracked) -> None:
         tracked.used = True
     if (backward := private.engine_context()) is not None:
         backward.reach_parameter(parameters, tracked)
-    elif _mode_without_outputs(parameters) is not Mode.LOCAL:
+    elif _mode_without_outputs(parameters) is Mode.STEP:
         raise UnsupportedError(
             f"{parameters.names[tracked.index]} got a gradient from a backward that was not "
             "started from Python, so gradsync cannot tell when it ends"

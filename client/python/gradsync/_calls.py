@@ -1,6 +1,8 @@
 """Reads the arguments of c10d's operators: what a call moves, and what its peers must match."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,6 +117,20 @@ class Call:
     sends: list[int]
     receives: list[int]
     common_shape: list[int] | None
+    advice: str = ""
+
+
+_purpose = threading.local()
+
+
+@contextmanager
+def made_for(description: str, advice: str) -> Iterator[None]:
+    """Has findings explain the collectives that gradsync itself makes inside, on this thread."""
+    _purpose.texts = description, advice
+    try:
+        yield
+    finally:
+        del _purpose.texts
 
 
 def describe(
@@ -145,9 +161,11 @@ def describe(
     name = function or operator.kind
     if "_object" in name or not name.startswith(operator.kind):
         name = f"{function}'s {operator.kind}"
+    purpose, advice = getattr(_purpose, "texts", ("", ""))
     return Call(
-        description=f"{name}{details}{describe_tensors(read or written)}",
-        signature=operator.kind + details,
+        description=purpose or f"{name}{details}{describe_tensors(read or written)}",
+        signature=purpose or operator.kind + details,
+        advice=advice,
         dtype=_dtype_name(moved[0]) if moved else "",
         sends=sends,
         receives=receives,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradsync import _backward, _calls, _frames, _rendezvous
+from gradsync import _backward, _calls, _frames, _rendezvous, _tensors
 from gradsync import _torch_private as private
 from gradsync._load import native
 from gradsync._session import Group
@@ -31,11 +31,15 @@ _once_stored: MutableMapping[dist.Work, "torch.futures.Future[Any]"] = weakref.W
 _latest = threading.local()
 # Threads that race in a group must be announced in the order in which PyTorch gets their calls.
 _in_order: dict[str, threading.RLock] = defaultdict(threading.RLock)
+# By the name of the group: the calls that its backend is putting off until coalescing ends.
+_coalesced: dict[str, list[Contiguous]] = {}
 
 
 @functools.cache
 def check_from_now_on() -> object:
     private.surround_wait(_around_wait)
+    private.on_completion_seen(_store_results)
+    private.surround_coalescing(_start_coalescing, _end_coalescing)
     private.substitute_futures(_once_stored)
     return private.intercept_collectives(_around_call, _calls.OPERATORS)
 
@@ -50,12 +54,15 @@ def _around_call(
     _latest.work = None
     operator, device = _calls.operator_named(name), _calls.device_of(arguments)
     call_site, function = _frames.caller()
-    # Inside a coalescing manager nothing moves until it ends, and we do not see that.
-    may_write = not private.is_coalescing(torch_group)
+
+    if (batch := _coalesced.get(torch_group.group_name)) is not None:
+        _announce(operator, torch_group, arguments, device, call_site, function)
+        batch.append(contiguous := Contiguous(operator, arguments))
+        return contiguous.restore(run(contiguous.arguments))
 
     if not arguments.get("async_op", True) or name == "monitored_barrier_":
         begun = _announce(operator, torch_group, arguments, device, call_site, function)
-        contiguous = Contiguous(operator, arguments, may_write)
+        contiguous = Contiguous(operator, arguments)
         with _waiting(begun):
             returned = run(contiguous.arguments)
             if (work := private.work_in(returned)) is not None:
@@ -66,14 +73,29 @@ def _around_call(
     is_transfer = operator.kind in ("send", "recv")
     with nullcontext() if is_transfer else _in_order[torch_group.group_name]:
         begun = _announce(operator, torch_group, arguments, device, call_site, function)
-        contiguous = Contiguous(operator, arguments, may_write)
+        contiguous = Contiguous(operator, arguments)
         with _waiting(begun) if device.type == "cpu" else nullcontext():
             returned = run(contiguous.arguments)
     # The handle of a call that native code makes never reaches the script.
     is_followed = function or contiguous.has_results or is_transfer
     if is_followed and (work := private.work_in(returned)) is not None:
-        _follow(work, begun, contiguous, device)
+        _follow(work, begun, contiguous, torch_group, device, is_transfer)
     return contiguous.restore(returned)
+
+
+def _start_coalescing(group: dist.ProcessGroup) -> None:
+    _coalesced[group.group_name] = []
+
+
+def _end_coalescing(
+    group: dist.ProcessGroup, device: torch.device, end: Callable[[], dist.Work | None]
+) -> dist.Work | None:
+    calls = Contiguous.joined(_coalesced.pop(group.group_name, []))
+    if (work := end()) is None:
+        calls.store_results()
+    else:
+        _follow(work, None, calls, group, device, is_transfer=True)
+    return work
 
 
 def _announce(
@@ -134,8 +156,14 @@ def _note_transfer(
 
 
 def _follow(
-    work: dist.Work, begun: Begun | None, contiguous: Contiguous, device: torch.device
+    work: dist.Work,
+    begun: Begun | None,
+    contiguous: Contiguous,
+    group: dist.ProcessGroup,
+    device: torch.device,
+    is_transfer: bool,
 ) -> None:
+    """Sees that an asynchronous call's results are in place however the script waits for them."""
     if contiguous.has_results and device.type == "cpu":
 
         def store(done: "torch.futures.Future[Any]") -> Any:
@@ -146,11 +174,27 @@ def _follow(
         # Not everything that waits for a call does so through `Work.wait`.
         with suppress(RuntimeError):  # Some calls have no future.
             _once_stored[work] = work.get_future().then(store)
-    elif contiguous.has_results and (begun is None or begun.transfer is None):
-        work.wait()  # Orders the streams; over NCCL the host goes on.
+    elif contiguous.has_results and device.type == "cuda" and not is_transfer:
+        # Native code may wait for the call unseen, so the current stream waits now.
+        contiguous.store_after(work, torch.cuda.current_stream(device))
+    elif contiguous.has_results and _waits_on_stream(group, device):
+        # The peer may first need what the current stream is about to send.
+        contiguous.store_after(work, torch.cuda.Stream(device))
+    elif contiguous.has_results and not is_transfer:
+        work.wait()
         contiguous.store_results()
     _unfinished[work] = begun, contiguous
     _latest.work = work
+
+
+def _waits_on_stream(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether `Work.wait` holds up only a stream, and not the host."""
+    return device.type == "cuda" and _tensors.backends_of(group).get("cuda") != "gloo"
+
+
+def _store_results(work: dist.Work) -> None:
+    if (unfinished := _unfinished.get(work)) is not None:
+        unfinished[1].store_results()
 
 
 def _around_wait(work: dist.Work, wait: Callable[[], bool], has_own_timeout: bool) -> bool:

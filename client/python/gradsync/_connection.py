@@ -1,19 +1,18 @@
-"""A rank's link to its coordinator, with the thread that gives its stack and runs callbacks."""
+"""A rank's link to its coordinator, with the threads that give its stack and run callbacks."""
 
 import faulthandler
 import functools
 import os
-import signal
 import threading
 import traceback
 from datetime import timedelta
 
-from gradsync import _callbacks, _devices, _frames
+from gradsync import _callbacks, _devices, _frames, _loader_workers
 from gradsync._errors import finding_from
 from gradsync._job import Job
 from gradsync._load import native
+from gradsync._loader_workers import STACK_SIGNAL
 
-_STACK_SIGNAL = signal.SIGRTMIN + 11
 _SECONDS_FOR_CALLBACKS = 5
 
 
@@ -21,7 +20,7 @@ _SECONDS_FOR_CALLBACKS = 5
 def _stack_file(pid: int) -> int:
     """One for each `pid`."""
     file = os.memfd_create("gradsync-stacks")
-    faulthandler.register(_STACK_SIGNAL, file, all_threads=True)
+    faulthandler.register(STACK_SIGNAL, file, all_threads=True)
     return file
 
 
@@ -29,20 +28,28 @@ class Connection:
     def __init__(self, job: Job, world_size: int, rank: int, timeout: timedelta) -> None:
         self.place = job, world_size, rank
         file, libraries = _stack_file(os.getpid()), _frames.library_prefixes()
-        self._service = native.Service.create(_STACK_SIGNAL, file, libraries)
+        self._service = native.Service.create(STACK_SIGNAL, file, libraries)
         self.link = native.Link.for_rank(job, world_size, rank, timeout, self._service)
-        self._thread = threading.Thread(target=self._serve, name="gradsync", daemon=True)
+        self._thread = threading.Thread(target=self._run_callbacks, name="gradsync", daemon=True)
         self._thread.start()
+        self._stacks = threading.Thread(target=self._give_stacks, name="gradsync", daemon=True)
+        self._stacks.start()
 
-    def _serve(self) -> None:
-        while not self._service.done:
-            self._service.wait()
-            if (found := self._service.take()) is not None:
-                _callbacks.tell(finding_from(found))
+    def _run_callbacks(self) -> None:
+        while (found := self._service.next_finding()) is not None:
+            _callbacks.tell(finding_from(found))
+
+    def _give_stacks(self) -> None:
+        while self._service.await_stack_request():
+            loaders = list(_loader_workers.awaited)
+            wants_workers = self._service.dump_stack()
+            workers = loaders[-1] if loaders and wants_workers else None
+            self._service.answer(bool(loaders), workers.stacks() if workers else [])
 
     def close(self, error: BaseException | None) -> None:
         self.link.close(_describe(error), _devices.problem_behind(error))
         self._service.close()
+        self._stacks.join()
         if threading.current_thread() is not self._thread:
             self._thread.join(_SECONDS_FOR_CALLBACKS)
 

@@ -16,7 +16,6 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from gradsync import (
     _backward,
-    _collectives,
     _ddp_arguments,
     _forward,
     _join,
@@ -32,6 +31,7 @@ from gradsync._hook_buckets import Sizing
 from gradsync._hooks import Hook
 from gradsync._load import native
 from gradsync._parameter_set import NOTHING_TO_TRAIN, Options, ParameterSet
+from gradsync._settings import averages_bypass
 
 _DDP_FIRST_BUCKET_BYTES = 2**20
 _DDP_BUCKET_BYTES = 25 * 2**20
@@ -167,17 +167,22 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         _backward.follow_from_now_on()
         _optimizers.follow_from_now_on()
         _loss_scale.follow_from_now_on()
-        _collectives.check_from_now_on()
-        _takeover.watch_data_parallel()
+        _takeover.watch_pytorch()
         self.logger = None
         bucket_bytes = 0 if self.bucket_bytes_cap_default else max(1, self.bucket_bytes_cap)
-        options = Options(self.parameters_to_ignore, bucket_bytes, sync_buffers, self.wire_dtype)
+        options = Options(
+            self.parameters_to_ignore,
+            bucket_bytes,
+            sync_buffers,
+            self.wire_dtype,
+            averages_bypass(),
+        )
         views = BucketViews() if self.gradient_as_bucket_view else None
         self._gradsync = ParameterSet(self.module, self.process_group, options, views)
 
     @functools.partial(private.never_compiled, recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        """Runs the module. Communicates only inside PyTorch's `Join`."""
+        """Runs the module. The first training forward after a step broadcasts the buffers."""
         inputs, kwargs = self._pre_forward(*inputs, **kwargs)
         return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
 
@@ -290,8 +295,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return _Reducer(self._gradsync)
 
     def will_sync_module_buffers(self) -> bool:
-        """Whether the next forward will, which it never does."""
-        return False
+        """Whether the next forward gives this rank the first rank's buffers."""
+        parameters = self._gradsync
+        has_buffers = self.broadcast_buffers and next(self.module.buffers(), None) is not None
+        return has_buffers and parameters.buffer_sync.is_first_forward
 
     def _set_static_graph(self) -> None:
         reducer = self._gradsync.reducer

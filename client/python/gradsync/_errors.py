@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gradsync import _launch
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -67,7 +69,7 @@ class RankSilentError(JobStoppedError):
 
 
 class StallError(JobStoppedError):
-    """A rank did not arrive in time, or tensors could not be moved."""
+    """A rank did not arrive in time, all ranks hang, or tensors could not be moved."""
 
 
 class MissingGradientError(JobStoppedError):
@@ -79,7 +81,7 @@ class StragglerError(JobStoppedError):
 
 
 class NonFiniteError(JobStoppedError):
-    """A gradient held NaN or infinity, and the job chose to stop for that."""
+    """A gradient that held NaN or infinity has reached an optimizer."""
 
 
 class ReplicaDriftError(JobStoppedError):
@@ -135,4 +137,5 @@ def from_status(code: str, message: str, found: Any) -> Exception:
     if found is None:
         error: Exception = _BY_CODE.get(code, GradsyncError)(message)
         return error
+    _launch.note_handling_stop(True)
     return _BY_KIND.get(found.kind, JobStoppedError)(message, finding_from(found))

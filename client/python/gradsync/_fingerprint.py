@@ -1,6 +1,7 @@
 """Digests of a model's values, by which the coordinator sees that replicas have drifted apart."""
 
 import weakref
+from collections import deque
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 
@@ -13,17 +14,29 @@ from gradsync._load import native
 from gradsync._parameter_set import ParameterSet
 
 
+@dataclass(frozen=True)
+class Context:
+    """The fields of the protocol's Fingerprint, but for the digests."""
+
+    steps: int
+    learning_rates: list[float]
+    frozen: list[int]
+    unsynced_updates: int
+    bypassed_updates: int
+    bypass_site: str
+    between_steps: bool
+
+
 @dataclass
 class _OnItsWay:
     """From a GPU, which the host never waits for."""
 
-    steps: int
     rows: Tensor
     copied: torch.cuda.Event
-    learning_rates: list[float]
+    context: Context
 
 
-_on_their_way: MutableMapping[ParameterSet, _OnItsWay] = weakref.WeakKeyDictionary()
+_on_their_way: MutableMapping[ParameterSet, deque[_OnItsWay]] = weakref.WeakKeyDictionary()
 
 
 def digest_on_device(values: list[Tensor]) -> Tensor:
@@ -48,30 +61,59 @@ def _is_readable(value: Tensor, device: torch.device) -> bool:
 
 def offer(parameters: ParameterSet) -> None:
     """To be called as a forward begins that may lead to a step."""
-    reducer, device = parameters.reducer, parameters.device
-    if reducer is None or not parameters.is_open or private.in_backward():
+    if (reducer := _reducer_to_tell(parameters)) is None or not reducer.claim_fingerprint():
         return
-    if parameters.hook and not parameters.hook.keeps_replicas_equal(parameters.torch_group):
-        return
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return
-    if (pending := _on_their_way.get(parameters)) is not None and pending.copied.query():
-        sums, norms = _on_their_way.pop(parameters).rows.tolist()
-        reducer.set_fingerprint(pending.steps, sums, norms, pending.learning_rates)
-    if not reducer.claim_fingerprint():
-        return
-    values = [tracked.parameter for tracked in parameters.tracked]
     # After a local backward, a script such as SAM may have moved the weights for a while.
-    if any(tracked.used for tracked in parameters.tracked):
+    if not parameters.local_updates.has_gradients:
+        _take(parameters, reducer, between_steps=False)
+
+
+def offer_after_bypass(parameters: ParameterSet) -> None:
+    """To be called after a backward that bypassed the wrapper, because no step may ever come."""
+    local = parameters.local_updates
+    if (reducer := _reducer_to_tell(parameters)) is None or local.bypassed.bit_count() != 1:
         return
+    if local.bypassed_at_fingerprint < local.bypassed:
+        local.bypassed_at_fingerprint = local.bypassed
+        _take(parameters, reducer, between_steps=True)
+
+
+def _reducer_to_tell(parameters: ParameterSet) -> native.Reducer | None:
+    """None if no fingerprint can be taken now. Also passes on those that a GPU has finished."""
+    reducer = parameters.reducer
+    if reducer is None or not parameters.is_open or private.in_backward():
+        return None
+    if parameters.hook and not parameters.hook.keeps_replicas_equal(parameters.torch_group):
+        return None
+    if parameters.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return None
+    pending = _on_their_way.get(parameters)
+    while pending and pending[0].copied.query():
+        arrived = pending.popleft()
+        sums, norms = arrived.rows.tolist()
+        reducer.set_fingerprint(sums, norms, arrived.context)
+    return reducer
+
+
+def _take(parameters: ParameterSet, reducer: native.Reducer, between_steps: bool) -> None:
+    device, local = parameters.device, parameters.local_updates
+    values = [tracked.parameter for tracked in parameters.tracked]
     if not all(_is_readable(value, device) for value in values):
         return
-    rates = _optimizers.learning_rates(values)
+    context = Context(
+        steps=reducer.steps,
+        learning_rates=_optimizers.learning_rates(values),
+        frozen=[index for index, value in enumerate(values) if not value.requires_grad],
+        unsynced_updates=local.unsynced,
+        bypassed_updates=local.bypassed,
+        bypass_site=local.bypass_site,
+        between_steps=between_steps,
+    )
     if device.type == "cpu":
         sums, norms = native.fingerprint_on_host([_tensors.view("", value) for value in values])
-        reducer.set_fingerprint(reducer.steps, sums, norms, rates)
+        reducer.set_fingerprint(sums, norms, context)
         return
     with torch.no_grad(), torch.autocast("cuda", enabled=False):
         rows = digest_on_device(values).to("cpu", non_blocking=True)
     copied = torch.cuda.current_stream(device).record_event()
-    _on_their_way[parameters] = _OnItsWay(reducer.steps, rows, copied, rates)
+    _on_their_way.setdefault(parameters, deque()).append(_OnItsWay(rows, copied, context))

@@ -17,8 +17,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         action="append",
         default=[],
         metavar="KIND=ACTION",
-        help="ignore, warn or stop for a kind of finding, such as non-finite=stop; may be "
+        help="ignore, warn or stop for a kind of finding, such as straggler=ignore; may be "
         "repeated, and adds to GRADSYNC_ON_FINDING",
+    )
+    ours.add_argument(
+        "--bypass",
+        metavar="local|average",
+        help="whether a backward that bypasses the wrapper stays local, as under DDP, or is "
+        "averaged (GRADSYNC_BYPASS)",
     )
     ours.add_argument(
         "--stall-warning",
@@ -28,7 +34,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     ours.add_argument(
         "--stall-timeout",
         metavar="DURATION",
-        help="stop the job when a rank has waited this long (GRADSYNC_TIMEOUT)",
+        help="stop the job when a rank has waited this long, or none has made progress for this "
+        "long (GRADSYNC_TIMEOUT)",
     )
     ours.add_argument(
         "--findings-file",
@@ -51,6 +58,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     policies = filter(None, [setting("GRADSYNC_ON_FINDING"), *options.on_finding])
     variables = {
         "GRADSYNC_ON_FINDING": ",".join(policies),
+        "GRADSYNC_BYPASS": options.bypass,
         "GRADSYNC_STALL_WARNING": options.stall_warning,
         "GRADSYNC_TIMEOUT": options.stall_timeout,
         # A rank may change its directory.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradsync import _backward, _fingerprint, _session
+from gradsync import _backward, _fingerprint, _non_finite, _session
 from gradsync import _torch_private as private
 from gradsync._load import native
 from gradsync._parameter_set import ParameterSet
@@ -42,6 +42,8 @@ def arm(parameters: ParameterSet, synchronise: bool, opaque: bool) -> None:
 
 
 def prepare(parameters: ParameterSet) -> None:
+    _non_finite.check_weights(parameters)
+    parameters.sync_buffers_for_forward()
     if torch.is_grad_enabled():
         _fingerprint.offer(parameters)
         if parameters.views is not None and parameters.reducer is not None:

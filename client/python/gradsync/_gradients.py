@@ -5,8 +5,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from gradsync import _tensors
+from gradsync import _non_finite, _tensors
 from gradsync import _torch_private as private
+from gradsync._buffers import StepCopies
 from gradsync._errors import UnsupportedError
 from gradsync._load import native
 from gradsync._parameter_set import ParameterSet
@@ -70,13 +71,14 @@ class Gradients:
         if (index := self.loans.first_stepped()) is not None:
             raise optimizer_in_backward(self._set.names[index])
 
-    def lend_all(self, reducer: native.Reducer) -> None:
+    def lend_all(self, reducer: native.Reducer, role: native.Role) -> None:
         """Backward has ended: lends what did not arrive in it, or has changed since."""
         if self._set.views is not None:
             self._set.views.move_out(self._set, keep_used=True)
         for index in self.loans.unsettled(reducer, self._set):
             self._lend(reducer, index, cast(Tensor, self._set.tracked[index].parameter.grad))
-        self._buffers = self._set.borrow_buffers()
+        copies = self._set.copy_buffers() if role is native.Role.STEP else None
+        self._buffers = copies or self._set.borrow_buffers()
         reducer.declare_buffers(self._buffers.views)
 
     def _lend(self, reducer: native.Reducer, index: int, gradient: Tensor) -> None:
@@ -88,6 +90,8 @@ class Gradients:
             rows = gradient.detach().coalesce()
             coordinates = rows.indices().t().contiguous()
             values = rows.values().resolve_conj().resolve_neg().contiguous()
+            if gradient.is_coalesced():  # Its values may then be a view of a dense gradient.
+                values = values.clone()
             self._kept += coordinates, values
             addresses = coordinates.data_ptr(), values.data_ptr()
             reducer.set_rows(index, len(values), rows.sparse_dim(), *addresses, *flags)
@@ -112,7 +116,6 @@ class Gradients:
 
     def make_room(self, reducer: native.Reducer) -> None:
         """The verdict has come: allocates for the results that have no place yet."""
-        self._separate_aliases(reducer)
         for index in reducer.missing_memory() if self._set.hook is None else ():
             parameter = self._set.tracked[index].parameter
             if self._set.tracked[index].owner() is not self._set:
@@ -142,13 +145,11 @@ class Gradients:
             return place
         return torch.empty_like(parameter, dtype=_tensors.gradient_dtype(parameter))
 
-    def _separate_aliases(self, reducer: native.Reducer) -> None:
-        """Autograd can give two parameters views of one gradient, whose averages may differ."""
-        for index in self.loans.aliases():
-            parameter = self._set.tracked[index].parameter
-            if parameter.grad is not None:
-                parameter.grad = parameter.grad.clone()
-                self._lend(reducer, index, parameter.grad)
+    def give_own_memory(self, reducer: native.Reducer, index: int) -> None:
+        parameter = self._set.tracked[index].parameter
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()
+            self._lend(reducer, index, parameter.grad)
 
     def _store_average(self, index: int, average: Tensor) -> None:
         tracked = self._set.tracked[index]
@@ -161,7 +162,7 @@ class Gradients:
             average
         )
 
-    def store_results(self, reducer: native.Reducer, role: native.Role) -> None:
+    def store_results(self, reducer: native.Reducer, role: native.Role, is_scaled: bool) -> None:
         """Does nothing unless the step took place."""
         if reducer.steps == self._steps_before:
             return
@@ -170,13 +171,20 @@ class Gradients:
             averages = hook.after_verdict(self._set, contributes, self.loans.arrived)
             for index, average in averages.items():
                 self._store_average(index, average)
+            if not is_scaled:
+                _non_finite.note_hook_results(self._set, averages.values())
         for parameter, result in self._dense_results:
             parameter.grad = result
         for parameter, coordinates, values in self._row_results:
             parameter.grad = torch.sparse_coo_tensor(
                 coordinates.t(), values / reducer.divisor, parameter.shape, check_invariants=False
             ).coalesce()
-        self._buffers.give_back()
+        if isinstance(self._buffers, StepCopies):
+            self._set.buffer_sync.reset(self._buffers)
+        else:
+            self._buffers.give_back()
+            self._set.buffer_sync.reset()
+        self._set.local_updates.forget_gradients()
         for tracked in self._set.owned:
             tracked.used = False
         self._set.armed = self._set.outputs_are_opaque = self._set.has_told_join = False
@@ -191,19 +199,29 @@ def finish_step(
         if parameters.session is not None:
             parameters.session.require_open()
             parameters.session.note_threads()
+        parameters.settle_buffer_broadcast()
         reducers.append(parameters.reducer or parameters.register())
         reducers[-1].set_loss_scaled(is_scaled)
-        gradients.lend_all(reducers[-1])
-        if parameters.hook is not None and role is not native.Role.BYPASS:
+        gradients.lend_all(reducers[-1], role)
+        if parameters.hook is not None:
             parameters.hook.before_report(parameters, contributes=role is native.Role.STEP)
+    overlapping = native.overlapping_gradients(reducers)
+
+    def prepare(position: int) -> None:
+        """Copies come after the reports, or they would count as late, and before any result."""
+        while overlapping:
+            holder, index = overlapping.pop()
+            steps[holder][1].give_own_memory(reducers[holder], index)
+        steps[position][1].make_room(reducers[position])
+
     try:
         native.finish_backward(
             [
                 (reducer, role, _tensors.current_stream(parameters.device))
                 for reducer, (parameters, _, role) in zip(reducers, steps, strict=True)
             ],
-            lambda position: steps[position][1].make_room(reducers[position]),
+            prepare,
         )
     finally:
         for reducer, (_, gradients, role) in zip(reducers, steps, strict=True):
-            gradients.store_results(reducer, role)
+            gradients.store_results(reducer, role, is_scaled)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -20,8 +21,6 @@ from gradsync._errors import CoordinatorError
 from gradsync._load import program
 from gradsync._settings import setting
 
-LAUNCHED_RANKS = "_GRADSYNC_LAUNCHED_RANKS"
-LAUNCHER_PID = "_GRADSYNC_LAUNCHER_PID"
 _CREDENTIALS = [
     "GRADSYNC_ADMIN_TOKEN",
     "GRADSYNC_ADMIN_TOKEN_FILE",
@@ -35,11 +34,7 @@ _CREDENTIALS = [
 """What the user may have set for a standing coordinator."""
 _RESTART_ATTEMPTS = 300
 _SECONDS_BETWEEN_RESTARTS = 0.2
-
-
-def is_launched_rank() -> bool:
-    """Whether `gradsync run` started this very process, rather than one of its ancestors."""
-    return setting(LAUNCHER_PID) == str(os.getppid())
+_SECONDS_TO_STOP = 5
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,7 @@ class Job:
     own_token: str = field(default="", repr=False)
     """That of the job's own coordinator. Empty for a standing one."""
 
-    def environment(self, world_size: int) -> dict[str, str]:
+    def environment(self) -> dict[str, str]:
         """What a launcher tells its ranks."""
         own = {**dict.fromkeys(_CREDENTIALS, ""), "GRADSYNC_TOKEN": self.own_token}
         return {
@@ -60,8 +55,6 @@ class Job:
             "GRADSYNC_JOB": self.name,
             "GRADSYNC_LAUNCH_ID": str(self.launch_id),
             "GRADSYNC_GENERATION": str(self.generation),
-            LAUNCHED_RANKS: str(world_size),
-            LAUNCHER_PID: str(os.getpid()),
         }
 
     @classmethod
@@ -167,7 +160,9 @@ class OwnCoordinator:
     def stop(self) -> None:
         self._let_go()
         self._process.terminate()
-        self._keeper.join()
+        self._process.send_signal(signal.SIGCONT)
+        self._keeper.join(_SECONDS_TO_STOP)
+        self._process.kill()  # It may be frozen, or wait for a disk that does not answer.
 
 
 def publish(store: Store, key: str, outcome: Job | CoordinatorError) -> None:

@@ -74,6 +74,8 @@ class Follower(JoinHook):
         result = take_step(_tensors.current_stream(self._parameters.device))
         for each, steps, buffers in before:
             buffers.give_back()
+            if _steps(each) > steps:
+                each.buffer_sync.reset()
             if each.hook is not None and _steps(each) > steps:
                 each.hook.after_verdict(each, contributes=False)
         return result

@@ -8,13 +8,14 @@ from pathlib import Path
 import torch.distributed.run
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 
-from gradsync import _flags
+from gradsync import _flags, _launch
 from gradsync._errors import GradsyncError
-from gradsync._settings import is_disabled
+from gradsync._settings import averages_bypass, is_disabled
 
 
 def run(arguments: list[str]) -> int:
     sys.argv[0] = "gradsync run"
+    _launch.restore_users_settings()
     options = _flags.parse(arguments)
     try:
         return _torchrun(options) if is_disabled() else _supervise(options)
@@ -39,13 +40,15 @@ def _supervise(options: argparse.Namespace) -> int:
     from gradsync._supervisor import Supervisor
 
     native.check_settings()
+    averages_bypass()  # Refuses a bad value before any rank starts.
     if options.run_path:  # The same script, in a process whose exit status this one can read.
         options.run_path = options.module = options.no_python = False
     bootstrap = str(Path(__file__).parent / "_site")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [bootstrap, os.getenv("PYTHONPATH")]))
+    path = [entry for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry != bootstrap]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [bootstrap, os.pathsep.join(path)]))
 
     supervisor = Supervisor(options.training_script)
-    private.surround_agent(supervisor.start, supervisor.monitor)
+    private.surround_agent(supervisor.start, supervisor.monitor, supervisor.before_shutdown)
     try:
         status = _torchrun(options)
     finally:

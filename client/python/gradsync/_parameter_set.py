@@ -12,10 +12,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from gradsync import _rendezvous, _session, _tensors
+from gradsync import _frames, _rendezvous, _session, _tensors
 from gradsync import _torch_private as private
+from gradsync._buffers import BufferSync, StepCopies
 from gradsync._errors import UnsupportedError
 from gradsync._load import native
+from gradsync._local_updates import LocalUpdates
 
 if TYPE_CHECKING:
     from gradsync._bucket_views import BucketViews
@@ -53,7 +55,7 @@ class Tracked:
         self._unhook()
         if not self.parameter.requires_grad:
             return
-        self._hook = private.hook_first(self.parameter, self.tap.hook())
+        self._hook = private.hook_first(self.parameter, self.tap)
 
     def _unhook(self) -> None:
         if self._hook is not None:
@@ -69,6 +71,7 @@ class Options:
     bucket_bytes: int
     sync_buffers: bool
     wire_dtype: torch.dtype | None
+    averages_bypass: bool
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ class ParameterSet:
         """None until `register`."""
         self.views = views
         self.hook: Hook | None = None
+        self.buffer_sync = BufferSync(group, _frames.as_text(type(module).__name__))
+        self.local_updates = LocalUpdates()
 
         self.syncing = True
         """False inside `no_sync`."""
@@ -255,9 +260,37 @@ class ParameterSet:
     def _buffers(self) -> list[tuple[str, Tensor]]:
         return self._by_name(private.buffers(self._named_modules))
 
+    def _synced_buffers(self) -> list[tuple[str, Tensor]]:
+        return self._buffers() if self.options.sync_buffers else []
+
     def borrow_buffers(self) -> _tensors.Borrowed:
-        """Those that follow the lowest active rank's at the end of a step."""
-        return _tensors.Borrowed(self._buffers() if self.options.sync_buffers else (), self.device)
+        """For a step that overwrites the buffers at once, because this rank did not train in it."""
+        return _tensors.Borrowed(self._synced_buffers(), self.device)
+
+    def copy_buffers(self) -> StepCopies | None:
+        """For a step that must leave the buffers alone. None if it would not change them anyway."""
+        buffers = self._synced_buffers()
+        return StepCopies(buffers, self.device) if buffers and self.torch_group.size() > 1 else None
+
+    @property
+    def _shares_buffers(self) -> bool:
+        return self.reducer is not None and self.is_open and self.torch_group.size() > 1
+
+    def sync_buffers_for_forward(self) -> None:
+        if not (self.buffer_sync.has_work and self._shares_buffers):
+            return
+        # A rank that is out of data inside join() takes part in steps, but not in forwards.
+        communicates = torch.is_grad_enabled() and self.module.training and not self.may_be_followed
+        self.buffer_sync.before_forward(self._synced_buffers(), self.device, communicates)
+
+    def settle_buffer_broadcast(self) -> None:
+        """Before a step: takes part in the broadcast of other ranks' training forward."""
+        if self.buffer_sync.owes_broadcast and self._shares_buffers and not self.may_be_followed:
+            self.buffer_sync.broadcast(self._synced_buffers(), self.device, overwrites=False)
+
+    def note_local_update(self) -> None:
+        if self.local_updates.note_update() and self.reducer is not None:
+            self.reducer.note_bypassed_update()
 
     # Operations of the group
 
@@ -295,6 +328,7 @@ class ParameterSet:
         stream = _tensors.current_stream(self.device)
         self.reducer.broadcast(borrowed.views, self.placement, root, stream)
         borrowed.give_back()
+        self.buffer_sync.reset()
 
 
 def _declaration(named: Iterable[tuple[str, Tensor]]) -> list[_tensors.View]:

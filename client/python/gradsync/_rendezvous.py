@@ -6,13 +6,14 @@ import socket
 import sys
 import threading
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from gradsync import _job, _session
+from gradsync import _job, _launch, _session
 from gradsync import _torch_private as private
 from gradsync._errors import CoordinatorError
 from gradsync._job import Job, OwnCoordinator
@@ -23,6 +24,34 @@ from gradsync._settings import setting
 _lock = threading.RLock()
 _own_coordinator = functools.cache(OwnCoordinator)
 _launcher_was_tried = False
+
+
+def with_fresh_keys(
+    store: dist.Store, rank: int, world_size: int
+) -> tuple[dist.Store, Callable[[], object]]:
+    """The store for a new default group, and what to call once that group has been made.
+
+    The launcher's store outlives ranks and groups, and PyTorch uses the same keys each time. A rank
+    that comes early would read the address that a late one had before, and connect to nothing.
+    """
+    launch = _launch.current()
+    if launch is None or not _is_launchers(store, launch):
+        return store, lambda: None
+    generation = f"gradsync/generation{launch.generation}/size{world_size}"
+    # An attempt that fails is not counted, so a rank that tries again still meets the others.
+    groups_made = store.add(counter := f"{generation}/groups/{rank}", 0)
+    is_first = launch.generation == groups_made == 0 and world_size == launch.world_size
+
+    def count() -> None:
+        with suppress(dist.DistError):  # Rank 0 may have finished, and taken the store with it.
+            store.add(counter, 1)
+
+    return store if is_first else dist.PrefixStore(f"{generation}/{groups_made}", store), count
+
+
+def _is_launchers(store: dist.Store, launch: _launch.Launch) -> bool:
+    server = private.tcp_store_under(store)
+    return server is not None and server.port == launch.store_port
 
 
 def launched_session() -> Session | None:
@@ -37,11 +66,14 @@ def launched_session() -> Session | None:
             return _session.current()
         _launcher_was_tried = True
         world_size = dist.get_world_size()
-        if setting(_job.LAUNCHED_RANKS) == str(world_size):
-            job = Job.from_launcher()
-            key = f"gradsync/{job.launch_id}/{job.generation}/{dist.get_rank()}"
-            if private.default_store().add(key, 1) == 1:
-                _session.begin(job).note_in_step(list(range(world_size)))
+        launch = _launch.current()
+        if (
+            launch is not None
+            and launch.world_size == world_size
+            and (launch.started_this_process or _is_launchers(private.default_store(), launch))
+            and launch.claim_rank(dist.get_rank())
+        ):
+            _session.begin(Job.from_launcher()).note_in_step(list(range(world_size)))
         return _session.current()
 
 
@@ -50,47 +82,53 @@ def session_for(group: dist.ProcessGroup, ranks: list[int], device: torch.device
     with _lock:
         session = launched_session()
         if session is None or session.group(group, device) is None:
+            if _launch.current() is None:  # Otherwise the launcher has.
+                native.check_settings()
             # PyTorch's own collective notices a member that has ended; the coordinator cannot, if
             # that member never connected.
-            native.check_settings()
-            one_node = _members_share_a_network(group, device)
-            session = session or _session.begin(_agree_on_job(ranks, one_node))
+            one_node, restarts = _compare_members(group, device)
+            session = session or _session.begin(_agree_on_job(ranks, one_node, restarts))
             session.note_in_step(ranks)
         return session
 
 
-def _members_share_a_network(group: dist.ProcessGroup, device: torch.device) -> bool:
+def _compare_members(group: dist.ProcessGroup, device: torch.device) -> tuple[bool, int]:
+    """Whether the members share a network, and the most restarts that any of their nodes counts."""
     identity = socket.gethostname()
     with suppress(OSError):
         identity += Path("/proc/sys/kernel/random/boot_id").read_text()
         identity += os.readlink("/proc/self/ns/net")
     digest = zlib.crc32(identity.encode())
-    extremes = torch.tensor([digest, -digest], device=device)
+    restarts = int(setting("TORCHELASTIC_RESTART_COUNT") or 0)
+    extremes = torch.tensor([digest, -digest, restarts], device=device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    return extremes.tolist() == [digest, -digest]
+    *digests, restarts = extremes.tolist()
+    return digests == [digest, -digest], restarts
 
 
-def _agree_on_job(ranks: list[int], members_on_one_node: bool) -> Job:
+def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) -> Job:
+    if not _launch.is_launched_rank():
+        _launch.restore_users_settings()
     store, rank, world_size = private.default_store(), dist.get_rank(), dist.get_world_size()
     # The store's keys can outlive a restart, a process group and a script.
-    generation = int(setting("TORCHELASTIC_RESTART_COUNT") or 0)
     turn = store.add(f"gradsync/restart{generation}/turns/{rank}", 1)
     key = f"gradsync/restart{generation}/job{turn}"
+    server = private.tcp_store_under(store)
 
     if rank == min(ranks) and store.add(f"{key}/leaders", 1) == 1:
         one_node = members_on_one_node and (
             len(ranks) == world_size or setting("LOCAL_WORLD_SIZE") == str(world_size)
         )
         name = setting("GRADSYNC_JOB")
-        if not name or turn > 1 or setting(_job.LAUNCHED_RANKS):
+        if not name or turn > 1 or _launch.inherited() is not None:
             name = _job.unique_name(name or sys.argv[0])
         try:
             address, token = setting("GRADSYNC_COORDINATOR"), ""
             if not address:
                 own = _own_coordinator(one_node)
-                address = own.address(on_store_node=rank == 0 and private.store_host() is not None)
+                address = own.address(on_store_node=rank == 0 and server is not None)
                 token = own.token
             _job.publish(store, key, Job(address, name, _job.new_launch_id(), generation, token))
         except CoordinatorError as error:
             _job.publish(store, key, error)
-    return _job.look_up(store, key, private.store_host() or "")
+    return _job.look_up(store, key, "" if server is None else server.host)

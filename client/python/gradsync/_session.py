@@ -6,13 +6,14 @@ import multiprocessing.util
 import os
 import sys
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from gradsync import _devices, _job
+from gradsync import _devices, _launch
 from gradsync import _torch_private as private
 from gradsync._connection import Connection
 from gradsync._errors import UnsupportedError
@@ -21,12 +22,20 @@ from gradsync._load import native
 from gradsync._settings import setting
 from gradsync._tensors import backends_of
 
+# By the name of the group. Not every backend tells its timeout.
+given_timeouts: dict[str, timedelta] = {}
+
 
 def timeout_for(group: dist.ProcessGroup | None) -> timedelta:
-    """Just under PyTorch's own, so that the finding comes before its anonymous error."""
-    theirs = dist.default_pg_timeout if group is None else private.timeout_of(group)
-    ours = theirs - min(theirs / 50, timedelta(seconds=5))
-    return native.duration_setting("GRADSYNC_TIMEOUT", ours)
+    """The user's GRADSYNC_TIMEOUT, or else as long as PyTorch would wait in `group`."""
+    theirs = None
+    if group is not None:
+        theirs = given_timeouts.get(group.group_name) or private.timeout_of(group)
+    return timeout_or(theirs)
+
+
+def timeout_or(pytorchs: timedelta | None) -> timedelta:
+    return native.duration_setting("GRADSYNC_TIMEOUT", pytorchs or dist.default_pg_timeout)
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,8 @@ class Session:
         self._lock = threading.Lock()
         self._groups: dict[tuple[str, str], Group] = {}
         self._sequences: dict[tuple[str, bool], Group] = {}
+        self._creations: dict[tuple[int, ...], native.Group] = {}
+        self._times_destroyed: Counter[str] = Counter()
         self._in_step: set[frozenset[int]] = set()
         self._gpu: int | None = None
         self._training_thread = threading.main_thread().ident
@@ -60,7 +71,7 @@ class Session:
             if (known := self._groups.get(key)) is not None:
                 return known
             ranks = ranks_of(group)
-            if ranks is None or not any(map(frozenset(ranks).issubset, self._in_step)):
+            if ranks is None or not self._are_in_step(ranks):
                 return None
             # Each backend of a group keeps an order of its own.
             backends = backends_of(group)
@@ -68,10 +79,36 @@ class Session:
             sequence = group.group_name, is_apart
             if sequence not in self._sequences:
                 name = "world" if group is dist.group.WORLD else group.group_name
+                if times := self._times_destroyed[name]:
+                    name += f", made anew ({times})"
                 name += ", on the CPU" if is_apart else ""
                 link = native.Group.open(self.link, name, ranks, timeout_for(group))
                 self._sequences[sequence] = Group(link, ranks)
             return self._groups.setdefault(key, self._sequences[sequence])
+
+    def _are_in_step(self, ranks: list[int]) -> bool:
+        return any(map(frozenset(ranks).issubset, self._in_step))
+
+    def creation_of(self, ranks: list[int]) -> native.Group | None:
+        """The sequence in which `ranks` announce that they make a group of themselves."""
+        with self._lock:
+            if (key := tuple(ranks)) not in self._creations and self._are_in_step(ranks):
+                self._creations[key] = native.Group.open(self.link, "", ranks, timeout_or(None))
+            return self._creations.get(key)
+
+    def refresh_timeout(self, group: dist.ProcessGroup) -> None:
+        with self._lock:
+            for (name, _), known in self._sequences.items():
+                if name == group.group_name:
+                    known.link.set_timeout(timeout_for(group))
+
+    def forget_group(self, name: str) -> None:
+        """The script has destroyed it. The coordinator is told once no model uses it either."""
+        with self._lock:
+            self._groups = {key: it for key, it in self._groups.items() if key[0] != name}
+            self._sequences = {key: it for key, it in self._sequences.items() if key[0] != name}
+            if not name.isdecimal():  # PyTorch never repeats a number, but may repeat a hash.
+                self._times_destroyed[name] += 1
 
     def use_gpu(self, group: Group, torch_group: dist.ProcessGroup, device: torch.device) -> None:
         """To be called before `group` moves tensors that are on a GPU."""
@@ -148,9 +185,9 @@ def begin(job: Job) -> Session:
 def link() -> native.Link | None:
     """The session's link. Before that, one for a rank that `gradsync run` started."""
     global _early, _has_connected
-    if not _has_connected and _job.is_launched_rank():
+    if not _has_connected and (launch := _launch.current()) and launch.started_this_process:
         _has_connected = True
-        world_size, rank = int(setting(_job.LAUNCHED_RANKS)), int(setting("RANK"))
+        world_size, rank = launch.world_size, int(setting("RANK"))
         _early = Connection(Job.from_launcher(), world_size, rank, timeout_for(None))
         watch_for_the_end(os.getpid())
     holder = _current or _early

@@ -16,3 +16,11 @@ def is_disabled() -> bool:
     if value.lower() in ("", "0", "off", "false", "f", "no", "n"):
         return False
     raise ValueError(f'GRADSYNC_DISABLE must be 1 or 0, on or off, true or false, not "{value}"')
+
+
+def averages_bypass() -> bool:
+    """Whether a backward that bypasses the wrapper is a step."""
+    value = setting("GRADSYNC_BYPASS")
+    if value.lower() not in ("", "local", "average"):
+        raise ValueError(f'GRADSYNC_BYPASS must be local or average, not "{value}"')
+    return value.lower() == "average"

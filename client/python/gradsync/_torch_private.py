@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -12,6 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.hooks import RemovableHandle
 
 from gradsync._errors import UnsupportedError
@@ -26,7 +29,11 @@ _REQUIRED = f"""
     _C._dispatch_get_all_op_names _C._dispatch_keyset_full_after _C.DispatchKey.BackendSelect
     Tensor._cdata Tensor._post_accumulate_grad_hooks Tensor._version
     {_DDP}._inside_ddp_forward distributed.utils._to_kwargs
-    {_C10D}._get_default_store {_C10D}._update_default_pg {_C10D}._world.pg_coalesce_state
+    {_C10D}._get_default_store {_C10D}._update_default_pg
+    {_C10D}._new_process_group_helper {_C10D}._unregister_process_group {_C10D}.rendezvous
+    distributed.ProcessGroup._start_coalescing distributed.ProcessGroup._end_coalescing
+    utils.data.DataLoader._get_iterator utils.data.dataloader._BaseDataLoaderIter
+    utils.data._utils.fetch._MapDatasetFetcher utils.data._utils.fetch._IterableDatasetFetcher
     distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
     distributed.ProcessGroup.unbox distributed.Work.unbox
 """.split()
@@ -246,26 +253,87 @@ def has_delayed_parameters(wrapper: Any) -> bool:
     return bool(wrapper._delay_all_reduce_params)
 
 
+# Optimizers and loaders
+
+
+def has_scripts_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether any hook but gradsync's one runs before the optimizer's step."""
+    return bool(optimizer._optimizer_step_pre_hooks) or len(_global_optimizer_pre_hooks) > 1
+
+
+def _surround(owner: Any, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Sends each call of a method through `around(self, call)`."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def surrounded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(self, lambda: method(self, *args, **kwargs))
+
+    setattr(owner, name, surrounded)
+
+
+def surround_loaders(
+    start: Callable[[Any, Callable[[], object]], object],
+    take: Callable[[object, Callable[[], Any]], Any],
+) -> None:
+    """Has DataLoaders call `start(loader, make_iterator)` and `take(iterator, next_batch)`."""
+    _surround(torch.utils.data.DataLoader, "_get_iterator", start)
+    _surround(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", take)
+
+
+def surround_fetch(around: Callable[[Callable[[], Any]], Any]) -> None:
+    """In a loader's worker: sends the making of each batch through `around(fetch)`."""
+    fetchers = torch.utils.data._utils.fetch
+    for fetcher in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
+        _surround(fetcher, "fetch", lambda _, fetch: around(fetch))
+
+
 # The launcher
 
 
 def surround_agent(
     start: Callable[[Any, Callable[[], dict[int, Any]]], dict[int, Any]],
-    monitor: Callable[[Callable[[], Any]], Any],
+    monitor: Callable[[Callable[[], Any], Callable[[], Any], float], Any],
+    before_shutdown: Callable[[], None],
 ) -> None:
-    """Has torchrun's agent call `start(group, start_workers)` and `monitor(poll_workers)`."""
+    """Has torchrun's agent call these when it starts, looks at and ends its workers.
+
+    Their arguments are `start(group, start_workers)` and `monitor(poll, check_health, grace)`.
+    """
+    from unittest.mock import patch
+
     from torch.distributed.launcher import api
 
-    needed = ["LocalElasticAgent._start_workers", "LocalElasticAgent._monitor_workers"]
+    needed = [
+        f"LocalElasticAgent._{name}" for name in ("start_workers", "monitor_workers", "shutdown")
+    ]
     _require(api, api.__name__, needed)
     launcher: Any = api
 
     class Agent(launcher.LocalElasticAgent):  # type: ignore[misc]
+        def _rendezvous(self, worker_group: Any) -> None:
+            # PyTorch publishes the address of the ranks' store only in a node's first round, so a
+            # node that comes later would wait for it in vain. Without this cache, each round does.
+            handler = worker_group.spec.rdzv_handler
+            if hasattr(handler, "_bootstrap_store_info"):
+                handler._bootstrap_store_info = None
+            super()._rendezvous(worker_group)
+
         def _start_workers(self, worker_group: Any) -> dict[int, Any]:
             return start(worker_group, functools.partial(super()._start_workers, worker_group))
 
         def _monitor_workers(self, worker_group: Any) -> Any:
-            return monitor(functools.partial(super()._monitor_workers, worker_group))
+            poll = functools.partial(super()._monitor_workers, worker_group)
+
+            def check_health() -> Any:
+                with patch.object(self._pcontext, "wait", lambda *_: None):  # "All still run."
+                    return poll()
+
+            return monitor(poll, check_health, getattr(self, "_shutdown_timeout", 30))
+
+        def _shutdown(self, *args: Any, **kwargs: Any) -> None:
+            before_shutdown()
+            super()._shutdown(*args, **kwargs)
 
     launcher.LocalElasticAgent = Agent
 
@@ -277,20 +345,101 @@ def default_store() -> dist.Store:
     return distributed_c10d._get_default_store()
 
 
-def store_host() -> str | None:
-    """The host of the default store, if it has one."""
-    store = default_store()
+def tcp_store_under(store: dist.Store) -> dist.TCPStore | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else None
+    return store if isinstance(store, dist.TCPStore) else None
 
 
-def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    """The longest that PyTorch would wait in this group."""
-    backends: list[Any] = [group._get_backend(device) for device in group._device_types]
-    options = [getattr(backend, "options", None) for backend in backends]
-    timeouts = [each._timeout for each in options if each is not None and hasattr(each, "_timeout")]
-    return max(timeouts, default=dist.default_pg_timeout)
+def surround_rendezvous(
+    around: Callable[[dist.Store, int, int], tuple[dist.Store, Callable[[], object]]],
+) -> None:
+    """Has `init_process_group` use the store that `around(store, rank, world_size)` returns.
+
+    The function that it returns beside the store is called once the default group has been made.
+    """
+    rendezvous = distributed_c10d.rendezvous
+    when_made: list[Callable[[], object]] = []
+
+    @functools.wraps(rendezvous)
+    def surrounded(*args: Any, **kwargs: Any) -> Iterator[tuple[dist.Store, int, int]]:
+        def substituted(found: tuple[dist.Store, int, int]) -> tuple[dist.Store, int, int]:
+            store, made = around(*found)
+            when_made[:] = [made]
+            return store, *found[1:]
+
+        return map(substituted, rendezvous(*args, **kwargs))
+
+    distributed_c10d.rendezvous = surrounded
+    on_default_group(created=lambda: when_made and when_made.pop()())
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
+    """The longest that PyTorch would wait in this group, if its backends tell."""
+    timeouts = []
+    for device in group._device_types:
+        with suppress(AttributeError, RuntimeError):
+            timeouts.append(cast(Any, group._get_backend(device)).options._timeout)
+    return max(timeouts, default=None)
+
+
+def on_timeout_set(tell: Callable[[dist.ProcessGroup, timedelta], None]) -> None:
+    """Calls `tell(group, timeout)` when the script has changed a group's timeout."""
+    if set_on_group := getattr(dist.ProcessGroup, "set_timeout", None):
+
+        def set_timeout(self: dist.ProcessGroup, timeout: timedelta) -> None:
+            set_on_group(self, timeout)
+            tell(self, timeout)
+
+        dist.ProcessGroup.set_timeout = set_timeout  # type: ignore[method-assign]
+    if set_on_backends := getattr(distributed_c10d, "_set_pg_timeout", None):
+
+        def set_pg_timeout(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:
+            set_on_backends(timeout, group)
+            tell(group or distributed_c10d._get_default_group(), timeout)
+
+        distributed_c10d._set_pg_timeout = set_pg_timeout
+
+
+@dataclass(frozen=True)
+class NewGroup:
+    name: str
+    ranks: list[int]
+    """Empty for the default group, and for one whose members PyTorch's ranks do not number."""
+    is_member: bool
+    backend: str
+    timeout: timedelta | None
+
+
+def surround_group_creation(around: Callable[[NewGroup, Callable[[], Any]], Any]) -> None:
+    create = distributed_c10d._new_process_group_helper
+    signature = inspect.signature(create)
+
+    @functools.wraps(create)
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        is_subgroup = dist.is_initialized() and given["store"] is default_store()
+        group = NewGroup(
+            given["group_name"],
+            list(given["global_ranks_in_group"]) if is_subgroup else [],
+            given["group_rank"] is not None,
+            str(given["backend"]).replace("undefined", "gloo"),
+            given.get("timeout"),
+        )
+        return around(group, lambda: create(*args, **kwargs))
+
+    distributed_c10d._new_process_group_helper = surrounded
+
+
+def on_group_destroyed(tell: Callable[[str], None]) -> None:
+    """Calls `tell(name)` when the script has destroyed a group other than the default."""
+    unregister = distributed_c10d._unregister_process_group
+
+    def unregister_and_tell(group_name: Any) -> None:
+        unregister(group_name)
+        tell(group_name)
+
+    distributed_c10d._unregister_process_group = unregister_and_tell
 
 
 def on_default_group(
@@ -308,8 +457,24 @@ def on_default_group(
     distributed_c10d._update_default_pg = update_and_tell  # type: ignore[assignment]
 
 
-def is_coalescing(group: dist.ProcessGroup) -> bool:
-    return group in distributed_c10d._world.pg_coalesce_state
+def surround_coalescing(
+    started: Callable[[dist.ProcessGroup], None],
+    end: Callable[[dist.ProcessGroup, torch.device, Callable[[], Any]], Any],
+) -> None:
+    """A backend may put off the calls between `started(group)` and `end(group, device, run)`."""
+    group_type: Any = dist.ProcessGroup
+    start_coalescing, end_coalescing = group_type._start_coalescing, group_type._end_coalescing
+
+    @never_compiled
+    def start_and_tell(group: dist.ProcessGroup, device_type: torch.device) -> None:
+        start_coalescing(group, device_type)
+        started(group)
+
+    @never_compiled
+    def surrounded(group: dist.ProcessGroup, device_type: torch.device) -> Any:
+        return end(group, device_type, lambda: end_coalescing(group, device_type))
+
+    group_type._start_coalescing, group_type._end_coalescing = start_and_tell, surrounded
 
 
 def work_in(returned: Any) -> dist.Work | None:
@@ -327,6 +492,18 @@ def surround_wait(around: Callable[[dist.Work, Callable[[], bool], bool], bool])
         return around(work, lambda: wait(work, *args, **kwargs), bool(args or kwargs))
 
     dist.Work.wait = surrounded  # type: ignore[method-assign,assignment]
+
+
+def on_completion_seen(tell: Callable[[dist.Work], None]) -> None:
+    """Calls `tell(work)` before `Work.is_completed` returns true to Python."""
+
+    @never_compiled
+    def around(work: dist.Work, is_completed: Callable[[], bool]) -> bool:
+        if completed := is_completed():
+            tell(work)
+        return completed
+
+    _surround(dist.Work, "is_completed", around)
 
 
 def substitute_futures(futures: Mapping[dist.Work, Any]) -> None:

@@ -10,7 +10,7 @@ from gradsync._errors import GradsyncError
 from gradsync._load import native
 from gradsync._session import Session
 
-_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
+_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting")
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Begun:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Also lets the coordinator explain a lost peer."""
+        """Also lets the coordinator explain a peer that is lost, or did not come in time."""
         session, phase = self.session, None
         if session.is_open and session.is_training_thread:
             stream = session.stream

@@ -24,6 +24,10 @@ class DeviceClaims {
   std::optional<v1::Finding> Add(std::uint32_t rank, const Group& group,
                                  const v1::DeviceClaim& claim, const Roster& roster);
 
+  void Forget(const Group& group) {
+    std::erase_if(holders_, [&](const auto& entry) { return entry.first.first == &group; });
+  }
+
  private:
   struct Holder {
     std::uint32_t rank;

@@ -1,27 +1,32 @@
 #include "server/core/detectors/bypass.h"
 
-#include <algorithm>
-
 #include "absl/strings/str_cat.h"
-#include "common/rank_set.h"
 #include "common/text.h"
+#include "server/core/detectors/evidence.h"
 
 namespace gradsync::server {
 
-v1::Finding BypassNote(const std::string& set, Ranks ranks, bool synchronised,
+v1::Finding BypassStop(const std::string& set, const std::map<std::uint32_t, std::string>& sites,
                        const Roster& roster) {
-  std::ranges::sort(ranks);
-  const std::string outcome =
-      synchronised ? " on every rank, and its gradients were averaged."
-                   : absl::StrCat(" on ", NameRanks(ranks), ", and its gradients stayed local.");
-  v1::Finding finding = NewFinding(v1::FINDING_KIND_BYPASS, v1::SEVERITY_NOTE,
-                                   absl::StrCat("a backward reached ", Quote(set), outcome),
-                                   synchronised ? Ranks() : ranks, roster);
-  AddEvidence(ranks, "the backward did not come through the wrapper's forward", finding);
-  finding.set_advice(synchronised
-                         ? "Stock DDP would have kept them local. Use no_sync() if that was meant."
-                         : "Not every rank did the same, so nothing was averaged, as under stock "
-                           "DDP. Call the wrapper, not its module, if this was meant to train.");
+  Ranks ranks;
+  Tally seen;
+  for (const auto& [rank, site] : sites) {
+    ranks.push_back(rank);
+    seen.Add(rank, DescribeCall("applied the gradients of a backward that did not come through the "
+                                "wrapper's forward",
+                                site));
+  }
+  v1::Finding finding =
+      NewFinding(v1::FINDING_KIND_BYPASS, v1::SEVERITY_STOP,
+                 absl::StrCat("the replicas of ", Quote(set),
+                              " differ, after training that bypassed the wrapper."),
+                 ranks, roster);
+  seen.AddTo(finding);
+  finding.set_advice(
+      "Such gradients stay local, as under DDP. To have them averaged, call the wrapper and not "
+      "its "
+      "module, or give --bypass average (GRADSYNC_BYPASS=average). If the replicas are meant to "
+      "differ, give --on-finding bypass=ignore (GRADSYNC_ON_FINDING).");
   return finding;
 }
 

@@ -1,7 +1,6 @@
 #include "server/core/detectors/evidence.h"
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <utility>
 
@@ -13,13 +12,6 @@ namespace gradsync::server {
 namespace {
 
 constexpr std::size_t kMaxTallyLines = 8;
-
-// Linux's numbering, whatever the coordinator runs on.
-constexpr auto kSignalNames = std::to_array<const char*>(
-    {"",          "SIGHUP",  "SIGINT",    "SIGQUIT", "SIGILL",   "SIGTRAP", "SIGABRT", "SIGBUS",
-     "SIGFPE",    "SIGKILL", "SIGUSR1",   "SIGSEGV", "SIGUSR2",  "SIGPIPE", "SIGALRM", "SIGTERM",
-     "SIGSTKFLT", "SIGCHLD", "SIGCONT",   "SIGSTOP", "SIGTSTP",  "SIGTTIN", "SIGTTOU", "SIGURG",
-     "SIGXCPU",   "SIGXFSZ", "SIGVTALRM", "SIGPROF", "SIGWINCH", "SIGIO",   "SIGPWR",  "SIGSYS"});
 
 std::string DescribeCollective(const v1::Collective& collective, const Group& group) {
   std::string text = "a barrier";
@@ -38,8 +30,7 @@ std::string DescribeCollective(const v1::Collective& collective, const Group& gr
 }
 
 std::string DescribeStep(const Pending& step) {
-  std::string text = step.question ? "a backward that bypassed the wrapper, before "
-                                   : "the end of backward, with the gradients of ";
+  std::string text = "the end of backward, with the gradients of ";
   for (std::size_t i = 0; i < step.sets.size(); ++i) {
     const ParameterSet& set = *step.sets[i];
     absl::StrAppend(&text, i == 0 ? "" : " and ", "step ", set.steps(), " of ", Quote(set.name()));
@@ -49,10 +40,16 @@ std::string DescribeStep(const Pending& step) {
   return text;
 }
 
+// Forward and backward are seen only on a model that is registered, which FSDP's is not.
+bool KnowsPhases(const Rank& rank) {
+  return std::ranges::any_of(rank.seats,
+                             [](const Seat& seat) { return !seat.group->sets().empty(); });
+}
+
 std::string DescribePhase(const Rank& rank) {
   switch (rank.phase) {
     case v1::PHASE_OTHER:
-      return "alive, outside forward and backward";
+      return KnowsPhases(rank) ? "alive, outside forward and backward" : "alive";
     case v1::PHASE_FORWARD:
       return "alive, in forward";
     case v1::PHASE_BACKWARD:
@@ -126,7 +123,7 @@ Ranks OddRanks(const std::vector<Tally::Entry>& entries) {
 }
 
 std::string InGroup(const Group& group) {
-  if (group.whole_job() && group.name() == "world") return "";
+  if (group.name().empty() || (group.whole_job() && group.name() == "world")) return "";
   return " in group " + Quote(group.name());
 }
 
@@ -195,10 +192,28 @@ std::string DescribeRank(const Rank& rank, Time now) {
   return DescribePhase(rank);
 }
 
+bool AllWaitForDataLoaders(const Ranks& ranks, const Roster& roster) {
+  bool any = false;
+  for (const std::uint32_t rank : ranks) {
+    if (!roster[rank].stack) continue;
+    if (!roster[rank].in_data_loader) return false;
+    any = true;
+  }
+  return any;
+}
+
+std::optional<std::string> AdviceOfHeads(const Group& group) {
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    const Pending* head = group.head(member);
+    if (head == nullptr || head->operation.framework_collective().advice().empty()) continue;
+    return head->operation.framework_collective().advice();
+  }
+  return std::nullopt;
+}
+
 std::string DescribeExit(const Exit& exit) {
   if (exit.signal == 0) return absl::StrCat("exited with code ", exit.code);
-  if (exit.signal >= kSignalNames.size()) return absl::StrCat("was killed by signal ", exit.signal);
-  return absl::StrCat("was killed by ", kSignalNames[exit.signal], " (signal ", exit.signal, ")");
+  return "was killed by " + DescribeSignal(exit.signal);
 }
 
 }  // namespace gradsync::server

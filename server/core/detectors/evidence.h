@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -46,7 +47,7 @@ class Tally {
 // The ranks outside the first of `entries`, ascending.
 Ranks OddRanks(const std::vector<Tally::Entry>& entries);
 
-// Such as " in group \"1\""; empty for the default group, "world".
+// Such as " in group \"1\""; empty for the default group, "world", and for one with no name.
 std::string InGroup(const Group& group);
 
 // Such as "all_reduce of float32 [8] (train.py:88 in main)".
@@ -60,6 +61,12 @@ std::string DescribeTransportFailure(const Rank& rank);
 
 // What a rank is doing or waiting for, or how it ended. Completes "rank 3: ...".
 std::string DescribeRank(const Rank& rank, Time now);
+
+// Whether any of `ranks` has sent a stack, and each that has is waiting for a DataLoader.
+bool AllWaitForDataLoaders(const Ranks& ranks, const Roster& roster);
+
+// The advice that comes with the framework's collective at the head of a member's queue, if any.
+std::optional<std::string> AdviceOfHeads(const Group& group);
 
 // Such as "was killed by SIGKILL (signal 9)" or "exited with code 1".
 std::string DescribeExit(const Exit& exit);

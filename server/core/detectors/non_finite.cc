@@ -15,6 +15,7 @@ namespace {
 
 constexpr Duration kGathering = std::chrono::milliseconds(300);
 constexpr int kMaxNamesShown = 4;
+constexpr std::size_t kOutbreaksRemembered = 8;
 
 std::string DescribeParameters(const v1::NonFinite& seen) {
   const int shown = std::min(seen.parameters_size(), kMaxNamesShown);
@@ -26,27 +27,8 @@ std::string DescribeParameters(const v1::NonFinite& seen) {
   return text;
 }
 
-}  // namespace
-
-void NonFiniteDetector::Add(std::uint32_t rank, const Group& group, const v1::NonFinite& seen,
-                            Time now) {
-  const Model model{&group, seen.model()};
-  const bool follows = spread_ && spread_->first == model && seen.step() <= spread_->second + 1;
-  if (!outbreak_ && !follows) {
-    outbreak_ = {model, seen.step(), now, {}};
-    spread_ = {model, seen.step()};
-  }
-  if (follows) spread_->second = std::max(spread_->second, seen.step());
-  if (!outbreak_ || outbreak_->model != model || seen.step() > outbreak_->step) return;
-  if (seen.step() < outbreak_->step) outbreak_ = {model, seen.step(), outbreak_->since, {}};
-  outbreak_->by_rank[rank] = seen;
-}
-
-std::optional<Report> NonFiniteDetector::Check(const Roster& roster, Time now, bool wait) {
-  if (!outbreak_ || (wait && now - outbreak_->since < kGathering)) return std::nullopt;
-  const Outbreak outbreak = *std::move(outbreak_);
-  outbreak_.reset();
-
+// Says where the outbreak began. It has no culprits if that was on every member.
+v1::Finding Origin(const NonFiniteDetector::Outbreak& outbreak, const Roster& roster) {
   Ranks ranks;
   Tally seen;
   for (const auto& [rank, message] : outbreak.by_rank) {
@@ -54,8 +36,7 @@ std::optional<Report> NonFiniteDetector::Check(const Roster& roster, Time now, b
     seen.Add(rank, "before averaging, not finite in " + DescribeParameters(message));
   }
   const v1::NonFinite& first = outbreak.by_rank.begin()->second;
-  const std::size_t members = outbreak.model.first->size();
-  const bool everywhere = members > 1 && ranks.size() == members;
+  const bool everywhere = outbreak.members > 1 && ranks.size() == outbreak.members;
   v1::Finding finding = NewFinding(
       v1::FINDING_KIND_NON_FINITE, v1::SEVERITY_WARNING,
       absl::StrCat(everywhere ? "every rank" : NameRanks(ranks),
@@ -72,16 +53,121 @@ std::optional<Report> NonFiniteDetector::Check(const Roster& roster, Time now, b
   if (first.overflowed_steps() > 0) {
     finding.set_advice(absl::StrCat("It has lasted for ", first.overflowed_steps(),
                                     " steps, so no loss scale will cure it. Look at the weights."));
-  } else if (everywhere) {
+  } else if (everywhere || outbreak.members == 1) {
     finding.set_advice(
-        "The model is the likely cause, not one batch: too high a learning rate, or an unstable "
-        "operation. Parameters are listed from the loss backwards.");
+        "Look at the learning rate, the loss scale, the inputs and unstable operations. Parameters "
+        "are listed from the loss backwards.");
   } else {
     finding.set_advice(
-        "That batch is the likely cause: look for a corrupt sample or label. Averaging has spread "
-        "it to every rank, so skip the optimizer's step if the gradients' norm is not finite.");
+        "The other ranks told of none, so start with that batch: look for a corrupt sample or "
+        "label, or an input at which the loss has no slope.");
   }
-  return Report{std::move(finding), absl::StrCat(FormatRankSet(ranks), "/", first.parameters(0))};
+  return finding;
+}
+
+std::string DescribeOutcome(const v1::NonFiniteUpdate& update) {
+  switch (update.outcome()) {
+    case v1::UPDATE_OUTCOME_PREVENTED:
+      return " The job was stopped before the optimizer applied it.";
+    case v1::UPDATE_OUTCOME_UNDONE:
+      return " The optimizer applied it. The weights were put back, but its own state may be "
+             "spoiled.";
+    default:
+      return absl::StrCat(" The weights are spoiled from step ", update.step(), " on.");
+  }
+}
+
+}  // namespace
+
+void NonFiniteDetector::Add(std::uint32_t rank, const Group& group, const v1::NonFinite& seen,
+                            Time now) {
+  Outbreak blank{{&group, seen.model()}, group.size(), seen.step(), now, {}};
+  Remember(rank, blank, seen);
+  if (seen.quiet()) return;
+  const Model model = blank.model;
+  const bool follows = spread_ && spread_->first == model && seen.step() <= spread_->second + 1;
+  if (!outbreak_ && !follows) {
+    outbreak_ = blank;
+    spread_ = {model, seen.step()};
+  }
+  if (follows) spread_->second = std::max(spread_->second, seen.step());
+  if (!outbreak_ || outbreak_->model != model || seen.step() > outbreak_->step) return;
+  if (seen.step() < outbreak_->step) {
+    blank.since = outbreak_->since;
+    outbreak_ = blank;
+  }
+  outbreak_->by_rank[rank] = seen;
+}
+
+void NonFiniteDetector::Remember(std::uint32_t rank, const Outbreak& blank,
+                                 const v1::NonFinite& seen) {
+  const auto known = std::ranges::find_if(recent_, [&](const Outbreak& outbreak) {
+    return outbreak.model == blank.model && outbreak.step == blank.step;
+  });
+  (known == recent_.end() ? recent_.emplace_back(blank) : *known).by_rank[rank] = seen;
+  if (recent_.size() > kOutbreaksRemembered) recent_.pop_front();
+}
+
+void NonFiniteDetector::AddUpdate(std::uint32_t rank, const Group& group,
+                                  const v1::NonFiniteUpdate& update, Time now) {
+  const Model model{&group, update.model()};
+  if (!update_) update_ = {model, rank, update, now};
+  const v1::UpdateOutcome worst = std::max(update_->message.outcome(), update.outcome());
+  if (update_->model == model && update.step() < update_->message.step()) {
+    update_ = {model, rank, update, update_->since};
+  }
+  update_->message.set_outcome(worst);
+}
+
+std::optional<Report> NonFiniteDetector::Check(const Roster& roster, Time now, bool wait) {
+  if (update_) {
+    if (wait && now - update_->since < kGathering) return std::nullopt;
+    Report stop{.finding = UpdateStop(*update_, roster), .adjustable = false};
+    update_.reset();
+    outbreak_.reset();
+    return stop;
+  }
+  if (!outbreak_ || (wait && now - outbreak_->since < kGathering)) return std::nullopt;
+  const Outbreak outbreak = *std::move(outbreak_);
+  outbreak_.reset();
+  Ranks ranks;
+  for (const auto& [rank, message] : outbreak.by_rank) ranks.push_back(rank);
+  const std::string& parameter = outbreak.by_rank.begin()->second.parameters(0);
+  return Report{Origin(outbreak, roster), absl::StrCat(FormatRankSet(ranks), "/", parameter)};
+}
+
+v1::Finding NonFiniteDetector::UpdateStop(const Update& update, const Roster& roster) const {
+  const auto outbreak_in = [&](std::uint64_t step) -> const Outbreak* {
+    const auto found = std::ranges::find_if(recent_, [&](const Outbreak& outbreak) {
+      return outbreak.model == update.model && outbreak.step == step;
+    });
+    return found == recent_.end() ? nullptr : &*found;
+  };
+  const v1::NonFiniteUpdate& message = update.message;
+  v1::Finding finding;
+  if (const Outbreak* origin = outbreak_in(message.step())) {
+    // Gradients that accumulate keep an earlier step's NaN, which by then is on every rank.
+    while (origin->by_rank.size() == origin->members && origin->step > 0 &&
+           outbreak_in(origin->step - 1) != nullptr) {
+      origin = outbreak_in(origin->step - 1);
+    }
+    finding = Origin(*origin, roster);
+  } else {
+    finding = NewFinding(
+        v1::FINDING_KIND_NON_FINITE, v1::SEVERITY_STOP,
+        absl::StrCat("rank ", update.rank, " has NaN or infinity in the gradient of ",
+                     message.parameter().empty() ? "a parameter" : Printable(message.parameter()),
+                     ", at step ", message.step(), " of ", Quote(message.model()), "."),
+        {}, roster);
+    if (!message.parameter().empty()) finding.add_parameters(message.parameter());
+    finding.set_advice("No rank told of it before averaging, so its origin is not known.");
+  }
+  finding.set_severity(v1::SEVERITY_STOP);
+  absl::StrAppend(finding.mutable_summary(), DescribeOutcome(message));
+  absl::StrAppend(finding.mutable_advice(),
+                  " To train past such batches, skip the optimizer's step when the gradients' norm "
+                  "is not finite.");
+  return finding;
 }
 
 }  // namespace gradsync::server

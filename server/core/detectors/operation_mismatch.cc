@@ -87,10 +87,13 @@ v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now
     finding.set_advice(
         "Their backwards reached different models. Every rank's backward must reach the same "
         "wrapped models, or use no_sync() on those that it should not synchronise.");
+  } else if (const std::optional<std::string> advice = AdviceOfHeads(group)) {
+    finding.set_advice(*advice);
   } else if (any_step) {
     finding.set_advice(
-        "One side probably ran more backwards than the other. Give every rank the same number of "
-        "batches or use join(), and call skip_step() for a batch that one rank drops.");
+        "If one side ran more backwards than the other, give every rank the same number of batches "
+        "or use join(), and call skip_step() for a batch that one rank drops. Otherwise look for a "
+        "collective call that only some ranks make.");
   } else {
     finding.set_advice(
         "Every rank must make the same collective calls in the same order, with matching "

@@ -14,7 +14,7 @@ constexpr std::uint32_t kSigTerm = 15;
 
 const char* Advice(const Rank& rank) {
   if (!rank.exit) {
-    return "It probably crashed or was killed. See its own output, and the kernel's log on its "
+    return "See its own output, and the kernel's log on its "
            "host. Under `gradsync run`, this report names the signal or the exit code.";
   }
   switch (rank.exit->signal) {

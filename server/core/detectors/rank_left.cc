@@ -100,9 +100,12 @@ v1::Finding RankLeft(std::uint32_t rank, const Roster& roster, Time now) {
   if (leaver.raised() || (leaver.exit && !leaver.exit->clean())) {
     finding.set_advice(
         "Start with that rank's own output. Later errors on other ranks follow from it.");
+  } else if (const auto advice =
+                 need.group != nullptr ? AdviceOfHeads(*need.group) : std::nullopt) {
+    finding.set_advice(*advice);
   } else if (training) {
     finding.set_advice(
-        "It probably ran out of data first. Give every rank the same number of batches, or put "
+        "If it ran out of data first, give every rank the same number of batches, or put "
         "the training loop inside the model's join().");
   } else {
     finding.set_advice(

@@ -16,8 +16,15 @@ constexpr const char* kAdvice =
     "off.";
 
 // However short the timeout, a healthy rank is quiet between heartbeats.
-Duration LimitOf(const Rank& rank, bool tolerated) {
+std::optional<Duration> LimitOf(const Rank& rank, bool tolerated) {
+  if (!rank.broken()) return std::nullopt;
   return std::clamp(rank.timeout, kMissedHeartbeats, tolerated ? Duration::max() : kSilenceLimit);
+}
+
+std::string Outlook(const Rank& rank, bool tolerated, Time now) {
+  const std::optional<Duration> limit = LimitOf(rank, tolerated);
+  if (!limit) return " The job goes on if it is back before the others' timeout.";
+  return absl::StrCat(" The job stops in ", DescribeDuration(rank.last_heard + *limit - now), ".");
 }
 
 v1::Finding Silence(v1::Severity severity, const Ranks& ranks, const Roster& roster, Time now) {
@@ -61,24 +68,23 @@ std::optional<Report> SilenceDetector::Check(const Roster& roster, const v1::Set
   Ranks quiet;
   Ranks unreported;
   bool stop = false;
-  std::optional<Duration> time_left;
+  const Rank* overdue = nullptr;
   for (std::uint32_t index = 0; index < roster.size(); ++index) {
     const Rank& rank = roster[index];
     if (!rank.QuietFor(kMissedHeartbeats, now)) continue;
     quiet.push_back(index);
-    const Duration limit = LimitOf(rank, tolerated);
-    stop |= rank.QuietFor(limit, now);
+    const std::optional<Duration> limit = LimitOf(rank, tolerated);
+    stop |= limit && rank.QuietFor(*limit, now);
     if (warned_.contains(index)) continue;
     unreported.push_back(index);
-    if (rank.QuietFor(kSilenceWarning, now)) time_left = rank.last_heard + limit - now;
+    if (rank.QuietFor(kSilenceWarning, now)) overdue = &rank;
   }
   if (stop) return Report{.finding = SilenceStop(quiet, roster, now), .adjustable = false};
-  if (!time_left) return std::nullopt;
+  if (overdue == nullptr) return std::nullopt;
   warned_.insert(unreported.begin(), unreported.end());
   v1::Finding finding = Silence(v1::SEVERITY_WARNING, unreported, roster, now);
   if (ActionFor(settings, v1::FINDING_KIND_RANK_SILENT) != v1::ACTION_STOP) {
-    finding.set_advice(
-        absl::StrCat(kAdvice, " The job stops in ", DescribeDuration(*time_left), "."));
+    finding.set_advice(kAdvice + Outlook(*overdue, tolerated, now));
   }
   return Report{std::move(finding), FormatRankSet(unreported)};
 }

@@ -16,11 +16,14 @@
 namespace gradsync::server {
 
 inline constexpr Duration kSilenceWarning = std::chrono::seconds(5);
+// For a rank whose stream has broken, which a frozen process's does not.
 inline constexpr Duration kSilenceLimit = std::chrono::seconds(60);
 
 // The finding that stops a job for the silence of `ranks`, which are ascending.
 v1::Finding SilenceStop(const Ranks& ranks, const Roster& roster, Time now);
 
+// Silence alone stops a job only if the rank's stream has broken too. A rank that is frozen or cut
+// off may come back, so the stall detector stops the job once another has waited for its timeout.
 class SilenceDetector {
  public:
   // Returns a stop, or a warning about ranks that have had none in this silence. O(ranks).

@@ -99,18 +99,21 @@ Ranks QuietAmong(const Ranks& ranks, const Roster& roster, Time now) {
   return quiet;
 }
 
-std::string LikelyCause(const Chain& chain, const Roster& roster) {
+std::string StallAdvice(const Chain& chain, const Roster& roster) {
   if (chain.cycle) return "The ranks seem to wait for each other. Make their calls in one order.";
   if (chain.transfer != nullptr) {
     return chain.culprits.empty()
-               ? "The network between the ranks is the likely cause, or a very large transfer."
-               : "Either the network is at fault, or a rank that is not waiting: its GPU may hang.";
+               ? "No rank is late. Check that their calls match, and the network between them."
+               : "Check the network, and the GPU of each rank that is not waiting.";
   }
   if (chain.culprits.empty()) return "";
-  const Rank& late = roster[chain.culprits.front()];
-  if (!late.connected) return "It may be stuck before init_process_group, or on another address.";
-  if (late.phase != v1::PHASE_OTHER) return "Look at what holds it up there.";
-  return "Its input pipeline is the likely cause, or work that only it does, such as a checkpoint.";
+  if (!roster[chain.culprits.front()].connected) {
+    return "It may be stuck before init_process_group, or on another address.";
+  }
+  if (AllWaitForDataLoaders(chain.culprits, roster)) {
+    return "It is waiting for a batch from its DataLoader.";
+  }
+  return "Look at what holds it up there.";
 }
 
 v1::Finding Stall(const Due& due, const Chain& chain, const Roster& roster, Time now) {
@@ -137,7 +140,7 @@ v1::Finding Stall(const Due& due, const Chain& chain, const Roster& roster, Time
   }
   others.AddTo(finding);
   late.AddTo(finding);
-  finding.set_advice(LikelyCause(chain, roster));
+  finding.set_advice(StallAdvice(chain, roster));
   return finding;
 }
 
@@ -237,7 +240,7 @@ v1::Finding TransportStall(const Roster& roster, Time now) {
   seen.AddTo(finding);
   finding.set_advice(
       "If a rank has not reached the same step, the transport timed out waiting for it. Otherwise "
-      "the network between the ranks is the likely cause.");
+      "start with the transport's own error, and check the network between the ranks.");
   return finding;
 }
 

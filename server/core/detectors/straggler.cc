@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <numeric>
 #include <string>
 #include <utility>
@@ -38,11 +39,28 @@ constexpr std::size_t kWindowSteps = 100;
 constexpr double kNotableImbalance = 0.15;
 constexpr double kNotableSlowdown = 1.3;
 
+constexpr std::uint64_t kLoaderSteps = 30;
+// A job is bound by its input if even its quickest loader needs this share of a step.
+constexpr double kInputBoundShare = 0.9;
+
 constexpr auto kPhaseNames = std::to_array({"input", "forward", "backward", "optimizer"});
 
-std::array<double, 4> PhasesOf(const v1::PhaseTimes& times) {
+std::array<double, 4> MeasuredPhasesOf(const v1::PhaseTimes& times) {
   return {static_cast<double>(times.input_us()), static_cast<double>(times.forward_us()),
           static_cast<double>(times.backward_us()), static_cast<double>(times.optimizer_us())};
+}
+
+double Total(const std::array<double, 4>& phases) {
+  return std::max(std::reduce(phases.begin(), phases.end()), 1.0);
+}
+
+// The phases of a member that no other holds up. A loader's workers prefetch while their member
+// waits for others, so what it then waited for them says nothing of the pace that they can keep.
+std::array<double, 4> PhasesOf(const v1::PhaseTimes& times) {
+  std::array<double, 4> phases = MeasuredPhasesOf(times);
+  phases[0] -= std::min(phases[0], static_cast<double>(times.loader_wait_us()));
+  phases[0] += std::max(0.0, static_cast<double>(times.loader_us()) - Total(phases));
+  return phases;
 }
 
 double LowerMedian(std::vector<double>& values) {
@@ -62,7 +80,8 @@ const char* Advice(std::size_t phase, bool starved) {
            "its host, too many threads or loader workers, or a CPU limit.";
   }
   if (phase == 0) {
-    return "Look at its data loading and storage, and at work that only it does, such as logging.";
+    return "That phase is all that lies outside forward, backward and the optimizer. Look at its "
+           "data loading, and at work that only it does, such as logging.";
   }
   return "Look for larger inputs on it, and for a throttled, shared or faulty device.";
 }
@@ -96,7 +115,7 @@ std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> 
   Step step{};
   for (const v1::PhaseTimes* own : times) {
     const ByPhase phases = PhasesOf(*own);
-    work_.push_back(std::max(std::reduce(phases.begin(), phases.end()), 1.0));
+    work_.push_back(Total(phases));
     for (std::size_t phase = 0; phase < phases.size(); ++phase) step.phases[phase] += phases[phase];
     step.starved += static_cast<double>(own->starved_us());
   }
@@ -119,6 +138,7 @@ std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> 
     recovered.push_back(ranks[index]);
   }
   Blame(ranks, roster, reports);
+  JudgeLoaders(times, roster, reports);
   if (!recovered.empty()) {
     std::ranges::sort(recovered);
     reports.push_back(
@@ -237,6 +257,35 @@ void StragglerDetector::Blame(std::span<const std::uint32_t> ranks, const Roster
               finding);
   finding.set_advice(Advice(phase, streak.IsStarved()));
   reports.push_back({std::move(finding), absl::StrCat(FormatRankSet(slow), "/", phase)});
+}
+
+void StragglerDetector::JudgeLoaders(std::span<const v1::PhaseTimes* const> times,
+                                     const Roster& roster, std::vector<Report>& reports) {
+  if (input_bound_) return;
+  double quickest_loader = std::numeric_limits<double>::max();
+  double least_work = std::numeric_limits<double>::max();
+  double most_work = 0;
+  for (const v1::PhaseTimes* own : times) {
+    quickest_loader = std::min(quickest_loader, static_cast<double>(own->loader_us()));
+    least_work = std::min(least_work, Total(MeasuredPhasesOf(*own)));
+    most_work = std::max(most_work, Total(MeasuredPhasesOf(*own)));
+  }
+  loaders_.quickest += quickest_loader;
+  loaders_.slowest_member += std::ranges::max(work_);
+  loaders_.lag += most_work - least_work;
+  if (++loaders_.steps < kLoaderSteps || loaders_.slowest_member < kLeastSpanUs) return;
+
+  const Loaders seen = std::exchange(loaders_, {});
+  input_bound_ = seen.quickest >= kInputBoundShare * seen.slowest_member;
+  if (!input_bound_) return;
+  // Where ranks wait for each other, people would otherwise go looking for a slow one.
+  const bool has_lag = seen.lag >= kNotableImbalance * seen.slowest_member;
+  reports.push_back(
+      Note(absl::StrCat("the job is bound by its input: every rank's DataLoader needs ",
+                        DescribeMicroseconds(seen.quickest / static_cast<double>(seen.steps)),
+                        " or more for a step's batches."),
+           {}, "No rank is to blame. Give every loader more workers, faster storage or less to do.",
+           roster, "input", /*quiet=*/!has_lag));
 }
 
 void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<Report>& reports) {

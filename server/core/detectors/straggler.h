@@ -66,10 +66,20 @@ class StragglerDetector {
     ByPhase phases = {};
   };
 
+  // Sums of microseconds over a stretch of steps, by which the members' loaders are judged.
+  struct Loaders {
+    std::uint64_t steps = 0;
+    double quickest = 0;        // The time that the quickest loader needs.
+    double slowest_member = 0;  // The work of the slowest member.
+    double lag = 0;             // How long the first member to arrive waited for the last.
+  };
+
   void Score();
   void Extend(std::size_t member, const v1::PhaseTimes& times, const Step& step);
   void Blame(std::span<const std::uint32_t> ranks, const Roster& roster,
              std::vector<Report>& reports);
+  void JudgeLoaders(std::span<const v1::PhaseTimes* const> times, const Roster& roster,
+                    std::vector<Report>& reports);
   void JudgeWindow(const Roster& roster, std::vector<Report>& reports);
 
   std::vector<Member> members_;
@@ -79,6 +89,8 @@ class StragglerDetector {
   ByPhase best_phases_ = {};
   bool rotating_ = false;
   bool slowed_ = false;
+  Loaders loaders_;
+  bool input_bound_ = false;
 
   // Of the current step, by member.
   std::vector<double> work_;

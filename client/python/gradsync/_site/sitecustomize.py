@@ -2,7 +2,11 @@
 
 It swaps in gradsync's wrapper once the script imports PyTorch, and no sooner, so that whatever the
 script sets up beforehand still takes effect. The script runs as `__main__`, as it would have.
+
+Every descendant of a rank runs this too, whatever its version of Python and its packages.
 """
+
+from __future__ import annotations
 
 import importlib
 import importlib.machinery
@@ -12,9 +16,22 @@ import sys
 from types import ModuleType
 
 
+def _is_rank() -> bool:
+    launch = importlib.import_module("json").loads(os.environ.get("_GRADSYNC_LAUNCH") or "{}")
+    return bool(launch.get("launcher_pid") == os.getppid())
+
+
 def _swap() -> None:
-    if not importlib.import_module("gradsync._settings").is_disabled():
-        importlib.import_module("gradsync._ddp").replace_stock_class()
+    """Only a rank needs gradsync. Another process may lack it, or have too old a PyTorch."""
+    try:
+        if not importlib.import_module("gradsync._settings").is_disabled():
+            importlib.import_module("gradsync._ddp").replace_stock_class()
+    except Exception as error:
+        if not _is_rank():
+            return
+        if getattr(error, "name", None) not in ("gradsync", "gradsync._settings"):
+            raise
+        sys.stderr.write(f"gradsync: {sys.executable} lacks gradsync, so it runs stock PyTorch\n")
 
 
 class _AfterTorch:
