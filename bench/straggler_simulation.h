@@ -58,11 +58,11 @@ class StragglerSimulation {
   void Starve(std::uint32_t rank, std::uint64_t microseconds) {
     times_[rank].set_starved_us(microseconds);
   }
-  const std::vector<Report>& reports() const { return reports_; }
+  const std::vector<FindingDraft>& reports() const { return reports_; }
 
   std::vector<v1::Finding> Warnings() const {
     std::vector<v1::Finding> warnings;
-    for (const Report& report : reports_) {
+    for (const FindingDraft& report : reports_) {
       if (report.finding.severity() == v1::SEVERITY_WARNING) warnings.push_back(report.finding);
     }
     return warnings;
@@ -90,7 +90,7 @@ class StragglerSimulation {
   std::vector<const v1::PhaseTimes*> pointers_;
   std::mt19937_64 random_;
   StragglerDetector detector_;
-  std::vector<Report> reports_;
+  std::vector<FindingDraft> reports_;
 };
 
 }  // namespace gradsync::server

@@ -2,13 +2,13 @@ add_subdirectory(transport)
 
 # The link to the coordinator, over any channel. It needs neither gRPC nor a transport's code.
 gradsync_library(gradsync_link
-  SOURCES finding_output.cc finding_status.cc hello.cc journal.cc link.cc progress.cc run_summary.cc
+  SOURCES control/finding_output.cc control/finding_status.cc control/hello.cc control/journal.cc control/coordinator_client.cc observe/activity_tracker.cc observe/run_summary.cc
   PUBLIC gradsync_common absl::cord absl::inlined_vector Threads::Threads)
 target_include_directories(gradsync_link PUBLIC include)
 
 gradsync_library(gradsync_client
-  SOURCES buckets.cc collectives.cc environment.cc finite_watch.cc group_link.cc grpc_channel.cc
-          overlap.cc reducer.cc sparse.cc step.cc tensors.cc wire.cc worker.cc
+  SOURCES reduce/buckets.cc reduce/collectives.cc api/environment.cc observe/non_finite_tracker.cc control/group_client.cc control/grpc_channel.cc
+          reduce/overlap.cc reduce/reducer.cc reduce/sparse.cc reduce/step.cc reduce/tensors.cc reduce/group_transport.cc api/worker.cc
   PUBLIC gradsync_link gradsync_transport
   PRIVATE gradsync_services absl::cleanup)
 

@@ -2,7 +2,7 @@
 gradsync_library(gradsync_core
   SOURCES
     core/bucket_times.cc
-    core/bulletin.cc
+    core/finding_log.cc
     core/coordinator.cc
     core/coordinator_admin.cc
     core/detectors/bad_device.cc
@@ -30,7 +30,7 @@ gradsync_library(gradsync_core
     core/job.cc
     core/job_admin.cc
     core/job_delivery.cc
-    core/ledger.cc
+    core/answer_log.cc
     core/parameter_set.cc
     core/peer_transfers.cc
     core/planner.cc
@@ -44,12 +44,12 @@ gradsync_library(gradsync_core
   PUBLIC gradsync_common)
 
 # The core behind its lock. TSan's tests need no more than this.
-gradsync_library(gradsync_dispatcher SOURCES dispatcher.cc process.cc PUBLIC gradsync_core)
+gradsync_library(gradsync_dispatcher SOURCES service/dispatcher.cc os/process.cc PUBLIC gradsync_core)
 
 find_package(SQLite3 REQUIRED)
 gradsync_library(gradsync_shell
   SOURCES
-    access.cc catalog.cc daemon_options.cc flags.cc lobby.cc registry.cc sockets.cc
+    service/access.cc service/catalog.cc daemon/options.cc flags.cc service/pending_connections.cc os/registry.cc os/sockets.cc
     history/database.cc history/directory.cc history/history.cc history/store.cc
   PUBLIC gradsync_dispatcher
   PRIVATE SQLite::SQLite3)
@@ -61,7 +61,7 @@ gradsync_library(gradsync_reports
 add_subdirectory(web)
 
 find_library(GRPC_REFLECTION_ARCHIVE libgrpc++_reflection.a REQUIRED)
-add_executable(gradsyncd gradsyncd.cc rpc/gate.cc rpc/rpc_server.cc rpc/worker_service.cc)
+add_executable(gradsyncd daemon/gradsyncd.cc rpc/gate.cc rpc/rpc_server.cc rpc/worker_service.cc)
 target_link_libraries(gradsyncd PRIVATE gradsync_web ${GRPC_REFLECTION_ARCHIVE})
 add_executable(gradsyncctl
   ctl/commands.cc ctl/gradsyncctl.cc ctl/options.cc ctl/remote.cc ctl/sources.cc ctl/watch.cc)

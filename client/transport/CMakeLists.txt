@@ -7,8 +7,8 @@ find_path(FP16_INCLUDE_DIR fp16.h REQUIRED)
 
 gradsync_library(gradsync_transport
   SOURCES
-    backend.cc cpu_transport.cc fork_guard.cc host_fingerprint.cc host_pack.cc host_reduce.cc
-    host_vector.cc layout.cc monitor.cc transport.cc
+    backend.cc cpu_transport.cc ../base/fork_guard.cc host/fingerprint.cc host/pack.cc host/reduce.cc
+    host/vector.cc layout.cc monitor.cc transport.cc
     gloo/collectives.cc gloo/mesh.cc gloo/worker.cc
     gpu/communicator.cc gpu/device.cc gpu/kernel_table.cc gpu/nccl_api.cc gpu/nccl_transport.cc
     gpu/nccl_worker.cc gpu/staged_transport.cc gpu/staging.cc gpu/timeline.cc

@@ -125,7 +125,7 @@ class CheckedTransport final : public Transport {
     return std::make_unique<CheckedSlot>(this, backend_.usable() ? backend_->NewSlot() : nullptr);
   }
 
-  absl::StatusOr<Alarms> NewAlarms(std::size_t count) override {
+  absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) override {
     if (!backend_.usable()) return InForkedChild();
     return backend_->NewAlarms(std::max<std::size_t>(count, 1));
   }

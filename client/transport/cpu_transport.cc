@@ -11,7 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "client/transport/backend.h"
 #include "client/transport/gloo/worker.h"
-#include "client/transport/host_pack.h"
+#include "client/transport/host/pack.h"
 #include "client/transport/shm/hierarchy.h"
 #include "common/status_macros.h"
 
@@ -86,9 +86,9 @@ class CpuTransport final : public Transport {
 
   std::unique_ptr<Slot> NewSlot() override { return std::make_unique<CpuSlot>(); }
 
-  absl::StatusOr<Alarms> NewAlarms(std::size_t count) override {
+  absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) override {
     const auto words = std::make_shared<std::vector<std::uint32_t>>(count);
-    return Alarms(words, words->data());
+    return NonFiniteFlags(words, words->data());
   }
 
   absl::Status Start(Slot& any_slot, const Transfer& transfer, std::span<const Segment> sources,

@@ -59,7 +59,7 @@ struct Route {
   [[nodiscard]] bool is_direct() const { return shared_memory && !gloo; }
 };
 
-using Alarms = std::shared_ptr<std::uint32_t>;
+using NonFiniteFlags = std::shared_ptr<std::uint32_t>;
 
 // Memory of the caller's, of the kind that the transport moves. Any thread may drop the last share.
 struct FlatMemory {
@@ -94,7 +94,7 @@ class Transport {
 
   // `count` words of zero that packing can write, and the host can read and clear atomically at any
   // time. A GPU writes one when it gets there. They must be released before the transport is.
-  virtual absl::StatusOr<Alarms> NewAlarms(std::size_t count) = 0;
+  virtual absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) = 0;
 
   // Packs `sources` times `scale` into `slot`, and starts the transfer without waiting for peers.
   // If the slot's last transfer was not finished, that still runs and its result is dropped; only

@@ -16,9 +16,9 @@
 #include "absl/status/statusor.h"
 #include "common/protocol.h"
 #include "gradsync/v1/operation.pb.h"
+#include "server/core/answer_log.h"
 #include "server/core/clock_types.h"
 #include "server/core/detectors/straggler.h"
-#include "server/core/ledger.h"
 #include "server/core/pace.h"
 #include "server/core/parameter_set.h"
 #include "server/core/timeline.h"
@@ -56,8 +56,8 @@ class Group {
   std::uint32_t size() const { return ranks_.size(); }
   bool whole_job() const { return whole_job_; }
 
-  Ledger& ledger() { return ledger_; }
-  const Ledger& ledger() const { return ledger_; }
+  AnswerLog& ledger() { return ledger_; }
+  const AnswerLog& ledger() const { return ledger_; }
   Pace& pace() { return pace_; }
   const Pace& pace() const { return pace_; }
   StragglerDetector& stragglers() { return stragglers_; }
@@ -135,7 +135,7 @@ class Group {
   std::vector<std::uint32_t> ranks_;
   bool whole_job_;
   bool lenient_;
-  Ledger ledger_;
+  AnswerLog ledger_;
   Pace pace_;
   StragglerDetector stragglers_;
   Timeline timeline_;

@@ -33,7 +33,7 @@ void NoteAction(Rank& rank, Time now) {
 
 absl::Status Groups::Open(std::uint32_t rank, const v1::OpenGroup& open) {
   GRADSYNC_RETURN_IF_ERROR(ValidateOpenGroup(open, rank, roster_.size()));
-  std::map<std::uint32_t, Seat>& handles = roster_[rank].handles;
+  std::map<std::uint32_t, Membership>& handles = roster_[rank].handles;
   if (handles.contains(open.handle())) {
     return Malformed("group handle ", open.handle(), " is already in use");
   }
@@ -57,13 +57,13 @@ absl::Status Groups::Open(std::uint32_t rank, const v1::OpenGroup& open) {
 
 absl::Status Groups::SetTimeout(std::uint32_t rank, std::uint32_t handle,
                                 std::uint64_t timeout_ms) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, handle));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, handle));
   seat.group->SetTimeout(seat.member, DurationOf(timeout_ms, roster_[rank].timeout));
   return absl::OkStatus();
 }
 
 absl::Status Groups::Close(std::uint32_t rank, std::uint32_t handle) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, handle));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, handle));
   Rank& sender = roster_[rank];
   sender.handles.erase(handle);
   if (sender.wait && sender.wait->wait.group() == handle) sender.wait.reset();
@@ -74,7 +74,8 @@ absl::Status Groups::Close(std::uint32_t rank, std::uint32_t handle) {
 
 void Groups::Forget(const Group& group) {
   for (const std::uint32_t rank : group.ranks()) {
-    std::erase_if(roster_[rank].seats, [&](const Seat& seat) { return seat.group == &group; });
+    std::erase_if(roster_[rank].seats,
+                  [&](const Membership& seat) { return seat.group == &group; });
   }
   seats_ -= group.size();
   transfers_.Forget(group);
@@ -103,7 +104,7 @@ Group& Groups::FindOrCreate(Key key) {
   return group;
 }
 
-absl::StatusOr<Seat> Groups::SeatOf(std::uint32_t rank, std::uint32_t handle) const {
+absl::StatusOr<Membership> Groups::SeatOf(std::uint32_t rank, std::uint32_t handle) const {
   const auto found = roster_[rank].handles.find(handle);
   if (found == roster_[rank].handles.end()) {
     return Malformed("group handle ", handle, " has not been opened");
@@ -112,8 +113,8 @@ absl::StatusOr<Seat> Groups::SeatOf(std::uint32_t rank, std::uint32_t handle) co
 }
 
 absl::Status Groups::Submit(std::uint32_t rank, v1::Operation operation, Time now,
-                            Progress& progress) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, operation.group()));
+                            EventOutcome& progress) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, operation.group()));
   if (operation.request() != 0 && operation.request() <= roster_[rank].last_request) {
     return absl::OkStatus();
   }
@@ -122,7 +123,7 @@ absl::Status Groups::Submit(std::uint32_t rank, v1::Operation operation, Time no
   return absl::OkStatus();
 }
 
-absl::Status Groups::Enqueue(const Seat& seat, v1::Operation operation, Time now) {
+absl::Status Groups::Enqueue(const Membership& seat, v1::Operation operation, Time now) {
   Group& group = *seat.group;
   Rank& sender = roster_[group.ranks()[seat.member]];
   sender.last_request = std::max(sender.last_request, operation.request());
@@ -133,7 +134,7 @@ absl::Status Groups::Enqueue(const Seat& seat, v1::Operation operation, Time now
 }
 
 absl::Status Groups::Release(std::uint32_t rank, const v1::ReleaseSet& release) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, release.group()));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, release.group()));
   GRADSYNC_ASSIGN_OR_RETURN(const std::shared_ptr<ParameterSet> forgotten,
                             seat.group->ReleaseSet(seat.member, release.set()));
   if (forgotten != nullptr) {
@@ -144,16 +145,16 @@ absl::Status Groups::Release(std::uint32_t rank, const v1::ReleaseSet& release) 
 }
 
 absl::Status Groups::Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
-                              Progress& progress) {
+                              EventOutcome& progress) {
   GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, progress));
   NoteAction(roster_[rank], now);
   return absl::OkStatus();
 }
 
 absl::Status Groups::NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& transfer,
-                                  Progress& progress) {
+                                  EventOutcome& progress) {
   GRADSYNC_RETURN_IF_ERROR(ValidateTransfer(transfer, roster_.size()));
-  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, transfer.group()));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, transfer.group()));
   if (const std::optional<Misfit> misfit = transfers_.Note(rank, *seat.group, transfer)) {
     progress.reports.push_back(TransferMisfit(*misfit, roster_));
   }
@@ -162,10 +163,10 @@ absl::Status Groups::NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& tr
 
 // Nothing is matched until all of the rank's state is in.
 absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time now,
-                            Progress& progress) {
+                            EventOutcome& progress) {
   Rank& sender = roster_[rank];
   const std::uint64_t last_request = sender.last_request;
-  std::map<std::uint32_t, Seat> closed = sender.handles;  // Their `CloseGroup` was lost.
+  std::map<std::uint32_t, Membership> closed = sender.handles;  // Their `CloseGroup` was lost.
   for (const v1::ResumedGroup& resumed : resume.groups()) {
     closed.erase(resumed.open().handle());
     if (!sender.handles.contains(resumed.open().handle())) {
@@ -173,7 +174,7 @@ absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time n
     }
     GRADSYNC_RETURN_IF_ERROR(
         SetTimeout(rank, resumed.open().handle(), resumed.open().timeout_ms()));
-    const Seat seat = sender.handles.at(resumed.open().handle());
+    const Membership seat = sender.handles.at(resumed.open().handle());
     GRADSYNC_RETURN_IF_ERROR(ValidateResumedGroup(resumed, seat.group->size()));
     GRADSYNC_ASSIGN_OR_RETURN(std::vector<v1::Operation> fresh,
                               Reconcile(seat, resumed, last_request, progress));
@@ -189,15 +190,15 @@ absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time n
   }
   sender.steps = std::max(sender.steps, resume.steps());
   for (const auto& [handle, seat] : closed) GRADSYNC_RETURN_IF_ERROR(Close(rank, handle));
-  for (const Seat& seat : sender.seats) Advance(*seat.group, roster_, now, progress);
+  for (const Membership& seat : sender.seats) Advance(*seat.group, roster_, now, progress);
   return absl::OkStatus();
 }
 
 absl::Status Groups::Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
                                v1::Pong& pong) {
   for (const v1::GroupMark& mark : heartbeat.marks()) {
-    GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, mark.group()));
-    Ledger& ledger = seat.group->ledger();
+    GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, mark.group()));
+    AnswerLog& ledger = seat.group->ledger();
     ledger.Acknowledge(seat.member, mark.known());
     v1::GroupMark& reply = *pong.add_marks();
     reply.set_group(mark.group());
@@ -208,7 +209,7 @@ absl::Status Groups::Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbea
   if (!heartbeat.has_wait()) return absl::OkStatus();
   v1::Wait wait = heartbeat.wait();
   GRADSYNC_RETURN_IF_ERROR(ValidateTransfer(wait.transfer(), roster_.size()));
-  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, wait.group()));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, wait.group()));
   wait.set_description(Clip(wait.description(), kMaxTextBytes));
   const Time since = now - DurationOf(wait.waited_ms(), {});
   roster_[rank].wait = {std::move(wait), seat, since, now};
@@ -216,8 +217,8 @@ absl::Status Groups::Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbea
 }
 
 absl::Status Groups::Compare(std::uint32_t rank, const v1::Fingerprint& fingerprint,
-                             Progress& progress) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, fingerprint.group()));
+                             EventOutcome& progress) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, fingerprint.group()));
   // The set may have been released or declared anew since the fingerprint was taken.
   const auto found = seat.group->sets().find(fingerprint.set());
   if (found == seat.group->sets().end()) return absl::OkStatus();
@@ -226,20 +227,21 @@ absl::Status Groups::Compare(std::uint32_t rank, const v1::Fingerprint& fingerpr
   return absl::OkStatus();
 }
 
-absl::Status Groups::Claim(std::uint32_t rank, const v1::DeviceClaim& claim, Progress& progress) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, SeatOf(rank, claim.group()));
+absl::Status Groups::Claim(std::uint32_t rank, const v1::DeviceClaim& claim,
+                           EventOutcome& progress) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, claim.group()));
   progress.stop = devices_.Add(rank, *seat.group, claim, roster_);
   return absl::OkStatus();
 }
 
-void Groups::OnLeft(std::uint32_t rank, Time now, Progress& progress) {
-  for (const Seat& seat : roster_[rank].seats) {
+void Groups::OnLeft(std::uint32_t rank, Time now, EventOutcome& progress) {
+  for (const Membership& seat : roster_[rank].seats) {
     seat.group->Leave(seat.member, roster_[rank].raised());
     Advance(*seat.group, roster_, now, progress);
   }
 }
 
-void Groups::OnTick(Time now, Progress& progress) {
+void Groups::OnTick(Time now, EventOutcome& progress) {
   for (const std::unique_ptr<Group>& group : groups_) {
     if (group->conflict_since()) Advance(*group, roster_, now, progress);
     group->ledger().Settle();

@@ -90,7 +90,7 @@ absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Ti
     Stop(std::move(stop), now, effects);
     return absl::OkStatus();
   }
-  Progress progress;
+  EventOutcome progress;
   const absl::Status status = groups_.Resume(rank.process.rank(), hello.resume(), now, progress);
   if (!status.ok()) {
     OnMalformed(stream, status, now, effects);
@@ -138,7 +138,7 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
   Rank& sender = roster_[rank];
   const StreamId stream = sender.stream.value_or(0);
   sender.Hear(now);
-  Progress progress;
+  EventOutcome progress;
   if (message.has_heartbeat()) {
     const v1::Heartbeat& heartbeat = message.heartbeat();
     if (!v1::Phase_IsValid(heartbeat.phase())) {
@@ -179,7 +179,7 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
 }
 
 absl::Status Job::OnTraining(std::uint32_t rank, v1::AttachRequest message, Time now,
-                             Progress& progress) {
+                             EventOutcome& progress) {
   switch (message.kind_case()) {
     case v1::AttachRequest::kOpenGroup:
       return groups_.Open(rank, message.open_group());
@@ -200,7 +200,7 @@ absl::Status Job::OnTraining(std::uint32_t rank, v1::AttachRequest message, Time
       return groups_.Claim(rank, message.device_claim(), progress);
     case v1::AttachRequest::kNonFinite: {
       GRADSYNC_RETURN_IF_ERROR(ValidateNonFinite(message.non_finite()));
-      GRADSYNC_ASSIGN_OR_RETURN(const Seat seat,
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership seat,
                                 groups_.SeatOf(rank, message.non_finite().group()));
       non_finite_.Add(rank, *seat.group, message.non_finite(), now);
       return absl::OkStatus();
@@ -208,7 +208,7 @@ absl::Status Job::OnTraining(std::uint32_t rank, v1::AttachRequest message, Time
     case v1::AttachRequest::kNonFiniteUpdate: {
       const v1::NonFiniteUpdate& update = message.non_finite_update();
       GRADSYNC_RETURN_IF_ERROR(ValidateNonFiniteUpdate(update));
-      GRADSYNC_ASSIGN_OR_RETURN(const Seat seat, groups_.SeatOf(rank, update.group()));
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, groups_.SeatOf(rank, update.group()));
       non_finite_.AddUpdate(rank, *seat.group, update, now);
       return absl::OkStatus();
     }
@@ -247,8 +247,8 @@ void Job::DismissFinished(Time now, Effects& effects) {
   for (auto next = finishing_.begin(); next != finishing_.end();) {
     const auto [rank, since] = *next++;
     bool needed = false;
-    for (const Seat& seat : roster_[rank].seats) {
-      Ledger& ledger = seat.group->ledger();
+    for (const Membership& seat : roster_[rank].seats) {
+      AnswerLog& ledger = seat.group->ledger();
       ledger.Settle();
       const bool all_left = seat.group->departed() == seat.group->size();
       if (all_left ||
@@ -342,7 +342,7 @@ void Job::Detach(StreamId stream, std::optional<absl::Status> status, Effects& e
 
 void Job::OnRankDetached(std::uint32_t rank, Time now, Effects& effects) {
   first_cause_.OnDeparture(rank, roster_, now);
-  Progress progress;
+  EventOutcome progress;
   if (roster_[rank].goodbye && !stopped()) groups_.OnLeft(rank, now, progress);
   Deliver(std::move(progress), now, effects);
   if (const auto early = early_exits_.extract(rank)) {
@@ -368,7 +368,7 @@ void Job::SettleExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) 
   }
   exited.exit = exit;
   first_cause_.OnExit(rank, roster_, now);
-  Progress progress;
+  EventOutcome progress;
   if (exit.clean() && !exited.goodbye && !stopped()) groups_.OnLeft(rank, now, progress);
   if (exited.goodbye && !exited.raised()) NoteSignal(exit.signal);
   Deliver(std::move(progress), now, effects);
@@ -403,7 +403,7 @@ void Job::OnTick(Time now, Effects& effects) {
     }
   }
   if (!stopped()) {
-    Progress progress;
+    EventOutcome progress;
     groups_.OnTick(now, progress);
     Deliver(std::move(progress), now, effects);
   }

@@ -12,12 +12,12 @@
 #include "absl/status/status.h"
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
-#include "server/core/bulletin.h"
 #include "server/core/clock_types.h"
 #include "server/core/detectors/first_cause.h"
 #include "server/core/detectors/non_finite.h"
 #include "server/core/detectors/rank_silent.h"
 #include "server/core/effects.h"
+#include "server/core/finding_log.h"
 #include "server/core/groups.h"
 #include "server/core/rank.h"
 
@@ -64,7 +64,7 @@ class Job {
   v1::GetStacksResponse Stacks(Time now) const;
 
   const std::string& public_id() const { return origin_.job.id(); }
-  const Bulletin& bulletin() const { return bulletin_; }
+  const FindingLog& bulletin() const { return bulletin_; }
   v1::JobState state() const;
   v1::JobSummary Summary(Time now) const;
   v1::JobStatus Status(Time now) const;
@@ -87,7 +87,7 @@ class Job {
                              Effects& effects);
   // A message that only a running job has a use for.
   absl::Status OnTraining(std::uint32_t rank, v1::AttachRequest message, Time now,
-                          Progress& progress);
+                          EventOutcome& progress);
   void OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Effects& effects);
   absl::Status OnLauncherMessage(StreamId stream, const v1::AttachRequest& message, Time now,
                                  Effects& effects);
@@ -104,8 +104,8 @@ class Job {
   void NoteSignal(std::uint32_t signal);
 
   // Sends the answers and findings of the groups, then looks for a reason to stop.
-  void Deliver(Progress progress, Time now, Effects& effects);
-  void Publish(Report report, Time now, Effects& effects);
+  void Deliver(EventOutcome progress, Time now, Effects& effects);
+  void Publish(FindingDraft report, Time now, Effects& effects);
   // Without waiting for more ranks to tell of it.
   void PublishNonFinite(Time now, Effects& effects);
   void Stop(v1::Finding finding, Time now, Effects& effects);
@@ -130,7 +130,7 @@ class Job {
   SilenceDetector silence_;
   NonFiniteDetector non_finite_;
   bool saw_data_parallel_ = false;
-  Bulletin bulletin_;
+  FindingLog bulletin_;
   bool stop_printed_ = false;
   bool superseded_ = false;
   bool restarting_ = false;   // A launcher ends its ranks on purpose, so their deaths are no news.

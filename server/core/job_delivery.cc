@@ -19,9 +19,9 @@ void Job::Welcome(StreamId stream, Effects& effects) {
   notice.set_print(!std::exchange(stop_printed_, true));
 }
 
-void Job::Deliver(Progress progress, Time now, Effects& effects) {
+void Job::Deliver(EventOutcome progress, Time now, Effects& effects) {
   // Findings go first, so that a rank that exits on its answer has printed them.
-  for (Report& report : progress.reports) Publish(std::move(report), now, effects);
+  for (FindingDraft& report : progress.reports) Publish(std::move(report), now, effects);
   if (stopped()) return;
   for (auto& [rank, request, answer] : progress.answers) {
     if (const std::optional<StreamId> stream = roster_[rank].stream) {
@@ -52,7 +52,7 @@ void Job::PublishNonFinite(Time now, Effects& effects) {
   }
 }
 
-void Job::Publish(Report report, Time now, Effects& effects) {
+void Job::Publish(FindingDraft report, Time now, Effects& effects) {
   if (report.finding.unix_ms() == 0) report.finding.set_unix_ms(unix_ms_);
   const std::optional<v1::Notice> notice = bulletin_.Admit(std::move(report), settings_);
   if (!notice) return;

@@ -22,7 +22,7 @@ class Group;
 inline constexpr Duration kMissedHeartbeats = 3 * kHeartbeatInterval;
 
 // A rank's place in a group.
-struct Seat {
+struct Membership {
   Group* group;
   std::uint32_t member;
 };
@@ -38,7 +38,7 @@ struct Exit {
 // What a rank's latest heartbeat said it is blocked on.
 struct ReportedWait {
   v1::Wait wait;
-  Seat seat;
+  Membership seat;
   Time since;
   Time confirmed;  // It had not ended by then.
 };
@@ -97,8 +97,8 @@ struct Rank {
   std::optional<Exit> exit;
   bool process_gone = false;
 
-  std::vector<Seat> seats;  // In every group that anyone has opened with it.
-  std::map<std::uint32_t, Seat> handles;
+  std::vector<Membership> seats;  // In every group that anyone has opened with it.
+  std::map<std::uint32_t, Membership> handles;
 };
 
 // A job's ranks, by rank.

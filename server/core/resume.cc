@@ -10,15 +10,15 @@
 namespace gradsync::server {
 namespace {
 
-void Reply(const Seat& seat, const v1::Operation& operation, v1::Answer answer,
-           Progress& progress) {
+void Reply(const Membership& seat, const v1::Operation& operation, v1::Answer answer,
+           EventOutcome& progress) {
   answer.clear_request();
   progress.answers.push_back({seat.group->ranks()[seat.member], operation.request(),
                               std::make_shared<v1::Answer>(std::move(answer))});
 }
 
 // The members that went on may have released a set since, and so brought no news of it.
-absl::Status ApplyToSets(const Seat& seat, const v1::Operation& operation,
+absl::Status ApplyToSets(const Membership& seat, const v1::Operation& operation,
                          const v1::Answer& answer) {
   std::vector<v1::ResumedSet> changed;
   if (answer.has_registered()) {
@@ -37,8 +37,8 @@ absl::Status ApplyToSets(const Seat& seat, const v1::Operation& operation,
 }
 
 // Ends an operation that came at `place`, which is complete. Moves `place` on.
-absl::Status Repeat(const Seat& seat, const v1::Operation& operation, std::uint64_t& place,
-                    Progress& progress) {
+absl::Status Repeat(const Membership& seat, const v1::Operation& operation, std::uint64_t& place,
+                    EventOutcome& progress) {
   const v1::Answer* answer = seat.group->ledger().AnswerAt(place);
   ++place;
   if (!IsAnswered(operation)) return absl::OkStatus();
@@ -58,12 +58,12 @@ absl::Status Repeat(const Seat& seat, const v1::Operation& operation, std::uint6
 
 }  // namespace
 
-absl::StatusOr<std::vector<v1::Operation>> Reconcile(const Seat& seat,
+absl::StatusOr<std::vector<v1::Operation>> Reconcile(const Membership& seat,
                                                      const v1::ResumedGroup& resumed,
                                                      std::uint64_t last_request,
-                                                     Progress& progress) {
+                                                     EventOutcome& progress) {
   Group& group = *seat.group;
-  Ledger& ledger = group.ledger();
+  AnswerLog& ledger = group.ledger();
   const std::uint64_t completed_before = ledger.completed();
   ledger.Merge(resumed);
   ledger.Acknowledge(seat.member, resumed.known());

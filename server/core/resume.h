@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "gradsync/v1/worker.pb.h"
-#include "server/core/progress.h"
+#include "server/core/event_outcome.h"
 #include "server/core/rank.h"
 
 namespace gradsync::server {
@@ -15,10 +15,10 @@ namespace gradsync::server {
 // Brings the group up to the member, and the member and all others up to the group, with the
 // answers already given. Returns the member's operations that the group has yet to queue. The
 // coordinator has had those up to `last_request`. `resumed` is valid.
-absl::StatusOr<std::vector<v1::Operation>> Reconcile(const Seat& seat,
+absl::StatusOr<std::vector<v1::Operation>> Reconcile(const Membership& seat,
                                                      const v1::ResumedGroup& resumed,
                                                      std::uint64_t last_request,
-                                                     Progress& progress);
+                                                     EventOutcome& progress);
 
 }  // namespace gradsync::server
 

@@ -25,14 +25,14 @@ struct Listing {
 };
 
 void Reply(Group& group, std::uint32_t member, const std::shared_ptr<const v1::Answer>& answer,
-           Progress& progress) {
+           EventOutcome& progress) {
   progress.answers.push_back(
       {group.ranks()[member], group.head(member)->operation.request(), answer});
   group.Pop(member);
 }
 
 // Completes a place.
-void ReplyToAll(Group& group, v1::Answer answer, Time now, Progress& progress) {
+void ReplyToAll(Group& group, v1::Answer answer, Time now, EventOutcome& progress) {
   group.ledger().Settle();
   answer.set_settled(group.ledger().settled());
   const auto shared = std::make_shared<const v1::Answer>(answer);
@@ -64,7 +64,7 @@ std::map<std::uint32_t, Listing> ListSets(const Group& group) {
 }
 
 v1::SetVerdict Decide(const Listing& listing, std::uint32_t divisor, const Group& group,
-                      const Roster& roster, Progress& progress) {
+                      const Roster& roster, EventOutcome& progress) {
   ParameterSet& set = *listing.set;
   for (const v1::SetReport* report : listing.reports) {
     if (report != nullptr && report->skipped() && report->leave_divisor()) --divisor;
@@ -79,7 +79,7 @@ v1::SetVerdict Decide(const Listing& listing, std::uint32_t divisor, const Group
 }
 
 // Returns how long the average member waited, or zero unless every member worked and was timed.
-std::uint64_t CompareTimes(Group& group, const Roster& roster, Time now, Progress& progress) {
+std::uint64_t CompareTimes(Group& group, const Roster& roster, Time now, EventOutcome& progress) {
   std::vector<const v1::PhaseTimes*> times;
   times.reserve(group.size());
   std::uint64_t steps = 1;
@@ -114,7 +114,7 @@ std::optional<v1::Uneven> RefuseUneven(const Group& group) {
 }
 
 // Every head is a step or a follow, and at least one is a step.
-void CompleteStep(Group& group, Roster& roster, Time now, Progress& progress) {
+void CompleteStep(Group& group, Roster& roster, Time now, EventOutcome& progress) {
   const std::map<std::uint32_t, Listing> listings = ListSets(group);
   const std::uint32_t stepping = group.size() - group.following();
   for (const auto& [id, listing] : listings) {
@@ -161,7 +161,7 @@ v1::AllJoined AllJoined(const Group& group) {
 }
 
 // Every member has a head, and the heads are alike.
-void Complete(Group& group, Roster& roster, Time now, Progress& progress) {
+void Complete(Group& group, Roster& roster, Time now, EventOutcome& progress) {
   const v1::Operation& first = group.head(0)->operation;
   v1::Answer answer;
   if (first.has_framework_collective()) {
@@ -207,7 +207,7 @@ v1::Finding Mismatch(const Group& group, const Roster& roster, Time now) {
 
 }  // namespace
 
-void Advance(Group& group, Roster& roster, Time now, Progress& progress) {
+void Advance(Group& group, Roster& roster, Time now, EventOutcome& progress) {
   while (!progress.stop) {
     group.CompareHeads(now);
     const bool all_arrived = group.arrived() == group.size();

@@ -5,8 +5,8 @@
 #include <chrono>
 
 #include "server/core/clock_types.h"
+#include "server/core/event_outcome.h"
 #include "server/core/group.h"
-#include "server/core/progress.h"
 #include "server/core/rank.h"
 
 namespace gradsync::server {
@@ -16,7 +16,7 @@ namespace gradsync::server {
 inline constexpr Duration kMismatchGrace = std::chrono::milliseconds(500);
 
 // Completes every operation that can be completed. O(1) if there is none.
-void Advance(Group& group, Roster& roster, Time now, Progress& progress);
+void Advance(Group& group, Roster& roster, Time now, EventOutcome& progress);
 
 }  // namespace gradsync::server
 

@@ -12,7 +12,7 @@ using For = Waiting::For;
 
 std::optional<Waiting> ForAnswer(const Rank& rank, Time now) {
   std::optional<Waiting> oldest;
-  for (const Seat& seat : rank.seats) {
+  for (const Membership& seat : rank.seats) {
     const Pending* awaited = seat.group->awaited(seat.member);
     if (awaited == nullptr || (oldest && oldest->age >= now - awaited->since)) continue;
     oldest = {.what = For::kMembers,
@@ -50,7 +50,7 @@ Waiting AsReported(const Rank& rank, const ReportedWait& reported, const PeerTra
 }
 
 std::optional<Waiting> ForAnnouncement(const Rank& rank, Time now) {
-  for (const Seat& seat : rank.seats) {
+  for (const Membership& seat : rank.seats) {
     const Pending* head = seat.group->head(seat.member);
     if (head == nullptr) continue;
     return Waiting{.what = For::kMembers,

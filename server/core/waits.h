@@ -28,7 +28,7 @@ struct Waiting {
   std::string Describe() const;
 
   For what;
-  Seat seat;
+  Membership seat;
   std::uint32_t peer = 0;
   Duration age{};  // For how long it is known to have lasted.
   // False for an operation that the rank has begun, and may not be waiting for yet.

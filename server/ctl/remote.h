@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/tls.h"
-#include "server/admin.h"
+#include "server/service/admin.h"
 
 namespace gradsync::server {
 

@@ -10,9 +10,9 @@
 #include "absl/strings/str_replace.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "server/catalog.h"
 #include "server/history/directory.h"
-#include "server/registry.h"
+#include "server/os/registry.h"
+#include "server/service/catalog.h"
 
 namespace gradsync::server {
 namespace {

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/admin.h"
 #include "server/ctl/options.h"
 #include "server/ctl/remote.h"
+#include "server/service/admin.h"
 
 namespace gradsync::server {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/descriptor.h"
 #include "server/history/store.h"
+#include "server/os/descriptor.h"
 
 namespace gradsync::server {
 

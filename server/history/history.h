@@ -15,8 +15,8 @@
 #include <vector>
 
 #include "server/core/effects.h"
-#include "server/descriptor.h"
 #include "server/history/store.h"
+#include "server/os/descriptor.h"
 
 namespace gradsync::server {
 

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "gradsync/v1/admin.grpc.pb.h"
-#include "server/admin.h"
 #include "server/rpc/gate.h"
+#include "server/service/admin.h"
 
 namespace gradsync::server {
 

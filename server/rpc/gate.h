@@ -5,10 +5,10 @@
 #include <grpcpp/server_context.h>
 
 #include "absl/status/status.h"
-#include "server/access.h"
-#include "server/counters.h"
-#include "server/dispatcher.h"
-#include "server/lobby.h"
+#include "server/service/access.h"
+#include "server/service/counters.h"
+#include "server/service/dispatcher.h"
+#include "server/service/pending_connections.h"
 
 namespace gradsync::server {
 
@@ -20,7 +20,7 @@ struct Gate {
   grpc::Status AdmitAdmin(const grpc::ServerContextBase& context) const;
 
   const Tokens& tokens;
-  Lobby& lobby;
+  PendingConnections& lobby;
   Counters& counters;
   Dispatcher::Log log;
 };

@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "server/services.h"
-#include "server/sockets.h"
+#include "server/os/sockets.h"
+#include "server/service/services.h"
 
 namespace gradsync::server {
 

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "server/allowance.h"
+#include "server/service/rate_limiter.h"
 
 namespace gradsync::server {
 namespace {
@@ -182,7 +182,7 @@ class WorkerService::Stream final : public Reactor,
   grpc::CallbackServerContext& context_;
   std::shared_ptr<Stream> self_;
   StreamId id_ = 0;
-  Allowance allowance_;
+  RateLimiter allowance_;
   grpc::ByteBuffer read_;
   grpc::ByteBuffer written_;  // Belongs to whoever set `busy_`.
 

@@ -8,8 +8,8 @@
 
 #include "gradsync/v1/worker.grpc.pb.h"
 #include "server/core/clock_types.h"
-#include "server/dispatcher.h"
 #include "server/rpc/gate.h"
+#include "server/service/dispatcher.h"
 
 namespace gradsync::server {
 

@@ -105,7 +105,7 @@ class EventServer final : public HttpServer {
 
  private:
   struct Arrival {
-    Lobby& lobby;
+    PendingConnections& lobby;
     bufferevent* connection;
   };
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "gradsync/v1/admin.pb.h"
-#include "server/counters.h"
+#include "server/service/counters.h"
 
 namespace gradsync::server {
 

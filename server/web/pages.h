@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "server/services.h"
+#include "server/service/services.h"
 
 namespace gradsync::server {
 

@@ -1,4 +1,4 @@
-#include "client/overlap.h"
+#include "client/reduce/overlap.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -31,7 +31,7 @@ def assert_trains_the_demo(requirement, scratch, *pip_flags):
             "GLOO_SOCKET_IFNAME": "lo",
         },
     }
-    where = "import gradsync._load as it; print(it.__file__, it.native.__file__)"
+    where = "import gradsync._base.load as it; print(it.__file__, it.native.__file__)"
     assert all(
         Path(path).is_relative_to(venv)
         for path in run(venv / "bin/python", "-c", where, **options).split()

@@ -13,8 +13,8 @@
 #include <utility>
 #include <vector>
 
-#include "client/hello.h"
-#include "client/journal.h"
+#include "client/control/hello.h"
+#include "client/control/journal.h"
 #include "server/core/coordinator.h"
 #include "tests/protocol/scripted_job.h"
 

@@ -18,15 +18,15 @@
 #include <utility>
 #include <vector>
 
-#include "client/link.h"
+#include "client/control/coordinator_client.h"
 #include "common/protocol.h"
-#include "server/dispatcher.h"
+#include "server/service/dispatcher.h"
 #include "tests/protocol/scripted_job.h"
 
 namespace gradsync {
 namespace {
 
-using internal::Link;
+using internal::CoordinatorClient;
 using server::Dispatcher;
 
 // From the coordinator to one client.
@@ -144,7 +144,7 @@ class Network {
   int faults_ = 0;
 };
 
-void Play(ScriptedRank& script, Link& link) {
+void Play(ScriptedRank& script, CoordinatorClient& link) {
   while (std::optional<v1::AttachRequest> message = script.Next()) {
     if (!message->has_operation()) {
       link.Send(*std::move(message));
@@ -192,7 +192,7 @@ TEST(LinkTest, AnnouncementsThatTheCoordinatorDoesNotReadHoldUpTheirSender) {
   const auto dial = [future = reading.get_future().share()](const auto&, auto) {
     return std::make_unique<SlowChannel>(future);
   };
-  const auto link = Link::ForRank({.job = "job", .summary = false}, {dial});
+  const auto link = CoordinatorClient::ForRank({.job = "job", .summary = false}, {dial});
   ASSERT_EQ(link.status(), absl::OkStatus());
   v1::Operation announcement;
   announcement.mutable_framework_collective();
@@ -242,7 +242,7 @@ int RunJob(std::uint32_t seed) {
                           .world_size = kRanks,
                           .timeout = std::chrono::seconds(60),
                           .policies = ""};
-  const auto launcher = Link::ForLauncher(job, {{0, 1}, {1, 1}, {2, 1}}, hooks);
+  const auto launcher = CoordinatorClient::ForLauncher(job, {{0, 1}, {1, 1}, {2, 1}}, hooks);
   EXPECT_EQ(launcher.status(), absl::OkStatus());
 
   std::vector<ScriptedRank> scripts;
@@ -252,7 +252,7 @@ int RunJob(std::uint32_t seed) {
     ranks.emplace_back([&, rank, &script = scripts.emplace_back(seed, rank, kRanks)] {
       WorkerOptions options = job;
       options.rank = rank;
-      const auto link = Link::ForRank(options, hooks);
+      const auto link = CoordinatorClient::ForRank(options, hooks);
       ASSERT_EQ(link.status(), absl::OkStatus());
       (*link)->SetConcurrent(false);
       Play(script, **link);

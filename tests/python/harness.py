@@ -23,7 +23,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from gradsync._load import program
+from gradsync._base.load import program
 
 BIN = Path(sys.executable).parent
 PATIENCE = 180  # Seconds after which something counts as hung. Never a measure of speed.
@@ -32,7 +32,9 @@ _MARK = "TEST_PROCESS_MARK"
 
 # Importing takes seconds, so ranks are forked from a server that has done it.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "gradsync._ddp", "pytest", "architectures"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", "gradsync._ddp.wrapper", "pytest", "architectures"]
+)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from harness import all_reports, on_ranks, status, try_ranks
 from oracle import data, plain_step
 
 import gradsync
-from gradsync import _strided
+from gradsync._compat import strided as strided_tensors
 
 LAYOUTS = {
     "transposed": lambda t: t.t().contiguous().t(),
@@ -120,13 +120,13 @@ def test_a_call_does_not_look_done_before_its_strided_result_is_in_place():
         dist.all_reduce(strided)
         return
 
-    store, looked_done = _strided.store, []
+    store, looked_done = strided_tensors.store, []
 
     def look_and_store(result, tensor):
         looked_done.append(future.done())
         store(result, tensor)
 
-    with mock.patch.object(_strided, "store", look_and_store):
+    with mock.patch.object(strided_tensors, "store", look_and_store):
         work = dist.all_reduce(strided, async_op=True)
         future = work.get_future()
         dist.send(torch.zeros(1), 1)

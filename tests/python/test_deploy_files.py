@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import BIN, Command, write_script
 
-from gradsync._load import program
+from gradsync._base.load import program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

@@ -13,7 +13,7 @@ from harness import Daemon, gradsyncctl, run_ranks, wait_for
 from oracle import Twins, mlp
 from stock_client import HOSTILE, ScriptedJob
 
-from gradsync._load import program
+from gradsync._base.load import program
 
 FILE = "history.db"
 

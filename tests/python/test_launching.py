@@ -219,7 +219,7 @@ def test_run_path(tmp_path):
 
 def test_disabled_is_stock_behaviour(tmp_path):
     body = """
-assert "gradsync._ddp" not in sys.modules and "GRADSYNC_COORDINATOR" not in os.environ
+assert "gradsync._ddp.wrapper" not in sys.modules and "GRADSYNC_COORDINATOR" not in os.environ
 import gradsync
 assert gradsync.DistributedDataParallel is DDP and gradsync.gather([rank]) == [0, 1]
 model = DDP(Branches())
@@ -331,7 +331,7 @@ print("generation %s trained" % os.environ["GRADSYNC_GENERATION"])
 
 
 GRPC = "import grpc, google.protobuf.descriptor_pb2, grpc_health.v1.health_pb2_grpc"
-OURS = "import gradsync._load"
+OURS = "import gradsync._base.load"
 TORCH = "import torch"
 
 

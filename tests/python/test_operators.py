@@ -15,7 +15,7 @@ from oracle import plain_step
 from stock_client import HOSTILE, ScriptedJob, bearer, channel_to, generated
 
 import gradsync
-from gradsync._load import program
+from gradsync._base.load import program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 COMMANDS = ["jobs", "status", "watch", "findings", "stacks", "abort", "trace", "health"]

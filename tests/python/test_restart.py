@@ -12,7 +12,7 @@ from oracle import Branches, data, integers, seeded
 from torch import nn
 
 from gradsync import DistributedDataParallel as DDP
-from gradsync import _rendezvous
+from gradsync._session import rendezvous
 
 STEPS_PER_KILL = 4
 
@@ -26,7 +26,7 @@ def train_while_killing(rank, kills):
             if killer is not None:
                 killer.join()
                 dist.broadcast(torch.ones(1), 0)  # Needs a coordinator, and so a new one.
-            pid = _rendezvous._own_coordinator(True)._process.pid
+            pid = rendezvous._own_coordinator(True)._process.pid
             killed.add(pid)
             killer = threading.Timer(random.uniform(0, 0.02), os.kill, (pid, signal.SIGKILL))
             killer.start()

@@ -9,11 +9,11 @@
 #include <cstdint>
 #include <vector>
 
-#include "server/allowance.h"
 #include "server/core/limits.h"
 #include "server/core/timeline.h"
-#include "server/descriptor.h"
-#include "server/lobby.h"
+#include "server/os/descriptor.h"
+#include "server/service/pending_connections.h"
+#include "server/service/rate_limiter.h"
 
 namespace gradsync::server {
 namespace {
@@ -58,7 +58,7 @@ TEST(TimelineTest, ALargerGroupKeepsFewerSteps) {
 TEST(AllowanceTest, AFloodIsSlowedAndAFastJobIsNot) {
   v1::AttachRequest heartbeat;
   heartbeat.mutable_heartbeat();
-  Allowance flood;
+  RateLimiter flood;
   int read = 0;
   for (Time now; now < Time() + std::chrono::seconds(6); ++read) {
     now = std::max(now, flood.Spend(heartbeat, 0, now));
@@ -67,7 +67,7 @@ TEST(AllowanceTest, AFloodIsSlowedAndAFastJobIsNot) {
 
   v1::AttachRequest step;
   step.mutable_operation()->mutable_step();
-  Allowance fast;
+  RateLimiter fast;
   for (Time now; now < Time() + std::chrono::seconds(10); now += std::chrono::microseconds(200)) {
     ASSERT_LE(fast.Spend(step, 1000, now), now);
   }
@@ -79,7 +79,7 @@ TEST(LobbyTest, AMuteConnectionIsClosedAtItsDeadline) {
   const Descriptor ours(ends[0]);
   const Descriptor theirs(ends[1]);
   Counters counters;
-  Lobby lobby(8, counters);
+  PendingConnections lobby(8, counters);
   lobby.Enter(ours.get(), Time());
   char byte = 0;
   lobby.Expire(Time() + kHelloDeadline - std::chrono::milliseconds(1));

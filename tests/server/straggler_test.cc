@@ -25,7 +25,7 @@ using Phases = StragglerSimulation::Phases;
 
 std::vector<std::string> Texts(const StragglerSimulation& simulation) {
   std::vector<std::string> texts;
-  for (const Report& report : simulation.reports()) {
+  for (const FindingDraft& report : simulation.reports()) {
     if (report.quiet && report.fold_key == "rotating") continue;  // Noise alone can cause it.
     texts.push_back(RenderFinding(report.finding, ""));
   }
@@ -68,7 +68,7 @@ TEST(StragglerTest, NamesThePhaseAndTheCostAndThenTheRecovery) {
 
 // The findings after 200 steps of two ranks that each work for 10 ms. `waits_us` is how long each
 // waits for its loader, and `needs_us` how long that needs for a batch.
-std::vector<Report> WithLoaders(std::array<int, 2> waits_us, std::array<int, 2> needs_us) {
+std::vector<FindingDraft> WithLoaders(std::array<int, 2> waits_us, std::array<int, 2> needs_us) {
   std::array<v1::PhaseTimes, 2> times;
   for (std::size_t rank = 0; rank < times.size(); ++rank) {
     times[rank].set_backward_us(10'000);
@@ -79,14 +79,14 @@ std::vector<Report> WithLoaders(std::array<int, 2> waits_us, std::array<int, 2> 
   const std::array<const v1::PhaseTimes*, 2> pointers = {times.data(), &times[1]};
   const std::array<std::uint32_t, 2> ranks = {0, 1};
   StragglerDetector detector;
-  std::vector<Report> reports;
+  std::vector<FindingDraft> reports;
   for (int step = 0; step < 200; ++step) detector.Observe(pointers, ranks, Roster(2), reports);
   return reports;
 }
 
 TEST(StragglerTest, RankThatLagsBehindEquallySlowLoadersIsNotBlamed) {
   for (const int first_wait : {0, 90'000}) {
-    const std::vector<Report> reports = WithLoaders({first_wait, 90'000}, {100'000, 100'000});
+    const std::vector<FindingDraft> reports = WithLoaders({first_wait, 90'000}, {100'000, 100'000});
     ASSERT_THAT(reports, SizeIs(1));
     EXPECT_THAT(RenderFinding(reports[0].finding, ""),
                 HasSubstr("note (straggler): the job is bound by its input"));
@@ -95,7 +95,7 @@ TEST(StragglerTest, RankThatLagsBehindEquallySlowLoadersIsNotBlamed) {
 }
 
 TEST(StragglerTest, SlowestLoaderCostsOnlyWhatTheOthersCouldGain) {
-  const std::vector<Report> reports = WithLoaders({0, 140'000}, {100'000, 150'000});
+  const std::vector<FindingDraft> reports = WithLoaders({0, 140'000}, {100'000, 150'000});
   ASSERT_THAT(reports, SizeIs(1));
   EXPECT_THAT(reports[0].finding.summary(),
               AllOf(HasSubstr("rank 1 is 50% slower"), HasSubstr("input"), HasSubstr("50 ms")));

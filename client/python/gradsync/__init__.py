@@ -6,7 +6,7 @@ The names listed here are the public surface. Modules that start with an undersc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gradsync._callbacks import on_finding
+from gradsync._base.settings import is_disabled as _is_disabled
 from gradsync._errors import (
     AbortedError,
     BadDeviceError,
@@ -28,11 +28,11 @@ from gradsync._errors import (
     UnevenInputsError,
     UnsupportedError,
 )
-from gradsync._settings import is_disabled as _is_disabled
+from gradsync._session.callbacks import on_finding
 
 if TYPE_CHECKING:
-    from gradsync._ddp import DistributedDataParallel
-    from gradsync._gather import gather
+    from gradsync._ddp.wrapper import DistributedDataParallel
+    from gradsync._gather.api import gather
 
 __all__ = [
     "AbortedError",
@@ -63,11 +63,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Defers importing PyTorch, which the commands mostly do without."""
     if name == "gather":
-        return import_module("gradsync._gather").gather
+        return import_module("gradsync._gather.api").gather
     if name != "DistributedDataParallel":
         raise AttributeError(f"module 'gradsync' has no attribute {name!r}")
     # PyTorch comes first, because under `gradsync run` importing it imports the wrapper.
     torch = import_module("torch")
     if _is_disabled():
         return torch.nn.parallel.DistributedDataParallel
-    return import_module("gradsync._ddp").DistributedDataParallel
+    return import_module("gradsync._ddp.wrapper").DistributedDataParallel

@@ -19,11 +19,11 @@ Runs a PyTorch script as torchrun does, with gradsync in place of DistributedDat
 def main() -> int:
     match sys.argv[1:]:
         case ["run", *arguments]:
-            from gradsync._launcher import run  # Imports PyTorch, which takes seconds.
+            from gradsync._launch.launcher import run  # Imports PyTorch, which takes seconds.
 
             return run(arguments)
         case ["doctor"]:
-            from gradsync._doctor import examine
+            from gradsync._launch.doctor import examine
 
             return examine()
         case ["--version"]:
@@ -38,7 +38,7 @@ def main() -> int:
 
 
 def _become(name: str) -> NoReturn:
-    from gradsync._load import program  # The other commands explain a failure to load it.
+    from gradsync._base.load import program  # The other commands explain a failure to load it.
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited.
     os.execv(program(name), [name, *sys.argv[1:]])

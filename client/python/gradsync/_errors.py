@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gradsync import _launch
+from gradsync._base import launch_environment
 
 
 @dataclass(frozen=True)
@@ -137,5 +137,5 @@ def from_status(code: str, message: str, found: Any) -> Exception:
     if found is None:
         error: Exception = _BY_CODE.get(code, GradsyncError)(message)
         return error
-    _launch.note_handling_stop(True)
+    launch_environment.note_handling_stop(True)
     return _BY_KIND.get(found.kind, JobStoppedError)(message, finding_from(found))

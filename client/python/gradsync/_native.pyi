@@ -1,14 +1,14 @@
-"""The C++ client's internals; client/reducer.h and client/step.h give the contracts."""
+"""The C++ client's internals; the headers in client/reduce give the contracts."""
 
 import enum
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import NoReturn, TypeAlias
 
-from gradsync._calls import Call
-from gradsync._fingerprint import Context
-from gradsync._job import Job
-from gradsync._parameter_set import Averaging, ParameterSet, Tracked
+from gradsync._compat.c10d_calls import Call
+from gradsync._ddp.fingerprint import Context
+from gradsync._ddp.parameter_set import Averaging, ParameterSet, Tracked
+from gradsync._session.job_identity import Job
 
 class DType(enum.Enum):
     """Members are named as in PyTorch."""
@@ -54,23 +54,23 @@ class Finding:
 
 class Transfer: ...
 
-class Service:
+class PythonMailbox:
     @staticmethod
-    def create(signal: int, file: int, library_prefixes: Sequence[str], /) -> Service: ...
+    def create(signal: int, file: int, library_prefixes: Sequence[str], /) -> PythonMailbox: ...
     def next_finding(self) -> Finding | None: ...
     def await_stack_request(self) -> bool: ...
     def dump_stack(self) -> bool: ...
     def answer(self, in_data_loader: bool, workers: Sequence[tuple[int, str]], /) -> None: ...
     def close(self) -> None: ...
 
-class Link:
+class CoordinatorClient:
     @staticmethod
     def for_rank(
-        job: Job, world_size: int, rank: int, timeout: timedelta, service: Service, /
-    ) -> Link:
+        job: Job, world_size: int, rank: int, timeout: timedelta, service: PythonMailbox, /
+    ) -> CoordinatorClient:
         """`service` must be kept until the link has been closed."""
     @staticmethod
-    def for_launcher(job: Job, world_size: int, pids: dict[int, int], /) -> Link: ...
+    def for_launcher(job: Job, world_size: int, pids: dict[int, int], /) -> CoordinatorClient: ...
     def enter(self, phase: Phase, stream: int, /) -> Phase: ...
     def note_batch(self, seconds_waited: float, seconds_needed: float, /) -> None: ...
     def time_on_gpu(self, ordinal: int, /) -> None: ...
@@ -86,7 +86,9 @@ class Link:
 
 class Group:
     @staticmethod
-    def open(link: Link, name: str, ranks: Sequence[int], timeout: timedelta, /) -> Group: ...
+    def open(
+        link: CoordinatorClient, name: str, ranks: Sequence[int], timeout: timedelta, /
+    ) -> Group: ...
     def set_timeout(self, timeout: timedelta, /) -> None: ...
     def announce(self, call: Call, call_site: str, blocking: bool, /) -> int:
         """Returns the request; if `blocking`, once the members' calls have been matched."""
@@ -196,12 +198,12 @@ class Snapshot:
     def __init__(self, objects: Sequence[object], attributes: tuple[str, ...], /) -> None: ...
     def is_current(self) -> bool: ...
 
-class Tap:
+class GradientHook:
     def __init__(self, otherwise: Callable[[object], None], /) -> None: ...
     def __call__(self, parameter: object, /) -> None:
-        """Calls `otherwise`, unless a `Loans` has postponed this parameter's arrivals."""
+        """Calls `otherwise`, unless this parameter's arrivals have been postponed."""
 
-class Loans:
+class BorrowedGradients:
     def __init__(
         self,
         api: TensorApi,

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "client/transport/backend.h"
-#include "client/transport/host_reduce.h"
+#include "client/transport/host/reduce.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

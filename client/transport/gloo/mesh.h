@@ -15,7 +15,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/transport/fork_guard.h"
+#include "client/base/fork_guard.h"
 #include "client/transport/monitor.h"
 
 namespace gloo::transport {

@@ -134,19 +134,20 @@ absl::Status Device::Release(GpuBuffer& buffer, Stream stream) const {
   return cuda_.FreeAsync(released.data, stream);
 }
 
-absl::StatusOr<Alarms> PinnedAlarms(const std::shared_ptr<Device>& device, std::size_t count) {
+absl::StatusOr<NonFiniteFlags> PinnedAlarms(const std::shared_ptr<Device>& device,
+                                            std::size_t count) {
   GpuBuffer buffer{.kind = MemoryKind::kPinned};
   const auto bytes = static_cast<std::int64_t>(count * sizeof(std::uint32_t));
   GRADSYNC_RETURN_IF_ERROR(
       device->Use([&] { return device->Reserve(buffer, bytes, device->pack_stream()); }));
   std::memset(buffer.data, 0, bytes);
-  return Alarms(reinterpret_cast<std::uint32_t*>(buffer.data),
-                [device, buffer](std::uint32_t* /*words*/) mutable {
-                  const auto release = [&] {
-                    return device->Release(buffer, device->pack_stream());
-                  };
-                  device->Use(release).IgnoreError();
-                });
+  return NonFiniteFlags(reinterpret_cast<std::uint32_t*>(buffer.data),
+                        [device, buffer](std::uint32_t* /*words*/) mutable {
+                          const auto release = [&] {
+                            return device->Release(buffer, device->pack_stream());
+                          };
+                          device->Use(release).IgnoreError();
+                        });
 }
 
 }  // namespace gradsync::internal

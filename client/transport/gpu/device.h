@@ -67,7 +67,8 @@ class Device {
 };
 
 // For Transport::NewAlarms().
-absl::StatusOr<Alarms> PinnedAlarms(const std::shared_ptr<Device>& device, std::size_t count);
+absl::StatusOr<NonFiniteFlags> PinnedAlarms(const std::shared_ptr<Device>& device,
+                                            std::size_t count);
 
 }  // namespace gradsync::internal
 

@@ -42,7 +42,7 @@ class NcclTransport final : public Transport {
     return worker_->AwaitCompletion(*static_cast<NcclSlot&>(*slot).job);
   }
 
-  absl::StatusOr<Alarms> NewAlarms(std::size_t count) override {
+  absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) override {
     return PinnedAlarms(device_, count);
   }
 

@@ -48,7 +48,7 @@ class StagedTransport final : public Transport {
         device_(std::move(device)),
         worker_(std::move(worker)) {}
 
-  absl::StatusOr<Alarms> NewAlarms(std::size_t count) override {
+  absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) override {
     return PinnedAlarms(device_, count);
   }
 

@@ -14,8 +14,8 @@
 
 #include "absl/strings/str_format.h"
 #include "client/transport/backend.h"
-#include "client/transport/host_pack.h"
-#include "client/transport/host_reduce.h"
+#include "client/transport/host/pack.h"
+#include "client/transport/host/reduce.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

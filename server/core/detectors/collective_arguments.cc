@@ -127,7 +127,7 @@ std::optional<Difference> Compare(const Group& group) {
 
 }  // namespace
 
-std::optional<Report> CheckArguments(const Group& group, const Roster& roster) {
+std::optional<FindingDraft> CheckArguments(const Group& group, const Roster& roster) {
   const std::optional<Difference> difference = Compare(group);
   if (!difference) return std::nullopt;
   const Ranks& odd = difference->odd;
@@ -147,10 +147,10 @@ std::optional<Report> CheckArguments(const Group& group, const Roster& roster) {
   finding.set_advice(
       "Every rank must pass tensors that match. If their size depends on the data, such as a last "
       "batch or a longest sequence, pad them alike or exchange the sizes first.");
-  return Report{std::move(finding), call.call_site() + call.signature()};
+  return FindingDraft{std::move(finding), call.call_site() + call.signature()};
 }
 
-Report TransferMisfit(const Misfit& misfit, const Roster& roster) {
+FindingDraft TransferMisfit(const Misfit& misfit, const Roster& roster) {
   const auto& [sender, receiver, send, receive] = misfit;
   Ranks both{std::min(sender, receiver), std::max(sender, receiver)};
   v1::Finding finding =

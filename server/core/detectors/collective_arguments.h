@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "server/core/bulletin.h"
+#include "server/core/finding_log.h"
 #include "server/core/group.h"
 #include "server/core/peer_transfers.h"
 #include "server/core/rank.h"
@@ -12,9 +12,9 @@
 namespace gradsync::server {
 
 // Every member's head is one of the framework's collectives. Linear in the counts that they give.
-std::optional<Report> CheckArguments(const Group& group, const Roster& roster);
+std::optional<FindingDraft> CheckArguments(const Group& group, const Roster& roster);
 
-Report TransferMisfit(const Misfit& misfit, const Roster& roster);
+FindingDraft TransferMisfit(const Misfit& misfit, const Roster& roster);
 
 }  // namespace gradsync::server
 

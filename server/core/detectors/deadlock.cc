@@ -60,8 +60,8 @@ void KeepDeadlocked(const Waits& waits, const Roster& roster, AwaitedRanks& awai
   }
 }
 
-Report Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits, AwaitedRanks& awaited,
-                const Roster& roster) {
+FindingDraft Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits,
+                      AwaitedRanks& awaited, const Roster& roster) {
   Tally seen;
   Tally places;
   std::set<std::uint32_t> needed;
@@ -108,7 +108,7 @@ Report Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits, Awaite
 }  // namespace
 
 void DeadlockDetector::Check(const Waits& waits, const Roster& roster, Time now,
-                             Progress& progress) {
+                             EventOutcome& progress) {
   AwaitedRanks awaited;
   std::set<std::uint32_t> stuck;
   for (std::uint32_t rank = 0; rank < waits.size(); ++rank) {

@@ -5,7 +5,7 @@
 #include <chrono>
 
 #include "server/core/clock_types.h"
-#include "server/core/progress.h"
+#include "server/core/event_outcome.h"
 #include "server/core/rank.h"
 #include "server/core/waits.h"
 
@@ -17,7 +17,7 @@ inline constexpr Duration kDeadlockGrace = std::chrono::milliseconds(250);
 class DeadlockDetector {
  public:
   // Reports each deadlock once. O(ranks) for each link in the longest chain of waits.
-  void Check(const Waits& waits, const Roster& roster, Time now, Progress& progress);
+  void Check(const Waits& waits, const Roster& roster, Time now, EventOutcome& progress);
 
  private:
   bool reported_ = false;

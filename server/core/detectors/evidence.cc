@@ -43,7 +43,7 @@ std::string DescribeStep(const Pending& step) {
 // Forward and backward are seen only on a model that is registered, which FSDP's is not.
 bool KnowsPhases(const Rank& rank) {
   return std::ranges::any_of(rank.seats,
-                             [](const Seat& seat) { return !seat.group->sets().empty(); });
+                             [](const Membership& seat) { return !seat.group->sets().empty(); });
 }
 
 std::string DescribePhase(const Rank& rank) {
@@ -174,7 +174,7 @@ std::string DescribeRank(const Rank& rank, Time now) {
   if (rank.QuietFor(kMissedHeartbeats, now)) {
     return "no heartbeat for " + DescribeDuration(now - rank.last_heard);
   }
-  for (const Seat& seat : rank.seats) {
+  for (const Membership& seat : rank.seats) {
     if (const Pending* awaited = seat.group->awaited(seat.member)) {
       return "waiting at " + DescribeOperation(*awaited, *seat.group);
     }
@@ -183,7 +183,7 @@ std::string DescribeRank(const Rank& rank, Time now) {
     return absl::StrCat(rank.wait->wait.on_device() ? "its GPU is waiting at " : "waiting at ",
                         Printable(rank.wait->wait.description()), InGroup(*rank.wait->seat.group));
   }
-  for (const Seat& seat : rank.seats) {
+  for (const Membership& seat : rank.seats) {
     if (const Pending* head = seat.group->head(seat.member)) {
       return absl::StrCat(DescribePhase(rank), "; has begun ",
                           DescribeOperation(*head, *seat.group));

@@ -103,12 +103,12 @@ std::optional<v1::Finding> FirstCause::Check(const Roster& roster, Time now) con
 
 std::optional<std::uint32_t> FirstCause::FinishedPeer(const Roster& roster) const {
   if (!first_failed_transport_) return std::nullopt;
-  const std::vector<Seat>& seats = roster[*first_failed_transport_].seats;
+  const std::vector<Membership>& seats = roster[*first_failed_transport_].seats;
   for (const Departure& departure : departures_) {
     const Rank& rank = roster[departure.rank];
     if (!rank.left() || rank.transport_error) continue;
-    const bool shares_group = std::ranges::find_first_of(rank.seats, seats, {}, &Seat::group,
-                                                         &Seat::group) != rank.seats.end();
+    const bool shares_group = std::ranges::find_first_of(rank.seats, seats, {}, &Membership::group,
+                                                         &Membership::group) != rank.seats.end();
     if (shares_group) return departure.rank;
   }
   return std::nullopt;

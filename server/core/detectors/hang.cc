@@ -34,7 +34,7 @@ std::size_t HashOfMainThread(std::string_view stack) {
   return std::hash<std::string_view>()(stack) | 1U;
 }
 
-void AskAllForStacks(bool samples, Roster& roster, Progress& progress) {
+void AskAllForStacks(bool samples, Roster& roster, EventOutcome& progress) {
   progress.stacks_are_samples = samples;
   for (Rank& rank : roster) {
     rank.stack.reset();
@@ -46,7 +46,7 @@ void AskAllForStacks(bool samples, Roster& roster, Progress& progress) {
 
 void HangDetector::Check(const Waits& waits, Duration stall_warning, bool under_way,
                          const v1::Settings& settings, Roster& roster, Time now,
-                         Progress& progress) {
+                         EventOutcome& progress) {
   Time last_progress;
   bool is_explained = false;  // Another detector knows why the job stands still.
   for (const Rank& rank : roster) {
@@ -86,7 +86,8 @@ void HangDetector::Check(const Waits& waits, Duration stall_warning, bool under_
   pause_ = {.since = pause_.since, .under_way = pause_.under_way, .warned_at = length};
 }
 
-void HangDetector::SampleStacks(Duration interval, Roster& roster, Time now, Progress& progress) {
+void HangDetector::SampleStacks(Duration interval, Roster& roster, Time now,
+                                EventOutcome& progress) {
   if (!pause_.still_since) {
     pause_.still_since = now;
     pause_.stack_hashes.assign(roster.size(), 0);
@@ -104,7 +105,7 @@ void HangDetector::SampleStacks(Duration interval, Roster& roster, Time now, Pro
   AskAllForStacks(/*samples=*/true, roster, progress);
 }
 
-bool HangDetector::CollectStacks(Roster& roster, Time now, Progress& progress) {
+bool HangDetector::CollectStacks(Roster& roster, Time now, EventOutcome& progress) {
   if (!pause_.collecting_since) {
     pause_.collecting_since = now;
     progress.stacks_wanted.clear();

@@ -126,7 +126,7 @@ ModuleNames ModulesOf(const v1::SetStatus& set) {
   return ModuleNames(names);
 }
 
-Report MissingGradientNote(const v1::SetStatus& set, const Roster& roster) {
+FindingDraft MissingGradientNote(const v1::SetStatus& set, const Roster& roster) {
   std::set<std::uint32_t> lacking;
   for (const v1::MissingGradient& missing : set.missing_gradients()) {
     lacking.insert(missing.ranks().begin(), missing.ranks().end());

@@ -11,7 +11,7 @@
 #include "common/module_names.h"
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/operation.pb.h"
-#include "server/core/bulletin.h"
+#include "server/core/finding_log.h"
 #include "server/core/rank.h"
 
 namespace gradsync::server {
@@ -68,7 +68,7 @@ std::vector<MissingAlike> GroupMissing(const v1::SetStatus& set);
 // For folding lists of the set's parameters.
 ModuleNames ModulesOf(const v1::SetStatus& set);
 
-Report MissingGradientNote(const v1::SetStatus& set, const Roster& roster);
+FindingDraft MissingGradientNote(const v1::SetStatus& set, const Roster& roster);
 
 }  // namespace gradsync::server
 

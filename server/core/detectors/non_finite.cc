@@ -119,10 +119,10 @@ void NonFiniteDetector::AddUpdate(std::uint32_t rank, const Group& group,
   update_->message.set_outcome(worst);
 }
 
-std::optional<Report> NonFiniteDetector::Check(const Roster& roster, Time now, bool wait) {
+std::optional<FindingDraft> NonFiniteDetector::Check(const Roster& roster, Time now, bool wait) {
   if (update_) {
     if (wait && now - update_->since < kGathering) return std::nullopt;
-    Report stop{.finding = UpdateStop(*update_, roster), .adjustable = false};
+    FindingDraft stop{.finding = UpdateStop(*update_, roster), .adjustable = false};
     update_.reset();
     outbreak_.reset();
     return stop;
@@ -133,7 +133,7 @@ std::optional<Report> NonFiniteDetector::Check(const Roster& roster, Time now, b
   Ranks ranks;
   for (const auto& [rank, message] : outbreak.by_rank) ranks.push_back(rank);
   const std::string& parameter = outbreak.by_rank.begin()->second.parameters(0);
-  return Report{Origin(outbreak, roster), absl::StrCat(FormatRankSet(ranks), "/", parameter)};
+  return FindingDraft{Origin(outbreak, roster), absl::StrCat(FormatRankSet(ranks), "/", parameter)};
 }
 
 v1::Finding NonFiniteDetector::UpdateStop(const Update& update, const Roster& roster) const {

@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "gradsync/v1/observation.pb.h"
-#include "server/core/bulletin.h"
 #include "server/core/clock_types.h"
+#include "server/core/finding_log.h"
 #include "server/core/group.h"
 #include "server/core/rank.h"
 
@@ -27,7 +27,7 @@ class NonFiniteDetector {
 
   // Returns a finding once the other ranks have had time to tell of the same step, or at once if
   // there is to be no more waiting.
-  std::optional<Report> Check(const Roster& roster, Time now, bool wait = true);
+  std::optional<FindingDraft> Check(const Roster& roster, Time now, bool wait = true);
 
   // The ranks whose own gradients were not finite in one step of one model.
   struct Outbreak {

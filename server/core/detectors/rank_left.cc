@@ -18,7 +18,7 @@ struct Need {
 };
 
 Need FindNeed(const Rank& rank) {
-  for (const Seat& seat : rank.seats) {
+  for (const Membership& seat : rank.seats) {
     const Group& group = *seat.group;
     if (group.head(seat.member) != nullptr) continue;
     for (std::uint32_t member = 0; member < group.size(); ++member) {
@@ -55,7 +55,7 @@ std::string DescribeEnding(const Rank& rank) {
 bool GradientsFailed(const Roster& roster) {
   for (const Rank& rank : roster) {
     if (!rank.transport_error) continue;
-    for (const Seat& seat : rank.seats) {
+    for (const Membership& seat : rank.seats) {
       if (!seat.group->sets().empty()) return true;
     }
   }

@@ -59,8 +59,8 @@ v1::Finding SilenceStop(const Ranks& ranks, const Roster& roster, Time now) {
   return Silence(v1::SEVERITY_STOP, ranks, roster, now);
 }
 
-std::optional<Report> SilenceDetector::Check(const Roster& roster, const v1::Settings& settings,
-                                             Time now) {
+std::optional<FindingDraft> SilenceDetector::Check(const Roster& roster,
+                                                   const v1::Settings& settings, Time now) {
   const bool tolerated = Tolerates(settings, v1::FINDING_KIND_RANK_SILENT);
   std::erase_if(warned_,
                 [&](std::uint32_t rank) { return !roster[rank].QuietFor(kMissedHeartbeats, now); });
@@ -79,14 +79,14 @@ std::optional<Report> SilenceDetector::Check(const Roster& roster, const v1::Set
     unreported.push_back(index);
     if (rank.QuietFor(kSilenceWarning, now)) overdue = &rank;
   }
-  if (stop) return Report{.finding = SilenceStop(quiet, roster, now), .adjustable = false};
+  if (stop) return FindingDraft{.finding = SilenceStop(quiet, roster, now), .adjustable = false};
   if (overdue == nullptr) return std::nullopt;
   warned_.insert(unreported.begin(), unreported.end());
   v1::Finding finding = Silence(v1::SEVERITY_WARNING, unreported, roster, now);
   if (ActionFor(settings, v1::FINDING_KIND_RANK_SILENT) != v1::ACTION_STOP) {
     finding.set_advice(kAdvice + Outlook(*overdue, tolerated, now));
   }
-  return Report{std::move(finding), FormatRankSet(unreported)};
+  return FindingDraft{std::move(finding), FormatRankSet(unreported)};
 }
 
 }  // namespace gradsync::server

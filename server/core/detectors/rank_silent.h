@@ -8,9 +8,9 @@
 #include <set>
 
 #include "gradsync/v1/finding.pb.h"
-#include "server/core/bulletin.h"
 #include "server/core/clock_types.h"
 #include "server/core/detectors/evidence.h"
+#include "server/core/finding_log.h"
 #include "server/core/rank.h"
 
 namespace gradsync::server {
@@ -27,7 +27,7 @@ v1::Finding SilenceStop(const Ranks& ranks, const Roster& roster, Time now);
 class SilenceDetector {
  public:
   // Returns a stop, or a warning about ranks that have had none in this silence. O(ranks).
-  std::optional<Report> Check(const Roster& roster, const v1::Settings& settings, Time now);
+  std::optional<FindingDraft> Check(const Roster& roster, const v1::Settings& settings, Time now);
 
  private:
   std::set<std::uint32_t> warned_;

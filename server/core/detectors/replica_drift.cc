@@ -30,7 +30,7 @@ std::string Without(std::string bitmap, const std::string& removed) {
 
 void DriftDetector::Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,
                         std::uint32_t group_size, const ParameterSet& set, const Roster& roster,
-                        std::vector<Report>& reports) {
+                        std::vector<FindingDraft>& reports) {
   const int count = set.parameters().specs_size();
   if (fingerprint.norms_size() != count || fingerprint.projections_size() != count) return;
   if (fingerprint.between_steps()) {
@@ -65,7 +65,7 @@ void DriftDetector::NoteLocalUpdates(std::uint32_t rank, const v1::Fingerprint& 
 
 void DriftDetector::AddBetweenSteps(std::uint32_t rank, const v1::Fingerprint& fingerprint,
                                     const ParameterSet& set, const Roster& roster,
-                                    std::vector<Report>& reports) {
+                                    std::vector<FindingDraft>& reports) {
   NoteLocalUpdates(rank, fingerprint);
   ReplicaGroups& replicas = between_steps_
                                 .try_emplace({fingerprint.bypassed_updates(), fingerprint.steps()},
@@ -78,13 +78,13 @@ void DriftDetector::AddBetweenSteps(std::uint32_t rank, const v1::Fingerprint& f
 }
 
 void DriftDetector::OnStep(const std::string& used, const ParameterSet& set, const Roster& roster,
-                           std::vector<Report>& reports) {
+                           std::vector<FindingDraft>& reports) {
   AddBits(ever_used_ ? *ever_used_ : ever_used_.emplace(), used);
   if (round_steps_ && set.steps() > *round_steps_ + kStepsAwaited) EndRound(set, roster, reports);
 }
 
 void DriftDetector::EndRound(const ParameterSet& set, const Roster& roster,
-                             std::vector<Report>& reports) {
+                             std::vector<FindingDraft>& reports) {
   if (!round_) return;
   const Round round = *std::move(round_);
   round_.reset();
@@ -114,7 +114,7 @@ void DriftDetector::EndRound(const ParameterSet& set, const Roster& roster,
 }
 
 bool DriftDetector::ReportBypass(const ReplicaGroups& replicas, const ParameterSet& set,
-                                 const Roster& roster, std::vector<Report>& reports) {
+                                 const Roster& roster, std::vector<FindingDraft>& reports) {
   if (reported_bypass_) return true;
   std::map<std::uint32_t, std::string> sites;
   for (const auto& [rank, updates] : local_updates_) {
@@ -142,8 +142,8 @@ v1::Finding DriftDetector::Drift(const ReplicaGroups& replicas, const ParameterS
 }
 
 // It is only a warning where replicas part under stock DDP too, in a script that may mean them to.
-Report DriftDetector::TrainedDrift(const ReplicaGroups& replicas, const ParameterSet& set,
-                                   const Roster& roster) const {
+FindingDraft DriftDetector::TrainedDrift(const ReplicaGroups& replicas, const ParameterSet& set,
+                                         const Roster& roster) const {
   v1::Finding finding = Drift(replicas, set, roster);
   if (last_agreed_) {
     AddEvidence({}, "they last agreed after " + Count(*last_agreed_, "step"), finding);

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "gradsync/v1/observation.pb.h"
-#include "server/core/bulletin.h"
 #include "server/core/detectors/replica_groups.h"
+#include "server/core/finding_log.h"
 #include "server/core/rank.h"
 
 namespace gradsync::server {
@@ -26,11 +26,11 @@ class DriftDetector {
  public:
   // Ignores a fingerprint that is late, or does not fit the set.
   void Add(std::uint32_t rank, const v1::Fingerprint& fingerprint, std::uint32_t group_size,
-           const ParameterSet& set, const Roster& roster, std::vector<Report>& reports);
+           const ParameterSet& set, const Roster& roster, std::vector<FindingDraft>& reports);
 
   // `used` is the verdict's bitmap. Ends a round from which some members have abstained.
   void OnStep(const std::string& used, const ParameterSet& set, const Roster& roster,
-              std::vector<Report>& reports);
+              std::vector<FindingDraft>& reports);
 
  private:
   struct Round {
@@ -50,15 +50,16 @@ class DriftDetector {
 
   void NoteLocalUpdates(std::uint32_t rank, const v1::Fingerprint& fingerprint);
   void AddBetweenSteps(std::uint32_t rank, const v1::Fingerprint& fingerprint,
-                       const ParameterSet& set, const Roster& roster, std::vector<Report>& reports);
-  void EndRound(const ParameterSet& set, const Roster& roster, std::vector<Report>& reports);
+                       const ParameterSet& set, const Roster& roster,
+                       std::vector<FindingDraft>& reports);
+  void EndRound(const ParameterSet& set, const Roster& roster, std::vector<FindingDraft>& reports);
   // Returns false, and reports nothing, if no rank has made a new bypassed update.
   bool ReportBypass(const ReplicaGroups& replicas, const ParameterSet& set, const Roster& roster,
-                    std::vector<Report>& reports);
+                    std::vector<FindingDraft>& reports);
   v1::Finding Drift(const ReplicaGroups& replicas, const ParameterSet& set,
                     const Roster& roster) const;
-  Report TrainedDrift(const ReplicaGroups& replicas, const ParameterSet& set,
-                      const Roster& roster) const;
+  FindingDraft TrainedDrift(const ReplicaGroups& replicas, const ParameterSet& set,
+                            const Roster& roster) const;
 
   std::optional<std::string> ever_used_;      // A bitmap, from the first step on.
   std::optional<std::uint64_t> round_steps_;  // Of the latest round, ended or not.

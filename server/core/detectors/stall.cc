@@ -76,7 +76,7 @@ Chain Follow(const Waiting& first, const Waits& waits, const Roster& roster) {
   } else if (chain.transfer != nullptr) {
     // A member that is not waiting for these tensors may be what keeps them.
     const v1::Wait& wait = *chain.transfer->reported;
-    const Seat& seat = chain.transfer->seat;
+    const Membership& seat = chain.transfer->seat;
     Ranks parties = seat.group->ranks();
     if (wait.transfer().has_peer()) parties = {parties[seat.member], wait.transfer().peer()};
     for (const std::uint32_t rank : parties) {
@@ -168,7 +168,7 @@ Due NextDue(const Waits& waits, std::optional<Duration> next_warning) {
 }  // namespace
 
 void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settings& settings,
-                          Roster& roster, Time now, Progress& progress) {
+                          Roster& roster, Time now, EventOutcome& progress) {
   const auto is_stalled = [&](const auto& waiting) { return waiting && waiting->age >= warning; };
   if (std::ranges::none_of(waits, is_stalled)) warnings_ = 0;
   std::optional<Duration> next_warning = warning;

@@ -6,7 +6,7 @@
 
 #include "gradsync/v1/finding.pb.h"
 #include "server/core/clock_types.h"
-#include "server/core/progress.h"
+#include "server/core/event_outcome.h"
 #include "server/core/rank.h"
 #include "server/core/waits.h"
 
@@ -18,7 +18,7 @@ class StallDetector {
  public:
   // O(ranks).
   void Check(const Waits& waits, Duration warning, const v1::Settings& settings, Roster& roster,
-             Time now, Progress& progress);
+             Time now, EventOutcome& progress);
 
  private:
   int warnings_ = 0;  // Of the stall that is going on.

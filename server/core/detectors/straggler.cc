@@ -86,8 +86,8 @@ const char* Advice(std::size_t phase, bool starved) {
   return "Look for larger inputs on it, and for a throttled, shared or faulty device.";
 }
 
-Report Note(std::string summary, const Ranks& culprits, std::string advice, const Roster& roster,
-            std::string fold_key, bool quiet) {
+FindingDraft Note(std::string summary, const Ranks& culprits, std::string advice,
+                  const Roster& roster, std::string fold_key, bool quiet) {
   v1::Finding finding = NewFinding(v1::FINDING_KIND_STRAGGLER, v1::SEVERITY_NOTE,
                                    std::move(summary), culprits, roster);
   finding.set_advice(std::move(advice));
@@ -107,7 +107,7 @@ std::size_t StragglerDetector::Streak::SlowPhase() const {
 
 std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> times,
                                          std::span<const std::uint32_t> ranks, const Roster& roster,
-                                         std::vector<Report>& reports) {
+                                         std::vector<FindingDraft>& reports) {
   // The first step's times are those of start-up.
   if (times.size() < 2 || !std::exchange(started_, true)) return 0;
   members_.resize(times.size());
@@ -204,7 +204,7 @@ void StragglerDetector::Extend(std::size_t member, const v1::PhaseTimes& times, 
 }
 
 void StragglerDetector::Blame(std::span<const std::uint32_t> ranks, const Roster& roster,
-                              std::vector<Report>& reports) {
+                              std::vector<FindingDraft>& reports) {
   const double significance = Significance(members_.size());
   const auto is_suspect = [](const Streak& streak, double level) {
     return streak.lead >= kLeastLead && streak.score * streak.score >= level * streak.squares;
@@ -260,7 +260,7 @@ void StragglerDetector::Blame(std::span<const std::uint32_t> ranks, const Roster
 }
 
 void StragglerDetector::JudgeLoaders(std::span<const v1::PhaseTimes* const> times,
-                                     const Roster& roster, std::vector<Report>& reports) {
+                                     const Roster& roster, std::vector<FindingDraft>& reports) {
   if (input_bound_) return;
   double quickest_loader = std::numeric_limits<double>::max();
   double least_work = std::numeric_limits<double>::max();
@@ -288,7 +288,7 @@ void StragglerDetector::JudgeLoaders(std::span<const v1::PhaseTimes* const> time
            roster, "input", /*quiet=*/!has_lag));
 }
 
-void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<Report>& reports) {
+void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<FindingDraft>& reports) {
   Window window = std::exchange(window_, {});
   const double typical = LowerMedian(window.typical);
   const double imbalance = window.imbalance / kWindowSteps;

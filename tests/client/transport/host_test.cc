@@ -12,9 +12,9 @@
 #include <limits>
 #include <vector>
 
-#include "client/transport/fork_guard.h"
-#include "client/transport/host_pack.h"
-#include "client/transport/host_reduce.h"
+#include "client/base/fork_guard.h"
+#include "client/transport/host/pack.h"
+#include "client/transport/host/reduce.h"
 #include "client/transport/layout.h"
 #include "client/transport/scalar.h"
 #include "gmock/gmock.h"

@@ -12,7 +12,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/transport/gpu/staging.h"
-#include "client/transport/host_pack.h"
+#include "client/transport/host/pack.h"
 #include "client/transport/scaling.h"
 #include "common/status_macros.h"
 #include "tests/client/transport/test_tensor.h"

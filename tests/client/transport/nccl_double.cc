@@ -15,7 +15,7 @@
 #include <tuple>
 #include <utility>
 
-#include "client/transport/host_reduce.h"
+#include "client/transport/host/reduce.h"
 #include "tests/client/transport/cuda_double.h"
 #include "tests/client/transport/shared_memory.h"
 

@@ -9,7 +9,7 @@
 #include <random>
 #include <vector>
 
-#include "client/transport/host_vector.h"
+#include "client/transport/host/vector.h"
 #include "client/transport/scalar.h"
 #include "gtest/gtest.h"
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "client/progress.h"
-#include "client/transport/host_fingerprint.h"
+#include "client/observe/activity_tracker.h"
+#include "client/transport/host/fingerprint.h"
 #include "gtest/gtest.h"
 #include "tests/client/transport/cuda_double.h"
 #include "tests/client/transport/members.h"
@@ -28,7 +28,7 @@ TEST_P(AlarmTest, SoundsOnlyOnTheMemberAndTensorWithTheValue) {
       const std::int64_t bad = member.index == 0 ? (parts * 40) - 1 : parts * 47;
       const double value = member.index == 0 ? INFINITY : NAN;
       tensors.Fill([&](std::int64_t i) { return i == bad ? value : 65000; });
-      const Alarms alarms = member.transport->NewAlarms(3).value();
+      const NonFiniteFlags alarms = member.transport->NewAlarms(3).value();
       std::vector<Segment> segments = tensors.Segments();
       for (int i = 0; i < 3; ++i) segments[i].alarm = alarms.get() + i;
       ASSERT_OK(member.Start(*slot, {.dtype = dtype, .count = tensors.count(), .mark = 9}, segments,
@@ -45,7 +45,7 @@ TEST_P(AlarmTest, SoundsForAValueThatOverflowsTheNarrowType) {
   RunConnected(GetParam(), 2, [](Member& member) {
     std::vector<float> values(64, 65519);
     values[20] = member.index == 1 ? 65520 : 0;
-    const Alarms alarm = member.transport->NewAlarms(1).value();
+    const NonFiniteFlags alarm = member.transport->NewAlarms(1).value();
     const Segment all = {.data = values.data(), .count = 64, .alarm = alarm.get()};
     ASSERT_OK(member.Run({.dtype = DType::kFloat16, .count = 64, .mark = 9, .narrowed = true},
                          {{&all, 1}}));
@@ -70,7 +70,7 @@ TEST(FingerprintTest, SeesASwapButNotTheStrides) {
 TEST(TimelineTest, PhasesAndWaitsAreTheGpusAlthoughTheHostRunsAhead) {
   RunMembers(TransportOptions::Kind::kNccl, 1, [](Member& member) {
     CudaDouble& cuda = CudaDouble::Get();
-    Progress progress;
+    ActivityTracker progress;
     progress.UseTimeline(DeviceTimeline::Open(member.options.device, &cuda).value());
     const auto work = [&](v1::Phase phase, int milliseconds) {
       progress.Enter(phase, member.stream);

@@ -24,12 +24,12 @@ def _is_rank() -> bool:
 def _swap() -> None:
     """Only a rank needs gradsync. Another process may lack it, or have too old a PyTorch."""
     try:
-        if not importlib.import_module("gradsync._settings").is_disabled():
-            importlib.import_module("gradsync._ddp").replace_stock_class()
+        if not importlib.import_module("gradsync._base.settings").is_disabled():
+            importlib.import_module("gradsync._launch.takeover").replace_stock_class()
     except Exception as error:
         if not _is_rank():
             return
-        if getattr(error, "name", None) not in ("gradsync", "gradsync._settings"):
+        if getattr(error, "name", None) not in ("gradsync", "gradsync._base.settings"):
             raise
         sys.stderr.write(f"gradsync: {sys.executable} lacks gradsync, so it runs stock PyTorch\n")
 

@@ -1,0 +1,113 @@
+#include "client/base/fork_guard.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <pthread.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <mutex>
+#include <system_error>
+
+#include "absl/strings/numbers.h"
+
+namespace gradsync::internal {
+namespace {
+
+struct GuardedSocket {
+  const ForkGuard* guard;
+  int descriptor;
+  // Tell the socket from whatever has its descriptor later.
+  dev_t device;
+  ino_t inode;
+};
+
+struct Registry {
+  std::mutex mutex;  // Held across fork().
+  std::vector<GuardedSocket> sockets;
+};
+
+Registry& TheRegistry();
+
+// Makes only async-signal-safe calls. Closing would not do: the child's copy of the socket's owner
+// could then close or write to a file that reuses the descriptor.
+void ReplaceSocketsInChild() {
+  Registry& registry = TheRegistry();
+  const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+  for (const GuardedSocket& socket : registry.sockets) {
+    struct stat now = {};
+    if (fstat(socket.descriptor, &now) != 0) continue;
+    if (now.st_dev != socket.device || now.st_ino != socket.inode) continue;
+    if (null < 0 || dup3(null, socket.descriptor, O_CLOEXEC) < 0) close(socket.descriptor);
+  }
+  if (null >= 0) close(null);
+  registry.sockets.clear();
+  registry.mutex.unlock();
+}
+
+Registry& TheRegistry() {
+  static Registry* const registry = [] {
+    pthread_atfork([] { TheRegistry().mutex.lock(); }, [] { TheRegistry().mutex.unlock(); },
+                   ReplaceSocketsInChild);
+    return new Registry;
+  }();
+  return *registry;
+}
+
+std::vector<int> OpenDescriptors() {
+  std::vector<int> descriptors;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
+       !error && entry != end; entry.increment(error)) {
+    int descriptor = 0;
+    if (absl::SimpleAtoi(entry->path().filename().native(), &descriptor)) {
+      descriptors.push_back(descriptor);
+    }
+  }
+  return descriptors;
+}
+
+bool IsAccepted(int descriptor, const ForkGuard::Filter& filter) {
+  sockaddr_storage local = {};
+  sockaddr_storage peer = {};
+  socklen_t local_size = sizeof(local);
+  socklen_t peer_size = sizeof(peer);
+  return getsockname(descriptor, reinterpret_cast<sockaddr*>(&local), &local_size) == 0 &&
+         getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &peer_size) == 0 &&
+         filter(local, peer);
+}
+
+}  // namespace
+
+ForkGuard::ForkGuard(const Filter& filter) {
+  Registry& registry = TheRegistry();
+  for (const int descriptor : OpenDescriptors()) {
+    struct stat identity = {};
+    if (fstat(descriptor, &identity) != 0 || !IsAccepted(descriptor, filter)) continue;
+    // posix_spawn() and vfork() run no fork handlers.
+    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    const std::lock_guard lock(registry.mutex);
+    registry.sockets.push_back({this, descriptor, identity.st_dev, identity.st_ino});
+  }
+}
+
+ForkGuard::~ForkGuard() {
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  std::erase_if(registry.sockets,
+                [this](const GuardedSocket& socket) { return socket.guard == this; });
+}
+
+int PortOf(const sockaddr_storage& address) {
+  switch (address.ss_family) {
+    case AF_INET:
+      return ntohs(reinterpret_cast<const sockaddr_in&>(address).sin_port);
+    case AF_INET6:
+      return ntohs(reinterpret_cast<const sockaddr_in6&>(address).sin6_port);
+    default:
+      return 0;
+  }
+}
+
+}  // namespace gradsync::internal

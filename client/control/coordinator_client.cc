@@ -1,0 +1,475 @@
+#include "client/control/coordinator_client.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "client/base/process_owned.h"
+#include "client/base/utf8.h"
+#include "client/control/finding_output.h"
+#include "client/control/finding_status.h"
+#include "client/control/hello.h"
+#include "common/policy.h"
+#include "common/protocol.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+
+namespace gradsync::internal {
+namespace {
+
+using std::chrono::milliseconds;
+using std::chrono::seconds;
+
+constexpr milliseconds kPollInterval{50};
+constexpr milliseconds kBatchDelay{2};
+constexpr seconds kExplanationWait{5};
+// A normal goodbye is answered only once the other ranks no longer need this one.
+constexpr seconds kGoodbyeWait{5};
+constexpr seconds kLastWordsWait{2};
+
+constexpr std::size_t kMaxQueuedMessages = 4096;
+
+constexpr milliseconds kTick{100};
+constexpr seconds kSilenceWorthTelling{5};
+constexpr seconds kSilenceWorthRedialling{10};
+constexpr seconds kPatienceForRestart{60};
+constexpr seconds kRedialTimeout{1};
+constexpr milliseconds kRedialPause{10};
+
+// Whether the coordinator ended a stream on purpose, so that another would fare no better.
+bool IsRefusal(const absl::Status& end) {
+  return absl::IsInvalidArgument(end) || absl::IsAlreadyExists(end) ||
+         absl::IsFailedPrecondition(end) || absl::IsResourceExhausted(end) ||
+         absl::IsUnauthenticated(end);
+}
+
+// Whether the coordinator should hear of a wait sooner than heartbeats would tell it.
+bool IsPressing(const v1::Heartbeat& heartbeat) {
+  const v1::Wait& wait = heartbeat.wait();
+  return wait.has_transfer() || wait.request() != 0 ||
+         milliseconds(wait.waited_ms()) >= kHeartbeatInterval;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForRank(
+    const WorkerOptions& options, LinkHooks hooks) {
+  GRADSYNC_ASSIGN_OR_RETURN(v1::AttachRequest hello, RankHello(options, hooks.stack != nullptr));
+  // Whoever made the launch id has checked the file. If its file system hangs, a second process
+  // that touches it waits for the first in a way that no signal ends, and so can never exit.
+  if (options.rank == 0 && options.launch_id == 0) {
+    GRADSYNC_RETURN_IF_ERROR(CheckFindingsFile(options));
+  }
+  return Open(options, std::move(hello), std::move(hooks));
+}
+
+absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForLauncher(
+    const WorkerOptions& options, const std::map<int, int>& pids, LinkHooks hooks) {
+  return Open(options, LauncherHello(options, pids), std::move(hooks));
+}
+
+absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::Open(
+    const WorkerOptions& options, v1::AttachRequest hello, LinkHooks hooks) {
+  GRADSYNC_ASSIGN_OR_RETURN(auto channel, hooks.dial(options, options.connect_timeout));
+  auto link =
+      OwnedByThisProcess(new CoordinatorClient(options, std::move(hello), std::move(hooks)));
+  std::unique_lock lock(link->mutex_);
+  link->channel_ = std::move(channel);
+  link->Enqueue(link->hello_);
+  link->reader_ = std::thread(&CoordinatorClient::ReadLoop, link.get());
+  link->writer_ = std::thread(&CoordinatorClient::WriteLoop, link.get());
+  link->ticker_ = std::thread(&CoordinatorClient::TickLoop, link.get());
+
+  link->inbox_changed_.wait(lock, [&] { return link->welcomed_ || !link->failure_.ok(); });
+  if (!link->welcomed_) return link->failure_;
+  return link;
+}
+
+CoordinatorClient::CoordinatorClient(WorkerOptions options, v1::AttachRequest hello,
+                                     LinkHooks hooks)
+    : options_(std::move(options)), hooks_(std::move(hooks)), hello_(std::move(hello)) {}
+
+CoordinatorClient::~CoordinatorClient() { Close(); }
+
+absl::Status CoordinatorClient::status() const {
+  const std::scoped_lock lock(mutex_);
+  return failure_;
+}
+
+std::optional<Finding> CoordinatorClient::stop() const {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<v1::Finding>& stop = journal_.stop();
+  return stop ? std::optional(PublicFinding(*stop)) : std::nullopt;
+}
+
+v1::Action CoordinatorClient::ActionFor(v1::FindingKind kind) const {
+  const std::scoped_lock lock(mutex_);
+  return gradsync::ActionFor(hello_.hello().settings(), kind);
+}
+
+absl::Status CoordinatorClient::CheckInterrupt() {
+  GRADSYNC_RETURN_IF_ERROR(status());
+  if (hooks_.interrupt) Fail(hooks_.interrupt());
+  return status();
+}
+
+void CoordinatorClient::SetConcurrent(bool concurrent) {
+  const std::scoped_lock lock(mutex_);
+  declared_concurrent_ = concurrent;
+}
+
+bool CoordinatorClient::concurrent() const {
+  const std::scoped_lock lock(mutex_);
+  return declared_concurrent_.value_or(used_off_main_thread_);
+}
+
+void CoordinatorClient::Enqueue(v1::AttachRequest request, bool urgent) {
+  if (ended_) return;
+  const bool wakes = outbox_.empty() || (urgent && !outbox_is_urgent_);
+  outbox_.push_back(std::move(request));
+  outbox_is_urgent_ |= urgent;
+  if (wakes) outbox_changed_.notify_one();
+}
+
+void CoordinatorClient::EnqueueHeartbeat(v1::Heartbeat heartbeat) {
+  if (channel_ == nullptr) return;
+  v1::AttachRequest request;
+  journal_.AddMarks(heartbeat);
+  *request.mutable_heartbeat() = std::move(heartbeat);
+  Enqueue(std::move(request));
+}
+
+void CoordinatorClient::Send(v1::AttachRequest request) {
+  const std::scoped_lock lock(mutex_);
+  if (closing_) return;
+  journal_.Record(request);
+  Enqueue(std::move(request));
+}
+
+v1::PeerTransfer CoordinatorClient::NoteTransfer(v1::PeerTransfer transfer) {
+  v1::AttachRequest request;
+  *request.mutable_peer_transfer() = std::move(transfer);
+  const std::scoped_lock lock(mutex_);
+  journal_.Record(request);
+  if (!closing_) Enqueue(request);
+  return request.peer_transfer();
+}
+
+std::uint64_t CoordinatorClient::Submit(v1::Operation operation) {
+  const std::scoped_lock lock(mutex_);
+  // A failed rank will move no data, so its peers must not be told that it has arrived.
+  if (!failure_.ok()) return 0;
+  if (!declared_concurrent_) used_off_main_thread_ |= gettid() != getpid();
+  operation.set_concurrent(declared_concurrent_.value_or(used_off_main_thread_));
+  const bool urgent = IsAnswered(operation);
+  v1::AttachRequest request;
+  *request.mutable_operation() = std::move(operation);
+  journal_.Record(request);
+  const std::uint64_t number = request.operation().request();
+  Enqueue(std::move(request), urgent);
+  return number;
+}
+
+bool CoordinatorClient::is_congested() const {
+  const std::scoped_lock lock(mutex_);
+  return outbox_.size() >= kMaxQueuedMessages;
+}
+
+absl::Status CoordinatorClient::AwaitRoom() {
+  return AwaitCondition([&] { return outbox_.size() < kMaxQueuedMessages; });
+}
+
+absl::Status CoordinatorClient::RequestStop(v1::AttachRequest request) {
+  Send(std::move(request));
+  return AwaitCondition([] { return false; });
+}
+
+absl::Status CoordinatorClient::AwaitCondition(const std::function<bool()>& condition) {
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      if (written_.wait_for(lock, kPollInterval, condition)) return failure_;
+    }
+    GRADSYNC_RETURN_IF_ERROR(CheckInterrupt());
+  }
+}
+
+void CoordinatorClient::Flush() {
+  std::unique_lock lock(mutex_);
+  if (!outbox_.empty() && !std::exchange(outbox_is_urgent_, true)) outbox_changed_.notify_one();
+  written_.wait_for(lock, kPollInterval, [&] {
+    return ended_ || channel_ == nullptr || (outbox_.empty() && !writing_);
+  });
+}
+
+std::uint32_t CoordinatorClient::NewHandle() {
+  const std::scoped_lock lock(mutex_);
+  return ++last_handle_;
+}
+
+void CoordinatorClient::ReleaseHandle(std::uint32_t handle) {
+  const std::scoped_lock lock(mutex_);
+  if (!closing_) journal_.Disuse(handle);
+}
+
+absl::StatusOr<v1::Answer> CoordinatorClient::Await(std::uint64_t request,
+                                                    const Poll& transport_health) {
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      inbox_changed_.wait_for(lock, kPollInterval,
+                              [&] { return answers_.contains(request) || !failure_.ok(); });
+      if (!failure_.ok()) return failure_;
+      if (auto answer = answers_.extract(request)) return std::move(answer.mapped());
+    }
+    GRADSYNC_RETURN_IF_ERROR(CheckInterrupt());
+    if (transport_health) {
+      if (const absl::Status health = transport_health(); !health.ok()) {
+        return ExplainFailure(health);
+      }
+    }
+  }
+}
+
+absl::Status CoordinatorClient::ExplainFailure(const absl::Status& transport_error,
+                                               std::string_view call) {
+  GRADSYNC_RETURN_IF_ERROR(status());
+  v1::AttachRequest request;
+  request.mutable_transport_failure()->set_error(
+      PrintableExcerpt(std::string(transport_error.message())));
+  request.mutable_transport_failure()->set_call(PrintableExcerpt(call));
+  Send(std::move(request));
+
+  std::unique_lock lock(mutex_);
+  inbox_changed_.wait_for(lock, kExplanationWait, [&] { return !failure_.ok(); });
+  FailLocked(transport_error);
+  return failure_;
+}
+
+void CoordinatorClient::Subscribe(const void* key,
+                                  std::function<void(const absl::Status&)> listener) {
+  const std::scoped_lock lock(mutex_);
+  if (!failure_.ok()) listener(failure_);
+  listeners_[key] = std::move(listener);
+}
+
+void CoordinatorClient::Unsubscribe(const void* key) {
+  const std::scoped_lock lock(mutex_);
+  listeners_.erase(key);
+}
+
+void CoordinatorClient::Close(std::string_view error, std::string_view device_problem) {
+  std::call_once(close_once_, [&] {
+    v1::AttachRequest request;
+    request.mutable_goodbye()->set_error(PrintableExcerpt(error));
+    request.mutable_goodbye()->set_device_problem(PrintableExcerpt(device_problem));
+    std::unique_lock lock(mutex_);
+    const bool normal = error.empty() && failure_.ok();
+    journal_.Record(request);
+    Enqueue(std::move(request));
+    closing_ = true;
+    // Leaving is no reason to abort transports: a GPU may still be working on the last step.
+    listeners_.clear();
+    FailLocked(absl::FailedPreconditionError("this rank has left its job"));
+    inbox_changed_.wait_for(lock, normal ? kGoodbyeWait : kLastWordsWait, [&] { return ended_; });
+    GiveUp(absl::OkStatus());
+    const bool summarise = normal && options_.summary && !journal_.stop();
+    lock.unlock();
+    reader_.join();
+    writer_.join();
+    ticker_.join();
+    if (summarise) PrintToStderr(summary_.Text());
+  });
+}
+
+void CoordinatorClient::ReadLoop() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<Channel> channel = channel_;
+    lock.unlock();
+    for (v1::AttachResponse response; channel->Read(response); response = {}) {
+      Receive(std::move(response));
+    }
+    if (!Reconnect(channel->Finish())) return;
+  }
+}
+
+bool CoordinatorClient::Reconnect(const absl::Status& end) {
+  std::unique_lock lock(mutex_);
+  channel_.reset();
+  if (end.ok() && closing_) {
+    GiveUp(end);
+  } else if (absl::IsUnimplemented(end)) {
+    GiveUp(absl::UnavailableError(
+        absl::StrCat("the server at ", options_.coordinator, " is not a gradsync coordinator")));
+  } else if (IsRefusal(end)) {
+    GiveUp({end.code(), absl::StrCat("the coordinator at ", options_.coordinator,
+                                     " refused this process: ", end.message())});
+  } else if (!absl::IsCancelled(end)) {
+    last_loss_ = std::string(end.message());
+  }
+  while (!inbox_changed_.wait_for(lock, kRedialPause, [&] { return ended_; })) {
+    lock.unlock();
+    auto channel = hooks_.dial(options_, kRedialTimeout);
+    lock.lock();
+    const bool refused = absl::StrContains(channel.status().message(), "Connection refused");
+    ticks_refused_ = refused ? std::optional(ticks_refused_.value_or(0)) : std::nullopt;
+    if (!channel.ok()) continue;
+    channel_ = *std::move(channel);
+    if (ended_) channel_->Cancel();
+    ticks_without_news_on_channel_ = 0;
+    CountAttempt(hello_);
+    outbox_ = journal_.Replay(hello_, std::move(outbox_));
+    outbox_is_urgent_ = true;
+    outbox_changed_.notify_one();
+    return true;
+  }
+  return false;
+}
+
+void CoordinatorClient::Receive(v1::AttachResponse response) {
+  if (response.has_notice()) ReceiveNotice(response.notice());
+  const std::scoped_lock lock(mutex_);
+  ticks_without_news_ = ticks_without_news_on_channel_ = 0;
+  if (response.has_welcome()) {
+    welcomed_ = true;
+    inbox_changed_.notify_all();
+  } else if (response.has_answer() && journal_.OnAnswer(response.answer())) {
+    const std::uint64_t request = response.answer().request();
+    answers_[request] = std::move(*response.mutable_answer());
+    inbox_changed_.notify_all();
+  } else if (response.has_pong()) {
+    for (v1::AttachRequest& close : journal_.OnPong(response.pong())) Enqueue(std::move(close));
+    if (response.pong().prompt()) EnqueueHeartbeat(progress_.Heartbeat(kTick));
+  } else if (response.has_stack_request()) {
+    // A sample must not take the place of a request that is in earnest.
+    if (!stack_wanted_ || stack_wanted_->sample()) stack_wanted_ = response.stack_request();
+    tick_wanted_.notify_one();
+  }
+}
+
+void CoordinatorClient::ReceiveNotice(const v1::Notice& notice) {
+  const v1::Finding& finding = notice.finding();
+  const bool stops = finding.severity() == v1::SEVERITY_STOP;
+  if (stops && stop().has_value()) return;  // Told again, on a new stream.
+  // Before any waiter wakes, as its process may then exit.
+  if (notice.print()) ShowFinding(notice, options_);
+  if (options_.on_finding) options_.on_finding(PublicFinding(finding));
+  if (!stops) return;
+  const std::scoped_lock lock(mutex_);
+  journal_.OnStop(finding);
+  FailLocked(StatusOf(finding));
+}
+
+void CoordinatorClient::WriteLoop() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    outbox_changed_.wait(lock, [&] { return ended_ || (channel_ != nullptr && !outbox_.empty()); });
+    outbox_changed_.wait_for(lock, kBatchDelay, [&] { return ended_ || outbox_is_urgent_; });
+    if (ended_) return;
+    if (channel_ == nullptr) continue;
+    std::shared_ptr<Channel> channel = channel_;
+    const std::vector<v1::AttachRequest> batch = std::exchange(outbox_, {});
+    outbox_is_urgent_ = false;
+    writing_ = true;
+    lock.unlock();
+    for (const v1::AttachRequest& request : batch) {
+      if (!channel->Write(request, &request != &batch.back())) break;
+    }
+    channel.reset();
+    lock.lock();
+    writing_ = false;
+    written_.notify_all();
+  }
+}
+
+void CoordinatorClient::TickLoop() {
+  Clock::time_point next_heartbeat = Clock::now() + kHeartbeatInterval;
+  bool was_pressing = false;
+  std::unique_lock lock(mutex_);
+  for (std::uint64_t tick = 0;; ++tick) {
+    tick_wanted_.wait_for(lock, kTick, [&] { return ended_ || stack_wanted_.has_value(); });
+    if (ended_) return;
+    WatchCoordinator();
+
+    v1::Heartbeat heartbeat = progress_.Heartbeat(kTick);
+    // The coordinator knows of a wait for its own answer.
+    const bool pressing = IsPressing(heartbeat) && !journal_.awaits_answer();
+    const bool news = std::exchange(was_pressing, pressing) != pressing;
+    if (news || (pressing && tick % 2 == 0) || stack_wanted_ || Clock::now() >= next_heartbeat) {
+      next_heartbeat = Clock::now() + kHeartbeatInterval - (kTick / 2);
+      EnqueueHeartbeat(std::move(heartbeat));
+    }
+    const std::optional<v1::StackRequest> wanted = std::exchange(stack_wanted_, std::nullopt);
+    if (!wanted || !hooks_.stack) continue;
+    lock.unlock();
+    if (std::optional<v1::Stack> stack = hooks_.stack(*wanted)) {
+      stack->set_text(PrintableExcerpt(stack->text()));
+      v1::AttachRequest request;
+      *request.mutable_stack() = *std::move(stack);
+      Send(std::move(request));
+    }
+    lock.lock();
+  }
+}
+
+// A coordinator that refuses connections has died. One that is only silent may be suspended with
+// its node, and PyTorch would wait for that node until its timeout.
+milliseconds CoordinatorClient::ReconnectTimeLeft() const {
+  // A healthy coordinator is silent from one heartbeat to the next.
+  const milliseconds silence = (ticks_without_news_ * kTick) - kHeartbeatInterval;
+  if (options_.reconnect_timeout.count() > 0) return options_.reconnect_timeout - silence;
+  if (ticks_refused_) return kPatienceForRestart - (*ticks_refused_ * kTick);
+  return std::max<milliseconds>(
+             {kPatienceForRestart, options_.timeout, journal_.LongestTimeout()}) -
+         silence;
+}
+
+void CoordinatorClient::WatchCoordinator() {
+  if (ticks_refused_) ++*ticks_refused_;
+  const milliseconds silence = ++ticks_without_news_ * kTick;
+  if (++ticks_without_news_on_channel_ * kTick == kSilenceWorthRedialling && channel_ != nullptr) {
+    channel_->Cancel();
+  }
+  if (silence < kHeartbeatInterval) return;
+  const milliseconds time_left = ReconnectTimeLeft();
+  if (silence != kSilenceWorthTelling && time_left.count() >= 0) return;
+  const std::string loss =
+      absl::StrCat("lost the coordinator at ", options_.coordinator, " (", last_loss_, ")");
+  if (time_left.count() < 0) {
+    GiveUp(absl::UnavailableError(
+        absl::StrCat(loss, ", and it has not come back within ",
+                     DescribeDuration(silence - kHeartbeatInterval - kTick))));
+  } else if (hello_.has_hello() && options_.rank == 0 && failure_.ok()) {
+    PrintToStderr(absl::StrCat("\n[gradsync] warning: rank 0 has ", loss,
+                               ". Training pauses, and fails unless it is back within ",
+                               DescribeDuration(time_left), ".\n"));
+  }
+}
+
+void CoordinatorClient::GiveUp(const absl::Status& cause) {
+  FailLocked(cause);
+  ended_ = true;
+  if (channel_ != nullptr) channel_->Cancel();
+  inbox_changed_.notify_all();
+  outbox_changed_.notify_one();
+  tick_wanted_.notify_one();
+}
+
+void CoordinatorClient::Fail(const absl::Status& cause) {
+  const std::scoped_lock lock(mutex_);
+  FailLocked(cause);
+}
+
+void CoordinatorClient::FailLocked(const absl::Status& cause) {
+  if (cause.ok() || !failure_.ok()) return;
+  failure_ = cause;
+  for (const auto& [key, listener] : listeners_) listener(cause);
+  inbox_changed_.notify_all();
+}
+
+}  // namespace gradsync::internal

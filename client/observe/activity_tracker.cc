@@ -1,0 +1,158 @@
+#include "client/observe/activity_tracker.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+
+namespace gradsync::internal {
+namespace {
+
+// How long the calling thread has been ready to run but without a CPU, since it last asked. Zero if
+// the kernel does not say.
+std::uint64_t TakeStarvedMicroseconds() {
+  struct Source {
+    ~Source() { close(file); }
+    int file = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
+    std::uint64_t seen_ns = 0;
+  };
+  thread_local Source source;
+  std::array<char, 96> text = {};
+  if (pread(source.file, text.data(), text.size() - 1, 0) <= 0) return 0;
+  char* second_field = nullptr;
+  std::strtoull(text.data(), &second_field, 10);
+  const std::uint64_t total_ns = std::strtoull(second_field, nullptr, 10);
+  const std::uint64_t before_ns = std::exchange(source.seen_ns, total_ns);
+  return total_ns > before_ns ? (total_ns - before_ns) / 1000 : 0;
+}
+
+void Add(v1::Phase phase, std::uint64_t microseconds, v1::PhaseTimes& times) {
+  if (phase == v1::PHASE_FORWARD) {
+    times.set_forward_us(times.forward_us() + microseconds);
+  } else if (phase == v1::PHASE_BACKWARD) {
+    times.set_backward_us(times.backward_us() + microseconds);
+  } else if (phase == v1::PHASE_OPTIMIZER) {
+    times.set_optimizer_us(times.optimizer_us() + microseconds);
+  } else if (phase == v1::PHASE_OTHER) {
+    times.set_input_us(times.input_us() + microseconds);
+  }
+}
+
+v1::Phase OwnerOfGap(v1::Phase before, v1::Phase after) {
+  if (before == v1::PHASE_FORWARD && after == v1::PHASE_BACKWARD) return v1::PHASE_FORWARD;
+  if (before == v1::PHASE_BACKWARD && after == v1::PHASE_OPTIMIZER) return v1::PHASE_OPTIMIZER;
+  return v1::PHASE_OTHER;
+}
+
+}  // namespace
+
+void PhaseTimer::Enter(v1::Phase next, Clock::duration elapsed) {
+  if (phase_ == v1::PHASE_OTHER) {
+    gap_us_ += Microseconds(elapsed);
+  } else {
+    Add(phase_, Microseconds(elapsed), times_);
+  }
+  phase_ = next;
+  if (next == v1::PHASE_OTHER || next == v1::PHASE_SYNC) return;
+  Add(OwnerOfGap(before_gap_, next), std::exchange(gap_us_, 0), times_);
+  before_gap_ = next;
+}
+
+v1::PhaseTimes PhaseTimer::Take() {
+  Add(v1::PHASE_OTHER, std::exchange(gap_us_, 0), times_);
+  return std::exchange(times_, {});
+}
+
+void ActivityTracker::Track::Enter(v1::Phase phase, Clock::duration elapsed,
+                                   std::optional<v1::Wait> next_wait) {
+  ledger.Enter(phase, elapsed);
+  entered = Clock::now();
+  wait = std::move(next_wait);
+}
+
+void ActivityTracker::UseTimeline(std::unique_ptr<DeviceTimeline> timeline) {
+  const std::scoped_lock lock(mutex_);
+  if (timeline_ == nullptr) timeline_ = std::move(timeline);
+}
+
+bool ActivityTracker::has_timeline() const {
+  const std::scoped_lock lock(mutex_);
+  return timeline_ != nullptr;
+}
+
+v1::Phase ActivityTracker::Change(v1::Phase phase, std::optional<v1::Wait> wait, bool report,
+                                  Stream stream) {
+  std::unique_lock lock(mutex_);
+  ++activity_;
+  const v1::Phase before = host_.ledger.phase();
+  DeviceTimeline* const timeline = timeline_.get();
+  host_.Enter(phase, Clock::now() - host_.entered, wait);
+  if (timeline == nullptr) {
+    if (report) unreported_.emplace(host_.ledger.Take()).set_starved_us(TakeStarvedMicroseconds());
+    return before;
+  }
+  lock.unlock();
+  if (wait) wait->set_on_device(true);
+  timeline->Mark(stream, [this, phase, wait = std::move(wait), report](Clock::duration elapsed) {
+    const std::scoped_lock reached(mutex_);
+    device_.Enter(phase, elapsed, wait);
+    if (report) unreported_ = device_.ledger.Take();
+  });
+  return before;
+}
+
+v1::Phase ActivityTracker::Enter(v1::Phase phase, Stream stream) {
+  return Change(phase, std::nullopt, false, stream);
+}
+
+v1::Phase ActivityTracker::BeginWait(v1::Wait wait, Stream stream) {
+  return Change(v1::PHASE_SYNC, std::move(wait), false, stream);
+}
+
+void ActivityTracker::CountLaunch() {
+  const std::scoped_lock lock(mutex_);
+  ++launched_;
+}
+
+void ActivityTracker::NoteBatch(std::chrono::microseconds waited,
+                                std::chrono::microseconds needed) {
+  const std::scoped_lock lock(mutex_);
+  ++activity_;
+  loader_waited_ += waited;
+  loader_needed_ += needed;
+}
+
+std::optional<v1::PhaseTimes> ActivityTracker::EndBackward(v1::Wait wait, Stream stream) {
+  Change(v1::PHASE_SYNC, std::move(wait), true, stream);
+  const std::scoped_lock lock(mutex_);
+  if (unreported_) {
+    unreported_->set_loader_wait_us(loader_waited_.count());
+    unreported_->set_loader_us(loader_needed_.count());
+  }
+  loader_waited_ = loader_needed_ = {};
+  return std::exchange(unreported_, std::nullopt);
+}
+
+void ActivityTracker::EndStep(Stream stream) {
+  Enter(v1::PHASE_OTHER, stream);
+  const std::scoped_lock lock(mutex_);
+  launched_ = 0;
+}
+
+v1::Heartbeat ActivityTracker::Heartbeat(Clock::duration least_wait) const {
+  const std::scoped_lock lock(mutex_);
+  v1::Heartbeat heartbeat;
+  heartbeat.set_phase(host_.ledger.phase());
+  heartbeat.set_buckets_launched(launched_);
+  heartbeat.set_activity(activity_);
+  const Track& track = host_.wait ? host_ : device_;
+  if (const Clock::duration waited = Clock::now() - track.entered;
+      track.wait && waited >= least_wait) {
+    *heartbeat.mutable_wait() = *track.wait;
+    heartbeat.mutable_wait()->set_waited_ms(Microseconds(waited) / 1000);
+  }
+  return heartbeat;
+}
+
+}  // namespace gradsync::internal

@@ -1,0 +1,95 @@
+#include "client/observe/run_summary.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/bitmap.h"
+#include "common/module_names.h"
+#include "common/text.h"
+
+namespace gradsync::internal {
+namespace {
+
+constexpr std::size_t kSetsKept = 8;
+
+}  // namespace
+
+std::uint64_t RunSummary::AddSet(std::string name, int ranks) {
+  const std::scoped_lock lock(mutex_);
+  sets_[++last_key_] = {.name = std::move(name), .ranks = ranks};
+  if (sets_.size() > kSetsKept) sets_.erase(sets_.begin());
+  return last_key_;
+}
+
+void RunSummary::Declare(std::uint64_t key, const v1::Parameters& parameters) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = sets_.find(key);
+  if (found == sets_.end()) return;
+  Set& set = found->second;
+  std::set<std::string> trained;
+  ForEachBit(std::exchange(set.used, {}), [&](std::size_t index) {
+    trained.insert(set.parameters.specs(static_cast<int>(index)).name());
+  });
+  set.parameters = parameters;
+  set.always_frozen.reset();
+  for (int index = 0; index < parameters.specs_size(); ++index) {
+    if (trained.contains(parameters.specs(index).name())) SetBit(set.used, index);
+  }
+}
+
+void RunSummary::AddStep(std::uint64_t key, const std::string& used, const std::string& frozen) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = sets_.find(key);
+  if (found == sets_.end()) return;
+  Set& set = found->second;
+  ++set.steps;
+  AddBits(set.used, used);
+  if (!set.always_frozen) set.always_frozen = frozen;
+  KeepBits(*set.always_frozen, frozen);
+  last_step_ = std::chrono::steady_clock::now();
+  if (!first_step_) first_step_ = last_step_;
+}
+
+void RunSummary::AddWait(std::chrono::microseconds wait) {
+  const std::scoped_lock lock(mutex_);
+  waited_ += wait;
+}
+
+std::string RunSummary::DescribeUntrained(const Set& set) {
+  if (!set.always_frozen) return "";
+  std::vector<std::string> all;
+  std::vector<std::string> untrained;
+  for (int index = 0; index < set.parameters.specs_size(); ++index) {
+    all.push_back(set.parameters.specs(index).name());
+    if (!TestBit(set.used, index) && !TestBit(*set.always_frozen, index)) {
+      untrained.push_back(all.back());
+    }
+  }
+  if (untrained.empty()) return "";
+  return absl::StrCat("; ", Count(untrained.size(), "parameter"),
+                      " never trained: ", ModuleNames(all).List(untrained));
+}
+
+std::string RunSummary::Text() const {
+  const std::scoped_lock lock(mutex_);
+  std::string text;
+  for (const auto& [key, set] : sets_) {
+    if (set.steps == 0) continue;
+    absl::StrAppend(&text, "gradsync: ", Quote(set.name), " took ", Count(set.steps, "step"),
+                    " on ", Count(set.ranks, "rank"), DescribeUntrained(set), "\n");
+  }
+  if (text.empty() || !first_step_ || last_step_ == *first_step_) return text;
+  const std::chrono::nanoseconds span = last_step_ - *first_step_;
+  const std::chrono::nanoseconds waited = std::min<std::chrono::nanoseconds>(waited_, span);
+  absl::StrAppendFormat(&text, "gradsync: ranks waited %s of %s (%.0f%%) for slower ones\n",
+                        DescribeDuration(waited), DescribeDuration(span),
+                        100 * std::chrono::duration<double>(waited) / span);
+  return text;
+}
+
+}  // namespace gradsync::internal

@@ -1,0 +1,40 @@
+"""What the coordinator is told about this rank's GPUs."""
+
+import os
+import re
+import socket
+
+import torch
+
+from gradsync._base.frames import as_text
+from gradsync._base.settings import setting
+
+_NO_SUCH_GPU = re.compile(
+    r"invalid device ordinal|invalid device id|no cuda gpus are available|no gpus found"
+    r"|found no nvidia driver|device_id .* is out of range",
+    re.IGNORECASE,
+)
+
+
+def surroundings() -> str:
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return as_text(
+        f"its local rank is {setting('LOCAL_RANK') or 'not set'}, and it sees {count} "
+        f"GPU{'' if count == 1 else 's'} (CUDA_VISIBLE_DEVICES "
+        + ("is not set)" if visible is None else f'is "{visible}")')
+    )
+
+
+def problem_behind(error: BaseException | None) -> str:
+    """Empty unless `error` is CUDA's refusal of a device that is not there."""
+    is_cudas = isinstance(error, (RuntimeError, ValueError, AssertionError))
+    return surroundings() if is_cudas and _NO_SUCH_GPU.search(str(error)) else ""
+
+
+def identity(device: torch.device) -> str:
+    """Equal for the ranks that NCCL would refuse for sharing a GPU. Empty if it would not."""
+    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
+    if uuid is None or setting("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        return ""
+    return as_text(f"{setting('NCCL_HOSTID') or socket.gethostname()}/{uuid}")

@@ -1,0 +1,115 @@
+"""Gives PyTorch's backends the contiguous tensors that they assume.
+
+Gloo moves a strided tensor's memory as if it were contiguous. NCCL refuses most, and moves a
+channels_last one as raw memory. So both ends of a call must always get a copy, or neither.
+"""
+
+import threading
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradsync._compat import tensor_views
+from gradsync._compat import torch_private as private
+from gradsync._compat.c10d_calls import Operator, tensors_in
+from gradsync._errors import UnsupportedError
+
+
+def _needs_copy(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_nested or not private.is_plain(tensor):
+        return False
+    return not (tensor.is_contiguous() and tensor_views.is_raw(tensor))
+
+
+def store(result: Tensor, tensor: Tensor) -> None:
+    """An expanded tensor holds one value for many places, which the result must then share."""
+    whole = result
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        if stride == 0 and size > 1:
+            tensor, result = tensor.narrow(dim, 0, 1), result.narrow(dim, 0, 1)
+    if result is not whole:
+        spread = result.expand_as(whole)
+        if not ((spread == whole) | (spread.isnan() & whole.isnan())).all():
+            raise UnsupportedError(
+                f"the result of a collective does not fit its expanded tensor {list(whole.shape)}, "
+                "whose elements share memory; pass a clone()"
+            )
+    tensor.copy_(result)
+
+
+class Contiguous:
+    """One call's arguments, with stand-ins for the tensors that a backend would get wrong."""
+
+    def __init__(self, operator: Operator, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+        self._originals: dict[int, Tensor] = {}
+        self._unstored: list[tuple[Tensor, Tensor]] = []
+        self._lock = threading.Lock()
+        self._stored_on_gpu: torch.cuda.Event | None = None
+        names = {operator.reads, operator.writes} & arguments.keys()
+        tensors = [tensor for name in names for tensor in tensors_in(arguments[name])]
+        # Gloo compares the shapes of a call's tensors, where their sizes are all that matters.
+        self._flatten = any(t.dim() == 0 for t in tensors) and any(t.dim() for t in tensors)
+        if not (self._flatten or any(map(_needs_copy, tensors))):
+            return
+        self.arguments = dict(arguments)
+        for name in names:
+            self.arguments[name] = self._replace(arguments[name], name == operator.writes)
+
+    @classmethod
+    def joined(cls, calls: list["Contiguous"]) -> "Contiguous":
+        """Stands for calls that complete together, and keeps their stand-ins alive."""
+        joined = cls(Operator("coalesced"), {"calls": calls})
+        for call in calls:
+            joined._unstored += call._unstored
+        return joined
+
+    def _replace(self, value: Any, is_written: bool) -> Any:
+        if not isinstance(value, Tensor):
+            return [self._replace(item, is_written) for item in value]
+        stand_in = value.detach()
+        if _needs_copy(value):
+            stand_in = stand_in.resolve_conj().resolve_neg().contiguous()
+            if is_written:
+                self._unstored.append((stand_in, value.data))
+        elif not (self._flatten and value.layout is torch.strided):
+            return value
+        if self._flatten:
+            stand_in = stand_in.view(-1)
+        self._originals[id(stand_in)] = value
+        return stand_in
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self._unstored)
+
+    def store_results(self) -> None:
+        """Once the call has completed. Any thread may call it, any number of times."""
+        if self._stored_on_gpu is not None:
+            self._stored_on_gpu.wait()
+        if not self._unstored:
+            return
+        with self._lock, torch.inference_mode():
+            for result, tensor in self._unstored:
+                store(result, tensor)
+            self._unstored = []
+
+    def store_after(self, work: dist.Work, stream: torch.cuda.Stream) -> None:
+        """Has a GPU store the results on `stream` when `work` is done. The host goes on."""
+        for pair in self._unstored:
+            for tensor in pair:
+                tensor.record_stream(stream)
+        with torch.cuda.stream(stream):
+            work.wait()
+            self.store_results()
+        self._stored_on_gpu = stream.record_event()
+
+    def restore(self, returned: Any) -> Any:
+        """What the operator returned, with the caller's tensors in place of the stand-ins."""
+        if not self._originals:
+            return returned
+        if isinstance(returned, (list, tuple)):
+            return type(returned)(map(self.restore, returned))
+        return self._originals.get(id(returned), returned)

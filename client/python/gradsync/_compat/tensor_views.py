@@ -1,0 +1,98 @@
+"""Describes PyTorch's tensors to the native client, and refuses those that it cannot take."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradsync._base.load import native
+from gradsync._compat import torch_private as private
+from gradsync._errors import UnsupportedError
+
+View = tuple[str, int, native.DType, Sequence[int], Sequence[int]]
+Placement = tuple[native.Backend, int]
+
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in native.DType}
+_BITS = {1: native.DType.uint8, 2: native.DType.int16, 4: native.DType.int32, 8: native.DType.int64}
+API = native.TensorApi(Tensor, torch.strided, private.version_of, private.hooks_of)
+
+
+def gradient_dtype(parameter: Tensor) -> torch.dtype:
+    return parameter.grad_dtype or parameter.dtype
+
+
+def view(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> View:
+    """A dtype that the client does not know, such as float8, is only ever copied as bits."""
+    dtype = dtype or tensor.dtype
+    known = DTYPES.get(dtype) or _BITS[dtype.itemsize]
+    return name, tensor.data_ptr(), known, tensor.shape, tensor.stride()
+
+
+def strides(tensor: Tensor) -> Sequence[int]:
+    return () if tensor.is_contiguous() else tensor.stride()
+
+
+def is_raw(tensor: Tensor) -> bool:
+    """Whether the tensor's memory can be read and written as it is."""
+    return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
+
+
+def as_numbers(place: Tensor, gradient: Tensor) -> Tensor:
+    """`place`, which holds real numbers, as numbers of the gradient's kind."""
+    return torch.view_as_complex(place) if gradient.is_complex() else place
+
+
+def check_supported(what: str, tensor: Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        problem = "is uninitialized; run a forward pass before wrapping"
+    elif not private.is_plain(tensor):
+        problem = f"is a {type(tensor).__name__}, and tensor subclasses are not supported"
+    elif private.is_local_shard(tensor):
+        problem = "is the shard of a DTensor, and tensor parallelism is not supported"
+    elif tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        problem = "is not a plain dense tensor; list it in _ddp_params_and_buffers_to_ignore"
+    elif tensor.device.type not in ("cpu", "cuda"):
+        problem = f"is on the {tensor.device.type} device; only cpu and cuda are supported"
+    elif tensor.requires_grad and tensor.is_leaf and gradient_dtype(tensor) not in DTYPES:
+        problem = f"has {gradient_dtype(tensor)} gradients, which cannot be averaged"
+    else:
+        return
+    raise UnsupportedError(f"{what} {problem}")
+
+
+def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """By type of device."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return {device: backend for device, _, backend in pairs}
+
+
+def placement(device: torch.device, group: dist.ProcessGroup) -> Placement:
+    if device.type == "cpu":
+        return native.Backend.CPU, 0
+    over_nccl = backends_of(group).get("cuda") == "nccl"
+    return (native.Backend.NCCL if over_nccl else native.Backend.STAGED), device.index
+
+
+def current_stream(device: torch.device) -> int:
+    return 0 if device.type == "cpu" else private.stream_of(device.index)()
+
+
+class Borrowed:
+    """Tensors that the client may overwrite, through a copy where it cannot reach the original."""
+
+    def __init__(self, tensors: Iterable[tuple[str, Tensor]], device: torch.device) -> None:
+        self.views: list[View] = []
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        for name, original in tensors:
+            check_supported(name, original)
+            reachable = original
+            if original.device != device or not is_raw(original):
+                reachable = original.detach().to(device).resolve_conj().resolve_neg()
+            self._pairs.append((original, reachable))
+            self.views.append(view(name, reachable))
+
+    def give_back(self) -> None:
+        for original, reachable in self._pairs:
+            if reachable is not original:
+                original.data.copy_(reachable)

@@ -1,0 +1,118 @@
+"""Gives each rank the first rank's buffers when DDP would: as its next forward begins.
+
+The first training forward after a step broadcasts them, so whatever the script has done to them
+counts. Any other forward must not communicate, because one rank may be evaluating alone. It takes
+the values that the last step brought instead, but for buffers that the script has changed since.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradsync._compat import c10d_calls, strided, tensor_views
+from gradsync._compat import torch_private as private
+
+Named = Sequence[tuple[str, Tensor]]
+
+_ALIGNMENT = 16
+_ADVICE = (
+    "The first training forward after a step broadcasts buffers, as under DDP, so every rank must "
+    "run it. If ranks have different numbers of batches, use the model's join(). To evaluate on "
+    "one rank alone, use eval() or torch.no_grad()."
+)
+
+
+class _Copies:
+    """Room for a copy of each buffer, end to end in one tensor of bytes."""
+
+    def __init__(self, buffers: Named, device: torch.device) -> None:
+        self.spans: dict[str, slice] = {}
+        end = 0
+        for name, buffer in buffers:
+            tensor_views.check_supported(name, buffer)
+            start = -(-end // _ALIGNMENT) * _ALIGNMENT
+            self.spans[name] = slice(start, end := start + buffer.nbytes)
+        self.bytes = torch.empty(end, dtype=torch.uint8, device=device)
+        self.tensors = {
+            name: self.bytes[self.spans[name]].view(buffer.dtype).view(buffer.shape)
+            for name, buffer in buffers
+        }
+
+    def read(self, buffers: Named) -> "_Copies":
+        for name, buffer in buffers:
+            self.tensors[name].copy_(buffer.detach())
+        return self
+
+    def write(self, buffers: Named) -> None:
+        """Leaves the buffers' versions alone, because autograd may have saved them."""
+        with torch.inference_mode():
+            for name, buffer in buffers:
+                strided.store(self.tensors[name], buffer.data)
+
+
+class StepCopies:
+    """Copies of the buffers at the end of a step, which the step overwrites with the root's."""
+
+    def __init__(self, buffers: Named, device: torch.device) -> None:
+        self._roots = _Copies(buffers, device).read(buffers)
+        self._own_bytes = self._roots.bytes.clone()
+        self.views = [tensor_views.view(name, copy) for name, copy in self._roots.tensors.items()]
+
+    def apply(self, buffers: Named) -> None:
+        """Overwrites the buffers that are still as they were. The host waits for no GPU."""
+        roots = self._roots
+        alike = [
+            (name, buffer)
+            for name, buffer in buffers
+            if (copy := roots.tensors.get(name)) is not None
+            and (copy.dtype, copy.shape) == (buffer.dtype, buffer.shape)
+        ]
+        now = _Copies(alike, roots.bytes.device).read(alike)
+        for name, span in now.spans.items():
+            current, then = now.bytes[span], roots.spans[name]
+            is_changed = (current != self._own_bytes[then]).any()
+            current.copy_(torch.where(is_changed, current, roots.bytes[then]))
+        now.write(alike)
+
+
+class BufferSync:
+    """The state of one model's buffers between two steps."""
+
+    def __init__(self, group: dist.ProcessGroup, model_name: str) -> None:
+        self._group, self._model_name = group, model_name
+        self.owes_broadcast = True
+        """All ranks broadcast once between steps, whether or not they run a training forward."""
+        self.is_first_forward = True
+        self._from_step: StepCopies | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return self.owes_broadcast or self.is_first_forward
+
+    def reset(self, from_step: StepCopies | None = None) -> None:
+        """A step has ended. Without `from_step`, the buffers already hold the root's values."""
+        self.owes_broadcast = self.is_first_forward = True
+        self._from_step = from_step
+
+    def before_forward(self, buffers: Named, device: torch.device, communicates: bool) -> None:
+        from_step, self._from_step = self._from_step, None
+        is_first, self.is_first_forward = self.is_first_forward, False
+        if communicates and self.owes_broadcast:
+            self.broadcast(buffers, device, overwrites=is_first)
+        elif from_step is not None:
+            from_step.apply(buffers)
+
+    def broadcast(self, buffers: Named, device: torch.device, overwrites: bool) -> None:
+        self.owes_broadcast = False
+        if not buffers:
+            return
+        copies, is_root = _Copies(buffers, device), self._group.rank() == 0
+        if is_root:
+            copies.read(buffers)
+        purpose = f'the broadcast of buffers that begins a forward of "{self._model_name}"'
+        with c10d_calls.made_for(purpose, _ADVICE), private.outside_engine_context():
+            dist.broadcast(copies.bytes, group=self._group, group_src=0)
+        if overwrites and not is_root:
+            copies.write(buffers)

@@ -1,0 +1,180 @@
+"""`gradsync.gather`: every rank's evaluation results, joined."""
+
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradsync._gather import exchange as wire
+
+
+def gather(
+    results: Any, *, indices: Iterable[int] | None = None, group: dist.ProcessGroup | None = None
+) -> Any:
+    """Joins the `results` of all the ranks of `group`, in rank order, and returns them on each.
+
+    Dicts, tuples, and lists that hold tensors or arrays keep their form. Inside them, tensors and
+    arrays are joined along their first dimension, and other lists end to end. Any other value,
+    such as a number, becomes a list of the ranks' values. `None` and empty containers add nothing.
+
+    `indices` gives the place in the data set of each of this rank's rows; a `DistributedSampler`
+    will do. Rows then come in that order, and those that the sampler repeated come once.
+
+    Raises ValueError on every rank if the results do not fit together.
+    """
+
+    def mine() -> tuple[Any, list[int] | None]:
+        return _plain(results), None if indices is None else list(map(operator.index, indices))
+
+    everyone = wire.exchange(mine, group)
+    places = {rank: given for rank, (_, given) in everyone.items() if given is not None}
+    parts = {rank: value for rank, (value, _) in everyone.items()}
+    if places and (silent := [r for r in parts if r not in places and not _is_empty(parts[r])]):
+        raise ValueError(f"gather: rank {silent[0]} gave no indices, but rank {min(places)} did")
+    return _join(parts, "results", _Order(places) if places else None)
+
+
+def _is_array(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def _holds_numbers(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_holds_numbers, value.values()))
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_numbers, value))
+    return isinstance(value, Tensor) or _is_array(value)
+
+
+def _plain(value: Any) -> Any:
+    """Some mappings, such as a defaultdict, do not survive pickling."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple) or (isinstance(value, list) and _holds_numbers(value)):
+        return _like(value, [_plain(item) for item in value])
+    return value
+
+
+def _like(example: Any, items: list[Any]) -> Any:
+    if isinstance(example, list):
+        return items
+    return type(example)(*items) if hasattr(example, "_fields") else tuple(items)
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, (dict, list, tuple)) and not value)
+
+
+@dataclass
+class _Order:
+    """Which of the joined rows to keep, and in what order."""
+
+    places: dict[int, list[int]]
+    rows: list[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        first: dict[int, int] = {}
+        for row, place in enumerate(itertools.chain.from_iterable(self.places.values())):
+            first.setdefault(place, row)
+        self.rows = [first[place] for place in sorted(first)]
+
+    def check(self, lengths: dict[int, int], path: str) -> None:
+        for rank in sorted({*self.places, *lengths}):
+            rows, given = lengths.get(rank, 0), len(self.places.get(rank, ()))
+            if rows != given:
+                raise ValueError(
+                    f"gather: {path} has {rows} rows on rank {rank}, which gave {given} indices"
+                )
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, Tensor) or _is_array(value):
+        noun = "tensor" if isinstance(value, Tensor) else "NumPy array"
+        return f"a {noun}" if cast(Any, value).ndim else f"a {noun} without dimensions"
+    if isinstance(value, dict):
+        return "a dict"
+    if isinstance(value, tuple):
+        return f"a tuple of {len(value)}"
+    if isinstance(value, list):
+        return f"a list of {len(value)} that holds tensors" if _holds_numbers(value) else "a list"
+    return "a single value"
+
+
+def _require_alike(
+    parts: dict[int, Any], describe: Callable[[Any], object], path: str, advice: str = ""
+) -> None:
+    (first, expected), *rest = ((rank, describe(part)) for rank, part in parts.items())
+    for rank, found in rest:
+        if found != expected:
+            raise ValueError(
+                f"gather: {path} is {expected} on rank {first}, but {found} on rank {rank}{advice}"
+            )
+
+
+def _join(everyone: dict[int, Any], path: str, order: _Order | None) -> Any:
+    parts = {rank: part for rank, part in everyone.items() if not _is_empty(part)}
+    if not parts:
+        return next((part for part in everyone.values() if part is not None), None)
+    first = next(iter(parts.values()))
+    has_batches = isinstance(first, list) and _holds_numbers(first)
+    advice = ". Join a rank's batches first, with torch.cat or torch.stack." if has_batches else ""
+    _require_alike(parts, _kind, path, advice)
+
+    if isinstance(first, dict):
+        keys = dict.fromkeys(key for part in parts.values() for key in part)
+        return {
+            key: _join({r: part.get(key) for r, part in parts.items()}, f"{path}[{key!r}]", order)
+            for key in keys
+        }
+    if isinstance(first, tuple) or has_batches:
+        items = [
+            _join({rank: part[i] for rank, part in parts.items()}, f"{path}[{i}]", order)
+            for i in range(len(first))
+        ]
+        return _like(first, items)
+    if isinstance(first, Tensor) or _is_array(first):
+        if first.ndim == 0:
+            return _join_rows({rank: part[None] for rank, part in parts.items()}, path, None)
+    elif not isinstance(first, list):
+        return list(parts.values())
+    return _join_rows(parts, path, order)
+
+
+def _length(part: Any) -> int:
+    return part.size(0) if isinstance(part, Tensor) else len(part)
+
+
+def _join_rows(everyone: dict[int, Any], path: str, order: _Order | None) -> Any:
+    if order is not None:
+        order.check({rank: _length(part) for rank, part in everyone.items()}, path)
+    # `torch.empty(0)` stands for no rows of any dtype and shape.
+    parts = {rank: part for rank, part in everyone.items() if _length(part)}
+    if not parts:
+        return next(iter(everyone.values()))
+    values = list(parts.values())
+    first = values[0]
+    if isinstance(first, Tensor):
+        _require_alike(parts, lambda part: part.dtype, path)
+    is_ragged = isinstance(first, list) or any(
+        getattr(part, "is_nested", False) or part.shape[1:] != first.shape[1:] for part in values
+    )
+    if is_ragged:
+        rows = [row for p in values for row in (p.unbind() if isinstance(p, Tensor) else p)]
+        return rows if order is None else [rows[row] for row in order.rows]
+    if not isinstance(first, Tensor):
+        joined = sys.modules["numpy"].concatenate(values)
+        return joined if order is None else joined[order.rows]
+
+    is_sparse = all(part.is_sparse for part in values)
+    values = values if is_sparse else [part.to_dense() for part in values]
+    joined = torch.cat([part.to(first.device) for part in values])
+    if order is not None:
+        joined = joined.index_select(0, torch.tensor(order.rows, device=joined.device))
+    return joined.coalesce() if is_sparse else joined

@@ -1,0 +1,70 @@
+"""The flags that `gradsync run` adds to torchrun's. Each sets a variable for the ranks."""
+
+import argparse
+import os
+
+import torch.distributed.run
+
+from gradsync._base.settings import setting
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    """Returns torchrun's options, and puts gradsync's in the environment."""
+    parser: argparse.ArgumentParser = torch.distributed.run.get_args_parser()
+    ours = parser.add_argument_group("gradsync", "A duration is such as 30, 30s or 5m.")
+    ours.add_argument(
+        "--on-finding",
+        action="append",
+        default=[],
+        metavar="KIND=ACTION",
+        help="ignore, warn or stop for a kind of finding, such as straggler=ignore; may be "
+        "repeated, and adds to GRADSYNC_ON_FINDING",
+    )
+    ours.add_argument(
+        "--bypass",
+        metavar="local|average",
+        help="whether a backward that bypasses the wrapper stays local, as under DDP, or is "
+        "averaged (GRADSYNC_BYPASS)",
+    )
+    ours.add_argument(
+        "--stall-warning",
+        metavar="DURATION",
+        help="warn when a rank has waited this long for another (GRADSYNC_STALL_WARNING)",
+    )
+    ours.add_argument(
+        "--stall-timeout",
+        metavar="DURATION",
+        help="stop the job when a rank has waited this long, or none has made progress for this "
+        "long (GRADSYNC_TIMEOUT)",
+    )
+    ours.add_argument(
+        "--findings-file",
+        metavar="FILE",
+        help="append each finding as a line of JSON (GRADSYNC_FINDINGS_FILE)",
+    )
+    ours.add_argument(
+        "--no-summary",
+        action="store_true",
+        help="print no summary at the end of the run (GRADSYNC_SUMMARY=0)",
+    )
+    ours.add_argument(
+        "--wire-dtype",
+        metavar="TYPE",
+        help="send and add up float32 gradients as bf16 or fp16 (GRADSYNC_WIRE_DTYPE)",
+    )
+    options = parser.parse_args(arguments)
+
+    findings_file = options.findings_file or setting("GRADSYNC_FINDINGS_FILE")
+    policies = filter(None, [setting("GRADSYNC_ON_FINDING"), *options.on_finding])
+    variables = {
+        "GRADSYNC_ON_FINDING": ",".join(policies),
+        "GRADSYNC_BYPASS": options.bypass,
+        "GRADSYNC_STALL_WARNING": options.stall_warning,
+        "GRADSYNC_TIMEOUT": options.stall_timeout,
+        # A rank may change its directory.
+        "GRADSYNC_FINDINGS_FILE": findings_file and os.path.abspath(findings_file),
+        "GRADSYNC_SUMMARY": "0" if options.no_summary else "",
+        "GRADSYNC_WIRE_DTYPE": options.wire_dtype,
+    }
+    os.environ.update({name: value for name, value in variables.items() if value})
+    return options

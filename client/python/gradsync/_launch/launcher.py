@@ -1,0 +1,61 @@
+"""`gradsync run`: torchrun, with an agent that reports to the job's coordinator."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import torch.distributed.run
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
+
+from gradsync._base import launch_environment
+from gradsync._base.settings import averages_bypass, is_disabled
+from gradsync._errors import GradsyncError
+from gradsync._launch import flags
+
+
+def run(arguments: list[str]) -> int:
+    sys.argv[0] = "gradsync run"
+    launch_environment.restore_users_settings()
+    options = flags.parse(arguments)
+    try:
+        return _torchrun(options) if is_disabled() else _supervise(options)
+    except (GradsyncError, ValueError) as error:
+        print(f"gradsync run: {error}", file=sys.stderr)
+        return 1
+
+
+def _torchrun(options: argparse.Namespace) -> int:
+    try:
+        record(torch.distributed.run.run)(options)
+    except ChildFailedError as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+def _supervise(options: argparse.Namespace) -> int:
+    # GRADSYNC_DISABLE must work where these cannot be imported.
+    from gradsync._base.load import native
+    from gradsync._compat import torch_private as private
+    from gradsync._launch.supervisor import Supervisor
+
+    native.check_settings()
+    averages_bypass()  # Refuses a bad value before any rank starts.
+    if options.run_path:  # The same script, in a process whose exit status this one can read.
+        options.run_path = options.module = options.no_python = False
+    bootstrap = str(Path(__file__).parents[1] / "_site")
+    path = [entry for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry != bootstrap]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [bootstrap, os.pathsep.join(path)]))
+
+    supervisor = Supervisor(options.training_script)
+    private.surround_agent(supervisor.start, supervisor.monitor, supervisor.before_shutdown)
+    try:
+        status = _torchrun(options)
+    finally:
+        supervisor.close()
+    if (finding := supervisor.finding) is None:
+        return status
+    # Even if no rank failed: a stop in the last step leaves no call to raise from.
+    print(f"gradsync run: stopped ({finding.kind}): {finding.summary}", file=sys.stderr)
+    return 1

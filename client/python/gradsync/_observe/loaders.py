@@ -1,0 +1,81 @@
+"""Tells the coordinator of each batch that a DataLoader gives, and of the pace that it can keep."""
+
+import functools
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from gradsync._compat import loader_workers
+from gradsync._compat import torch_private as private
+from gradsync._compat.loader_workers import Workers
+from gradsync._session import rank_session
+
+_BATCHES_PER_WORKER = 8
+
+
+class _Pace:
+    """How long one iterator's workers need for a batch, side by side, over the last few."""
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers = workers
+        self._totals = deque([(0, 0.0)], maxlen=_BATCHES_PER_WORKER * workers.count)
+        self._waits: deque[float] = deque(maxlen=self._totals.maxlen)
+        self._fetch_seconds = 0.0
+
+    def seconds_per_batch(self, waited: float) -> float:
+        self._totals.append(self.workers.totals())
+        self._waits.append(waited)
+        (batches_then, seconds_then), (batches, seconds) = self._totals[0], self._totals[-1]
+        if batches > batches_then:
+            self._fetch_seconds = (seconds - seconds_then) / (batches - batches_then)
+        # A batch can also be slow on its way from the worker, which shows only as waiting. The
+        # longest wait is left out, because it may be that for the workers to start.
+        usual_wait = (sum(self._waits) - max(self._waits)) / len(self._waits)
+        return max(self._fetch_seconds / self.workers.count, usual_wait)
+
+
+_paces: MutableMapping[object, _Pace] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def install() -> None:
+    private.surround_loaders(_around_start, _around_next)
+
+
+def _around_start(loader: "DataLoader[Any]", start: Callable[[], object]) -> object:
+    if rank_session.current() is None or loader.num_workers == 0:
+        return start()
+    scripts_init = loader.worker_init_fn
+    loader.worker_init_fn = workers = Workers(loader.num_workers, scripts_init)
+    try:
+        iterator = start()
+    finally:
+        loader.worker_init_fn = scripts_init
+    _paces[iterator] = _Pace(workers)
+    return iterator
+
+
+def _around_next(iterator: object, take: Callable[[], Any]) -> Any:
+    if torch.compiler.is_compiling() or (session := rank_session.current()) is None:
+        return take()
+    pace, is_training_thread = _paces.get(iterator), session.is_training_thread
+    if is_training_thread:
+        loader_workers.awaited.append(pace.workers if pace else None)
+    began = time.perf_counter()
+    try:
+        batch = take()
+    finally:
+        if is_training_thread:
+            loader_workers.awaited.pop()
+    waited = time.perf_counter() - began
+
+    if pace is not None:
+        session.link.note_batch(waited * is_training_thread, pace.seconds_per_batch(waited))
+    else:  # A thread that loads ahead of the training thread is that loader's one worker.
+        session.link.note_batch(0, waited * (not is_training_thread))
+    return batch

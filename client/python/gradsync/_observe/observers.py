@@ -1,0 +1,33 @@
+"""Installs the hooks through which gradsync observes PyTorch."""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from gradsync._base import frames
+from gradsync._observe import collectives, loaders, process_groups
+from gradsync._session import rank_session
+
+
+def install() -> None:
+    """Installs the hooks that a job needs whether or not it wraps a model. Harmless to repeat."""
+    collectives.install()
+    process_groups.install()
+    loaders.install()
+    _watch_data_parallel()
+
+
+@functools.cache
+def _watch_data_parallel() -> None:
+    initialise = nn.DataParallel.__init__
+
+    @functools.wraps(initialise)
+    def initialise_and_tell(self: "nn.DataParallel[Any]", *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        wrapper = nn.parallel.DistributedDataParallel
+        is_synchronised = any(isinstance(module, wrapper) for module in self.modules())
+        if not is_synchronised and (link := rank_session.link()) is not None:
+            link.note_data_parallel(frames.caller()[0])
+
+    nn.DataParallel.__init__ = initialise_and_tell  # type: ignore[method-assign]

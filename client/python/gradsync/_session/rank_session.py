@@ -1,0 +1,237 @@
+"""This rank's place in its job, from first use until the default group or the process ends."""
+
+import atexit
+import functools
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from gradsync._base import launch_environment
+from gradsync._base.load import native
+from gradsync._base.settings import setting
+from gradsync._compat import devices
+from gradsync._compat import torch_private as private
+from gradsync._compat.tensor_views import backends_of
+from gradsync._errors import UnsupportedError
+from gradsync._session.connection import Connection
+from gradsync._session.job_identity import Job
+
+# By the name of the group. Not every backend tells its timeout.
+given_timeouts: dict[str, timedelta] = {}
+
+
+def timeout_for(group: dist.ProcessGroup | None) -> timedelta:
+    """The user's GRADSYNC_TIMEOUT, or else as long as PyTorch would wait in `group`."""
+    theirs = None
+    if group is not None:
+        theirs = given_timeouts.get(group.group_name) or private.timeout_of(group)
+    return timeout_or(theirs)
+
+
+def timeout_or(pytorchs: timedelta | None) -> timedelta:
+    return native.duration_setting("GRADSYNC_TIMEOUT", pytorchs or dist.default_pg_timeout)
+
+
+@dataclass(frozen=True)
+class Group:
+    link: native.Group
+    ranks: list[int]
+    claimed: set[torch.device] = field(default_factory=set)
+
+
+class Session:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.link = connection.link
+        self.is_open = True
+        self._lock = threading.Lock()
+        self._groups: dict[tuple[str, str], Group] = {}
+        self._sequences: dict[tuple[str, bool], Group] = {}
+        self._creations: dict[tuple[int, ...], native.Group] = {}
+        self._times_destroyed: Counter[str] = Counter()
+        self._in_step: set[frozenset[int]] = set()
+        self._gpu: int | None = None
+        self._training_thread = threading.main_thread().ident
+        self._has_background_calls = False
+
+    def note_in_step(self, ranks: list[int]) -> None:
+        """All of `ranks` are at this point of the script, and announce collectives from now on."""
+        self._in_step.add(frozenset(ranks))
+
+    def group(self, group: dist.ProcessGroup, device: torch.device) -> Group | None:
+        """None unless its members are known to count its collectives from the same one."""
+        key = group.group_name, device.type
+        with self._lock:
+            if (known := self._groups.get(key)) is not None:
+                return known
+            ranks = ranks_of(group)
+            if ranks is None or not self._are_in_step(ranks):
+                return None
+            # Each backend of a group keeps an order of its own.
+            backends = backends_of(group)
+            is_apart = device.type == "cpu" and len(set(backends.values())) > 1
+            sequence = group.group_name, is_apart
+            if sequence not in self._sequences:
+                name = "world" if group is dist.group.WORLD else group.group_name
+                if times := self._times_destroyed[name]:
+                    name += f", made anew ({times})"
+                name += ", on the CPU" if is_apart else ""
+                link = native.Group.open(self.link, name, ranks, timeout_for(group))
+                self._sequences[sequence] = Group(link, ranks)
+            return self._groups.setdefault(key, self._sequences[sequence])
+
+    def _are_in_step(self, ranks: list[int]) -> bool:
+        return any(map(frozenset(ranks).issubset, self._in_step))
+
+    def creation_of(self, ranks: list[int]) -> native.Group | None:
+        """The sequence in which `ranks` announce that they make a group of themselves."""
+        with self._lock:
+            if (key := tuple(ranks)) not in self._creations and self._are_in_step(ranks):
+                self._creations[key] = native.Group.open(self.link, "", ranks, timeout_or(None))
+            return self._creations.get(key)
+
+    def refresh_timeout(self, group: dist.ProcessGroup) -> None:
+        with self._lock:
+            for (name, _), known in self._sequences.items():
+                if name == group.group_name:
+                    known.link.set_timeout(timeout_for(group))
+
+    def forget_group(self, name: str) -> None:
+        """The script has destroyed it. The coordinator is told once no model uses it either."""
+        with self._lock:
+            self._groups = {key: it for key, it in self._groups.items() if key[0] != name}
+            self._sequences = {key: it for key, it in self._sequences.items() if key[0] != name}
+            if not name.isdecimal():  # PyTorch never repeats a number, but may repeat a hash.
+                self._times_destroyed[name] += 1
+
+    def use_gpu(self, group: Group, torch_group: dist.ProcessGroup, device: torch.device) -> None:
+        """To be called before `group` moves tensors that are on a GPU."""
+        if device in group.claimed:
+            return
+        group.claimed.add(device)
+        if backends_of(torch_group).get("cuda") == "nccl" and (gpu := devices.identity(device)):
+            group.link.claim_device(gpu, f"on {device}; {devices.surroundings()}")
+        if self._gpu is None:
+            self._gpu = device.index
+            self.link.time_on_gpu(device.index)
+
+    @property
+    def stream(self) -> int:
+        return 0 if self._gpu is None else private.stream_of(self._gpu)()
+
+    def enter(self, phase: native.Phase) -> native.Phase:
+        if private.engine_context() is None:
+            self._training_thread = threading.get_ident()
+        return self.link.enter(phase, self.stream)
+
+    @property
+    def is_training_thread(self) -> bool:
+        return threading.get_ident() == self._training_thread or private.in_backward()
+
+    def note_threads(self) -> None:
+        """A rank with another thread that may make a call is never taken to be deadlocked."""
+        self._has_background_calls |= not self.is_training_thread
+        working = sum(not thread.daemon for thread in threading.enumerate())
+        self.link.set_concurrent(self._has_background_calls or working > 1)
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            raise UnsupportedError(
+                "this model cannot synchronise gradients after destroy_process_group(), "
+                "or in a forked process; wrap it again, or use its .module"
+            )
+
+
+def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
+    """None for a group that `torch.distributed` did not make."""
+    try:
+        return dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):
+        return None
+
+
+_current: Session | None = None
+_early: Connection | None = None
+_has_connected = False
+
+
+def current() -> Session | None:
+    return _current
+
+
+def enter(phase: native.Phase) -> native.Phase:
+    """Says what this rank is doing, and returns what it was doing."""
+    return phase if _current is None else _current.enter(phase)
+
+
+def begin(job: Job) -> Session:
+    global _current, _early, _has_connected
+    place = job, dist.get_world_size(), dist.get_rank()
+    if _early is not None and _early.place == place:
+        connection, _early = _early, None
+    else:
+        connection = Connection(*place, timeout_for(dist.group.WORLD))
+    _current, _has_connected = Session(connection), True
+    watch_for_the_end(os.getpid())
+    return _current
+
+
+def link() -> native.CoordinatorClient | None:
+    """The session's link. Before that, one for a rank that `gradsync run` started."""
+    global _early, _has_connected
+    if (
+        not _has_connected
+        and (launch := launch_environment.current())
+        and launch.started_this_process
+    ):
+        _has_connected = True
+        world_size, rank = launch.world_size, int(setting("RANK"))
+        _early = Connection(Job.from_launcher(), world_size, rank, timeout_for(None))
+        watch_for_the_end(os.getpid())
+    holder = _current or _early
+    return None if holder is None else holder.link
+
+
+@functools.cache
+def watch_for_the_end(pid: int) -> None:
+    """Once for each `pid`."""
+    private.on_default_group(destroyed=lambda: _end_session(sys.exc_info()[1]))
+    atexit.register(_end_with_process)
+    # A child that multiprocessing forked runs these finalizers, but not atexit's.
+    multiprocessing.util.Finalize(None, _end_with_process, exitpriority=0)
+    os.register_at_fork(after_in_child=_forget)
+
+
+def _end_with_process() -> None:
+    end(getattr(sys, "last_value", None) or sys.exc_info()[1])
+
+
+def end(error: BaseException | None) -> None:
+    """The process is ending, because of `error` if there is one."""
+    global _early
+    _end_session(error)
+    early, _early = _early, None
+    if early is not None:
+        early.close(error)
+
+
+def _end_session(error: BaseException | None) -> None:
+    global _current
+    session, _current = _current, None
+    if session is not None:
+        session.is_open = False
+        session.connection.close(error)
+
+
+def _forget() -> None:
+    global _current, _early
+    if _current is not None:
+        _current.is_open = False
+    _current = _early = None

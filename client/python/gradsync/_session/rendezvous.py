@@ -1,0 +1,137 @@
+"""How a rank finds its job: from `gradsync run`, or else through PyTorch's store."""
+
+import functools
+import os
+import socket
+import sys
+import threading
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from gradsync._base import launch_environment
+from gradsync._base.load import native
+from gradsync._base.settings import setting
+from gradsync._compat import torch_private as private
+from gradsync._errors import CoordinatorError
+from gradsync._session import job_identity, rank_session
+from gradsync._session.job_identity import Job, OwnCoordinator
+from gradsync._session.rank_session import Session
+
+_lock = threading.RLock()
+_own_coordinator = functools.cache(OwnCoordinator)
+_launcher_was_tried = False
+
+
+def with_fresh_keys(
+    store: dist.Store, rank: int, world_size: int
+) -> tuple[dist.Store, Callable[[], object]]:
+    """The store for a new default group, and what to call once that group has been made.
+
+    The launcher's store outlives ranks and groups, and PyTorch uses the same keys each time. A rank
+    that comes early would read the address that a late one had before, and connect to nothing.
+    """
+    launch = launch_environment.current()
+    if launch is None or not _is_launchers(store, launch):
+        return store, lambda: None
+    generation = f"gradsync/generation{launch.generation}/size{world_size}"
+    # An attempt that fails is not counted, so a rank that tries again still meets the others.
+    groups_made = store.add(counter := f"{generation}/groups/{rank}", 0)
+    is_first = launch.generation == groups_made == 0 and world_size == launch.world_size
+
+    def count() -> None:
+        with suppress(dist.DistError):  # Rank 0 may have finished, and taken the store with it.
+            store.add(counter, 1)
+
+    return store if is_first else dist.PrefixStore(f"{generation}/{groups_made}", store), count
+
+
+def _is_launchers(store: dist.Store, launch: launch_environment.Launch) -> bool:
+    server = private.tcp_store_under(store)
+    return server is not None and server.port == launch.store_port
+
+
+def launched_session() -> Session | None:
+    """The current session, which under `gradsync run` begins with the process group.
+
+    The launcher's job is for the first process group of each process that it started. Later
+    groups, and ranks that a script spawns itself, are jobs of their own.
+    """
+    global _launcher_was_tried
+    with _lock:
+        if _launcher_was_tried or not dist.is_initialized() or dist.get_backend() == "fake":
+            return rank_session.current()
+        _launcher_was_tried = True
+        world_size = dist.get_world_size()
+        launch = launch_environment.current()
+        if (
+            launch is not None
+            and launch.world_size == world_size
+            and (launch.started_this_process or _is_launchers(private.default_store(), launch))
+            and launch.claim_rank(dist.get_rank())
+        ):
+            rank_session.begin(Job.from_launcher()).note_in_step(list(range(world_size)))
+        return rank_session.current()
+
+
+def session_for(group: dist.ProcessGroup, ranks: list[int], device: torch.device) -> Session:
+    """The session in which to wrap a model. Every member of `group` calls this."""
+    with _lock:
+        session = launched_session()
+        if session is None or session.group(group, device) is None:
+            if launch_environment.current() is None:  # Otherwise the launcher has.
+                native.check_settings()
+            # PyTorch's own collective notices a member that has ended; the coordinator cannot, if
+            # that member never connected.
+            one_node, restarts = _compare_members(group, device)
+            session = session or rank_session.begin(_agree_on_job(ranks, one_node, restarts))
+            session.note_in_step(ranks)
+        return session
+
+
+def _compare_members(group: dist.ProcessGroup, device: torch.device) -> tuple[bool, int]:
+    """Whether the members share a network, and the most restarts that any of their nodes counts."""
+    identity = socket.gethostname()
+    with suppress(OSError):
+        identity += Path("/proc/sys/kernel/random/boot_id").read_text()
+        identity += os.readlink("/proc/self/ns/net")
+    digest = zlib.crc32(identity.encode())
+    restarts = int(setting("TORCHELASTIC_RESTART_COUNT") or 0)
+    extremes = torch.tensor([digest, -digest, restarts], device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    *digests, restarts = extremes.tolist()
+    return digests == [digest, -digest], restarts
+
+
+def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) -> Job:
+    if not launch_environment.is_launched_rank():
+        launch_environment.restore_users_settings()
+    store, rank, world_size = private.default_store(), dist.get_rank(), dist.get_world_size()
+    # The store's keys can outlive a restart, a process group and a script.
+    turn = store.add(f"gradsync/restart{generation}/turns/{rank}", 1)
+    key = f"gradsync/restart{generation}/job{turn}"
+    server = private.tcp_store_under(store)
+
+    if rank == min(ranks) and store.add(f"{key}/leaders", 1) == 1:
+        one_node = members_on_one_node and (
+            len(ranks) == world_size or setting("LOCAL_WORLD_SIZE") == str(world_size)
+        )
+        name = setting("GRADSYNC_JOB")
+        if not name or turn > 1 or launch_environment.inherited() is not None:
+            name = job_identity.unique_name(name or sys.argv[0])
+        try:
+            address, token = setting("GRADSYNC_COORDINATOR"), ""
+            if not address:
+                own = _own_coordinator(one_node)
+                address = own.address(on_store_node=rank == 0 and server is not None)
+                token = own.token
+            job_identity.publish(
+                store, key, Job(address, name, job_identity.new_launch_id(), generation, token)
+            )
+        except CoordinatorError as error:
+            job_identity.publish(store, key, error)
+    return job_identity.look_up(store, key, "" if server is None else server.host)

@@ -1,0 +1,63 @@
+// What the native module's source files share.
+#ifndef GRADSYNC_CLIENT_PYTHON_NATIVE_BINDINGS_H_
+#define GRADSYNC_CLIENT_PYTHON_NATIVE_BINDINGS_H_
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/base/utf8.h"
+#include "gradsync/finding.h"
+
+namespace gradsync::internal {
+
+namespace nb = nanobind;
+
+using Address = std::uintptr_t;
+
+// NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives addresses as integers.
+inline void* Pointer(Address address) { return reinterpret_cast<void*>(address); }
+
+// A pending Python exception comes first: it is what failed the call.
+inline void Check(const absl::Status& status) {
+  if (status.ok()) return;
+  if (PyErr_Occurred() == nullptr) {
+    const nb::object error =
+        nb::module_::import_("gradsync._errors")
+            .attr("from_status")(absl::StatusCodeToString(status.code()),
+                                 AsUtf8(std::string(status.message())), FindingOf(status));
+    PyErr_SetObject(error.type().ptr(), error.ptr());
+  }
+  throw nb::python_error();
+}
+
+template <typename T>
+T Check(absl::StatusOr<T> result) {
+  Check(result.status());
+  return *std::move(result);
+}
+
+// Runs `call` without the GIL, and raises its error.
+template <typename Call>
+auto Unlocked(const Call& call) {
+  return Check([&] {
+    const nb::gil_scoped_release release;
+    return call();
+  }());
+}
+
+void BindLink(nb::module_& module);
+void BindLoans(nb::module_& module);
+void BindSnapshot(nb::module_& module);
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_PYTHON_NATIVE_BINDINGS_H_

@@ -1,0 +1,254 @@
+// The link to the coordinator and its groups, for the PyTorch glue. _native.pyi describes them.
+#include <nanobind/stl/chrono.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include "client/api/environment.h"
+#include "client/base/process_owned.h"
+#include "client/control/coordinator_client.h"
+#include "client/control/finding_output.h"
+#include "client/control/group_client.h"
+#include "client/python/native/bindings.h"
+#include "client/python/native/mailbox.h"
+#include "client/reduce/step.h"
+#include "common/text.h"
+
+namespace gradsync::internal {
+namespace {
+
+using std::chrono::milliseconds;
+using Counts = std::vector<std::uint64_t>;
+
+// Within the coordinator's limit for a name.
+std::string Short(std::string_view text) { return Clip(text, 1000); }
+
+// Leaves a signal handler's exception pending for Check().
+absl::Status CheckSignals() {
+  const nb::gil_scoped_acquire acquire;
+  if (PyErr_CheckSignals() == 0) return absl::OkStatus();
+  return absl::CancelledError("a signal interrupted this rank while it waited for the others");
+}
+
+WorkerOptions Settings() {
+  WorkerOptions options;
+  Check(ReadSettings(options));
+  return options;
+}
+
+WorkerOptions OptionsOf(nb::handle job, int world_size) {
+  WorkerOptions options = Settings();
+  options.coordinator = nb::cast<std::string>(job.attr("coordinator"));
+  options.job = nb::cast<std::string>(job.attr("name"));
+  options.launch_id = nb::cast<std::uint64_t>(job.attr("launch_id"));
+  options.generation = nb::cast<std::uint32_t>(job.attr("generation"));
+  options.world_size = world_size;
+  // The user's credentials are for a standing coordinator, not for the job's own.
+  options.token = nb::cast<std::string>(job.attr("own_token"));
+  if (options.token.empty()) Check(ReadCredentials(options));
+  return options;
+}
+
+void BindLinkValues(nb::module_& module) {
+  nb::enum_<v1::Phase>(module, "Phase")
+      .value("OTHER", v1::PHASE_OTHER)
+      .value("FORWARD", v1::PHASE_FORWARD)
+      .value("BACKWARD", v1::PHASE_BACKWARD)
+      .value("SYNC", v1::PHASE_SYNC)
+      .value("OPTIMIZER", v1::PHASE_OPTIMIZER);
+  nb::class_<Finding>(module, "Finding")
+      .def_ro("kind", &Finding::kind)
+      .def_ro("severity", &Finding::severity)
+      .def_ro("summary", &Finding::summary)
+      .def_ro("ranks", &Finding::ranks)
+      .def_ro("parameters", &Finding::parameters)
+      .def_ro("text", &Finding::text);
+  nb::class_<v1::PeerTransfer>(module, "Transfer").doc() =
+      "A send or receive that has been announced.";
+  nb::class_<PythonMailbox>(module, "PythonMailbox")
+      .def_static(
+          "create",
+          [](int signal, int file, std::vector<std::string> libraries) {
+            return OwnedByThisProcess(new PythonMailbox(signal, file, std::move(libraries)));
+          })
+      .def("next_finding", &PythonMailbox::NextFinding, nb::call_guard<nb::gil_scoped_release>())
+      .def("await_stack_request", &PythonMailbox::AwaitStackRequest,
+           nb::call_guard<nb::gil_scoped_release>())
+      .def("dump_stack", &PythonMailbox::DumpStack)
+      .def("answer", &PythonMailbox::Answer)
+      .def("close", &PythonMailbox::Close);
+  module.def("duration_setting", [](const char* variable, milliseconds fallback) {
+    return Check(DurationFromEnvironment(variable, fallback));
+  });
+  module.def("check_settings", [] { Check(CheckFindingsFile(Settings())); });
+}
+
+void BindConnection(nb::module_& module) {
+  nb::class_<CoordinatorClient>(module, "CoordinatorClient")
+      .def_static("for_rank",
+                  [](nb::handle job, int world_size, int rank, milliseconds timeout,
+                     PythonMailbox* service) {
+                    WorkerOptions options = OptionsOf(job, world_size);
+                    options.rank = rank;
+                    options.timeout = timeout;
+                    options.on_finding = [service](const Finding& found) { service->Post(found); };
+                    const LinkHooks hooks{
+                        DialCoordinator, CheckSignals,
+                        [service](const auto& request) { return service->Stack(request); }};
+                    return Unlocked([&] { return CoordinatorClient::ForRank(options, hooks); });
+                  })
+      .def_static("for_launcher",
+                  [](nb::handle job, int world_size, const std::map<int, int>& pids) {
+                    const WorkerOptions options = OptionsOf(job, world_size);
+                    return Unlocked([&] {
+                      return CoordinatorClient::ForLauncher(options, pids, {DialCoordinator});
+                    });
+                  })
+      .def("enter", [](CoordinatorClient& link, v1::Phase phase,
+                       Address stream) { return link.progress().Enter(phase, Pointer(stream)); })
+      .def("note_batch",
+           [](CoordinatorClient& link, double waited, double needed) {
+             const auto from_seconds = [](double seconds) {
+               return std::chrono::round<std::chrono::microseconds>(
+                   std::chrono::duration<double>(seconds));
+             };
+             link.progress().NoteBatch(from_seconds(waited), from_seconds(needed));
+           })
+      .def("time_on_gpu", &TimeOnGpu)
+      .def("set_concurrent", &CoordinatorClient::SetConcurrent)
+      .def("flush", &CoordinatorClient::Flush, nb::call_guard<nb::gil_scoped_release>())
+      .def("finding", &CoordinatorClient::stop)
+      .def("raise_if_stopped",
+           [](const CoordinatorClient& link) {
+             if (const absl::Status status = link.status(); absl::IsAborted(status)) Check(status);
+           })
+      .def("explain_failure",
+           [](CoordinatorClient& link, const std::string& error, const std::string& call) {
+             Unlocked([&] { return link.ExplainFailure(absl::InternalError(error), call); });
+           })
+      .def("note_data_parallel",
+           [](CoordinatorClient& link, std::string_view call_site) {
+             v1::AttachRequest request;
+             request.mutable_data_parallel_use()->set_call_site(Short(call_site));
+             link.Send(std::move(request));
+           })
+      .def("report_exit",
+           [](CoordinatorClient& link, int rank, int exit_code, int signal) {
+             v1::AttachRequest request;
+             request.mutable_rank_exit()->set_rank(rank);
+             request.mutable_rank_exit()->set_exit_code(exit_code);
+             request.mutable_rank_exit()->set_signal(signal);
+             link.Send(std::move(request));
+           })
+      .def("report_shutdown",
+           [](CoordinatorClient& link, int signal) {
+             v1::AttachRequest request;
+             request.mutable_shutdown()->set_signal(signal);
+             link.Send(std::move(request));
+           })
+      .def("close", &CoordinatorClient::Close, nb::call_guard<nb::gil_scoped_release>());
+}
+
+void AwaitRoom(CoordinatorClient& link) {
+  if (link.is_congested()) Unlocked([&] { return link.AwaitRoom(); });
+}
+
+std::uint64_t Announce(GroupClient& group, nb::handle call, std::string_view call_site,
+                       bool blocking) {
+  v1::Operation operation;
+  v1::FrameworkCollective& collective = *operation.mutable_framework_collective();
+  collective.set_description(Short(nb::cast<std::string_view>(call.attr("description"))));
+  collective.set_call_site(Short(call_site));
+  collective.set_signature(Short(nb::cast<std::string_view>(call.attr("signature"))));
+  collective.set_dtype(Short(nb::cast<std::string_view>(call.attr("dtype"))));
+  for (const auto count : nb::cast<Counts>(call.attr("sends"))) collective.add_sends(count);
+  for (const auto count : nb::cast<Counts>(call.attr("receives"))) collective.add_receives(count);
+  if (const nb::object shape = call.attr("common_shape"); !shape.is_none()) {
+    const auto sizes = nb::cast<std::vector<std::int64_t>>(shape);
+    collective.mutable_common_shape()->mutable_sizes()->Add(sizes.begin(), sizes.end());
+  }
+  collective.set_advice(Short(nb::cast<std::string_view>(call.attr("advice"))));
+  collective.set_blocking(blocking);
+  AwaitRoom(*group.link());
+  if (!blocking) return group.Submit(std::move(operation));
+  return Unlocked([&] { return group.Ask(std::move(operation)); }).request();
+}
+
+void BindGroup(nb::module_& module) {
+  nb::class_<GroupClient>(module, "Group")
+      .def_static("open",
+                  [](std::shared_ptr<CoordinatorClient> link, std::string name,
+                     std::vector<int> ranks, milliseconds timeout) {
+                    return Check(GroupClient::Open(std::move(link), std::move(name),
+                                                   std::move(ranks), timeout));
+                  })
+      .def("set_timeout", &GroupClient::SetTimeout)
+      .def("announce", &Announce)
+      .def(
+          "note_transfer",
+          [](GroupClient& group, bool send, std::optional<int> peer, std::int64_t tag,
+             std::uint64_t bytes, bool exact, std::string_view description,
+             std::string_view call_site) {
+            v1::PeerTransfer transfer;
+            transfer.set_group(group.handle());
+            transfer.set_send(send);
+            if (peer.has_value()) transfer.set_peer(*peer);
+            transfer.set_tag(static_cast<std::uint32_t>(tag));
+            transfer.set_bytes(bytes);
+            transfer.set_exact(exact);
+            transfer.set_description(Short(description));
+            transfer.set_call_site(Short(call_site));
+            AwaitRoom(*group.link());
+            return group.link()->NoteTransfer(std::move(transfer));
+          },
+          nb::arg("send"), nb::arg("peer").none(), nb::arg("tag"), nb::arg("size"),
+          nb::arg("exact"), nb::arg("description"), nb::arg("call_site"))
+      .def(
+          "begin_wait",
+          [](GroupClient& group, std::string_view description, std::uint64_t request,
+             const v1::PeerTransfer* transfer, Address stream) {
+            v1::Wait wait = group.WaitFor(description);
+            wait.set_request(request);
+            if (transfer != nullptr) *wait.mutable_transfer() = *transfer;
+            return group.link()->progress().BeginWait(std::move(wait), Pointer(stream));
+          },
+          nb::arg("description"), nb::arg("request"), nb::arg("transfer").none(), nb::arg("stream"))
+      .def("claim_device",
+           [](GroupClient& group, std::string_view gpu, std::string_view description) {
+             v1::AttachRequest request;
+             request.mutable_device_claim()->set_group(group.handle());
+             request.mutable_device_claim()->set_gpu(Short(gpu));
+             request.mutable_device_claim()->set_description(Short(description));
+             group.link()->Send(std::move(request));
+           })
+      .def("exchange",
+           [](GroupClient& group, const std::string& value) {
+             return Unlocked([&] { return group.Exchange(value); });
+           })
+      .def("skip_open_steps",
+           [](GroupClient& group, bool leave_divisor, Address stream) {
+             return Unlocked([&] {
+               return SkipOpenSteps(group, {.leave_divisor = leave_divisor}, Pointer(stream));
+             });
+           })
+      .def("follow", [](GroupClient& group, bool leave_divisor, bool refuse_uneven,
+                        std::uint64_t followed, Address stream) {
+        return Unlocked([&] {
+          return FollowStep(group, {leave_divisor, refuse_uneven}, followed, Pointer(stream));
+        });
+      });
+}
+
+}  // namespace
+
+void BindLink(nb::module_& module) {
+  BindLinkValues(module);
+  BindConnection(module);
+  BindGroup(module);
+}
+
+}  // namespace gradsync::internal

@@ -1,0 +1,137 @@
+#include "client/reduce/group_transport.h"
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "client/reduce/tensors.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+namespace {
+
+// Bounds the staging memory of a model's broadcast, but for a tensor that is larger by itself.
+constexpr std::int64_t kBroadcastChunkBytes = 32 << 20;
+// Staging memory up to this size is kept for the next transfer.
+constexpr std::int64_t kSpareSlotBytes = 4 << 20;
+
+TransportOptions::Kind KindOf(Backend backend) {
+  switch (backend) {
+    case Backend::kNccl:
+      return TransportOptions::Kind::kNccl;
+    case Backend::kStaged:
+      return TransportOptions::Kind::kStaged;
+    case Backend::kCpu:
+      break;
+  }
+  return TransportOptions::Kind::kCpu;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<GroupTransport>> GroupTransport::Connect(GroupClient& group,
+                                                                        Placement placement) {
+  std::unique_ptr<GroupTransport> wire(new GroupTransport(group.link(), placement, group.member()));
+  GroupTransport& self = *wire;
+  const ScopedWait wait(self.progress(), group.WaitFor("the set-up of a transport"), nullptr);
+  auto transport = ConnectTransport({
+      .kind = KindOf(placement.backend),
+      .device = placement.device,
+      .member = group.member(),
+      .size = group.size(),
+      .shared_memory = group.link()->options().shared_memory,
+      // The coordinator times every wait, and its stop aborts the transport. A timeout here could
+      // not follow the script's later changes, and would count time in which the job was suspended.
+      .timeout = std::chrono::milliseconds::max(),
+      .exchange = [&group](std::string value) { return group.Exchange(std::move(value)); },
+      .poll = [&self] { return self.link_->CheckInterrupt(); },
+      .on_failure =
+          [&self](const absl::Status& failure) {
+            const std::scoped_lock lock(self.mutex_);
+            self.health_ = failure;
+          },
+  });
+  GRADSYNC_RETURN_IF_ERROR(self.Explained(transport.status()));
+  self.transport_ = *std::move(transport);
+  self.route_ = self.transport_->route();
+  self.link_->Subscribe(&self,
+                        [&self](const absl::Status& cause) { self.transport_->Abort(cause); });
+  return wire;
+}
+
+GroupTransport::GroupTransport(std::shared_ptr<CoordinatorClient> link, Placement placement,
+                               int member)
+    : link_(std::move(link)), placement_(placement), member_(member) {}
+
+GroupTransport::~GroupTransport() { link_->Unsubscribe(this); }
+
+absl::Status GroupTransport::health() const {
+  const std::scoped_lock lock(mutex_);
+  return health_;
+}
+
+absl::Status GroupTransport::Explained(const absl::Status& status) {
+  return status.ok() ? status : link_->ExplainFailure(status);
+}
+
+absl::StatusOr<NonFiniteFlags> GroupTransport::NewAlarms(std::size_t count) {
+  absl::StatusOr<NonFiniteFlags> alarms = transport_->NewAlarms(count);
+  GRADSYNC_RETURN_IF_ERROR(Explained(alarms.status()));
+  return alarms;
+}
+
+absl::Status GroupTransport::Start(Slot& slot, const Transfer& transfer,
+                                   std::span<const Segment> sources, double scale,
+                                   std::span<const Stream> producers) {
+  return Explained(transport_->Start(slot, transfer, sources, scale, producers));
+}
+
+absl::Status GroupTransport::Finish(Slot& slot, std::span<const Segment> destinations, double scale,
+                                    Stream consumer) {
+  return Explained(transport_->Finish(slot, destinations, scale, consumer));
+}
+
+absl::Status GroupTransport::Run(const Transfer& transfer, const Ends& ends, Stream stream) {
+  if (transfer.count == 0) return absl::OkStatus();
+  std::unique_ptr<Slot> slot = spare_slot_ != nullptr ? std::move(spare_slot_) : NewSlot();
+  GRADSYNC_RETURN_IF_ERROR(Explained(transport_->Run(*slot, transfer, ends, stream)));
+  if (transfer.count * SizeOf(transfer.dtype) <= kSpareSlotBytes) spare_slot_ = std::move(slot);
+  return absl::OkStatus();
+}
+
+absl::Status GroupTransport::Broadcast(std::span<const TensorView> tensors, int root,
+                                       Stream stream) {
+  const std::span<const Segment> none;
+  std::vector<Segment> chunk;
+  std::int64_t bytes = 0;
+  for (const TensorView& tensor : tensors) {
+    GRADSYNC_ASSIGN_OR_RETURN(Segment segment, ByteSegment(tensor));
+    segment.offset = Aligned(bytes, 1);
+    bytes = segment.offset + segment.count;
+    chunk.push_back(segment);
+    if (bytes < kBroadcastChunkBytes && &tensor != &tensors.back()) continue;
+
+    const Transfer transfer{.kind = Transfer::Kind::kBroadcast, .count = bytes, .root = root};
+    GRADSYNC_RETURN_IF_ERROR(member_ == root ? Run(transfer, {chunk, none}, stream)
+                                             : Run(transfer, {none, chunk}, stream));
+    chunk.clear();
+    bytes = 0;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> GroupTransport::AnyOnHost(bool own) {
+  std::int32_t flag = own ? 1 : 0;
+  const Segment segment{.data = &flag, .count = 1};
+  const Transfer transfer{.dtype = DType::kInt32, .count = 1, .reduction = Reduction::kMax};
+  GRADSYNC_RETURN_IF_ERROR(Run(transfer, {{&segment, 1}, {&segment, 1}}, nullptr));
+  return flag != 0;
+}
+
+void TimeOnGpu(CoordinatorClient& link, int ordinal) {
+  if (link.progress().has_timeline()) return;
+  auto timeline = DeviceTimeline::Open(ordinal);
+  if (timeline.ok()) link.progress().UseTimeline(*std::move(timeline));
+}
+
+}  // namespace gradsync::internal

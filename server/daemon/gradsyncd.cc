@@ -1,0 +1,185 @@
+// The coordinator's daemon.
+
+#include <malloc.h>
+#include <pthread.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <cstdint>
+#include <ctime>
+#include <iostream>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "common/bounded_wait.h"
+#include "common/status_macros.h"
+#include "server/daemon/options.h"
+#include "server/history/directory.h"
+#include "server/os/process.h"
+#include "server/os/registry.h"
+#include "server/rpc/rpc_server.h"
+#include "server/service/catalog.h"
+#include "server/web/http_server.h"
+
+namespace gradsync::server {
+namespace {
+
+constexpr std::chrono::seconds kSnapshotInterval{10};
+constexpr std::chrono::seconds kTrimInterval{5};
+
+void LogToStderr(const std::string& entry) {
+  // One write, so that the entries of different threads do not mix.
+  std::cerr << absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ ", absl::Now(), absl::UTCTimeZone()) + entry +
+                   "\n";
+}
+
+// How a process on this host reaches `address`.
+Address Dialable(Address address) {
+  if (address.host == "0.0.0.0" || address.host == "[::]") address.host = "127.0.0.1";
+  return address;
+}
+
+// To be called before any thread starts, so that only sigtimedwait() sees them.
+sigset_t BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size is just another full disk.
+  return signals;
+}
+
+// Each rank takes a descriptor, and the usual soft limit is 1,024. Returns the new limit.
+rlim_t RaiseDescriptorLimit() {
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  const rlimit raised = {files.rlim_max, files.rlim_max};
+  return setrlimit(RLIMIT_NOFILE, &raised) == 0 ? files.rlim_max : files.rlim_cur;
+}
+
+History::Pointer OpenHistory(const DaemonOptions& options) {
+  if (!options.data_dir) return nullptr;
+  if (options.is_launch) {
+    RunDetached([root = options.data_dir->parent_path(), retention = options.retention] {
+      PruneLaunches(root, retention);
+    }).wait_for(kLongestWaitForDisk);
+  }
+  // A job's owner passes on what its coordinator says before it listens.
+  const auto tell_owner = [](const std::string& entry) {
+    std::cerr << "gradsync: " + entry + "\n";
+  };
+  return History::Open(*options.data_dir, options.retention,
+                       options.owner != 0 ? History::Log(tell_owner) : LogToStderr);
+}
+
+absl::StatusOr<std::unique_ptr<Registration>> Register(LocalCoordinator coordinator) {
+  auto registration = RunDetached([coordinator = std::move(coordinator)] {
+    return Registration::Create(DefaultRegistry(), coordinator);
+  });
+  // This file can hold the only copy of the admin token, so it is worth a longer wait than others.
+  if (IsReadyWithin(registration, 5 * kLongestWaitForDisk)) return registration.get();
+  return absl::UnavailableError("the runtime directory does not answer");
+}
+
+void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner, RpcServer& server,
+                     const Services& services) {
+  const timespec tick = absl::ToTimespec(absl::FromChrono(kTickInterval));
+  const auto has_workers = [](const Coordinator& core) { return core.has_workers(); };
+  bool orphaned = false;
+  for (std::uint64_t ticks = 1; sigtimedwait(&stop_signals, nullptr, &tick) < 0; ++ticks) {
+    services.dispatcher.Tick();
+    server.Tick();
+    services.lobby.Expire(std::chrono::steady_clock::now());
+    if (services.history != nullptr && ticks % (kSnapshotInterval / kTickInterval) == 0) {
+      services.dispatcher.Snapshot();
+    }
+    // A large job's registrations all arrive at once, and the heap would keep their size.
+    if (ticks % (kTrimInterval / kTickInterval) == 0) malloc_trim(0);
+    orphaned = orphaned || (owner != 0 && ProcessIsGone(owner));
+    if (orphaned && !services.dispatcher.Inspect(has_workers)) break;
+  }
+  services.log("shutting down");
+  services.dispatcher.Snapshot();
+}
+
+absl::Status Serve(const DaemonOptions& options) {
+  RpcServer::PrepareProcess();
+  const sigset_t stop_signals = BlockStopSignals();
+  const rlim_t descriptors = RaiseDescriptorLimit();
+  GRADSYNC_ASSIGN_OR_RETURN(Listener listener, Listen(options.listen));
+  const Address address = listener.address;
+  std::optional<Listener> http_listener;
+  if (options.http) {
+    GRADSYNC_ASSIGN_OR_RETURN(http_listener, Listen(*options.http));
+  }
+
+  const Dispatcher::Log log = options.owner != 0 ? [](const std::string&) {} : LogToStderr;
+  const History::Pointer history = OpenHistory(options);
+  Counters counters;
+  Dispatcher dispatcher(log, options.limits, [&](std::vector<Record> records) {
+    for (const Record& record : records) {
+      if (record.finding) counters.Count(*record.finding);
+    }
+    if (history != nullptr) history->Keep(std::move(records));
+  });
+  if (history != nullptr) {
+    for (const Record& job : history->interrupted()) dispatcher.Expect(job);
+  }
+  Catalog catalog(address.ToString(), dispatcher, history.get());
+  PendingConnections lobby(std::min<rlim_t>(options.limits.unregistered, descriptors / 2),
+                           counters);
+  const Services services{dispatcher,  catalog, history.get(), options.tokens,
+                          options.tls, lobby,   counters,      log};
+
+  GRADSYNC_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(std::move(listener), services));
+  std::string greeting = "listening on " + address.ToString() + "\n";
+  std::unique_ptr<HttpServer> http_server;
+  if (http_listener) {
+    greeting += options.tls.certificate.empty() ? "dashboard on http://" : "dashboard on https://";
+    greeting += http_listener->address.ToString() + "/\n";
+    GRADSYNC_ASSIGN_OR_RETURN(http_server, HttpServer::Start(*std::move(http_listener), services));
+    if (options.made_admin_token) log("the dashboard and the metrics need --admin-token-file");
+  }
+  const auto registration =
+      Register({Dialable(address).ToString(), options.made_admin_token ? options.tokens.admin : "",
+                !options.tls.certificate.empty()});
+  if (!registration.ok()) {
+    log("gradsyncctl will not find this coordinator by itself: " +
+        std::string(registration.status().message()));
+  }
+  std::cout << greeting << std::flush;
+  RunUntilStopped(stop_signals, options.owner, *server, services);
+  return absl::OkStatus();
+}
+
+int Main(std::span<char* const> arguments) {
+  const absl::StatusOr<CommandLine> line = ParseDaemonCommandLine(arguments);
+  if (line.ok() && (line->flags.contains("--help") || line->flags.contains("--version"))) {
+    std::cout << (line->flags.contains("--help") ? kDaemonUsage
+                                                 : "gradsyncd " GRADSYNC_VERSION "\n");
+    return 0;
+  }
+  const absl::StatusOr<DaemonOptions> options =
+      line.ok() ? ReadDaemonOptions(*line) : line.status();
+  const absl::Status status = options.ok() ? Serve(*options) : options.status();
+  if (status.ok()) return 0;
+  std::cerr << "gradsyncd: " << status.message() << "\n";
+  if (!absl::IsInvalidArgument(status)) return kExitFailure;
+  std::cerr << "Try gradsyncd --help.\n";
+  return kExitUsage;
+}
+
+}  // namespace
+}  // namespace gradsync::server
+
+int main(int argc, char** argv) { return gradsync::server::Main({argv + 1, argv + argc}); }

@@ -1,0 +1,14 @@
+// Checks on other processes of this host.
+#ifndef GRADSYNC_SERVER_OS_PROCESS_H_
+#define GRADSYNC_SERVER_OS_PROCESS_H_
+
+#include <cstdint>
+
+namespace gradsync::server {
+
+// Whether process `pid` has certainly ended. A zombie has.
+bool ProcessIsGone(std::uint32_t pid);
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_OS_PROCESS_H_

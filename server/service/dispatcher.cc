@@ -1,0 +1,149 @@
+#include "server/service/dispatcher.h"
+
+#include <chrono>
+#include <utility>
+#include <vector>
+
+#include "common/protocol.h"
+#include "server/os/process.h"
+
+namespace gradsync::server {
+namespace {
+
+absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is shutting down"); }
+
+// Encoded messages merge when they are put end to end.
+class Encoder {
+ public:
+  Encoded Encode(const Send& send) {
+    if (send.rest_of_answer == nullptr) return {send.message.SerializeAsString()};
+    if (answer_ != send.rest_of_answer.get()) {
+      answer_ = send.rest_of_answer.get();
+      v1::AttachResponse rest;
+      *rest.mutable_answer() = *answer_;
+      bytes_ = std::make_shared<std::string>(rest.SerializeAsString());
+    }
+    return {send.message.SerializeAsString(), bytes_};
+  }
+
+ private:
+  const v1::Answer* answer_ = nullptr;
+  std::shared_ptr<const std::string> bytes_;
+};
+
+}  // namespace
+
+Dispatcher::Dispatcher(Log log, const Limits& limits, Keep keep)
+    : log_(std::move(log)), keep_(std::move(keep)), core_(PidSpace(), limits) {}
+
+void Dispatcher::Expect(Record interrupted) {
+  const std::scoped_lock lock(mutex_);
+  core_.Expect(std::move(interrupted));
+}
+
+template <typename Event>
+void Dispatcher::Apply(Event event) {
+  Effects effects;
+  std::vector<std::shared_ptr<Outbox>> touched;
+  {
+    const std::scoped_lock lock(mutex_);
+    core_.SetDate(std::chrono::system_clock::now().time_since_epoch() /
+                  std::chrono::milliseconds(1));
+    effects = event(std::chrono::steady_clock::now());
+    if (keep_ && !effects.records.empty()) keep_(std::move(effects.records));
+    Encoder encoder;
+    for (const Send& send : effects.sends) {
+      const auto found = outboxes_.find(send.stream);
+      if (found == outboxes_.end()) continue;
+      touched.emplace_back(found->second)->Enqueue(encoder.Encode(send));
+    }
+    for (Close& close : effects.closes) {
+      if (const auto closed = outboxes_.extract(close.stream)) {
+        touched.emplace_back(closed.mapped())->EnqueueClose(std::move(close.status));
+      }
+    }
+  }
+  for (const std::shared_ptr<Outbox>& outbox : touched) outbox->Flush();
+  for (const std::string& entry : effects.log) log_(entry);
+  for (const ProcessProbe& probe : effects.probes) Probe(probe);
+}
+
+void Dispatcher::Probe(const ProcessProbe& probe) {
+  if (ProcessIsGone(probe.pid)) Apply([&](Time now) { return core_.OnProcessGone(probe, now); });
+}
+
+StreamId Dispatcher::Open(std::shared_ptr<Outbox> outbox) {
+  StreamId stream = 0;
+  Apply([&](Time now) {
+    stream = ++last_stream_;
+    outboxes_[stream] = std::move(outbox);
+    return shut_down_ ? Effects{.closes = {{stream, ShuttingDown()}}}
+                      : core_.OnStreamOpened(stream, now);
+  });
+  return stream;
+}
+
+void Dispatcher::OnMessage(StreamId stream, v1::AttachRequest message) {
+  Apply([&](Time now) { return core_.OnMessage(stream, std::move(message), now); });
+}
+
+void Dispatcher::OnUnparsable(StreamId stream) {
+  Apply([&](Time now) { return core_.OnUnparsable(stream, now); });
+}
+
+void Dispatcher::OnBroken(StreamId stream) {
+  Apply([&](Time now) {
+    Effects effects = shut_down_ ? Effects() : core_.OnStreamBroken(stream, now);
+    effects.closes.push_back({stream, absl::CancelledError("the stream ended without a goodbye")});
+    return effects;
+  });
+}
+
+void Dispatcher::Tick() {
+  Apply([&](Time now) { return core_.OnTick(now); });
+}
+
+void Dispatcher::ShutDown() {
+  Apply([&](Time /*now*/) {
+    shut_down_ = true;
+    Effects effects;
+    for (const auto& [stream, outbox] : outboxes_)
+      effects.closes.push_back({stream, ShuttingDown()});
+    return effects;
+  });
+}
+
+void Dispatcher::Snapshot() {
+  for (const v1::JobSummary& job :
+       Inspect([](const Coordinator& core) { return core.Summaries(""); })) {
+    if (!job.live()) continue;
+    Apply([&](Time /*now*/) {
+      Effects effects;
+      if (auto record = core_.Snapshot(job.id()); record.ok())
+        effects.records.push_back(*std::move(record));
+      return effects;
+    });
+  }
+}
+
+absl::StatusOr<v1::JobSummary> Dispatcher::Abort(const std::string& id, const std::string& reason) {
+  absl::StatusOr<v1::JobSummary> outcome;
+  Apply([&](Time /*now*/) {
+    Effects effects;
+    outcome = core_.Abort(id, reason, effects);
+    return effects;
+  });
+  return outcome;
+}
+
+absl::Status Dispatcher::RequestStacks(const std::string& id) {
+  absl::Status outcome;
+  Apply([&](Time /*now*/) {
+    Effects effects;
+    outcome = core_.RequestStacks(id, effects);
+    return effects;
+  });
+  return outcome;
+}
+
+}  // namespace gradsync::server
