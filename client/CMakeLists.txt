@@ -1,18 +1,28 @@
 add_subdirectory(transport)
 
-# The link to the coordinator, over any channel. It needs neither gRPC nor a transport's code.
+# The coordinator client, over any channel. It needs neither gRPC nor a transport's code, so TSan's
+# tests can link it.
 gradsync_library(gradsync_link
-  SOURCES control/finding_output.cc control/finding_status.cc control/hello.cc control/journal.cc control/coordinator_client.cc observe/activity_tracker.cc observe/run_summary.cc
+  SOURCES
+    control/coordinator_client.cc control/finding_output.cc control/finding_status.cc
+    control/hello.cc control/journal.cc observe/activity_tracker.cc observe/run_summary.cc
   PUBLIC gradsync_common absl::cord absl::inlined_vector Threads::Threads)
 target_include_directories(gradsync_link PUBLIC include)
 
 gradsync_library(gradsync_client
-  SOURCES reduce/buckets.cc reduce/collectives.cc api/environment.cc observe/non_finite_tracker.cc control/group_client.cc control/grpc_channel.cc
-          reduce/overlap.cc reduce/reducer.cc reduce/sparse.cc reduce/step.cc reduce/tensors.cc reduce/group_transport.cc api/worker.cc
+  SOURCES
+    api/environment.cc api/worker.cc
+    control/group_client.cc control/grpc_channel.cc
+    observe/fingerprint_reporter.cc observe/non_finite_guard.cc observe/non_finite_tracker.cc
+    reduce/backward_state.cc reduce/bucket_queue.cc reduce/collectives.cc reduce/group_transport.cc
+    reduce/hook_carrier.cc reduce/hook_plan.cc reduce/host_checks.cc reduce/join.cc
+    reduce/launch_order.cc reduce/model_declaration.cc reduce/overlap.cc reduce/reducer.cc
+    reduce/sparse.cc reduce/step.cc reduce/tensors.cc reduce/transport_carrier.cc
   PUBLIC gradsync_link gradsync_transport
   PRIVATE gradsync_services absl::cleanup)
 
-# What users link. It is shared so that its gRPC stays hidden from any that they have themselves.
+# The library that C++ trainers link. It is shared and exports only the public API, so that its gRPC
+# cannot clash with a trainer's own.
 file(CONFIGURE OUTPUT empty.cc CONTENT "")
 add_library(gradsync SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
 add_library(gradsync::gradsync ALIAS gradsync)

@@ -52,7 +52,8 @@ std::size_t EditDistance(const std::string& a, const std::string& b) {
   return row.back();
 }
 
-// Only near misses, because others set such variables too: Kubernetes does for a service.
+// Refuses only names that are close to a setting's. Other programs set GRADSYNC_ variables too:
+// Kubernetes sets GRADSYNC_PORT and the like for a service that is named gradsync.
 absl::Status RefuseMistypedNames() {
   constexpr auto kNames = std::to_array({"GRADSYNC_ADMIN_TOKEN",
                                          "GRADSYNC_ADMIN_TOKEN_FILE",
@@ -87,7 +88,7 @@ absl::Status RefuseMistypedNames() {
       return EditDistance(absl::AsciiStrToUpper(name), known);
     };
     const std::string nearest = *std::ranges::min_element(kNames, {}, distance);
-    // A short name is near too many others.
+    // Short names tolerate fewer edits, or unrelated names would count as mistyped.
     const std::size_t letters = nearest.size() - std::size("GRADSYNC");
     if (distance(nearest.c_str()) > std::min<std::size_t>(letters / 2, 3)) continue;
     return absl::InvalidArgumentError(absl::StrCat(Printable(name), " is not a setting; is it ",

@@ -1,3 +1,4 @@
+// Reads a rank's settings from GRADSYNC_ environment variables. Python ranks use these readers too.
 #ifndef GRADSYNC_CLIENT_API_ENVIRONMENT_H_
 #define GRADSYNC_CLIENT_API_ENVIRONMENT_H_
 
@@ -13,7 +14,7 @@ absl::StatusOr<std::chrono::milliseconds> DurationFromEnvironment(
     const char* variable, std::chrono::milliseconds fallback);
 
 // Reads the variables that say how a job is to be run and diagnosed, rather than who is in it.
-// Refuses a GRADSYNC_ variable whose name is nearly one of ours.
+// Fails with INVALID_ARGUMENT for a bad value, or for a name that looks like a mistyped setting.
 absl::Status ReadSettings(WorkerOptions& options);
 
 // Sets the token, the job's secret and the files for TLS.

@@ -1,19 +1,22 @@
-// The public client, as a thin layer over reducers and collectives.
+// Implements the public C++ API (gradsync/worker.h) as a thin layer over client/reduce.
 #include "gradsync/worker.h"
 
 #include <algorithm>
 #include <array>
-#include <mutex>
 #include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "client/reduce/collectives.h"
+#include "client/reduce/host_checks.h"
+#include "client/reduce/join.h"
+#include "client/reduce/launch_order.h"
 #include "client/reduce/reducer.h"
 #include "client/reduce/step.h"
 #include "client/reduce/tensors.h"
 #include "client/transport/host/fingerprint.h"
 #include "common/bitmap.h"
+#include "common/mutex.h"
 #include "common/status_macros.h"
 
 namespace gradsync {
@@ -21,30 +24,32 @@ namespace {
 
 using internal::Gradient;
 using internal::GroupClient;
+using internal::LaunchTraits;
 using internal::Reducer;
 using internal::Role;
 
 // A registered model. Its lists are sorted by name, as the reducer wants them.
-struct Registration {
+struct RegisteredModel {
   std::shared_ptr<Reducer> reducer;
   std::vector<Parameter> parameters;
   std::vector<NamedTensor> state;  // Values and buffers.
   Placement placement;
+  std::shared_ptr<LaunchTraits> launch_traits = std::make_shared<LaunchTraits>();
 };
 
-// A worker's sets, in all its groups. Thread-safe.
+// A worker's registered models, in all its groups. It does not keep them alive. Thread-safe.
 class Registry {
  public:
-  void Add(const std::shared_ptr<Registration>& model) {
-    const std::scoped_lock lock(mutex_);
+  void Add(const std::shared_ptr<RegisteredModel>& model) {
+    const MutexLock lock(mutex_);
     std::erase_if(models_, [](const auto& known) { return known.expired(); });
     models_.push_back(model);
   }
 
   // In the order of their registration.
-  [[nodiscard]] std::vector<std::shared_ptr<Registration>> Live() const {
-    std::vector<std::shared_ptr<Registration>> live;
-    const std::scoped_lock lock(mutex_);
+  [[nodiscard]] std::vector<std::shared_ptr<RegisteredModel>> Live() const {
+    std::vector<std::shared_ptr<RegisteredModel>> live;
+    const MutexLock lock(mutex_);
     for (const auto& known : models_) {
       if (auto model = known.lock()) live.push_back(std::move(model));
     }
@@ -52,40 +57,43 @@ class Registry {
   }
 
  private:
-  mutable std::mutex mutex_;
-  std::vector<std::weak_ptr<Registration>> models_;
+  mutable Mutex mutex_;
+  std::vector<std::weak_ptr<RegisteredModel>> models_ ABSL_GUARDED_BY(mutex_);
 };
 
-bool UsesNccl(const std::shared_ptr<Registration>& model) {
-  return model->placement.backend == Backend::kNccl;
+// The C++ API is not told of forwards, so any backward may step any of the worker's models.
+bool MayOverlapBackward(const RegisteredModel& model, const Registry& registry) {
+  std::vector<std::shared_ptr<LaunchTraits>> expected;
+  for (const auto& live : registry.Live()) expected.push_back(live->launch_traits);
+  return internal::LaunchOrder(expected).MayLaunch(*model.launch_traits);
 }
 
-void OfferFingerprint(const Registration& model) {
+void OfferFingerprint(const RegisteredModel& model) {
   if (model.placement.backend != Backend::kCpu || !model.reducer->ClaimFingerprint()) return;
   std::vector<NamedTensor> values;
   values.reserve(model.parameters.size());
   for (const Parameter& parameter : model.parameters) {
     values.push_back({parameter.name, parameter.value});
   }
-  // It cannot fail: registering has broadcast these same views.
+  // Taking the fingerprint cannot fail, because registration has broadcast these same views.
   if (auto taken = internal::FingerprintOf(values, model.reducer->steps()); taken.ok()) {
-    model.reducer->SetFingerprint(*std::move(taken));
+    model.reducer->fingerprints().Offer(*std::move(taken));
   }
 }
 
-// A trainer's optimizer cannot be seen, and may skip a step that is not finite. So this looks at
-// the values, which it can do only in host memory.
-absl::Status StopIfSpoiled(const Registration& model) {
-  Reducer& reducer = *model.reducer;
-  if (model.placement.backend != Backend::kCpu || !reducer.guards_updates() ||
-      !reducer.NonFiniteStep()) {
+// gradsync cannot see a C++ trainer's optimizer, which may rightly skip a step that is not finite.
+// So after such a step this reads the weights, and stops the job only if they are spoiled. It can
+// read only host memory.
+absl::Status StopIfSpoiled(const RegisteredModel& model) {
+  internal::NonFiniteGuard& guard = model.reducer->non_finite();
+  if (model.placement.backend != Backend::kCpu || !guard.guards_updates() || !guard.SuspectStep()) {
     return absl::OkStatus();
   }
   for (const Parameter& parameter : model.parameters) {
     GRADSYNC_ASSIGN_OR_RETURN(const auto values, internal::ElementSegment(parameter.value));
     if (IsDifferentiable(parameter.value.dtype) &&
         !internal::IsFiniteOnHost(parameter.value.dtype, values)) {
-      return reducer.StopForUpdate(parameter.name, v1::UPDATE_OUTCOME_APPLIED);
+      return guard.StopForUpdate(parameter.name, v1::UPDATE_OUTCOME_APPLIED);
     }
   }
   return absl::OkStatus();
@@ -102,10 +110,10 @@ absl::Status ValidateGradient(const Parameter& parameter) {
   return internal::Validate(parameter.gradient, what);
 }
 
-class SetImpl final : public ParameterSet {
+class ParameterSetImpl final : public ParameterSet {
  public:
-  SetImpl(std::shared_ptr<Registration> model, std::vector<std::size_t> sorted_index,
-          std::shared_ptr<Registry> registry)
+  ParameterSetImpl(std::shared_ptr<RegisteredModel> model, std::vector<std::size_t> sorted_index,
+                   std::shared_ptr<Registry> registry)
       : model_(std::move(model)),
         reducer_(*model_->reducer),
         sorted_index_(std::move(sorted_index)),
@@ -116,13 +124,12 @@ class SetImpl final : public ParameterSet {
       return absl::InvalidArgumentError(
           absl::StrCat("parameter ", index, " is not in a set of ", sorted_index_.size()));
     }
-    GRADSYNC_RETURN_IF_ERROR(reducer_.group().link()->status());
+    GRADSYNC_RETURN_IF_ERROR(reducer_.group().coordinator()->status());
     if (!reducer_.in_backward()) {
       GRADSYNC_RETURN_IF_ERROR(StopIfSpoiled(*model_));
       reducer_.BeginBackward();
-      reducer_.group().link()->progress().Enter(v1::PHASE_BACKWARD, stream);
-      // Beside another NCCL set, the ranks' launch orders could differ.
-      if (!UsesNccl(model_) || std::ranges::count_if(registry_->Live(), UsesNccl) == 1) {
+      reducer_.group().coordinator()->progress().Enter(v1::PHASE_BACKWARD, stream);
+      if (MayOverlapBackward(*model_, *registry_)) {
         GRADSYNC_RETURN_IF_ERROR(reducer_.AllowLaunch());
       }
     }
@@ -150,20 +157,21 @@ class SetImpl final : public ParameterSet {
 
   absl::Status Finish(Role role, Stream stream) {
     const internal::Participant participant{model_->reducer, role, stream};
-    return internal::FinishBackward({&participant, 1}, [&](std::size_t /*position*/) {
+    return internal::Step::Take({&participant, 1}, [&](std::size_t /*position*/) {
       if (!reducer_.verdict().sparse().empty()) {
         return absl::UnimplementedError("another rank has sparse gradients; this client has none");
       }
-      for (const std::size_t sorted : reducer_.MissingMemory()) {
+      const std::string results = internal::DenseResults(reducer_.verdict());
+      for (const std::size_t sorted : reducer_.backward().WithoutDenseGradient(results)) {
         reducer_.SetGradient(sorted, {.memory = MemoryOf(sorted)});
       }
       return absl::OkStatus();
     });
   }
 
-  const std::shared_ptr<Registration> model_;
+  const std::shared_ptr<RegisteredModel> model_;
   Reducer& reducer_;
-  const std::vector<std::size_t> sorted_index_;  // By the caller's index.
+  const std::vector<std::size_t> sorted_index_;  // The reducer's index for each of the caller's.
   const std::shared_ptr<Registry> registry_;
 };
 
@@ -182,35 +190,42 @@ class GroupImpl final : public Group {
     std::ranges::sort(order, {}, [&](std::size_t i) -> auto& { return model.parameters[i].name; });
     std::ranges::sort(model.buffers, {}, &NamedTensor::name);
 
-    Reducer::Declaration declaration{.name = model.name,
-                                     .buffers = model.buffers,
-                                     .placement = model.placement,
-                                     .bucket_bytes = model.bucket_bytes};
-    const auto registration = std::make_shared<Registration>(
-        Registration{.state = model.buffers, .placement = model.placement});
+    Reducer::Registration registration{.name = model.name,
+                                       .buffers = model.buffers,
+                                       .placement = model.placement,
+                                       .bucket_bytes = model.bucket_bytes};
+    const auto registered = std::make_shared<RegisteredModel>(
+        RegisteredModel{.state = model.buffers, .placement = model.placement});
     std::vector<std::size_t> sorted_index(order.size());
     for (const std::size_t index : order) {
       const Parameter& parameter = model.parameters[index];
       GRADSYNC_RETURN_IF_ERROR(ValidateGradient(parameter));
-      sorted_index[index] = registration->parameters.size();
-      declaration.parameters.push_back({parameter.name, parameter.gradient});
-      registration->parameters.push_back(parameter);
-      registration->state.push_back({parameter.name, parameter.value});
+      sorted_index[index] = registered->parameters.size();
+      registration.parameters.push_back({parameter.name, parameter.gradient});
+      registered->parameters.push_back(parameter);
+      registered->state.push_back({parameter.name, parameter.value});
     }
-    std::ranges::sort(registration->state, {}, &NamedTensor::name);
-    GRADSYNC_RETURN_IF_ERROR(internal::Describe(registration->state).status());
+    std::ranges::sort(registered->state, {}, &NamedTensor::name);
+    GRADSYNC_RETURN_IF_ERROR(internal::Describe(registered->state).status());
 
-    GRADSYNC_ASSIGN_OR_RETURN(registration->reducer, Reducer::Register(group_, declaration));
-    GRADSYNC_RETURN_IF_ERROR(ShareState(*registration, 0, stream));
-    registration->reducer->SetLossScaled(model.loss_scaled);
-    registry_->Add(registration);
-    return std::make_unique<SetImpl>(registration, std::move(sorted_index), registry_);
+    GRADSYNC_ASSIGN_OR_RETURN(registered->reducer, Reducer::Register(group_, registration));
+    GRADSYNC_RETURN_IF_ERROR(ShareState(*registered, 0, stream));
+    registered->reducer->non_finite().SetLossScaled(model.loss_scaled);
+    registered->launch_traits->Declare(model.placement.backend, /*has_hook=*/false);
+    registry_->Add(registered);
+    return std::make_unique<ParameterSetImpl>(registered, std::move(sorted_index), registry_);
   }
 
   absl::Status Join(Stream stream) override {
-    GRADSYNC_ASSIGN_OR_RETURN(const int last, internal::FollowSteps(*group_, {}, stream));
-    for (const auto& model : registry_->Live()) {
-      if (&model->reducer->group() != group_.get()) continue;
+    const auto reducers = [this] {
+      std::vector<std::shared_ptr<Reducer>> own;
+      for (const auto& model : Models()) own.push_back(model->reducer);
+      return own;
+    };
+    GRADSYNC_ASSIGN_OR_RETURN(
+        const int last,
+        internal::FollowToTheEnd(*group_, {.stream = stream, .before_step = reducers}, 0));
+    for (const auto& model : Models()) {
       GRADSYNC_RETURN_IF_ERROR(ShareState(*model, last, stream));
     }
     return absl::OkStatus();
@@ -234,7 +249,15 @@ class GroupImpl final : public Group {
   }
 
  private:
-  static absl::Status ShareState(const Registration& model, int root, Stream stream) {
+  // The models that are registered in this group.
+  [[nodiscard]] std::vector<std::shared_ptr<RegisteredModel>> Models() const {
+    auto models = registry_->Live();
+    std::erase_if(models,
+                  [&](const auto& model) { return &model->reducer->group() != group_.get(); });
+    return models;
+  }
+
+  static absl::Status ShareState(const RegisteredModel& model, int root, Stream stream) {
     return model.reducer->Broadcast(model.state, model.placement, root, stream);
   }
 
@@ -245,12 +268,13 @@ class GroupImpl final : public Group {
 
 class WorkerImpl final : public Worker {
  public:
-  explicit WorkerImpl(std::shared_ptr<internal::CoordinatorClient> link) : link_(std::move(link)) {}
+  explicit WorkerImpl(std::shared_ptr<internal::CoordinatorClient> coordinator)
+      : coordinator_(std::move(coordinator)) {}
 
-  ~WorkerImpl() override { link_->Close(); }
+  ~WorkerImpl() override { coordinator_->Close(); }
 
   absl::Status OpenWorld() {
-    std::vector<int> ranks(link_->options().world_size);
+    std::vector<int> ranks(coordinator_->options().world_size);
     std::iota(ranks.begin(), ranks.end(), 0);
     GRADSYNC_ASSIGN_OR_RETURN(world_, NewGroup("world", std::move(ranks)));
     return absl::OkStatus();
@@ -260,24 +284,24 @@ class WorkerImpl final : public Worker {
 
   absl::StatusOr<std::unique_ptr<Group>> NewGroup(std::string name,
                                                   std::vector<int> ranks) override {
-    GRADSYNC_ASSIGN_OR_RETURN(
-        const auto group,
-        GroupClient::Open(link_, std::move(name), std::move(ranks), link_->options().timeout));
+    GRADSYNC_ASSIGN_OR_RETURN(const auto group,
+                              GroupClient::Open(coordinator_, std::move(name), std::move(ranks),
+                                                coordinator_->options().timeout));
     return std::make_unique<GroupImpl>(group, registry_);
   }
 
   void Enter(Phase phase, Stream stream) override {
     constexpr std::array kPhases = {v1::PHASE_OTHER, v1::PHASE_FORWARD, v1::PHASE_BACKWARD,
                                     v1::PHASE_OPTIMIZER};
-    link_->progress().Enter(kPhases.at(static_cast<std::size_t>(phase)), stream);
+    coordinator_->progress().Enter(kPhases.at(static_cast<std::size_t>(phase)), stream);
     if (phase != Phase::kForward) return;
     for (const auto& model : registry_->Live()) OfferFingerprint(*model);
   }
 
-  void Leave(std::string_view error) override { link_->Close(error); }
+  void Leave(std::string_view error) override { coordinator_->Close(error); }
 
  private:
-  const std::shared_ptr<internal::CoordinatorClient> link_;
+  const std::shared_ptr<internal::CoordinatorClient> coordinator_;
   const std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();
   std::unique_ptr<Group> world_;
 };
@@ -295,8 +319,8 @@ absl::StatusOr<std::vector<Group::Gathered>> Group::Gather(const TensorView& ten
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options) {
   GRADSYNC_ASSIGN_OR_RETURN(
-      auto link, internal::CoordinatorClient::ForRank(options, {internal::DialCoordinator}));
-  auto worker = std::make_unique<WorkerImpl>(std::move(link));
+      auto coordinator, internal::CoordinatorClient::ForRank(options, {internal::DialCoordinator}));
+  auto worker = std::make_unique<WorkerImpl>(std::move(coordinator));
   GRADSYNC_RETURN_IF_ERROR(worker->OpenWorld());
   return worker;
 }

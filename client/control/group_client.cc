@@ -14,9 +14,9 @@
 namespace gradsync::internal {
 
 absl::StatusOr<std::shared_ptr<GroupClient>> GroupClient::Open(
-    std::shared_ptr<CoordinatorClient> link, std::string name, std::vector<int> ranks,
+    std::shared_ptr<CoordinatorClient> coordinator, std::string name, std::vector<int> ranks,
     std::chrono::milliseconds timeout) {
-  const WorkerOptions& job = link->options();
+  const WorkerOptions& job = coordinator->options();
   const std::set<int> distinct(ranks.begin(), ranks.end());
   if (!distinct.contains(job.rank) || distinct.size() != ranks.size() || *distinct.begin() < 0 ||
       *distinct.rbegin() >= job.world_size) {
@@ -26,7 +26,7 @@ absl::StatusOr<std::shared_ptr<GroupClient>> GroupClient::Open(
   }
 
   const std::shared_ptr<GroupClient> group = OwnedByThisProcess(new GroupClient);
-  group->handle_ = link->NewHandle();
+  group->handle_ = coordinator->NewHandle();
   group->member_ = static_cast<int>(std::ranges::find(ranks, job.rank) - ranks.begin());
   v1::AttachRequest request;
   v1::OpenGroup& open = *request.mutable_open_group();
@@ -36,9 +36,9 @@ absl::StatusOr<std::shared_ptr<GroupClient>> GroupClient::Open(
   if (std::ssize(ranks) != job.world_size || !std::ranges::is_sorted(ranks)) {
     open.mutable_ranks()->Add(ranks.begin(), ranks.end());
   }
-  link->Send(std::move(request));
+  coordinator->Send(std::move(request));
 
-  group->link_ = std::move(link);
+  group->coordinator_ = std::move(coordinator);
   group->name_ = std::move(name);
   group->ranks_ = std::move(ranks);
   return group;
@@ -48,7 +48,7 @@ void GroupClient::SetTimeout(std::chrono::milliseconds timeout) {
   v1::AttachRequest request;
   request.mutable_set_timeout()->set_group(handle_);
   request.mutable_set_timeout()->set_timeout_ms(timeout.count());
-  link_->Send(std::move(request));
+  coordinator_->Send(std::move(request));
 }
 
 bool GroupClient::Precedes(const GroupClient& other) const {
@@ -57,11 +57,11 @@ bool GroupClient::Precedes(const GroupClient& other) const {
 
 std::uint64_t GroupClient::Submit(v1::Operation operation) {
   operation.set_group(handle_);
-  return link_->Submit(std::move(operation));
+  return coordinator_->Submit(std::move(operation));
 }
 
 absl::StatusOr<v1::Answer> GroupClient::Ask(v1::Operation operation) {
-  return link_->Await(Submit(std::move(operation)));
+  return coordinator_->Await(Submit(std::move(operation)));
 }
 
 absl::StatusOr<std::vector<std::string>> GroupClient::Exchange(std::string value) {
@@ -76,33 +76,15 @@ v1::Wait GroupClient::WaitFor(std::string_view description) const {
   v1::Wait wait;
   wait.set_description(PrintableExcerpt(description));
   wait.set_group(handle_);
-  wait.set_concurrent(link_->concurrent());
+  wait.set_concurrent(coordinator_->concurrent());
   return wait;
 }
 
-void GroupClient::Add(std::uint32_t id, const std::shared_ptr<Reducer>& set) {
-  const std::scoped_lock lock(mutex_);
-  sets_[id] = set;
-}
-
-void GroupClient::Release(std::uint32_t id) {
-  {
-    const std::scoped_lock lock(mutex_);
-    sets_.erase(id);
-  }
+void GroupClient::ReleaseSet(std::uint32_t id) {
   v1::AttachRequest request;
   request.mutable_release_set()->set_group(handle_);
   request.mutable_release_set()->set_set(id);
-  link_->Send(std::move(request));
-}
-
-std::map<std::uint32_t, std::shared_ptr<Reducer>> GroupClient::Sets() const {
-  std::map<std::uint32_t, std::shared_ptr<Reducer>> live;
-  const std::scoped_lock lock(mutex_);
-  for (const auto& [id, set] : sets_) {
-    if (auto strong = set.lock()) live.emplace(id, std::move(strong));
-  }
-  return live;
+  coordinator_->Send(std::move(request));
 }
 
 }  // namespace gradsync::internal

@@ -1,11 +1,10 @@
+// One group of ranks, as this rank addresses it in its messages to the coordinator.
 #ifndef GRADSYNC_CLIENT_CONTROL_GROUP_CLIENT_H_
 #define GRADSYNC_CLIENT_CONTROL_GROUP_CLIENT_H_
 
 #include <chrono>
 #include <cstdint>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,21 +15,23 @@
 
 namespace gradsync::internal {
 
-class Reducer;
-
-// This rank's end of one group's sequence of operations. Thread-safe.
+// All members give a group the same operations in the same order, and the coordinator matches them
+// by their sequence numbers. Thread-safe.
 class GroupClient {
  public:
-  // `ranks` are in member order. `timeout` bounds a wait for another member.
-  static absl::StatusOr<std::shared_ptr<GroupClient>> Open(std::shared_ptr<CoordinatorClient> link,
-                                                           std::string name, std::vector<int> ranks,
-                                                           std::chrono::milliseconds timeout);
+  // `ranks` are in member order. The job stops when a member has waited `timeout` for another.
+  static absl::StatusOr<std::shared_ptr<GroupClient>> Open(
+      std::shared_ptr<CoordinatorClient> coordinator, std::string name, std::vector<int> ranks,
+      std::chrono::milliseconds timeout);
 
-  ~GroupClient() { link_->ReleaseHandle(handle_); }
+  ~GroupClient() { coordinator_->ReleaseHandle(handle_); }
   GroupClient(const GroupClient&) = delete;
   GroupClient& operator=(const GroupClient&) = delete;
 
-  [[nodiscard]] const std::shared_ptr<CoordinatorClient>& link() const { return link_; }
+  [[nodiscard]] const std::shared_ptr<CoordinatorClient>& coordinator() const {
+    return coordinator_;
+  }
+  // The number by which this rank's messages name the group.
   [[nodiscard]] std::uint32_t handle() const { return handle_; }
   [[nodiscard]] int member() const { return member_; }
   [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
@@ -38,37 +39,32 @@ class GroupClient {
   // Replaces the timeout that the group was opened with.
   void SetTimeout(std::chrono::milliseconds timeout);
 
-  // An order of groups on which all ranks agree.
+  // Orders groups by name and ranks, so that all ranks sort them alike.
   [[nodiscard]] bool Precedes(const GroupClient& other) const;
 
-  // Takes the next place in the sequence, and returns the request to await.
+  // Gives the operation the group's next sequence number, and returns the request to await.
   std::uint64_t Submit(v1::Operation operation);
 
-  // Submits, and waits for the answer.
+  // Submits the operation, and waits for its answer.
   absl::StatusOr<v1::Answer> Ask(v1::Operation operation);
 
-  // An operation that gives every member's value.
+  // An operation of the group that returns every member's `value`, in member order.
   absl::StatusOr<std::vector<std::string>> Exchange(std::string value);
 
-  // For ActivityTracker: a wait for this group's tensors.
+  // Describes a wait for this group's other members, for ActivityTracker to report in heartbeats.
   [[nodiscard]] v1::Wait WaitFor(std::string_view description) const;
 
-  // The group's sets, which a joined rank must follow.
-  void Add(std::uint32_t id, const std::shared_ptr<Reducer>& set);
-  void Release(std::uint32_t id);
-  [[nodiscard]] std::map<std::uint32_t, std::shared_ptr<Reducer>> Sets() const;
+  // Tells the coordinator that this rank has dropped the parameter set with this id.
+  void ReleaseSet(std::uint32_t id);
 
  private:
   GroupClient() = default;
 
-  std::shared_ptr<CoordinatorClient> link_;
+  std::shared_ptr<CoordinatorClient> coordinator_;
   std::string name_;
   std::vector<int> ranks_;
   std::uint32_t handle_ = 0;
   int member_ = 0;
-
-  mutable std::mutex mutex_;
-  std::map<std::uint32_t, std::weak_ptr<Reducer>> sets_;
 };
 
 }  // namespace gradsync::internal

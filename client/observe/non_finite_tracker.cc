@@ -22,25 +22,26 @@ void NonFiniteTracker::NextMark() {
   committed_.clear();
 }
 
-NonFiniteTracker::BadStep NonFiniteTracker::Judge(const Step& step) {
+NonFiniteTracker::BadStep NonFiniteTracker::Classify(const CommittedStep& step) {
   if (!last_bad_step_ || step.number > *last_bad_step_ + 1) {
-    bad_steps_ = 0;
-    told_ = false;
+    bad_steps_in_a_row_ = 0;
+    run_is_reported_ = false;
   }
   last_bad_step_ = step.number;
-  ++bad_steps_;
-  BadStep bad{.is_routine = step.loss_scaled && bad_steps_ < kRoutineOverflowSteps};
-  bad.seen.set_step(step.number);
-  bad.seen.set_quiet(bad.is_routine || std::exchange(told_, true));
-  bad.seen.set_overflowed_steps(step.loss_scaled && !bad.is_routine ? bad_steps_ : 0);
+  ++bad_steps_in_a_row_;
+  BadStep bad{.is_routine = step.loss_scaled && bad_steps_in_a_row_ < kRoutineOverflowSteps};
+  bad.observation.set_step(step.number);
+  bad.observation.set_quiet(bad.is_routine || std::exchange(run_is_reported_, true));
+  bad.observation.set_overflowed_steps(step.loss_scaled && !bad.is_routine ? bad_steps_in_a_row_
+                                                                           : 0);
   return bad;
 }
 
 std::vector<NonFiniteTracker::BadStep> NonFiniteTracker::Collect(
-    const v1::Parameters& parameters, std::span<const std::uint32_t> order) {
+    const v1::Parameters& parameters, std::span<const std::uint32_t> arrival_order) {
   std::map<std::uint32_t, std::vector<std::uint32_t>> raised;  // By mark.
   for (std::uint32_t index = 0; index < count_; ++index) {
-    const std::atomic_ref<std::uint32_t> word(*alarm(index));
+    const std::atomic_ref<std::uint32_t> word(*flag(index));
     if (word.load(std::memory_order_relaxed) != 0) raised[word.exchange(0)].push_back(index);
   }
 
@@ -48,17 +49,17 @@ std::vector<NonFiniteTracker::BadStep> NonFiniteTracker::Collect(
   for (auto& [mark, indices] : raised) {
     const auto step = committed_.find(mark);
     if (step == committed_.end()) continue;
-    // A GPU's alarms for one step may be found in two goes.
+    // A GPU may raise more flags for a step after an earlier call has reported that step.
     if (last_bad_step_ && step->second.number <= *last_bad_step_) continue;
-    std::vector<std::size_t> position(count_, order.size());
-    for (std::size_t i = 0; i < order.size(); ++i) position[order[i]] = i;
+    std::vector<std::size_t> position(count_, arrival_order.size());
+    for (std::size_t i = 0; i < arrival_order.size(); ++i) position[arrival_order[i]] = i;
     std::ranges::sort(indices, {}, [&](std::uint32_t i) { return std::pair(position[i], i); });
 
-    v1::NonFinite& seen = bad_steps.emplace_back(Judge(step->second)).seen;
-    seen.set_parameter_count(indices.size());
+    v1::NonFinite& observation = bad_steps.emplace_back(Classify(step->second)).observation;
+    observation.set_parameter_count(indices.size());
     indices.resize(std::min(indices.size(), kMaxNamesSent));
     for (const std::uint32_t index : indices) {
-      seen.add_parameters(parameters.specs(static_cast<int>(index)).name());
+      observation.add_parameters(parameters.specs(static_cast<int>(index)).name());
     }
   }
   return bad_steps;

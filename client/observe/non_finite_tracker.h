@@ -1,4 +1,4 @@
-// Turns the packing pass's alarms into news of NaN and infinity.
+// Turns the non-finite flags that packing raises into observations of NaN and infinity, by step.
 #ifndef GRADSYNC_CLIENT_OBSERVE_NON_FINITE_TRACKER_H_
 #define GRADSYNC_CLIENT_OBSERVE_NON_FINITE_TRACKER_H_
 
@@ -16,53 +16,61 @@
 
 namespace gradsync::internal {
 
-// A loss scaler halves its scale at each overflow, so it has tried every scale by then.
+// With a scaled loss, overflow is routine until it has lasted this many steps in a row. A loss
+// scaler halves its scale at each overflow, so by then it has tried every scale.
 inline constexpr std::uint32_t kRoutineOverflowSteps = 128;
 
-// For one declaration of a set. Each backward packs under a mark of its own, so an alarm that a GPU
-// raises steps later still says which step it belongs to, or that it belongs to none.
+// Serves one declaration of a parameter set, and has one flag for each parameter.
+//
+// Packing raises a flag by storing the current *mark* in it, and each backward has a mark of its
+// own. So a flag that a GPU raises several steps after the host queued the packing still says which
+// step it belongs to, or that its backward was abandoned.
 class NonFiniteTracker {
  public:
-  // There is an alarm for each parameter. With no `alarms`, it watches nothing.
-  NonFiniteTracker(NonFiniteFlags alarms, std::size_t count)
-      : alarms_(std::move(alarms)), count_(alarms_ ? count : 0) {}
+  // With null `flags`, the tracker is off and packing checks nothing.
+  NonFiniteTracker(NonFiniteFlags flags, std::size_t count)
+      : flags_(std::move(flags)), count_(flags_ ? count : 0) {}
 
-  [[nodiscard]] bool is_on() const { return alarms_ != nullptr; }
-  [[nodiscard]] std::uint32_t* alarm(std::size_t parameter) const {
-    return is_on() ? alarms_.get() + parameter : nullptr;
+  [[nodiscard]] bool is_on() const { return flags_ != nullptr; }
+  [[nodiscard]] std::uint32_t* flag(std::size_t parameter) const {
+    return is_on() ? flags_.get() + parameter : nullptr;
   }
   [[nodiscard]] std::uint32_t mark() const { return is_on() ? mark_ : 0; }
 
-  // What has been packed under the current mark went into a step.
+  // Raises a flag in host memory as packing would. The tracker must be on.
+  void Raise(std::size_t parameter) { flags_.get()[parameter] = mark_; }
+
+  // Records that what was packed under the current mark went into the step numbered `step`.
   void Commit(std::uint64_t step, bool loss_scaled);
   void NextMark();
 
   struct BadStep {
-    v1::NonFinite seen;  // Without its group and model.
-    bool is_routine;     // An overflow that a loss scaler is expected to deal with.
+    v1::NonFinite observation;  // Without its group and model.
+    bool is_routine;            // An overflow that a loss scaler is expected to deal with.
   };
 
-  // Clears the alarms, and returns the steps that raised them, oldest first. `order` has some of
-  // the parameters, as backward reaches them.
+  // Clears the flags, and returns the steps that raised them, oldest first. Each names its
+  // parameters in `arrival_order`, followed by those that are not in that list.
   std::vector<BadStep> Collect(const v1::Parameters& parameters,
-                               std::span<const std::uint32_t> order);
+                               std::span<const std::uint32_t> arrival_order);
 
  private:
-  struct Step {
+  struct CommittedStep {
     std::uint64_t number;
     bool loss_scaled;
   };
 
-  // Notes a step that was not finite, and judges whether it is news.
-  BadStep Judge(const Step& step);
+  // Counts a step that was not finite. Of a run of such steps, only the first that is not routine
+  // may be printed, and the others are marked `quiet`.
+  BadStep Classify(const CommittedStep& step);
 
-  NonFiniteFlags alarms_;
+  NonFiniteFlags flags_;
   std::size_t count_;
   std::uint32_t mark_ = 1;
-  std::map<std::uint32_t, Step> committed_;  // The last few, by mark.
+  std::map<std::uint32_t, CommittedStep> committed_;  // The last few, by mark.
   std::optional<std::uint64_t> last_bad_step_;
-  std::uint32_t bad_steps_ = 0;  // In a row.
-  bool told_ = false;
+  std::uint32_t bad_steps_in_a_row_ = 0;
+  bool run_is_reported_ = false;
 };
 
 }  // namespace gradsync::internal

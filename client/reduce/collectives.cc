@@ -34,24 +34,24 @@ std::string NameOf(Reduction reduction) {
 absl::StatusOr<v1::Matched> Collectives::Match(v1::Collective collective, const TensorView& tensor,
                                                Placement placement) {
   GRADSYNC_RETURN_IF_ERROR(Validate(tensor, "the tensor"));
-  std::unique_ptr<GroupTransport>& wire = wires_[placement.backend];
-  if (wire != nullptr && wire->placement() != placement) {
+  std::unique_ptr<GroupTransport>& transport = transports_[placement.backend];
+  if (transport != nullptr && transport->placement() != placement) {
     return absl::InvalidArgumentError(absl::StrCat("this group's collectives are on GPU ",
-                                                   wire->placement().device, ", not GPU ",
+                                                   transport->placement().device, ", not GPU ",
                                                    placement.device));
   }
   collective.set_dtype(static_cast<v1::DataType>(tensor.dtype));
   collective.mutable_shape()->mutable_sizes()->Add(tensor.shape.begin(), tensor.shape.end());
   collective.set_backend(static_cast<v1::Backend>(placement.backend));
   GRADSYNC_ASSIGN_OR_RETURN(v1::Matched matched, Ask(*group_, std::move(collective)));
-  if (wire == nullptr) {
-    GRADSYNC_ASSIGN_OR_RETURN(wire, GroupTransport::Connect(*group_, placement));
+  if (transport == nullptr) {
+    GRADSYNC_ASSIGN_OR_RETURN(transport, GroupTransport::Connect(*group_, placement));
   }
   return matched;
 }
 
 ScopedWait Collectives::WaitAt(std::string_view description, Stream stream) {
-  return {group_->link()->progress(), group_->WaitFor(description), stream};
+  return {group_->coordinator()->progress(), group_->WaitFor(description), stream};
 }
 
 absl::Status Collectives::Barrier() {
@@ -69,7 +69,7 @@ absl::Status Collectives::Broadcast(const TensorView& tensor, int root, Placemen
   v1::Collective collective = OfKind(v1::COLLECTIVE_KIND_BROADCAST);
   collective.set_root(root);
   GRADSYNC_RETURN_IF_ERROR(Match(std::move(collective), tensor, placement).status());
-  return wires_[placement.backend]->Broadcast({&tensor, 1}, root, stream);
+  return transports_[placement.backend]->Broadcast({&tensor, 1}, root, stream);
 }
 
 absl::Status Collectives::AllReduce(const TensorView& tensor, Reduction reduction,
@@ -85,7 +85,7 @@ absl::Status Collectives::AllReduce(const TensorView& tensor, Reduction reductio
   GRADSYNC_RETURN_IF_ERROR(Match(std::move(collective), tensor, placement).status());
   GRADSYNC_ASSIGN_OR_RETURN(const Segment segment, ElementSegment(tensor));
   const Transfer transfer{.dtype = tensor.dtype, .count = segment.count, .reduction = reduction};
-  return wires_[placement.backend]->Run(transfer, {{&segment, 1}, {&segment, 1}}, stream);
+  return transports_[placement.backend]->Run(transfer, {{&segment, 1}, {&segment, 1}}, stream);
 }
 
 absl::Status Collectives::Gather(const TensorView& tensor, const Group::Allocator& allocate,
@@ -110,9 +110,9 @@ absl::Status Collectives::Gather(const TensorView& tensor, const Group::Allocato
   for (int member = 0; member < group_->size(); ++member) {
     destinations[member].offset = member * block;
   }
-  // The others are served even if this member has nowhere to put the result.
+  // The other members wait for this transfer, so it runs even if an allocation has failed.
   GRADSYNC_ASSIGN_OR_RETURN(const Segment source, ByteSegment(tensor));
-  GRADSYNC_RETURN_IF_ERROR(wires_[placement.backend]->Run(
+  GRADSYNC_RETURN_IF_ERROR(transports_[placement.backend]->Run(
       {.kind = Transfer::Kind::kAllGather, .count = block}, {{&source, 1}, destinations}, stream));
   return allocation;
 }

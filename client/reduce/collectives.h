@@ -1,3 +1,4 @@
+// The collectives of the C++ API. PyTorch scripts use their own process groups for theirs.
 #ifndef GRADSYNC_CLIENT_REDUCE_COLLECTIVES_H_
 #define GRADSYNC_CLIENT_REDUCE_COLLECTIVES_H_
 
@@ -13,7 +14,8 @@
 
 namespace gradsync::internal {
 
-// A group's own collectives, as `Group` describes them. Each backend is connected on first use.
+// Implements the methods of the same names in `Group` (gradsync/worker.h), which has their
+// contracts. A backend's transport is connected when it is first used.
 class Collectives {
  public:
   explicit Collectives(std::shared_ptr<GroupClient> group) : group_(std::move(group)) {}
@@ -27,12 +29,13 @@ class Collectives {
 
  private:
   ScopedWait WaitAt(std::string_view description, Stream stream);
-  // Checks the arguments, waits for the other members, and connects if need be.
+  // Validates `tensor`, and waits until the coordinator has matched the members' calls. Then
+  // connects the transport, if this is its first use.
   absl::StatusOr<v1::Matched> Match(v1::Collective collective, const TensorView& tensor,
                                     Placement placement);
 
   const std::shared_ptr<GroupClient> group_;
-  std::map<Backend, std::unique_ptr<GroupTransport>> wires_;
+  std::map<Backend, std::unique_ptr<GroupTransport>> transports_;
 };
 
 }  // namespace gradsync::internal

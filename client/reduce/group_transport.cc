@@ -10,7 +10,8 @@
 namespace gradsync::internal {
 namespace {
 
-// Bounds the staging memory of a model's broadcast, but for a tensor that is larger by itself.
+// A model is broadcast in chunks of about this size, which bounds the staging memory. A larger
+// tensor is not split.
 constexpr std::int64_t kBroadcastChunkBytes = 32 << 20;
 // Staging memory up to this size is kept for the next transfer.
 constexpr std::int64_t kSpareSlotBytes = 4 << 20;
@@ -31,53 +32,55 @@ TransportOptions::Kind KindOf(Backend backend) {
 
 absl::StatusOr<std::unique_ptr<GroupTransport>> GroupTransport::Connect(GroupClient& group,
                                                                         Placement placement) {
-  std::unique_ptr<GroupTransport> wire(new GroupTransport(group.link(), placement, group.member()));
-  GroupTransport& self = *wire;
-  const ScopedWait wait(self.progress(), group.WaitFor("the set-up of a transport"), nullptr);
+  std::unique_ptr<GroupTransport> connected(new GroupTransport(group, placement));
+  GroupTransport& self = *connected;
+  const ScopedWait wait(self.activity(), group.WaitFor("the set-up of a transport"), nullptr);
   auto transport = ConnectTransport({
       .kind = KindOf(placement.backend),
       .device = placement.device,
       .member = group.member(),
       .size = group.size(),
-      .shared_memory = group.link()->options().shared_memory,
+      .shared_memory = group.coordinator()->options().shared_memory,
       // The coordinator times every wait, and its stop aborts the transport. A timeout here could
       // not follow the script's later changes, and would count time in which the job was suspended.
       .timeout = std::chrono::milliseconds::max(),
       .exchange = [&group](std::string value) { return group.Exchange(std::move(value)); },
-      .poll = [&self] { return self.link_->CheckInterrupt(); },
+      .poll = [&self] { return self.coordinator_->CheckInterrupt(); },
       .on_failure =
           [&self](const absl::Status& failure) {
-            const std::scoped_lock lock(self.mutex_);
+            const MutexLock lock(self.mutex_);
             self.health_ = failure;
           },
   });
   GRADSYNC_RETURN_IF_ERROR(self.Explained(transport.status()));
   self.transport_ = *std::move(transport);
   self.route_ = self.transport_->route();
-  self.link_->Subscribe(&self,
-                        [&self](const absl::Status& cause) { self.transport_->Abort(cause); });
-  return wire;
+  self.coordinator_->Subscribe(
+      &self, [&self](const absl::Status& cause) { self.transport_->Abort(cause); });
+  return connected;
 }
 
-GroupTransport::GroupTransport(std::shared_ptr<CoordinatorClient> link, Placement placement,
-                               int member)
-    : link_(std::move(link)), placement_(placement), member_(member) {}
+GroupTransport::GroupTransport(const GroupClient& group, Placement placement)
+    : coordinator_(group.coordinator()),
+      placement_(placement),
+      member_(group.member()),
+      size_(group.size()) {}
 
-GroupTransport::~GroupTransport() { link_->Unsubscribe(this); }
+GroupTransport::~GroupTransport() { coordinator_->Unsubscribe(this); }
 
 absl::Status GroupTransport::health() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return health_;
 }
 
 absl::Status GroupTransport::Explained(const absl::Status& status) {
-  return status.ok() ? status : link_->ExplainFailure(status);
+  return status.ok() ? status : coordinator_->ExplainFailure(status);
 }
 
-absl::StatusOr<NonFiniteFlags> GroupTransport::NewAlarms(std::size_t count) {
-  absl::StatusOr<NonFiniteFlags> alarms = transport_->NewAlarms(count);
-  GRADSYNC_RETURN_IF_ERROR(Explained(alarms.status()));
-  return alarms;
+absl::StatusOr<NonFiniteFlags> GroupTransport::NewNonFiniteFlags(std::size_t count) {
+  absl::StatusOr<NonFiniteFlags> flags = transport_->NewAlarms(count);
+  GRADSYNC_RETURN_IF_ERROR(Explained(flags.status()));
+  return flags;
 }
 
 absl::Status GroupTransport::Start(Slot& slot, const Transfer& transfer,
@@ -128,10 +131,10 @@ absl::StatusOr<bool> GroupTransport::AnyOnHost(bool own) {
   return flag != 0;
 }
 
-void TimeOnGpu(CoordinatorClient& link, int ordinal) {
-  if (link.progress().has_timeline()) return;
+void TimeOnGpu(CoordinatorClient& coordinator, int ordinal) {
+  if (coordinator.progress().has_timeline()) return;
   auto timeline = DeviceTimeline::Open(ordinal);
-  if (timeline.ok()) link.progress().UseTimeline(*std::move(timeline));
+  if (timeline.ok()) coordinator.progress().UseTimeline(*std::move(timeline));
 }
 
 }  // namespace gradsync::internal

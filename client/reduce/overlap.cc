@@ -18,6 +18,17 @@ GradientSpan SpanOf(GradientId id, const void* data, DType dtype,
   return {id, begin, begin + (extent * SizeOf(dtype)), extent < count};
 }
 
+void AddSpans(std::size_t position, const v1::Parameters& parameters, const BackwardState& backward,
+              std::vector<GradientSpan>& spans) {
+  for (std::size_t index = 0; index < backward.size(); ++index) {
+    const Gradient& gradient = backward.gradient(index);
+    if (gradient.form != Gradient::Form::kDense) continue;
+    const v1::TensorSpec& spec = parameters.specs(static_cast<int>(index));
+    spans.push_back(SpanOf({position, index}, gradient.memory.data, DTypeOf(spec),
+                           SizesOf(spec.shape()), gradient.memory.strides));
+  }
+}
+
 std::vector<GradientId> FindOverlapping(std::vector<GradientSpan> spans) {
   std::ranges::sort(spans, {}, &GradientSpan::begin);
   std::vector<GradientId> overlapping;

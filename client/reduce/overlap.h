@@ -9,11 +9,13 @@
 #include <utility>
 #include <vector>
 
+#include "client/reduce/backward_state.h"
 #include "gradsync/tensor.h"
+#include "gradsync/v1/model.pb.h"
 
 namespace gradsync::internal {
 
-// The position of a set among those of one backward, and the index of a parameter in that set.
+// The position of a parameter set among those of one backward, and a parameter's index in it.
 using GradientId = std::pair<std::size_t, std::size_t>;
 
 // The bytes from a gradient's first element to the end of its last.
@@ -24,11 +26,15 @@ struct GradientSpan {
   bool overlaps_itself;  // As an expanded tensor does.
 };
 
-// Empty `strides` are row-major. None is negative.
+// Empty `strides` are row-major. No stride may be negative.
 GradientSpan SpanOf(GradientId id, const void* data, DType dtype,
                     std::span<const std::int64_t> shape, const Dims& strides);
 
-// The gradients to copy, so that no two of the others overlap.
+// Appends the span of each dense gradient in `backward`. `position` is the parameter set's.
+void AddSpans(std::size_t position, const v1::Parameters& parameters, const BackwardState& backward,
+              std::vector<GradientSpan>& spans);
+
+// The gradients that must be copied, so that no two of the remaining ones overlap.
 std::vector<GradientId> FindOverlapping(std::vector<GradientSpan> spans);
 
 }  // namespace gradsync::internal

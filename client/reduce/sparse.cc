@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #include "client/reduce/tensors.h"
@@ -16,7 +17,7 @@ void* Advance(void* data, std::int64_t bytes) {
 
 }  // namespace
 
-absl::Status GatherRows(GroupTransport& wire, const v1::TensorSpec& parameter,
+absl::Status GatherRows(GroupTransport& transport, const v1::TensorSpec& parameter,
                         const v1::SparseExchange& exchange, int member, const SparseRows& rows,
                         Stream stream) {
   const std::vector<std::int64_t> counts(exchange.rows().begin(), exchange.rows().end());
@@ -26,7 +27,8 @@ absl::Status GatherRows(GroupTransport& wire, const v1::TensorSpec& parameter,
       ElementCount(SizesOf(parameter.shape()).subspan(exchange.sparse_dims())) *
       SizeOf(DTypeOf(parameter));
 
-  // Each member's block is padded to the longest: coordinates, then values.
+  // An all-gather needs blocks of one size. Each member's block holds its coordinates and then its
+  // values, both padded to the length of the member with the most rows.
   const std::int64_t most = std::ranges::max(counts);
   const std::int64_t values_at = Aligned(most * coordinate_bytes, 1);
   const std::int64_t block = Aligned(values_at + (most * value_bytes), 1);
@@ -46,8 +48,8 @@ absl::Status GatherRows(GroupTransport& wire, const v1::TensorSpec& parameter,
     offset += block;
     earlier += count;
   }
-  return wire.Run({.kind = Transfer::Kind::kAllGather, .count = block}, {sources, destinations},
-                  stream);
+  return transport.Run({.kind = Transfer::Kind::kAllGather, .count = block},
+                       {sources, destinations}, stream);
 }
 
 }  // namespace gradsync::internal

@@ -1,4 +1,4 @@
-// The end of a backward: one report and one verdict for each group that it reached.
+// The end of a backward: one report and one verdict for each group that the backward reached.
 #ifndef GRADSYNC_CLIENT_REDUCE_STEP_H_
 #define GRADSYNC_CLIENT_REDUCE_STEP_H_
 
@@ -8,43 +8,65 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "client/reduce/reducer.h"
 
 namespace gradsync::internal {
 
+// One parameter set's part in a step.
 struct Participant {
   std::shared_ptr<Reducer> reducer;
   Role role = Role::kStep;
   Stream stream = nullptr;
+  bool leave_divisor = false;  // With Role::kSkip: average over the other ranks alone.
 };
 
-// Reports all the sets before waiting for anything, and then finishes them one by one, in an order
-// that all ranks share. `prepare` gets the position of each set, between Accept() and Complete(),
-// to give it the memory that its verdict calls for. Fails with OUT_OF_RANGE, writing nothing, if a
-// joined rank refuses uneven inputs.
-absl::Status FinishBackward(std::span<const Participant> participants,
-                            const std::function<absl::Status(std::size_t)>& prepare);
+// Takes reducers through a step. An object stands for one group's share of the step.
+//
+// A failure after the verdict stops the job, because the other members count on this rank's
+// transfers. An error of a communication hook's does not, and is only returned.
+class Step {
+ public:
+  // Called with a participant's position, after its verdict and before any of its gradients is
+  // written. It must give the reducer memory for results that have none yet. May be empty.
+  using Prepare = std::function<absl::Status(std::size_t position)>;
 
-struct JoinOptions {
-  bool leave_divisor = false;  // Average over the ranks that still have data.
-  bool refuse_uneven = false;  // Fail every rank with OUT_OF_RANGE in place of following.
+  // Reports all participants before it waits for anything, and then finishes them one by one, in an
+  // order that all ranks share. Fails with OUT_OF_RANGE, and writes nothing in that group, if a
+  // rank that is out of data refuses uneven inputs.
+  static absl::Status Take(std::span<const Participant> participants, const Prepare& prepare);
+
+  // For a rank that is out of data: contributes zeros to the step that the other members took, as
+  // `answer` describes it. `reducers` are all of this rank's in `group`. Fails as Take() does.
+  static absl::Status Follow(GroupClient& group, std::span<const std::shared_ptr<Reducer>> reducers,
+                             const v1::Answer& answer, Stream stream);
+
+ private:
+  Step(GroupClient& group, std::span<const Participant> participants)
+      : group_(group), participants_(participants) {}
+
+  // One Step for each group, in an order that all ranks share.
+  static std::vector<Step> SplitByGroup(std::span<const Participant> participants);
+  static absl::Status ReportAndComplete(std::span<const Participant> participants,
+                                        const Prepare& prepare);
+  // Has the hooks finish the step, for the participants that have taken one since `steps_before`.
+  static absl::Status FinishHooks(std::span<const Participant> participants,
+                                  std::span<const std::uint64_t> steps_before);
+
+  void Report(const std::optional<v1::PhaseTimes>& times);
+  absl::Status AwaitAndApply(const Prepare& prepare);
+  absl::Status Apply(const v1::Answer& answer, const Prepare& prepare);
+  absl::Status Discard(const v1::Uneven& uneven);
+  // Returns OK as it is. Any other status fails the job, and is traded for the finding.
+  [[nodiscard]] absl::Status StopJobOnError(const absl::Status& status) const;
+
+  GroupClient& group_;
+  std::span<const Participant> participants_;  // Of all groups.
+  std::vector<std::size_t> positions_;         // Of this group's participants, ascending by id.
+  std::uint64_t request_ = 0;
 };
-
-// Buckets that left before a backward threw hold real gradients, and only a report can have them
-// redone. Skips that step, and returns whether there was one.
-absl::StatusOr<bool> SkipOpenSteps(GroupClient& group, JoinOptions options, Stream stream);
-
-// Follows the other members' next step with zeros, after `followed` others. If all are out of data
-// instead, returns a member that took the last step. No step may be open, and the group's sets must
-// have declared their current buffers.
-absl::StatusOr<std::optional<int>> FollowStep(GroupClient& group, JoinOptions options,
-                                              std::uint64_t followed, Stream stream);
-
-// Does both, until all are out of data.
-absl::StatusOr<int> FollowSteps(GroupClient& group, JoinOptions options, Stream stream);
 
 }  // namespace gradsync::internal
 

@@ -33,7 +33,7 @@ Dims StridesOf(const TensorView& view) {
   return view.strides.empty() ? RowMajor(view.shape) : view.strides;
 }
 
-// Empty for row-major.
+// The view's dimensions from the outermost in memory to the innermost. Empty for row-major.
 std::vector<std::uint32_t> DimOrder(const TensorView& view) {
   std::vector<std::uint32_t> order(view.strides.size());
   std::iota(order.begin(), order.end(), 0);
@@ -105,11 +105,20 @@ absl::StatusOr<Specs> Describe(std::span<const NamedTensor> tensors) {
   return specs;
 }
 
+std::vector<TensorView> ViewsOf(std::span<const NamedTensor> tensors) {
+  std::vector<TensorView> views;
+  views.reserve(tensors.size());
+  for (const NamedTensor& named : tensors) views.push_back(named.tensor);
+  return views;
+}
+
+bool SameSpec(const v1::TensorSpec& a, const v1::TensorSpec& b) {
+  return a.name() == b.name() && a.dtype() == b.dtype() &&
+         std::ranges::equal(SizesOf(a.shape()), SizesOf(b.shape()));
+}
+
 bool SameSpecs(const Specs& a, const Specs& b) {
-  return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const auto& x, const auto& y) {
-    return x.name() == y.name() && x.dtype() == y.dtype() &&
-           std::ranges::equal(SizesOf(x.shape()), SizesOf(y.shape()));
-  });
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), SameSpec);
 }
 
 std::string Digest(const Specs& specs) {
@@ -139,8 +148,8 @@ Dims PackedStrides(const v1::TensorSpec& spec) {
   const int dims = spec.shape().sizes_size();
   Dims strides(dims);
   std::int64_t stride = 1;
-  for (int place = dims - 1; place >= 0; --place) {
-    const int dim = spec.dim_order().empty() ? place : static_cast<int>(spec.dim_order(place));
+  for (int depth = dims - 1; depth >= 0; --depth) {
+    const int dim = spec.dim_order().empty() ? depth : static_cast<int>(spec.dim_order(depth));
     strides[dim] = stride;
     stride *= std::max<std::int64_t>(spec.shape().sizes(dim), 1);
   }

@@ -2,25 +2,28 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <map>
 #include <utility>
 
 #include "common/bitmap.h"
+#include "common/bucket_filling.h"
 #include "server/core/tensors.h"
 
 namespace gradsync::server {
 namespace {
 
-// A small first bucket starts the transfer early. The last cannot overlap backward at all.
+// The first bucket is small so that transfers start early. The last is small because it cannot
+// overlap backward at all.
 constexpr std::uint64_t kFirstBucketBytes = 1U << 20U;
 constexpr std::uint64_t kLastBucketBytes = 2U << 20U;
-// A transfer over Gloo costs little to start, and the link is idle while a bucket fills.
+// Buckets are small on the CPU, because a transfer over Gloo costs little to start, and the network
+// is idle while a bucket fills.
 constexpr std::uint64_t kEarlyBucketBytesOnCpu = 2U << 20U;
 
 constexpr std::uint64_t kLeastPatience = 2;
 constexpr std::uint64_t kMostPatience = 256;
 
-// A gradient that only ever arrives under no_sync has no position to be found.
+// The planner stops asking for a parameter's position after this many tries. A gradient that only
+// ever arrives under no_sync is in no step's order.
 constexpr int kMaxOrderRequests = 8;
 
 v1::Launch LaunchOf(Tier tier) {
@@ -61,7 +64,7 @@ Planner::Planner(const v1::Parameters& parameters, std::uint64_t bucket_bytes,
 Planner::Planner(const v1::Parameters& parameters, std::uint64_t bucket_bytes, const v1::Plan& plan)
     : Planner(parameters, bucket_bytes, plan.version()) {
   plan_ = plan;
-  // A plan that defers everything has learnt nothing.
+  // A plan that defers everything holds no knowledge of usage to restore.
   if (plan.buckets().empty() || TierOf(plan.buckets(0)) == Tier::kDeferred) return;
   double position = 0;
   for (const v1::Bucket& bucket : plan.buckets()) {
@@ -132,7 +135,7 @@ bool Planner::Revise() {
   v1::Plan revised = Build(plan_.version() + 1);
   if (std::ranges::equal(revised.buckets(), plan_.buckets(), SameBucket)) return false;
   plan_ = std::move(revised);
-  // Each plan costs the ranks an allocation, so plans in quick succession come ever more slowly.
+  // Each new plan makes the ranks allocate, so the wait doubles while revisions keep coming.
   const bool settled = steps_since_revision_ > 4 * std::max(patience_, kLeastPatience * 4);
   patience_ = settled ? kLeastPatience : std::clamp(patience_ * 2, kLeastPatience, kMostPatience);
   steps_since_revision_ = 0;
@@ -149,37 +152,28 @@ v1::Plan Planner::Build(std::uint64_t version) const {
 }
 
 void Planner::AddBuckets(Tier tier, v1::Plan& plan) const {
-  // Deferred buckets all leave at once, so their order of arrival is beside the point.
-  const auto place = [&](std::uint32_t index) {
+  // Deferred buckets are all launched at once, so their order of arrival does not matter.
+  const auto sort_key = [&](std::uint32_t index) {
     return std::pair(tier == Tier::kDeferred ? 0 : parameters_[index].arrival.value_or(1), index);
   };
   std::vector<std::uint32_t> order;
   for (std::uint32_t index = 0; index < parameters_.size(); ++index) {
     if (parameters_[index].planned == tier) order.push_back(index);
   }
-  std::ranges::sort(order, {}, place);
+  std::ranges::sort(order, {}, sort_key);
 
-  struct Filling {
-    std::vector<std::uint32_t> parameters;
-    std::uint64_t bytes = 0;
-  };
-  const std::uint64_t limit = tier == Tier::kDeferred ? bucket_bytes_ : early_bucket_bytes_;
-  std::map<v1::DataType, Filling> open;
-  std::vector<std::vector<std::uint32_t>> buckets;
+  std::vector<BucketItem> items;
+  items.reserve(order.size());
   for (const std::uint32_t index : order) {
-    Filling& filling = open[parameters_[index].dtype];
-    filling.parameters.push_back(index);
-    filling.bytes += parameters_[index].bytes;
-    const bool first = tier == Tier::kCommon && buckets.empty();
-    if (filling.bytes >= (first ? std::min(kFirstBucketBytes, limit) : limit)) {
-      buckets.push_back(std::exchange(filling, {}).parameters);
-    }
+    items.push_back({index, parameters_[index].dtype, parameters_[index].bytes});
   }
-  for (auto& [dtype, filling] : open) {
-    if (!filling.parameters.empty()) buckets.push_back(std::move(filling.parameters));
-  }
-  // A bucket is ready when its last gradient is.
-  std::ranges::sort(buckets, {}, [&](const auto& bucket) { return place(bucket.back()); });
+  const std::uint64_t limit = tier == Tier::kDeferred ? bucket_bytes_ : early_bucket_bytes_;
+  auto buckets = FillBuckets(items, [&](ClosedBuckets closed) {
+    const bool is_first = tier == Tier::kCommon && closed.in_all == 0;
+    return is_first ? std::min(kFirstBucketBytes, limit) : limit;
+  });
+  // Buckets are launched in the order in which their last gradients arrive.
+  std::ranges::sort(buckets, {}, [&](const auto& bucket) { return sort_key(bucket.back()); });
   if (tier == Tier::kCommon && !buckets.empty()) SplitTail(buckets);
 
   for (const std::vector<std::uint32_t>& indices : buckets) {

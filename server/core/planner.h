@@ -1,4 +1,7 @@
 // Makes and revises the plan of one declaration of a parameter set.
+//
+// Each parameter is in the tier that its recent usage calls for (usage.h). Within a tier,
+// parameters are grouped into buckets in the order in which their gradients arrive.
 #ifndef GRADSYNC_SERVER_CORE_PLANNER_H_
 #define GRADSYNC_SERVER_CORE_PLANNER_H_
 
@@ -14,7 +17,7 @@ namespace gradsync::server {
 
 inline constexpr std::uint64_t kDefaultBucketBytes = 25U << 20U;
 
-// Deterministic: the same summaries give the same plans.
+// The planner is deterministic: the same steps give the same plans.
 class Planner {
  public:
   // Starts with a plan, numbered `first_version`, that defers everything. A `bucket_bytes` of zero
@@ -22,7 +25,7 @@ class Planner {
   Planner(const v1::Parameters& parameters, std::uint64_t bucket_bytes,
           std::uint64_t first_version);
 
-  // Carries on from another planner's valid `plan`, as if the steps so far had borne it out.
+  // Resumes from a valid `plan` that another planner made, as if every step so far had fitted it.
   Planner(const v1::Parameters& parameters, std::uint64_t bucket_bytes, const v1::Plan& plan);
 
   const v1::Plan& plan() const { return plan_; }
@@ -30,7 +33,8 @@ class Planner {
   // Learns from a step. Returns whether plan() has changed.
   bool Observe(const StepSummary& step);
 
-  // Whether a parameter in use still lacks its place in the order of arrival.
+  // Whether the ranks should report their order of arrival, because a parameter is in use whose
+  // position in that order is not known yet.
   bool wants_arrival_order() const { return wants_arrival_order_; }
 
  private:
@@ -41,8 +45,8 @@ class Planner {
     std::uint64_t bytes;
     Usage usage;
     Tier planned = Tier::kDeferred;
-    std::optional<double> arrival;  // From 0, first in backward, to 1.
-    int requests = 0;               // For an order of arrival, on its behalf and in vain.
+    std::optional<double> arrival;  // Position in backward, from 0 for the first to 1.
+    int requests = 0;               // How often an order was asked for that did not include it.
   };
 
   void MergeArrivalOrders(const StepSummary& step);
@@ -51,12 +55,13 @@ class Planner {
   v1::Plan Build(std::uint64_t version) const;
   // Appends the buckets of `tier` to `plan`.
   void AddBuckets(Tier tier, v1::Plan& plan) const;
-  // Moves the end of the last bucket to a small bucket of its own.
+  // Moves the last few gradients of the last bucket to a small bucket of their own, because the
+  // last bucket cannot overlap backward.
   void SplitTail(std::vector<std::vector<std::uint32_t>>& buckets) const;
 
   std::vector<Parameter> parameters_;
   std::uint64_t bucket_bytes_;
-  std::uint64_t early_bucket_bytes_;  // Of those that leave before the verdict.
+  std::uint64_t early_bucket_bytes_;  // The size of eager and held buckets.
   v1::Plan plan_;
   bool wants_arrival_order_ = true;
   std::uint64_t steps_since_revision_ = 0;

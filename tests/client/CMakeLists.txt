@@ -1,9 +1,15 @@
 add_subdirectory(transport)
 
+gradsync_test(reduce_test
+  SOURCES
+    reduce/backward_state_test.cc reduce/bucket_queue_test.cc reduce/hook_carrier_test.cc
+    reduce/hook_plan_test.cc reduce/launch_order_test.cc reduce/model_declaration_test.cc
+    reduce/overlap_test.cc
+  LIBRARIES gradsync_client)
+
 if(GRADSYNC_SERVER)
-  gradsync_test(client_test SOURCES overlap_test.cc trainer_test.cc worker_test.cc
-    LIBRARIES gradsync_client)
-  target_compile_definitions(client_test PRIVATE
+  gradsync_test(api_test SOURCES api/trainer_test.cc api/worker_test.cc LIBRARIES gradsync_client)
+  target_compile_definitions(api_test PRIVATE
     GRADSYNCD="$<TARGET_FILE:gradsyncd>" CPP_TRAINER="$<TARGET_FILE:cpp_trainer>")
-  add_dependencies(client_test gradsyncd cpp_trainer)
+  add_dependencies(api_test gradsyncd cpp_trainer)
 endif()

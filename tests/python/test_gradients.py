@@ -486,7 +486,7 @@ def test_compiled_graph_is_split_at_buckets_which_leave_between_its_parts(outsid
         def run(*inputs):
             outputs = graph(*inputs)
             last = twins.model._gradsync.names.index("3.weight")
-            note = lambda _: left_before.append(twins.model._gradsync.reducer.has_left(last))  # noqa: E731
+            note = lambda _: left_before.append(twins.model._gradsync.reducer.is_launched(last))  # noqa: E731
             outputs[0].register_hook(note)
             return outputs
 

@@ -1,3 +1,4 @@
+// What gradsync has found wrong with a job.
 #ifndef GRADSYNC_FINDING_H_
 #define GRADSYNC_FINDING_H_
 
@@ -10,12 +11,12 @@
 
 namespace gradsync {
 
-// A diagnosis of the coordinator's.
+// One diagnosis. docs/findings.md explains each kind.
 struct Finding {
-  std::string kind;      // Such as "rank-died".
-  std::string severity;  // "note", "warning", or "error" if it stops the job.
-  std::string summary;
-  std::vector<int> ranks;  // Those that it singles out.
+  std::string kind;        // Such as "rank-died".
+  std::string severity;    // "note", "warning", or "error" if it stops the job.
+  std::string summary;     // The first sentence of the report.
+  std::vector<int> ranks;  // The ranks that the finding singles out.
   std::vector<std::string> parameters;
   std::string text;  // The full report.
 };

@@ -1,3 +1,4 @@
+// How a C++ trainer describes its tensors to gradsync.
 #ifndef GRADSYNC_TENSOR_H_
 #define GRADSYNC_TENSOR_H_
 

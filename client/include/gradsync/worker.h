@@ -5,8 +5,8 @@
 //   ABORTED           The job was stopped; FindingOf() says why. Final.
 //   UNAVAILABLE       The coordinator was lost, and did not come back. Final.
 //
-// A group and its sets are used by one thread at a time, and all members make the same calls on
-// them in the same order. None of these objects may be used in a forked child.
+// A group and its parameter sets are used by one thread at a time, and all members make the same
+// calls on them in the same order. None of these objects may be used in a forked child.
 #ifndef GRADSYNC_WORKER_H_
 #define GRADSYNC_WORKER_H_
 
@@ -30,15 +30,15 @@ namespace gradsync {
 
 struct WorkerOptions {
   std::string coordinator;       // HOST:PORT of a gradsyncd.
-  std::string job;               // The same on all ranks, and no other live job's name.
+  std::string job;               // The job's name: the same on all ranks, and not in use.
   std::uint64_t launch_id = 0;   // Keeps two launches under one name apart; zero if unknown.
   std::uint32_t generation = 0;  // Higher each time the ranks restart.
   int rank = 0;
   int world_size = 1;
 
   std::string token;  // The coordinator's worker token, if it has one.
-  // Known to this job's ranks alone, which keeps other holders of the token out of it. With a
-  // token, either this or a random `launch_id` is needed.
+  // A secret that only this job's ranks know, which keeps other holders of the token out of the
+  // job. With a token, either this or a random `launch_id` is needed.
   std::string job_secret;
   // Paths of PEM files. `tls_ca` turns TLS on; the other two are for mutual TLS.
   std::string tls_ca;
@@ -52,8 +52,8 @@ struct WorkerOptions {
   std::chrono::milliseconds hang_timeout{0};
   // How long to keep trying to reach the coordinator.
   std::chrono::milliseconds connect_timeout = std::chrono::seconds(5);
-  // How long training pauses for a coordinator that has been lost, before it fails. Zero
-  // picks a minute for one whose port refuses connections, and `timeout` for one that is silent.
+  // How long training pauses for a lost coordinator before it fails. Zero means a minute if the
+  // coordinator's port refuses connections, and `timeout` if the coordinator is only silent.
   std::chrono::milliseconds reconnect_timeout{0};
 
   // Whether ranks on one host move CPU tensors through shared memory. If not, they use Gloo.
@@ -61,7 +61,7 @@ struct WorkerOptions {
   // kFloat16 or kBFloat16: float32 gradients travel, and are added up, as that type.
   std::optional<DType> wire_dtype;
 
-  // A wait of this length is warned of. Zero picks one that suits the job's steps.
+  // A warning is printed when a rank has waited this long. Zero picks a time that suits the job.
   std::chrono::milliseconds stall_warning{0};
   std::string policies;       // What to do by kind, such as "straggler=ignore,non-finite=stop".
   std::string findings_file;  // Gets a line of JSON for each finding, from one process of the job.
@@ -70,11 +70,11 @@ struct WorkerOptions {
   std::function<void(const Finding&)> on_finding;
 
   // Reads what `gradsync run` sets: RANK, WORLD_SIZE, GRADSYNC_COORDINATOR and GRADSYNC_JOB, and
-  // whichever of the other GRADSYNC_ variables are present. docs/findings.md lists them.
+  // whichever of the other GRADSYNC_ variables are present. docs/settings.md lists them.
   GRADSYNC_EXPORT static absl::StatusOr<WorkerOptions> FromEnvironment();
 };
 
-// The memory of both views must stay in place for as long as the set exists.
+// The memory of both views must stay in place for as long as the ParameterSet exists.
 struct Parameter {
   std::string name;  // Matches the parameter across ranks.
   TensorView value;
@@ -84,11 +84,12 @@ struct Parameter {
 struct Model {
   std::string name = "model";  // Shown in findings and status.
   std::vector<Parameter> parameters;
-  // State that follows the lowest active rank's after each step.
+  // State such as BatchNorm's statistics. Each step overwrites it with the values of the lowest
+  // rank that ran a backward in that step.
   std::vector<NamedTensor> buffers;
   Placement placement;
   std::size_t bucket_bytes = 0;  // Zero picks the default.
-  bool loss_scaled = false;      // Gradients that overflow now and then are no news.
+  bool loss_scaled = false;      // A loss scaler is in use, so an occasional overflow is normal.
 };
 
 // Averages one model's gradients. A parameter's index is its position in `Model::parameters`.
@@ -96,13 +97,13 @@ class ParameterSet {
  public:
   virtual ~ParameterSet() = default;
 
-  // Says that the parameter's gradient is complete, so its bucket may leave while backward goes on.
-  // If the gradient changes after all, mark it again.
+  // Says that the parameter's gradient is complete, so its bucket may be launched while backward
+  // goes on. If the gradient changes after all, mark it again.
   virtual absl::Status MarkReady(std::size_t index, Stream stream = nullptr) = 0;
 
-  // Ends a backward. The gradient of each parameter that some rank marked becomes the ranks' sum
-  // over the group's size, with the same bits on every rank; one that this rank did not mark counts
-  // as zero. The others are left alone.
+  // Ends a backward. If any rank marked a parameter, its gradient becomes the sum of the ranks'
+  // gradients divided by the group's size, with the same bits on every rank. A rank that did not
+  // mark it contributes zeros. Gradients that no rank marked are left alone.
   virtual absl::Status FinishStep(Stream stream = nullptr) = 0;
 
   // Like FinishStep(), but drops this rank's batch: it contributes zeros, whatever it marked.
@@ -126,7 +127,7 @@ class Group {
                                                                  Stream stream = nullptr) = 0;
 
   // For a member that is out of data: contributes zeros to the others' steps until all have joined,
-  // and then gives every set the values of a member that trained to the end.
+  // and then gives every parameter set the values of a member that trained to the end.
   virtual absl::Status Join(Stream stream = nullptr) = 0;
 
   virtual absl::Status Barrier() = 0;
@@ -134,7 +135,7 @@ class Group {
   virtual absl::Status Broadcast(const TensorView& tensor, int root, Placement placement = {},
                                  Stream stream = nullptr) = 0;
 
-  // In place. Not for bool or int16.
+  // Reduces `tensor` in place. Its dtype may not be bool or int16.
   virtual absl::Status AllReduce(const TensorView& tensor, Reduction reduction = Reduction::kSum,
                                  Placement placement = {}, Stream stream = nullptr) = 0;
 
@@ -150,15 +151,16 @@ class Group {
     std::vector<std::byte> bytes;  // Row-major.
   };
 
-  // Gather() of host memory, into memory of its own.
+  // As the Gather() above, for host memory, and it allocates the results itself.
   GRADSYNC_EXPORT absl::StatusOr<std::vector<Gathered>> Gather(const TensorView& tensor);
 };
 
-// The parts of a step, for findings. Marking a gradient begins kBackward, and a step ends in
-// kInput.
+// The parts of a step, which findings name. The first MarkReady() of a backward enters kBackward
+// by itself, and the end of a step enters kInput.
 enum class Phase : std::uint8_t { kInput, kForward, kBackward, kOptimizer };
 
-// This process's place in a job. Groups and sets may outlive it, but then fail. Thread-safe.
+// This process as one rank of a job. Groups and parameter sets may outlive the worker, but their
+// calls then fail. Thread-safe.
 class Worker {
  public:
   // Fails with UNAVAILABLE if the coordinator cannot be reached, UNAUTHENTICATED if the token is
@@ -176,9 +178,9 @@ class Worker {
   virtual absl::StatusOr<std::unique_ptr<Group>> NewGroup(std::string name,
                                                           std::vector<int> ranks) = 0;
 
-  // Says what the rank does next, so that findings can name the phase that is slow or stuck. Now
-  // and then kForward also reads the values of the sets in host memory, to see that the ranks' are
-  // still equal. Call it from the thread that uses those sets.
+  // Says what the rank does next, so that findings can name the phase that is slow or stuck. Every
+  // 100 steps, kForward also reads the weights that are in host memory, to check that the ranks'
+  // are still equal. So call it from the thread that uses those parameter sets.
   virtual void Enter(Phase phase, Stream stream = nullptr) = 0;
 
   // Leaves the job because of `error`, which the other ranks' finding then quotes.

@@ -1,4 +1,4 @@
-// What the native module's source files share.
+// What the native module's source files share: errors in both directions, and the GIL.
 #ifndef GRADSYNC_CLIENT_PYTHON_NATIVE_BINDINGS_H_
 #define GRADSYNC_CLIENT_PYTHON_NATIVE_BINDINGS_H_
 
@@ -26,7 +26,8 @@ using Address = std::uintptr_t;
 // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives addresses as integers.
 inline void* Pointer(Address address) { return reinterpret_cast<void*>(address); }
 
-// A pending Python exception comes first: it is what failed the call.
+// Raises a failed status as the matching exception of gradsync._errors. If a Python exception is
+// pending, as after Ctrl-C or a failed CallPython(), that is the cause and is raised instead.
 inline void Check(const absl::Status& status) {
   if (status.ok()) return;
   if (PyErr_Occurred() == nullptr) {
@@ -54,8 +55,28 @@ auto Unlocked(const Call& call) {
   }());
 }
 
+// Runs `call` with the GIL. If it raises, this returns an error and leaves the exception pending,
+// for Check() to raise once the C++ frames in between have returned.
+template <typename Call>
+absl::Status CallPython(const Call& call) {
+  const nb::gil_scoped_acquire acquire;
+  try {
+    call();
+    return absl::OkStatus();
+  } catch (nb::python_error& error) {
+    absl::Status status = absl::InternalError(nb::repr(error.value()).c_str());
+    error.restore();
+    return status;
+  }
+}
+
+// Each adds one source file's classes and functions to the module.
 void BindLink(nb::module_& module);
-void BindLoans(nb::module_& module);
+void BindReducer(nb::module_& module);
+void BindDiagnosis(nb::module_& module);
+void BindHook(nb::module_& module);
+void BindStep(nb::module_& module);
+void BindBorrowedGradients(nb::module_& module);
 void BindSnapshot(nb::module_& module);
 
 }  // namespace gradsync::internal

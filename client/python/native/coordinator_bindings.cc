@@ -15,7 +15,6 @@
 #include "client/control/group_client.h"
 #include "client/python/native/bindings.h"
 #include "client/python/native/mailbox.h"
-#include "client/reduce/step.h"
 #include "common/text.h"
 
 namespace gradsync::internal {
@@ -173,7 +172,7 @@ std::uint64_t Announce(GroupClient& group, nb::handle call, std::string_view cal
   }
   collective.set_advice(Short(nb::cast<std::string_view>(call.attr("advice"))));
   collective.set_blocking(blocking);
-  AwaitRoom(*group.link());
+  AwaitRoom(*group.coordinator());
   if (!blocking) return group.Submit(std::move(operation));
   return Unlocked([&] { return group.Ask(std::move(operation)); }).request();
 }
@@ -202,8 +201,8 @@ void BindGroup(nb::module_& module) {
             transfer.set_exact(exact);
             transfer.set_description(Short(description));
             transfer.set_call_site(Short(call_site));
-            AwaitRoom(*group.link());
-            return group.link()->NoteTransfer(std::move(transfer));
+            AwaitRoom(*group.coordinator());
+            return group.coordinator()->NoteTransfer(std::move(transfer));
           },
           nb::arg("send"), nb::arg("peer").none(), nb::arg("tag"), nb::arg("size"),
           nb::arg("exact"), nb::arg("description"), nb::arg("call_site"))
@@ -214,7 +213,7 @@ void BindGroup(nb::module_& module) {
             v1::Wait wait = group.WaitFor(description);
             wait.set_request(request);
             if (transfer != nullptr) *wait.mutable_transfer() = *transfer;
-            return group.link()->progress().BeginWait(std::move(wait), Pointer(stream));
+            return group.coordinator()->progress().BeginWait(std::move(wait), Pointer(stream));
           },
           nb::arg("description"), nb::arg("request"), nb::arg("transfer").none(), nb::arg("stream"))
       .def("claim_device",
@@ -223,24 +222,8 @@ void BindGroup(nb::module_& module) {
              request.mutable_device_claim()->set_group(group.handle());
              request.mutable_device_claim()->set_gpu(Short(gpu));
              request.mutable_device_claim()->set_description(Short(description));
-             group.link()->Send(std::move(request));
-           })
-      .def("exchange",
-           [](GroupClient& group, const std::string& value) {
-             return Unlocked([&] { return group.Exchange(value); });
-           })
-      .def("skip_open_steps",
-           [](GroupClient& group, bool leave_divisor, Address stream) {
-             return Unlocked([&] {
-               return SkipOpenSteps(group, {.leave_divisor = leave_divisor}, Pointer(stream));
-             });
-           })
-      .def("follow", [](GroupClient& group, bool leave_divisor, bool refuse_uneven,
-                        std::uint64_t followed, Address stream) {
-        return Unlocked([&] {
-          return FollowStep(group, {leave_divisor, refuse_uneven}, followed, Pointer(stream));
-        });
-      });
+             group.coordinator()->Send(std::move(request));
+           });
 }
 
 }  // namespace

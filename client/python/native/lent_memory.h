@@ -1,21 +1,23 @@
-// Memory that a Python object owns, for threads that know nothing of Python.
+// Lends the memory of a Python object, such as a tensor, to a transport, whose threads may be the
+// last to let go of it.
 #ifndef GRADSYNC_CLIENT_PYTHON_NATIVE_LENT_MEMORY_H_
 #define GRADSYNC_CLIENT_PYTHON_NATIVE_LENT_MEMORY_H_
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <utility>
 #include <vector>
 
 #include "client/python/native/bindings.h"
 #include "client/transport/transport.h"
+#include "common/mutex.h"
 
 namespace gradsync::internal {
 
-// A transport's thread must never wait for the GIL, so an owner that is given back without it is
-// kept until Collect(). Both functions need the GIL.
+// Releasing a Python object needs the GIL, and a transport's thread must never wait for that. So an
+// owner that is given back without the GIL is kept until Collect(). Call both functions with the
+// GIL held.
 class LentMemory {
  public:
   static FlatMemory Of(nb::object owner, Address address, std::int64_t bytes) {
@@ -24,8 +26,9 @@ class LentMemory {
         held.dec_ref();
         return;
       }
-      const std::scoped_lock lock(Get().mutex_);
-      Get().returned_.push_back(held);
+      LentMemory& self = Get();
+      const MutexLock lock(self.mutex_);
+      self.returned_.push_back(held);
     };
     return {{static_cast<std::byte*>(Pointer(address)), give_back}, bytes};
   }
@@ -33,8 +36,9 @@ class LentMemory {
   static void Collect() {
     std::vector<nb::handle> returned;
     {
-      const std::scoped_lock lock(Get().mutex_);
-      returned.swap(Get().returned_);
+      LentMemory& self = Get();
+      const MutexLock lock(self.mutex_);
+      returned.swap(self.returned_);
     }
     for (const nb::handle owner : returned) owner.dec_ref();
   }
@@ -45,8 +49,8 @@ class LentMemory {
     return *instance;
   }
 
-  std::mutex mutex_;
-  std::vector<nb::handle> returned_;
+  Mutex mutex_;
+  std::vector<nb::handle> returned_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradsync::internal

@@ -1,4 +1,5 @@
-// Notices changes to a model, without making a Python object for each of its parts.
+// Notices when a script has changed its model. The check runs before every backward, so it is
+// written in C++ and makes no Python object for each module or parameter.
 #include <cstddef>
 #include <utility>
 #include <vector>
@@ -8,7 +9,9 @@
 namespace gradsync::internal {
 namespace {
 
-// What some attributes of some objects are. Of a dict, what counts is which items it holds.
+// Remembers the attributes `names` of each of `objects`, so that IsCurrent() can say whether any
+// has changed. An attribute that is a dict is compared by its keys and the identities of its
+// values.
 class Snapshot {
  public:
   Snapshot(nb::list objects, nb::tuple names)
@@ -31,7 +34,8 @@ class Snapshot {
   }
 
  private:
-  // Stops, and returns false, once `visit` does.
+  // Calls `visit(value, by_identity)` for each value in a fixed order. Stops, and returns false, as
+  // soon as `visit` returns false.
   template <typename Visitor>
   bool Visit(const Visitor& visit) const {
     for (const nb::handle object : objects_) {
@@ -41,7 +45,7 @@ class Snapshot {
             PyType_HasFeature(Py_TYPE(value.ptr()), Py_TPFLAGS_HEAPTYPE) != 0 &&
             nb::hasattr(value, "items")) {
           value = nb::module_::import_("builtins")
-                      .attr("dict")(value.attr("items")());  // TorchScript's tables.
+                      .attr("dict")(value.attr("items")());  // TorchScript only imitates a dict.
         }
         if (!nb::isinstance<nb::dict>(value)) {
           if (!visit(value, false)) return false;
@@ -50,7 +54,7 @@ class Snapshot {
         for (const auto [key, item] : nb::borrow<nb::dict>(value)) {
           if (!visit(key, false) || !visit(item, true)) return false;
         }
-        if (!visit(nb::none(), true)) return false;  // Marks its end.
+        if (!visit(nb::none(), true)) return false;  // Marks the dict's end.
       }
     }
     return true;

@@ -1,4 +1,9 @@
-"""Follows each `backward()` from start to end, and decides which sets it steps."""
+"""Wraps each `backward()`, and decides for which models it is a step.
+
+The autograd engine's entry point is wrapped, because only that shows where the outermost backward
+ends and whether it raised. Within it, hooks on a forward's results (see `forward_pass`) and on the
+parameters show which models the backward reaches.
+"""
 
 import enum
 import functools
@@ -13,38 +18,45 @@ from gradsync._base.load import native
 from gradsync._compat import tensor_views
 from gradsync._compat import torch_private as private
 from gradsync._ddp import fingerprint, non_finite, optimizers
-from gradsync._ddp.gradients import Gradients, finish_step, optimizer_in_backward
-from gradsync._ddp.parameter_set import ParameterSet, Tracked
+from gradsync._ddp.gradients import Gradients, optimizer_in_backward, take_step
+from gradsync._ddp.parameter_set import ParameterSet
+from gradsync._ddp.tracked_parameter import TrackedParameter
 from gradsync._errors import UnsupportedError
 from gradsync._observe import collectives, loss_scale
 from gradsync._session import rank_session
 
 
 class Mode(enum.IntEnum):
-    """What a backward is to one set. Later evidence can only raise it."""
+    """What a backward means for one model. During the backward, the mode can only increase."""
 
     BYPASS = enum.auto()
-    """It did not come through the wrapper. It stays local, as under DDP."""
+    """The forward did not go through the wrapper. The gradients stay local, as under DDP."""
     LOCAL = enum.auto()
+    """The gradients accumulate on this rank, as under `no_sync`."""
     STEP = enum.auto()
+    """The gradients are averaged when the backward ends."""
 
 
-def _mode_without_outputs(parameters: ParameterSet) -> Mode:
-    """For a backward that reaches parameters before, or without, any output of their wrapper."""
-    if not parameters.is_open:
+def _mode_without_outputs(parameter_set: ParameterSet) -> Mode:
+    """The mode of a backward that reaches a parameter before any marked result of its wrapper."""
+    if not parameter_set.is_open:
         return Mode.LOCAL
-    # Like DDP, follow the latest forward: the loss may come from a result that we could not see.
-    if parameters.outputs_are_opaque:
-        return Mode.STEP if parameters.armed else Mode.LOCAL
-    if parameters.armed and parameters.syncing:
+    # The loss may come from a result that could not be marked. Then, as in DDP, the latest forward
+    # decides.
+    if parameter_set.outputs_are_unmarked:
+        return Mode.STEP if parameter_set.expects_step else Mode.LOCAL
+    if parameter_set.expects_step and parameter_set.syncing:
         return Mode.STEP
-    if parameters.forwards_running or not parameters.syncing or parameters.reducer is None:
+    if parameter_set.forwards_running or not parameter_set.syncing or parameter_set.reducer is None:
         return Mode.LOCAL
-    return Mode.STEP if parameters.options.averages_bypass else Mode.BYPASS
+    return Mode.STEP if parameter_set.options.averages_bypass else Mode.BYPASS
 
 
 class Backward:
-    """One outermost `backward()`, with those that reentrant checkpoints nest in it."""
+    """One outermost `backward()`, with those that reentrant checkpoints nest in it.
+
+    `roots` and `inputs` are the arguments `tensors` and `inputs` of `torch.autograd.backward`.
+    """
 
     def __init__(self, roots: tuple[Any, ...], inputs: tuple[Any, ...]) -> None:
         ParameterSet.refresh_all()
@@ -54,107 +66,100 @@ class Backward:
             optimizers.notice_unseen_update(each)
         self._roots = roots
         self.is_scaled = loss_scale.is_scaled_by_hand(roots)
-        """Also set when autograd reaches a loss that GradScaler has scaled."""
+        """The loss is scaled. `loss_scale` also sets this, when autograd reaches a scaled loss."""
         self._modes: dict[ParameterSet, Mode] = {}
         self._gradients: dict[ParameterSet, Gradients] = {}
-        self.direct: dict[ParameterSet, native.BorrowedGradients] = {}
-        """The sets whose further gradients the native hook can take by itself."""
-        # Edges do not say which parameter they lead to.
+        self.fast_path: dict[ParameterSet, native.BorrowedGradients] = {}
+        """The models whose further gradients need no Python. The native hook reads this by name."""
+        # With `inputs`, only those tensors get gradients. But `inputs` may hold graph edges, which
+        # do not say which parameter they lead to.
         is_limited = inputs and all(isinstance(tensor, torch.Tensor) for tensor in inputs)
         self._only = set(map(id, inputs)) if is_limited else None
-        self._expected_in_order = [
-            each for each in self._sets if each.keeps_order and each.armed and each.is_trainable
-        ]
-        self._ran_collective = False
+        self._launch_order = native.LaunchOrder(
+            [each.launch_traits for each in self._sets if each.expects_step and each.is_trainable]
+        )
 
-    def reach_output(self, parameters: ParameterSet, synchronise: bool) -> None:
+    def reach_output(self, parameter_set: ParameterSet, synchronise: bool) -> None:
         only = self._only
-        if only is not None and only.isdisjoint(id(t.parameter) for t in parameters.owned):
+        if only is not None and only.isdisjoint(id(t.parameter) for t in parameter_set.owned):
             return
-        if parameters.is_trainable:
-            self._raise_mode(parameters, Mode.STEP if synchronise else Mode.LOCAL)
+        if parameter_set.is_trainable:
+            self._increase_mode(parameter_set, Mode.STEP if synchronise else Mode.LOCAL)
 
-    def reach_parameter(self, parameters: ParameterSet, tracked: Tracked) -> None:
-        if parameters not in self._modes:
-            self._raise_mode(parameters, _mode_without_outputs(parameters))
-        if parameters.is_open:
-            self._gradients[parameters].arrive(tracked.index)
+    def reach_parameter(self, parameter_set: ParameterSet, tracked: TrackedParameter) -> None:
+        if parameter_set not in self._modes:
+            self._increase_mode(parameter_set, _mode_without_outputs(parameter_set))
+        if parameter_set.is_open:
+            self._gradients[parameter_set].arrive(tracked.index)
 
     def note_collective(self) -> None:
-        self._ran_collective = True
-        self._keep_launch_order()
+        self._launch_order.note_collective()
+        self._pause_unordered_launches()
 
-    def _raise_mode(self, parameters: ParameterSet, mode: Mode) -> None:
-        reducer = parameters.reducer if parameters.is_open else None
-        if parameters not in self._modes:
-            if parameters.in_backward:
+    def _increase_mode(self, parameter_set: ParameterSet, mode: Mode) -> None:
+        reducer = parameter_set.reducer if parameter_set.is_open else None
+        if parameter_set not in self._modes:
+            if parameter_set.in_backward:
                 raise UnsupportedError("two threads cannot run backward through one model at once")
-            self._gradients[parameters] = Gradients(parameters)
-            parameters.in_backward = True
+            self._gradients[parameter_set] = Gradients(parameter_set)
+            parameter_set.in_backward = True
             if reducer is not None:
                 reducer.begin_backward()
-                if self._gradients[parameters].needs_only_loans:
-                    self.direct[parameters] = self._gradients[parameters].loans
-                    self._gradients[parameters].postpone_arrivals()
-        elif mode <= self._modes[parameters]:
+                if self._gradients[parameter_set].can_skip_python:
+                    self.fast_path[parameter_set] = self._gradients[parameter_set].borrowed
+                    self._gradients[parameter_set].postpone_arrivals()
+        elif mode <= self._modes[parameter_set]:
             return
-        self._modes[parameters] = mode
-        self._keep_launch_order()
-        if mode is Mode.STEP and reducer is not None and self._may_overlap(parameters):
-            if parameters.keeps_order:
-                parameters.settle_buffer_broadcast()
+        self._modes[parameter_set] = mode
+        traits = parameter_set.launch_traits
+        self._launch_order.reach(traits)
+        self._pause_unordered_launches()
+        if mode is Mode.STEP and reducer is not None and self._launch_order.may_launch(traits):
+            if traits.needs_order:  # The other ranks made this broadcast before their buckets.
+                parameter_set.make_owed_buffer_broadcast()
             reducer.allow_launch()
-            if parameters.hook is not None:
-                parameters.hook.allow_launch(parameters)
 
-    def _may_overlap(self, parameters: ParameterSet) -> bool:
-        """An order that all ranks share is certain only for a lone set."""
-        if not parameters.keeps_order:
-            return True
-        return self._expected_in_order == [parameters] and not parameters.shares_backward
-
-    def _keep_launch_order(self) -> None:
-        in_order = [each for each in self._modes if each.keeps_order]
-        if self._ran_collective or len(in_order) > 1:
-            for each in in_order:
-                each.shares_backward = True
-                if each.reducer is not None:
-                    each.reducer.hold()
-                if each.hook is not None:
-                    each.hook.hold(each)
+    def _pause_unordered_launches(self) -> None:
+        for each in self._modes:
+            if each.reducer is not None and not self._launch_order.may_launch(each.launch_traits):
+                each.reducer.pause_launches()
 
     def refuse_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Raises if `optimizer` is about to apply gradients that are yet to be averaged."""
         if private.engine_context() is not self:
             return
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        for parameters, mode in self._modes.items():
-            for tracked in parameters.owned:
+        for parameter_set, mode in self._modes.items():
+            for tracked in parameter_set.owned:
                 if mode is Mode.STEP and id(tracked.parameter) in stepped:
-                    raise optimizer_in_backward(parameters.names[tracked.index])
+                    raise optimizer_in_backward(parameter_set.names[tracked.index])
 
     def catch_up(self) -> None:
         for gradients in self._gradients.values():
             gradients.catch_up()
 
     def finish(self) -> None:
+        """After a backward that did not raise: takes the step, and notes local gradients."""
         steps = []
         for each in self._sets:
             if (mode := self._modes.get(each)) is Mode.STEP:
                 self._gradients[each].check_not_stepped()
-                steps.append((each, self._gradients[each], native.Role.STEP))
-            elif mode is not None and (arrived := self._gradients[each].loans.arrived):
+                steps.append((each, self._gradients[each]))
+            elif mode is not None and (arrived := self._gradients[each].borrowed.arrived):
                 bypass_site = frames.caller()[0] if mode is Mode.BYPASS else None
                 each.local_updates.note_backward(each.tracked[arrived[0]].parameter, bypass_site)
                 if mode is Mode.BYPASS:
                     fingerprint.offer_after_bypass(each)
-        finish_step(steps, self.is_scaled and not loss_scale.has_nan_loss(self._roots))
+        # A loss that is itself NaN is no overflow of the scaling.
+        is_scaled = self.is_scaled and not loss_scale.has_nan_loss(self._roots)
+        take_step(steps, native.Role.STEP, is_scaled)
 
     def release(self) -> None:
         for each in self._modes:
             each.in_backward = False
             if each.reducer is not None and each.is_open:
                 each.reducer.abandon_backward()
-        self.direct.clear()
+        self.fast_path.clear()
         self._gradients.clear()
         self._modes.clear()
 
@@ -191,24 +196,24 @@ def _run_backward(run: Callable[[], Any], roots: tuple[Any, ...], inputs: tuple[
 
 
 @private.never_compiled
-def _on_gradient(tracked: Tracked) -> None:
-    if (parameters := tracked.owner()) is None:
+def _on_gradient(tracked: TrackedParameter) -> None:
+    if (parameter_set := tracked.owner()) is None:
         return
     if tracked.parameter.grad is not None:
         tracked.used = True
     if (backward := private.engine_context()) is not None:
-        backward.reach_parameter(parameters, tracked)
-    elif _mode_without_outputs(parameters) is Mode.STEP:
+        backward.reach_parameter(parameter_set, tracked)
+    elif _mode_without_outputs(parameter_set) is Mode.STEP:
         raise UnsupportedError(
-            f"{parameters.names[tracked.index]} got a gradient from a backward that was not "
+            f"{parameter_set.names[tracked.index]} got a gradient from a backward that was not "
             "started from Python, so gradsync cannot tell when it ends"
         )
 
 
-def on_output(parameters: ParameterSet, synchronise: bool) -> None:
-    """Autograd has reached a result of the wrapper's forward."""
+def on_output(parameter_set: ParameterSet, synchronise: bool) -> None:
+    """Called when autograd reaches a result of the wrapper's forward."""
     if (backward := private.engine_context()) is not None:
-        for owner in parameters.owners():
+        for owner in parameter_set.owners():
             backward.reach_output(owner, synchronise)
 
 
@@ -219,7 +224,8 @@ def note_collective() -> None:
 
 @functools.cache
 def install() -> None:
-    Tracked.on_gradient = functools.partial(
+    """Starts to wrap every backward of this process. Harmless to repeat."""
+    TrackedParameter.on_gradient = functools.partial(
         native.on_gradient, tensor_views.API, private.engine_context_or_error, _on_gradient
     )
     private.surround_backward(_around_engine)

@@ -2,106 +2,122 @@
 
 import ctypes
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from gradsync._base.load import native
 from gradsync._compat import tensor_views
-from gradsync._ddp.parameter_set import ParameterSet
+from gradsync._ddp.tracked_parameter import TrackedParameter
+
+
+class ViewedModel(Protocol):
+    """What BucketViews needs of its ParameterSet."""
+
+    tracked: list[TrackedParameter]
+    revision: int
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Location:
+    """Where a gradient lies: the bucket's position in the plan, and the layout within it."""
+
     position: int
     offset: int
     strides: list[int]
 
 
 class BucketViews:
+    """Allocates one model's eager and held buckets as tensors, and makes `.grad` a view of them."""
+
     def __init__(self) -> None:
         self._made_for: object = None
         self._lengths: list[int] = []
-        self._places: dict[int, _Place] = {}
+        self._locations: dict[int, _Location] = {}
         self._flats: dict[int, Tensor] = {}
         self._reserved: dict[int, Tensor] = {}
         self._reserved_for: object = None
 
     @property
     def is_idle(self) -> bool:
-        """No bucket leaves before the verdict, so none has gradients living in it."""
-        return not self._places
+        """True while the plan defers every bucket, so that no gradient lives in one."""
+        return not self._locations
 
-    def reserve(self, parameters: ParameterSet, reducer: native.Reducer) -> None:
+    def reserve(self, model: ViewedModel, reducer: native.Reducer) -> None:
         """Before a forward: makes the first buckets, if the gradients have just been freed.
 
-        They then take the gradients' room in the heap. Made during backward, they would lie among
-        activations, and keep the heap from shrinking after those.
+        The buckets then reuse the gradients' memory in the heap. If they were made during backward,
+        they would lie among the activations, and keep the heap from shrinking when those are freed.
         """
-        if self._flats or self._reserved_for == _state_of(parameters, reducer):
+        if self._flats or self._reserved_for == _state_of(model, reducer):
             return
-        self._reserved, self._reserved_for = {}, _state_of(parameters, reducer)
-        for position, (length, places) in enumerate(reducer.layouts()):
-            members = [parameters.tracked[index].parameter for index, _, _ in places]
+        self._reserved, self._reserved_for = {}, _state_of(model, reducer)
+        for position, (length, entries) in enumerate(reducer.layouts()):
+            members = [model.tracked[index].parameter for index, _, _ in entries]
             if all(member.grad is None for member in members):
                 self._reserved[position] = _new_bucket(length, members[0])
         if self._reserved and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)  # What is left of that room.
+            trim(0)  # Returns the rest of the freed memory to the system.
 
-    def follow(self, parameters: ParameterSet, reducer: native.Reducer) -> None:
-        """Notices a new plan or model. To be called before the others, in each backward."""
-        made_for = _state_of(parameters, reducer)
+    def refresh(self, model: ViewedModel, reducer: native.Reducer) -> None:
+        """Notices a new plan or model. Call it at the start of each backward."""
+        made_for = _state_of(model, reducer)
         if made_for == self._made_for:
             return
-        # Buckets stay lent until the next plan, and are sent until then.
-        self.move_out(parameters)
+        # The reducer may go on launching the old buckets, which overwrites what lives in them.
+        self.move_out(model)
         layouts = reducer.layouts()
         if made_for != self._reserved_for:
             self._reserved = {}
         self._made_for, self._flats = made_for, {}
         self._lengths = [length for length, _ in layouts]
-        self._places = {
-            index: _Place(position, offset, strides)
-            for position, (_, places) in enumerate(layouts)
-            for index, offset, strides in places
+        self._locations = {
+            index: _Location(position, offset, strides)
+            for position, (_, entries) in enumerate(layouts)
+            for index, offset, strides in entries
         }
 
-    def move_in(self, parameters: ParameterSet, reducer: native.Reducer, index: int) -> None:
-        """A gradient has arrived. One that does not fit its place stays where it is."""
-        if (place := self._places.get(index)) is None:
+    def move_in(self, model: ViewedModel, reducer: native.Reducer, index: int) -> None:
+        """Moves a gradient that has just arrived into its bucket, if it fits the layout there."""
+        if (location := self._locations.get(index)) is None:
             return
-        parameter = parameters.tracked[index].parameter
-        if place.position not in self._flats:
-            if reducer.has_left(index):
+        parameter = model.tracked[index].parameter
+        if location.position not in self._flats:
+            if reducer.is_launched(index):
                 return
-            if (flat := self._reserved.pop(place.position, None)) is None:
-                flat = _new_bucket(self._lengths[place.position], parameter)
-            reducer.lend(place.position, flat, flat.data_ptr(), flat.nbytes)
-            self._flats[place.position] = flat
-        gradient, view = parameter.grad, self.place_for(parameter, index)
+            if (flat := self._reserved.pop(location.position, None)) is None:
+                flat = _new_bucket(self._lengths[location.position], parameter)
+            reducer.lend(location.position, flat, flat.data_ptr(), flat.nbytes)
+            self._flats[location.position] = flat
+        gradient, view = parameter.grad, self.view_for(parameter, index)
         if gradient is None or view is None or gradient.requires_grad:
             return
         if not tensor_views.is_raw(gradient) or gradient.data_ptr() != view.data_ptr():
             parameter.grad = view.copy_(gradient) if _is_alike(gradient, view) else gradient
 
-    def place_for(self, parameter: Tensor, index: int) -> Tensor | None:
-        """None unless its bucket has been lent, and lays it out as autograd would."""
-        place = self._places.get(index)
-        if place is None or (flat := self._flats.get(place.position)) is None:
+    def view_for(self, parameter: Tensor, index: int) -> Tensor | None:
+        """The parameter's part of its bucket, if that exists and has the parameter's strides."""
+        location = self._locations.get(index)
+        if location is None or (flat := self._flats.get(location.position)) is None:
             return None
-        # Unlike a slice, this has a version of its own, by which a late change is seen.
+        # A slice would share the bucket's version counter. This view has its own, which is how a
+        # change to one gradient after its launch is noticed.
         view = flat.new_empty(0)
-        view.set_(flat.untyped_storage(), place.offset, parameter.shape, place.strides)
-        steps = zip(parameter.shape, parameter.stride(), place.strides, strict=True)
+        view.set_(flat.untyped_storage(), location.offset, parameter.shape, location.strides)
+        steps = zip(parameter.shape, parameter.stride(), location.strides, strict=True)
         return view if all(size < 2 or a == b for size, a, b in steps) else None
 
-    def move_out(self, parameters: ParameterSet, keep_used: bool = False) -> None:
-        """Saves gradients that are to be left alone from being overwritten with their bucket."""
+    def move_out(self, model: ViewedModel, keep_used: bool = False) -> None:
+        """Copies gradients out of their buckets, so that a launch cannot overwrite them.
+
+        With `keep_used`, those that this step is going to average stay.
+        """
         if not self._flats:
             return
         addresses = {flat.data_ptr() for flat in self._flats.values()}
-        for tracked in parameters.tracked:
-            if keep_used and tracked.used and tracked.owner() is parameters:
+        for tracked in model.tracked:
+            if keep_used and tracked.used and tracked.owner() is model:
                 continue
             gradient = tracked.parameter.grad
             is_dense = gradient is not None and gradient.layout is torch.strided
@@ -109,8 +125,8 @@ class BucketViews:
                 tracked.parameter.grad = gradient.clone()
 
 
-def _state_of(parameters: ParameterSet, reducer: native.Reducer) -> object:
-    return parameters.revision, reducer.plan_version, reducer.has_changes
+def _state_of(model: ViewedModel, reducer: native.Reducer) -> object:
+    return model.revision, reducer.plan_version, reducer.has_changes
 
 
 def _new_bucket(length: int, member: Tensor) -> Tensor:

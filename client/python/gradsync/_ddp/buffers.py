@@ -1,8 +1,9 @@
 """Gives each rank the first rank's buffers when DDP would: as its next forward begins.
 
-The first training forward after a step broadcasts them, so whatever the script has done to them
-counts. Any other forward must not communicate, because one rank may be evaluating alone. It takes
-the values that the last step brought instead, but for buffers that the script has changed since.
+The first training forward after a step broadcasts the buffers, so whatever the script has done to
+them since the step counts. Any other forward must not communicate, because one rank may be
+evaluating alone. Such a forward takes the first rank's values as the last step delivered them,
+except for buffers that the script has changed since.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ _ADVICE = (
 
 
 class _Copies:
-    """Room for a copy of each buffer, end to end in one tensor of bytes."""
+    """A copy of each buffer, all in one tensor of bytes so that one broadcast moves them."""
 
     def __init__(self, buffers: Named, device: torch.device) -> None:
         self.spans: dict[str, slice] = {}
@@ -46,7 +47,7 @@ class _Copies:
         return self
 
     def write(self, buffers: Named) -> None:
-        """Leaves the buffers' versions alone, because autograd may have saved them."""
+        """Overwrites the buffers, but not their version counters, which a backward may check."""
         with torch.inference_mode():
             for name, buffer in buffers:
                 strided.store(self.tensors[name], buffer.data)
@@ -61,7 +62,10 @@ class StepCopies:
         self.views = [tensor_views.view(name, copy) for name, copy in self._roots.tensors.items()]
 
     def apply(self, buffers: Named) -> None:
-        """Overwrites the buffers that are still as they were. The host waits for no GPU."""
+        """Gives the root's values to each buffer that has not changed since the step.
+
+        The comparison is made with tensor operations, so that the host does not wait for a GPU.
+        """
         roots = self._roots
         alike = [
             (name, buffer)
@@ -85,6 +89,7 @@ class BufferSync:
         self.owes_broadcast = True
         """All ranks broadcast once between steps, whether or not they run a training forward."""
         self.is_first_forward = True
+        """No forward has run since the last step."""
         self._from_step: StepCopies | None = None
 
     @property
@@ -92,7 +97,7 @@ class BufferSync:
         return self.owes_broadcast or self.is_first_forward
 
     def reset(self, from_step: StepCopies | None = None) -> None:
-        """A step has ended. Without `from_step`, the buffers already hold the root's values."""
+        """Call when a step has ended. Without `from_step`, the buffers hold the root's values."""
         self.owes_broadcast = self.is_first_forward = True
         self._from_step = from_step
 
@@ -105,6 +110,7 @@ class BufferSync:
             from_step.apply(buffers)
 
     def broadcast(self, buffers: Named, device: torch.device, overwrites: bool) -> None:
+        """A collective. Without `overwrites`, this rank takes part but keeps its own values."""
         self.owes_broadcast = False
         if not buffers:
             return

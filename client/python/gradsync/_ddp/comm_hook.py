@@ -1,171 +1,149 @@
-"""Has a script's communication hook reduce a set's dense gradients.
+"""Calls a script's communication hook (`register_comm_hook`), and collects its results.
 
-Every rank must make the hook's collectives in one order, on the same side of the step's report. A
-hook without state gets its buckets before the report, during backward if it can, and a late one
-again afterwards. Any other hook gets each bucket exactly once, after the verdict.
+HookCarrier, in client/reduce/hook_carrier.h, decides which buckets there are and when each is
+launched. This module is PyTorch's side of that: tensors and futures.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradsync._base import frames
+from gradsync._base.load import native
 from gradsync._compat import tensor_views
 from gradsync._compat import torch_private as private
-from gradsync._ddp.hook_buckets import Bucket, Layout, Sizing
-from gradsync._ddp.parameter_set import ParameterSet
+from gradsync._ddp.grad_bucket import GradBucket
+from gradsync._ddp.tracked_parameter import TrackedParameter
 from gradsync._errors import UnsupportedError
 from gradsync._observe.waiting import PendingCall
+from gradsync._session.rank_session import Session
 
 _PYTORCH_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
 _AVERAGING = {f"{_PYTORCH_HOOKS}{name}" for name in ("default_hooks", "powerSGD_hook")}
 _STEPPING = {f"{_PYTORCH_HOOKS}{name}" for name in ("ddp_zero_hook", "optimizer_overlap_hooks")}
 
 
-class Hook:
-    def __init__(self, state: object, function: Callable[..., Any], sizing: Sizing) -> None:
+class HookedModel(Protocol):
+    """What a hook needs of its ParameterSet."""
+
+    module: nn.Module
+    tracked: list[TrackedParameter]
+    session: Session | None
+    group: native.Group
+
+    @property
+    def uses_nccl(self) -> bool: ...
+    @property
+    def is_in_join(self) -> bool: ...
+
+
+class CommHook:
+    """`limits` and `by_definition` are those of HookSizing, in client/reduce/hook_plan.h."""
+
+    def __init__(
+        self,
+        model: HookedModel,
+        state: object,
+        function: Callable[..., Any],
+        limits: Sequence[int],
+        by_definition: bool,
+    ) -> None:
         if not callable(function):
             raise TypeError("Communication hook must be callable.")
         self.name = frames.as_text(getattr(function, "__qualname__", type(function).__name__))
-        self._home = getattr(function, "__module__", "")
-        if self._home in _STEPPING:
+        self._defined_in = getattr(function, "__module__", "")
+        if self._defined_in in _STEPPING:
             raise UnsupportedError(
                 f"the hook {self.name} steps an optimizer inside backward, which is not supported"
             )
+        self._weak_model = weakref.ref(model)
         self._state, self._function = state, function
-        self._is_stateless = state is None or isinstance(state, dist.ProcessGroup)
-        self._layout = Layout(sizing)
-        self._sent: dict[int, tuple[Bucket, torch.futures.Future[Any]]] = {}  # By position.
+        is_stateless = state is None or isinstance(state, dist.ProcessGroup)
+        self.carrier = native.HookCarrier.create(self, limits, by_definition, is_stateless)
+        self.arrived: Sequence[int] = ()
+        """The parameters in the order in which this step's backward produced their gradients."""
+        # By the bucket's position: its parameters' indices, the bucket, and the hook's future.
+        self._calls: dict[int, tuple[list[int], GradBucket, torch.futures.Future[Any]]] = {}
         self._latest: torch.futures.Future[Any] | None = None
-        self._overlaps = True
-        self._may_launch = False
-        self._ready: set[int] = set()
-        self._streams: set[int] = set()
+        self._averages: dict[int, Tensor] = {}
 
     def keeps_replicas_equal(self, group: dist.ProcessGroup) -> bool:
-        """Known only of PyTorch's own averaging hooks. Others may let replicas part on purpose."""
+        """True only for PyTorch's own averaging hooks. Others may let replicas part on purpose."""
         over = getattr(self._state, "process_group", self._state) or dist.group.WORLD
-        return self._home in _AVERAGING and "wrapper" not in self.name and over is group
+        return self._defined_in in _AVERAGING and "wrapper" not in self.name and over is group
 
-    # During backward
+    def take_averages(self) -> dict[int, Tensor]:
+        """The last step's average for each used parameter, by index. Complex ones are as pairs."""
+        averages, self._averages, self.arrived = self._averages, {}, ()
+        return averages
 
-    def begin_backward(self) -> None:
-        self._may_launch = False
-        self._ready.clear()
-        self._streams.clear()
+    # native/hook_bindings.cc calls the next six methods by name. The class CommHook in
+    # client/reduce/hook_carrier.h gives their contracts.
 
-    def allow_launch(self, parameters: ParameterSet) -> None:
-        self._may_launch = self._overlaps and self._precedes_report(parameters)
-        self._launch_ready(parameters, patiently=False)
-
-    def hold(self, parameters: ParameterSet) -> None:
-        """Other communication is about to begin, so what has left must not depend on timing."""
-        if self._may_launch:
-            self._launch_ready(parameters, patiently=True)
-            self._settle(parameters)
-        self._may_launch = False
-
-    def arrive(self, parameters: ParameterSet, index: int, stream: int) -> None:
-        self._streams.add(stream)
-        if index in self._ready or len(self._streams) > 1:
-            self._overlaps = self._may_launch = False
-        self._ready.add(index)
-        self._launch_ready(parameters, patiently=False)
-
-    def _launch_ready(self, parameters: ParameterSet, patiently: bool) -> None:
-        while self._may_launch and (position := len(self._sent)) < len(self._layout.buckets):
-            members = self._layout.buckets[position]
-            # Looks first at the gradient that usually comes last.
-            if not all(map(self._ready.__contains__, reversed(members))):
-                return
-            if not patiently and self._is_busy(parameters):
-                return
-            assert parameters.reducer is not None
-            for index in members:
-                parameters.reducer.take(index)
-            self._launch(parameters, position, contributes=True)
-
-    # At its end
-
-    def before_report(self, parameters: ParameterSet, contributes: bool) -> None:
-        """For a backward that is certain to be a step."""
-        if self._precedes_report(parameters):
-            for position in range(len(self._sent), len(self._layout.buckets)):
-                self._launch(parameters, position, contributes)
-            self._settle(parameters)
-
-    def after_verdict(
-        self, parameters: ParameterSet, contributes: bool, arrived: Iterable[int] = ()
-    ) -> dict[int, Tensor]:
-        """Returns the averages of the parameters that some rank used, in real numbers."""
-        reducer, layout = parameters.reducer, self._layout
-        assert reducer is not None
-        if gone := layout.follow(parameters, may_shrink=self._is_stateless):
-            raise UnsupportedError(
-                f"{gone} was removed, resized or converted, but the hook {self.name} has state, "
-                "which freezes its buckets; wrap the model again"
-            )
-        used, late = set(reducer.dense_results()), set(reducer.late())
-        layout.cover(parameters, used, arrived)
-        for position, members in enumerate(layout.buckets):
-            if position not in self._sent or not late.isdisjoint(members):
-                self._launch(parameters, position, contributes)
-
-        sent, self._sent, self._latest = self._sent, {}, None
-        scale = parameters.torch_group.size() / reducer.divisor
-        averages: dict[int, Tensor] = {}
-        for position, (bucket, future) in sent.items():
-            flat = self._result(parameters, bucket, future)
-            pieces = bucket.split(flat if scale == 1 else flat * scale)
-            averages.update(zip(layout.buckets[position], pieces, strict=True))
-        return {index: averages[index] for index in used}
-
-    def _precedes_report(self, parameters: ParameterSet) -> bool:
-        """Equal on all ranks. A joined rank learns of a step only from its verdict."""
-        assert parameters.reducer is not None
-        if not self._is_stateless or parameters.reducer.has_changes or parameters.may_be_followed:
-            return False
-        self._layout.follow(parameters, may_shrink=True)
-        return True
-
-    def _launch(self, parameters: ParameterSet, position: int, contributes: bool) -> None:
-        self._settle(parameters)
-        members = [parameters.tracked[index] for index in self._layout.buckets[position]]
-        is_last = position == len(self._layout.buckets) - 1
+    def call(self, position: int, is_last: bool, indices: list[int], is_zeros: bool) -> None:
+        model = self._model
+        members = [model.tracked[index] for index in indices]
+        # The hook's collectives are not the backward's own, so they must not pause its launches.
         with torch.no_grad(), private.outside_engine_context():
-            bucket = Bucket(position, is_last, [tracked.parameter for tracked in members])
-            for tracked, place in zip(members, bucket.gradients(), strict=True):
+            bucket = GradBucket(position, is_last, [tracked.parameter for tracked in members])
+            for tracked, destination in zip(members, bucket.gradients(), strict=True):
                 gradient = tracked.parameter.grad
-                if gradient is None or not contributes or tracked.owner() is not parameters:
-                    place.zero_()
+                if gradient is None or is_zeros or tracked.owner() is not model:
+                    destination.zero_()
                 else:
-                    tensor_views.as_numbers(place, gradient).copy_(gradient.to_dense())
+                    tensor_views.as_numbers(destination, gradient).copy_(gradient.to_dense())
             future = self._function(self._state, bucket)
         if not private.is_future(future):
             raise TypeError(f"the hook {self.name} must return a Future, not {type(future)}")
-        self._sent[position], self._latest = (bucket, future), future
+        self._calls[position], self._latest = (indices, bucket, future), future
 
-    def _is_busy(self, parameters: ParameterSet) -> bool:
-        """On the CPU, a future's callbacks can make further collectives at any time."""
-        is_on_gpu = parameters.uses_nccl
-        return not is_on_gpu and self._latest is not None and not self._latest.done()
+    def is_busy(self) -> bool:
+        # Over NCCL a future's callbacks run as soon as its work is queued. On the CPU they run when
+        # the work completes, and may start further collectives then.
+        return not self._model.uses_nccl and self._latest is not None and not self._latest.done()
 
-    def _settle(self, parameters: ParameterSet) -> None:
-        if self._latest is not None and self._is_busy(parameters):
-            self._wait(parameters, self._latest)
+    def await_idle(self) -> None:
+        if self._latest is not None and self.is_busy():
+            self._wait(self._latest)
 
-    def _wait(self, parameters: ParameterSet, future: "torch.futures.Future[Any]") -> Any:
-        assert parameters.session is not None
-        with PendingCall(parameters.session, parameters.group, f"the hook {self.name}").waiting():
+    def collect(self, bucket_count: int, used: list[int], scale: float) -> None:
+        calls, self._calls, self._latest = self._calls, {}, None
+        averages: dict[int, Tensor] = {}
+        for position in range(bucket_count):
+            indices, bucket, future = calls[position]
+            flat = self._result(bucket, future)
+            pieces = bucket.split(flat if scale == 1 else flat * scale)
+            averages.update(zip(indices, pieces, strict=True))
+        self._averages = {index: averages[index] for index in used}
+
+    def orders(self) -> tuple[Sequence[int], list[int], list[int]]:
+        values = [tracked.parameter for tracked in self._model.tracked]
+        index_of = {id(value): index for index, value in enumerate(values)}
+        defined = [index_of[id(p)] for p in self._model.module.parameters() if id(p) in index_of]
+        dense = [index for index in defined if _gets_dense_gradient(values[index])]
+        return self.arrived, defined, dense
+
+    def is_in_join(self) -> bool:
+        return self._model.is_in_join
+
+    @property
+    def _model(self) -> HookedModel:
+        model = self._weak_model()
+        assert model is not None
+        return model
+
+    def _wait(self, future: "torch.futures.Future[Any]") -> Any:
+        model = self._model
+        assert model.session is not None
+        with PendingCall(model.session, model.group, f"the hook {self.name}").waiting():
             return future.wait()
 
-    def _result(
-        self, parameters: ParameterSet, bucket: Bucket, future: "torch.futures.Future[Any]"
-    ) -> Tensor:
-        result = self._wait(parameters, future)
+    def _result(self, bucket: GradBucket, future: "torch.futures.Future[Any]") -> Tensor:
+        result = self._wait(future)
         if isinstance(result, list) and len(result) == 1:
             result = result[0]
         if not isinstance(result, Tensor) or result.numel() != bucket.length:
@@ -174,6 +152,12 @@ class Hook:
                 f"the future of the hook {self.name} must hold a tensor of {bucket.length} "
                 f"elements for bucket {bucket.index()}, not {found}"
             )
-        if result.is_cuda:  # It may have been allocated on another stream.
+        if result.is_cuda:
+            # The hook may have allocated the result on another stream. This keeps PyTorch from
+            # reusing its memory before the current stream has read it.
             result.record_stream(torch.cuda.current_stream(result.device))
         return result.detach().reshape(-1)
+
+
+def _gets_dense_gradient(parameter: Tensor) -> bool:
+    return parameter.requires_grad and (parameter.grad is None or not parameter.grad.is_sparse)

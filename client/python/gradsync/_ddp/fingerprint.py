@@ -17,7 +17,7 @@ from gradsync._ddp.parameter_set import ParameterSet
 
 @dataclass(frozen=True)
 class Context:
-    """The fields of the protocol's Fingerprint, but for the digests."""
+    """The protocol's Fingerprint without its digests. The native module reads these by name."""
 
     steps: int
     learning_rates: list[float]
@@ -29,19 +29,19 @@ class Context:
 
 
 @dataclass
-class _OnItsWay:
-    """From a GPU, which the host never waits for."""
+class _Pending:
+    """A fingerprint that a GPU is computing. The host polls `copied`, and never waits."""
 
     rows: Tensor
     copied: torch.cuda.Event
     context: Context
 
 
-_on_their_way: MutableMapping[ParameterSet, deque[_OnItsWay]] = weakref.WeakKeyDictionary()
+_pending: MutableMapping[ParameterSet, deque[_Pending]] = weakref.WeakKeyDictionary()
 
 
 def digest_on_device(values: list[Tensor]) -> Tensor:
-    """Each value's sum in the first row, and its norm in the second."""
+    """Returns each value's sum in the first row, and each value's norm in the second."""
     sums, norms = [], []
     for value in values:
         numbers = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
@@ -60,45 +60,51 @@ def _is_readable(value: Tensor, device: torch.device) -> bool:
     return value.numel() == 0 or value.untyped_storage().nbytes() > 0
 
 
-def offer(parameters: ParameterSet) -> None:
-    """To be called as a forward begins that may lead to a step."""
-    if (reducer := _reducer_to_tell(parameters)) is None or not reducer.claim_fingerprint():
+def offer(parameter_set: ParameterSet) -> None:
+    """Takes a fingerprint if one is due. Call it as a forward begins that may lead to a step."""
+    if (reducer := _reducer_if_possible(parameter_set)) is None or not reducer.claim_fingerprint():
         return
-    # After a local backward, a script such as SAM may have moved the weights for a while.
-    if not parameters.local_updates.has_gradients:
-        _take(parameters, reducer, between_steps=False)
+    # Between a local backward and the step, a method such as sharpness-aware minimisation moves
+    # each rank's weights differently for a while. That is no drift.
+    if not parameter_set.local_updates.has_gradients:
+        _take(parameter_set, reducer, between_steps=False)
 
 
-def offer_after_bypass(parameters: ParameterSet) -> None:
-    """To be called after a backward that bypassed the wrapper, because no step may ever come."""
-    local = parameters.local_updates
-    if (reducer := _reducer_to_tell(parameters)) is None or local.bypassed.bit_count() != 1:
+def offer_after_bypass(parameter_set: ParameterSet) -> None:
+    """Takes a fingerprint after 1, 2, 4, 8, ... updates that bypassed the wrapper.
+
+    Call it after such a backward. It cannot wait for a step, because none may ever come.
+    """
+    local = parameter_set.local_updates
+    if (reducer := _reducer_if_possible(parameter_set)) is None or local.bypassed.bit_count() != 1:
         return
     if local.bypassed_at_fingerprint < local.bypassed:
         local.bypassed_at_fingerprint = local.bypassed
-        _take(parameters, reducer, between_steps=True)
+        _take(parameter_set, reducer, between_steps=True)
 
 
-def _reducer_to_tell(parameters: ParameterSet) -> native.Reducer | None:
-    """None if no fingerprint can be taken now. Also passes on those that a GPU has finished."""
-    reducer = parameters.reducer
-    if reducer is None or not parameters.is_open or private.in_backward():
+def _reducer_if_possible(parameter_set: ParameterSet) -> native.Reducer | None:
+    """The reducer, or None if no fingerprint can be taken now. Sends those a GPU has finished."""
+    reducer = parameter_set.reducer
+    if reducer is None or not parameter_set.is_open or private.in_backward():
         return None
-    if parameters.hook and not parameters.hook.keeps_replicas_equal(parameters.torch_group):
+    if parameter_set.hook and not parameter_set.hook.keeps_replicas_equal(
+        parameter_set.torch_group
+    ):
         return None
-    if parameters.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if parameter_set.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return None
-    pending = _on_their_way.get(parameters)
+    pending = _pending.get(parameter_set)
     while pending and pending[0].copied.query():
         arrived = pending.popleft()
         sums, norms = arrived.rows.tolist()
-        reducer.set_fingerprint(sums, norms, arrived.context)
+        reducer.fingerprints.offer(sums, norms, arrived.context)
     return reducer
 
 
-def _take(parameters: ParameterSet, reducer: native.Reducer, between_steps: bool) -> None:
-    device, local = parameters.device, parameters.local_updates
-    values = [tracked.parameter for tracked in parameters.tracked]
+def _take(parameter_set: ParameterSet, reducer: native.Reducer, between_steps: bool) -> None:
+    device, local = parameter_set.device, parameter_set.local_updates
+    values = [tracked.parameter for tracked in parameter_set.tracked]
     if not all(_is_readable(value, device) for value in values):
         return
     context = Context(
@@ -112,9 +118,9 @@ def _take(parameters: ParameterSet, reducer: native.Reducer, between_steps: bool
     )
     if device.type == "cpu":
         sums, norms = native.fingerprint_on_host([tensor_views.view("", value) for value in values])
-        reducer.set_fingerprint(sums, norms, context)
+        reducer.fingerprints.offer(sums, norms, context)
         return
     with torch.no_grad(), torch.autocast("cuda", enabled=False):
         rows = digest_on_device(values).to("cpu", non_blocking=True)
     copied = torch.cuda.current_stream(device).record_event()
-    _on_their_way.setdefault(parameters, deque()).append(_OnItsWay(rows, copied, context))
+    _pending.setdefault(parameter_set, deque()).append(_Pending(rows, copied, context))

@@ -15,7 +15,8 @@ from gradsync._ddp import backward_pass, fingerprint, non_finite
 from gradsync._ddp.parameter_set import ParameterSet
 from gradsync._session import rank_session
 
-# A leaf can be returned again and again, and keeps only its latest mark.
+# A forward may return the same leaf tensor in every step. This holds each such leaf's hook, by
+# model, so that a new mark replaces the old one and hooks do not pile up.
 _leaf_marks: Any = WeakIdKeyDictionary()
 
 
@@ -37,50 +38,55 @@ def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:
             yield from _tensors_in(child, seen)
 
 
-def arm(parameters: ParameterSet, synchronise: bool, opaque: bool) -> None:
-    for owner in parameters.owners():
-        owner.armed, owner.outputs_are_opaque = synchronise, opaque
+def note_forward(parameter_set: ParameterSet, synchronise: bool, unmarked: bool) -> None:
+    """Records whether the latest forward wants a step, and whether its results lack marks."""
+    for owner in parameter_set.owners():
+        owner.expects_step, owner.outputs_are_unmarked = synchronise, unmarked
 
 
-def prepare(parameters: ParameterSet) -> None:
-    non_finite.check_weights(parameters)
-    parameters.sync_buffers_for_forward()
+def prepare(parameter_set: ParameterSet) -> None:
+    """Does what is due before a forward: checks of the weights, and the buffers' broadcast."""
+    non_finite.check_weights(parameter_set)
+    parameter_set.sync_buffers_for_forward()
     if torch.is_grad_enabled():
-        fingerprint.offer(parameters)
-        if parameters.views is not None and parameters.reducer is not None:
-            parameters.views.reserve(parameters, parameters.reducer)
-        arm(parameters, False, opaque=False)
+        fingerprint.offer(parameter_set)
+        if parameter_set.views is not None and parameter_set.reducer is not None:
+            parameter_set.views.reserve(parameter_set, parameter_set.reducer)
+        note_forward(parameter_set, False, unmarked=False)
 
 
 @private.never_compiled
-def begin(parameters: ParameterSet) -> native.Phase:
-    """Returns what `end` needs."""
-    parameters.forwards_running += 1
+def begin(parameter_set: ParameterSet) -> native.Phase:
+    """Enters the forward phase. Returns the phase before it, for `end` to restore."""
+    parameter_set.forwards_running += 1
     return rank_session.enter(native.Phase.FORWARD)
 
 
 @private.never_compiled
-def end(parameters: ParameterSet, phase_before: native.Phase) -> None:
-    parameters.forwards_running -= 1
+def end(parameter_set: ParameterSet, phase_before: native.Phase) -> None:
+    parameter_set.forwards_running -= 1
     rank_session.enter(phase_before)
 
 
-def mark(parameters: ParameterSet, output: object) -> None:
-    """As in DDP, what counts is whether `no_sync` is in force when forward returns."""
+def mark(parameter_set: ParameterSet, output: object) -> None:
+    """Hooks the tensors in `output`, so that a backward which reaches one knows its wrapper.
+
+    As in DDP, that backward is a step unless `no_sync` is in force now, as the forward returns.
+    """
     if not torch.is_grad_enabled():
         return
-    synchronise = parameters.syncing
-    # A parameter that is returned has its own hook, and outlives this forward.
+    synchronise = parameter_set.syncing
+    # A returned parameter is not marked. It has a hook, and a mark would outlive this forward.
     results = [
         tensor
         for tensor in _tensors_in(output, set())
         if tensor.requires_grad and not isinstance(tensor, nn.Parameter)
     ]
-    arm(parameters, synchronise, opaque=not results)
-    if not any(owner.is_trainable for owner in parameters.owners()):
+    note_forward(parameter_set, synchronise, unmarked=not results)
+    if not any(owner.is_trainable for owner in parameter_set.owners()):
         return
 
-    weak = weakref.ref(parameters)
+    weak = weakref.ref(parameter_set)
 
     def reached(_: object) -> None:
         if (still_wrapped := weak()) is not None:
@@ -91,6 +97,6 @@ def mark(parameters: ParameterSet, output: object) -> None:
             tensor.grad_fn.register_prehook(reached)
             continue
         marks = _leaf_marks.setdefault(tensor, weakref.WeakKeyDictionary())
-        if parameters in marks:
-            marks[parameters].remove()
-        marks[parameters] = tensor.register_hook(torch.utils.hooks.unserializable_hook(reached))
+        if parameter_set in marks:
+            marks[parameter_set].remove()
+        marks[parameter_set] = tensor.register_hook(torch.utils.hooks.unserializable_hook(reached))

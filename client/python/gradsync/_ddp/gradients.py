@@ -1,4 +1,4 @@
-"""Lends a set's `.grad` tensors to the native client for one step, and stores the results."""
+"""Lends a model's `.grad` tensors to the native client for one step, and stores the results."""
 
 from typing import cast
 
@@ -22,69 +22,72 @@ def optimizer_in_backward(name: str) -> UnsupportedError:
 
 
 class Gradients:
-    """Keeps alive every tensor whose address the reducer has."""
+    """One model's gradients in one backward. Keeps alive each tensor that the reducer borrows."""
 
-    def __init__(self, parameters: ParameterSet) -> None:
-        parameters.require_supported()
-        self._set = parameters
-        self._steps_before = parameters.reducer.steps if parameters.reducer else 0
+    def __init__(self, parameter_set: ParameterSet) -> None:
+        parameter_set.require_supported()
+        self._set = parameter_set
+        self._steps_before = parameter_set.reducer.steps if parameter_set.reducer else 0
         stream = (
-            None if parameters.device.type == "cpu" else private.stream_of(parameters.device.index)
+            None
+            if parameter_set.device.type == "cpu"
+            else private.stream_of(parameter_set.device.index)
         )
-        self.loans = native.BorrowedGradients(
-            tensor_views.API, parameters.reducer, parameters.tracked, stream
+        self.borrowed = native.BorrowedGradients(
+            tensor_views.API, parameter_set.reducer, parameter_set.tracked, stream
         )
         self._kept: list[Tensor] = []
         self._dense_results: list[tuple[Tensor, Tensor]] = []
         self._row_results: list[tuple[Tensor, Tensor, Tensor]] = []
-        if parameters.hook is not None:
-            parameters.hook.begin_backward()
-        if parameters.views is not None and parameters.reducer is not None:
-            parameters.views.follow(parameters, parameters.reducer)
+        if parameter_set.views is not None and parameter_set.reducer is not None:
+            parameter_set.views.refresh(parameter_set, parameter_set.reducer)
 
     @property
-    def needs_only_loans(self) -> bool:
-        """Whether `arrive` would do no more than `loans.arrive`."""
+    def can_skip_python(self) -> bool:
+        """Whether the native gradient hook may call `borrowed.arrive` in place of `arrive`."""
         return self._set.hook is None and (self._set.views is None or self._set.views.is_idle)
 
     def postpone_arrivals(self) -> None:
-        """If nothing needs them sooner. A first step is watched for an optimizer in backward."""
-        parameters, reducer = self._set, self._set.reducer
+        """Puts off all work on arriving gradients until `catch_up`, if nothing needs them sooner.
+
+        Over shared memory no bucket is launched before the verdict. The first step is not put off,
+        so that an optimizer that steps inside backward is refused at once.
+        """
+        parameter_set, reducer = self._set, self._set.reducer
         if (
             reducer is not None
             and reducer.is_direct
             and reducer.steps
-            and parameters.arrives_plainly
+            and parameter_set.may_postpone_arrivals
         ):
-            self.loans.postpone(parameters)
+            self.borrowed.postpone(parameter_set)
 
     def catch_up(self) -> None:
-        """Backward has ended, or raised."""
-        self._set.arrives_plainly &= self.loans.catch_up()
+        """Handles the postponed arrivals. Call it when backward has ended or raised."""
+        self._set.may_postpone_arrivals &= self.borrowed.catch_up()
 
     def arrive(self, index: int) -> None:
-        """A gradient has just been accumulated."""
-        parameters = self._set
-        if parameters.views is not None and parameters.reducer is not None:
-            parameters.views.move_in(parameters, parameters.reducer, index)
-        if self.loans.arrive(index) and parameters.hook is not None:
-            parameters.hook.arrive(
-                parameters, index, tensor_views.current_stream(parameters.device)
-            )
+        """Handles a gradient that autograd has just accumulated."""
+        parameter_set = self._set
+        if parameter_set.views is not None and parameter_set.reducer is not None:
+            parameter_set.views.move_in(parameter_set, parameter_set.reducer, index)
+        self.borrowed.arrive(index)
 
     def check_not_stepped(self) -> None:
-        if (index := self.loans.first_stepped()) is not None:
+        if (index := self.borrowed.first_stepped()) is not None:
             raise optimizer_in_backward(self._set.names[index])
 
     def lend_all(self, reducer: native.Reducer, role: native.Role) -> None:
-        """Backward has ended: lends what did not arrive in it, or has changed since."""
+        """After backward: lends the buffers, and gradients that did not arrive or have changed."""
         if self._set.views is not None:
             self._set.views.move_out(self._set, keep_used=True)
-        for index in self.loans.unsettled(reducer, self._set):
+        for index in self.borrowed.outdated(reducer, self._set):
             self._lend(reducer, index, cast(Tensor, self._set.tracked[index].parameter.grad))
         copies = self._set.copy_buffers() if role is native.Role.STEP else None
         self._buffers = copies or self._set.borrow_buffers()
         reducer.declare_buffers(self._buffers.views)
+        if self._set.hook is not None:
+            self._set.hook.arrived = self.borrowed.arrived
 
     def _lend(self, reducer: native.Reducer, index: int, gradient: Tensor) -> None:
         tracked = self._set.tracked[index]
@@ -95,7 +98,9 @@ class Gradients:
             rows = gradient.detach().coalesce()
             coordinates = rows.indices().t().contiguous()
             values = rows.values().resolve_conj().resolve_neg().contiguous()
-            if gradient.is_coalesced():  # Its values may then be a view of a dense gradient.
+            # `coalesce` has then made no copy, and the values may be a view of another parameter's
+            # dense gradient, which the step overwrites.
+            if gradient.is_coalesced():
                 values = values.clone()
             self._kept += coordinates, values
             addresses = coordinates.data_ptr(), values.data_ptr()
@@ -103,7 +108,7 @@ class Gradients:
             return
         if not tensor_views.is_raw(gradient):
             gradient = parameter.grad = gradient.resolve_conj().resolve_neg()
-        self.loans.note(index, gradient)
+        self.borrowed.note(index, gradient)
         reducer.set_dense(index, gradient.data_ptr(), tensor_views.strides(gradient), *flags)
 
     def _check(self, index: int, gradient: Tensor) -> None:
@@ -119,8 +124,8 @@ class Gradients:
             return
         raise UnsupportedError(f"the gradient of {self._set.names[index]} {problem}")
 
-    def make_room(self, reducer: native.Reducer) -> None:
-        """The verdict has come: allocates for the results that have no place yet."""
+    def allocate_results(self, reducer: native.Reducer) -> None:
+        """After the verdict: allocates for gradients that only other ranks have, and for rows."""
         for index in reducer.missing_memory() if self._set.hook is None else ():
             parameter = self._set.tracked[index].parameter
             if self._set.tracked[index].owner() is not self._set:
@@ -129,7 +134,7 @@ class Gradients:
                 parameter.grad = parameter.grad.to_dense()
                 self._lend(reducer, index, parameter.grad)
                 continue
-            result = self._room_for(index)
+            result = self._empty_gradient(index)
             reducer.receive_dense(index, result.data_ptr(), tensor_views.strides(result))
             self._dense_results.append((parameter, result))
 
@@ -144,13 +149,14 @@ class Gradients:
             reducer.receive_rows(index, coordinates.data_ptr(), values.data_ptr())
             self._row_results.append((parameter, coordinates, values))
 
-    def _room_for(self, index: int) -> Tensor:
+    def _empty_gradient(self, index: int) -> Tensor:
         parameter, views = self._set.tracked[index].parameter, self._set.views
-        if views is not None and (place := views.place_for(parameter, index)) is not None:
-            return place
+        if views is not None and (view := views.view_for(parameter, index)) is not None:
+            return view
         return torch.empty_like(parameter, dtype=tensor_views.gradient_dtype(parameter))
 
     def give_own_memory(self, reducer: native.Reducer, index: int) -> None:
+        """Replaces a gradient that shares memory with another by a copy."""
         parameter = self._set.tracked[index].parameter
         if parameter.grad is not None:
             parameter.grad = parameter.grad.clone()
@@ -162,18 +168,17 @@ class Gradients:
             return
         gradient = tracked.parameter.grad
         if gradient is None or gradient.is_sparse:
-            gradient = tracked.parameter.grad = self._room_for(index)
+            gradient = tracked.parameter.grad = self._empty_gradient(index)
         (torch.view_as_real(gradient.data) if gradient.is_complex() else gradient.data).copy_(
             average
         )
 
-    def store_results(self, reducer: native.Reducer, role: native.Role, is_scaled: bool) -> None:
-        """Does nothing unless the step took place."""
+    def store_results(self, reducer: native.Reducer, is_scaled: bool) -> None:
+        """Sets `.grad` for the results that were not written in place, if the step took place."""
         if reducer.steps == self._steps_before:
             return
         if (hook := self._set.hook) is not None:
-            contributes = role is not native.Role.SKIP
-            averages = hook.after_verdict(self._set, contributes, self.loans.arrived)
+            averages = hook.take_averages()
             for index, average in averages.items():
                 self._store_average(index, average)
             if not is_scaled:
@@ -192,41 +197,41 @@ class Gradients:
         self._set.local_updates.forget_gradients()
         for tracked in self._set.owned:
             tracked.used = False
-        self._set.armed = self._set.outputs_are_opaque = self._set.has_told_join = False
+        self._set.expects_step = self._set.outputs_are_unmarked = self._set.has_told_join = False
 
 
-def finish_step(
-    steps: list[tuple[ParameterSet, Gradients, native.Role]], is_scaled: bool = False
+def take_step(
+    steps: list[tuple[ParameterSet, Gradients]],
+    role: native.Role,
+    is_scaled: bool = False,
+    leave_divisor: bool = False,
 ) -> None:
-    """Reports the sets together, and returns when their gradients have been written."""
+    """Reports the models together, and returns when their gradients have been written."""
     reducers = []
-    for parameters, gradients, role in steps:
-        if parameters.session is not None:
-            parameters.session.require_open()
-            parameters.session.note_threads()
-        parameters.settle_buffer_broadcast()
-        reducers.append(parameters.reducer or parameters.register())
-        reducers[-1].set_loss_scaled(is_scaled)
+    for parameter_set, gradients in steps:
+        if parameter_set.session is not None:
+            parameter_set.session.require_open()
+            parameter_set.session.note_threads()
+        parameter_set.make_owed_buffer_broadcast()
+        reducers.append(parameter_set.reducer or parameter_set.register())
+        reducers[-1].non_finite.set_loss_scaled(is_scaled)
         gradients.lend_all(reducers[-1], role)
-        if parameters.hook is not None:
-            parameters.hook.before_report(parameters, contributes=role is native.Role.STEP)
     overlapping = native.overlapping_gradients(reducers)
 
     def prepare(position: int) -> None:
-        """Copies come after the reports, or they would count as late, and before any result."""
+        # Overlapping gradients are copied here: before any result is written, but after the
+        # reports, in which a replaced gradient would count as late.
         while overlapping:
             holder, index = overlapping.pop()
             steps[holder][1].give_own_memory(reducers[holder], index)
-        steps[position][1].make_room(reducers[position])
+        steps[position][1].allocate_results(reducers[position])
 
+    participants = [
+        (reducer, role, tensor_views.current_stream(parameter_set.device), leave_divisor)
+        for reducer, (parameter_set, _) in zip(reducers, steps, strict=True)
+    ]
     try:
-        native.finish_backward(
-            [
-                (reducer, role, tensor_views.current_stream(parameters.device))
-                for reducer, (parameters, _, role) in zip(reducers, steps, strict=True)
-            ],
-            prepare,
-        )
+        native.take_step(participants, prepare)
     finally:
-        for reducer, (_, gradients, role) in zip(reducers, steps, strict=True):
-            gradients.store_results(reducer, role, is_scaled)
+        for reducer, (_, gradients) in zip(reducers, steps, strict=True):
+            gradients.store_results(reducer, is_scaled)

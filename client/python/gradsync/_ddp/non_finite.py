@@ -1,8 +1,9 @@
 """Stops a job before NaN or infinity in a gradient spoils the weights, or as soon as it has.
 
-A step tells every CPU rank whether any rank's gradients were not finite. Only then are gradients
-and weights looked at, so a script that skips or cleans such a step goes on. The host learns of a
-GPU's gradients only once the GPU has got there, when the optimizer's kernels are already queued.
+On the CPU, a step tells every rank whether any rank's gradients were not finite. Only after such a
+step are the gradients checked again, as the optimizer is about to apply them. So a script that
+skips or cleans the step goes on. On a GPU the host learns of such a step only when the optimizer's
+kernels are already queued, so there the weights are checked before a later forward or backward.
 """
 
 import weakref
@@ -18,25 +19,27 @@ from gradsync._base.load import native
 from gradsync._compat import torch_private as private
 from gradsync._ddp.parameter_set import ParameterSet
 
-# For an optimizer that may deal with such gradients itself: its parameters and their values.
+# For an optimizer that may skip or clean non-finite gradients itself: each parameter, and a copy of
+# its value. If the optimizer spoils the weights after all, they are restored from the copies.
 _before_step: MutableMapping[Optimizer, list[tuple[Tensor, Tensor]]] = weakref.WeakKeyDictionary()
-# For a GPU model with a hook: each step's number, whether it was finite, and when that is known.
+# For a GPU model with a communication hook: each step's number, a flag that says whether its
+# averages were finite, and the event after which the host may read that flag.
 _hook_results: MutableMapping[ParameterSet, deque[tuple[int, Tensor, torch.cuda.Event]]]
 _hook_results = weakref.WeakKeyDictionary()
 
 
-def _is_guarded(parameters: ParameterSet) -> bool:
-    reducer = parameters.reducer
-    return reducer is not None and parameters.is_open and reducer.guards_updates
+def _is_guarded(parameter_set: ParameterSet) -> bool:
+    reducer = parameter_set.reducer
+    return reducer is not None and parameter_set.is_open and reducer.non_finite.guards_updates
 
 
 def _suspects() -> list[ParameterSet]:
-    """The CPU models whose gradients no step has found to be finite."""
+    """The CPU models whose present gradients are not known to be finite."""
     return [
         each
         for each in ParameterSet.live()
         if each.reducer is not None and each.device.type == "cpu" and _is_guarded(each)
-        if each.reducer.non_finite_step() is not None
+        if each.reducer.non_finite.suspect_step() is not None
         or each.hook
         or each.local_updates.has_gradients
     ]
@@ -56,17 +59,18 @@ def _is_finite(gradient: Tensor) -> bool:
 
 
 def _applies_any_gradient(optimizer: Optimizer) -> bool:
-    """Certain only of PyTorch's own plain optimizers. Others may skip or clean inside `step`."""
+    """True only for PyTorch's own plain optimizers. Others may skip or clean inside `step`."""
     is_pytorchs = type(optimizer).step.__module__.startswith("torch.")
     is_plain = not isinstance(optimizer, (torch.optim.LBFGS, torch.optim.Rprop))
     return is_pytorchs and is_plain and not private.has_scripts_step_hooks(optimizer)
 
 
 def before_update(optimizer: Optimizer) -> None:
-    """To be called when the gradients that `optimizer` is about to apply are in place."""
+    """Stops the job if `optimizer` is certain to apply a non-finite gradient next."""
     if optimizer in _before_step or not (suspects := _suspects()):
         return
-    if getattr(optimizer, "found_inf", None) is not None:  # GradScaler has a fused step skip.
+    # GradScaler sets `found_inf` on a fused optimizer, which then skips such a step by itself.
+    if getattr(optimizer, "found_inf", None) is not None:
         return
     spoiled = next((p for p, gradient in _updated_by(optimizer) if not _is_finite(gradient)), None)
     if spoiled is None:
@@ -81,6 +85,7 @@ def forget_update(optimizer: Optimizer) -> None:
 
 
 def after_update(optimizer: Optimizer) -> None:
+    """If `optimizer` has spoiled the weights, restores them and stops the job."""
     saved = _before_step.pop(optimizer, [])
     spoiled = next((p for p, before in saved if (before.isfinite() & ~p.isfinite()).any()), None)
     if spoiled is None:
@@ -91,35 +96,38 @@ def after_update(optimizer: Optimizer) -> None:
     _stop(guarded, spoiled, native.UpdateOutcome.UNDONE)
 
 
-def note_hook_results(parameters: ParameterSet, averages: Iterable[Tensor]) -> None:
-    """What a hook reduces on a GPU is never packed, and so has not been checked."""
-    if parameters.device.type == "cuda" and parameters.reducer and _is_guarded(parameters):
+def note_hook_results(parameter_set: ParameterSet, averages: Iterable[Tensor]) -> None:
+    """Queues a check of a hook's averages on a GPU. The check in packing never sees them."""
+    if parameter_set.device.type == "cuda" and parameter_set.reducer and _is_guarded(parameter_set):
         norm = torch.nn.utils.get_total_norm(list(averages))
         is_finite = norm.isfinite().to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream(parameters.device).record_event()
-        pending = _hook_results.setdefault(parameters, deque())
-        pending.append((parameters.reducer.steps - 1, is_finite, copied))
+        copied = torch.cuda.current_stream(parameter_set.device).record_event()
+        pending = _hook_results.setdefault(parameter_set, deque())
+        pending.append((parameter_set.reducer.steps - 1, is_finite, copied))
 
 
-def check_weights(parameters: ParameterSet) -> None:
-    """Catches what `before_update` cannot: a GPU's, a compiled or a hand-written update."""
-    if (reducer := parameters.reducer) is None:
+def check_weights(parameter_set: ParameterSet) -> None:
+    """Stops the job if a step with non-finite gradients has spoiled the weights.
+
+    This catches the updates that `before_update` cannot: on a GPU, compiled, or written by hand.
+    """
+    if (reducer := parameter_set.reducer) is None:
         return
-    pending = _hook_results.get(parameters) if parameters.hook else None
+    pending = _hook_results.get(parameter_set) if parameter_set.hook else None
     while pending and pending[0][2].query():
         step, is_finite, _ = pending.popleft()
         if not is_finite:
-            reducer.note_non_finite_step(step)
-    if reducer.non_finite_step() is None or not _is_guarded(parameters):
+            reducer.non_finite.note_suspect(step)
+    if reducer.non_finite.suspect_step() is None or not _is_guarded(parameter_set):
         return
-    for tracked in parameters.tracked:
+    for tracked in parameter_set.tracked:
         weight = tracked.parameter.detach()
         if tracked.parameter.requires_grad and weight.untyped_storage().nbytes():
             numbers = torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
             if not (numbers < torch.inf).all():  # Minus infinity is common, in masks.
-                _stop([parameters], tracked.parameter, native.UpdateOutcome.APPLIED)
-    if parameters.device.type != "cpu":
-        reducer.forget_non_finite_step()
+                _stop([parameter_set], tracked.parameter, native.UpdateOutcome.APPLIED)
+    if parameter_set.device.type != "cpu":
+        reducer.non_finite.forget_suspect()
 
 
 def _stop(sets: list[ParameterSet], parameter: Tensor, outcome: native.UpdateOutcome) -> NoReturn:
@@ -131,4 +139,4 @@ def _stop(sets: list[ParameterSet], parameter: Tensor, outcome: native.UpdateOut
     )
     holder, name = next(named, (sets[0], ""))
     assert holder.reducer is not None
-    holder.reducer.stop_for_update(name, outcome)
+    holder.reducer.non_finite.stop_for_update(name, outcome)

@@ -1,4 +1,8 @@
-"""Follows optimizers' steps: for the phase, the learning rates, and what the gradients may do."""
+"""Hooks every optimizer's `step`.
+
+That gives the optimizer phase, the learning rates for a drift finding, the check for non-finite
+gradients, and the count of updates whose gradients no step has averaged.
+"""
 
 import functools
 import weakref
@@ -21,6 +25,7 @@ from gradsync._session import rank_session
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+# Used as an ordered set of the optimizers that have stepped.
 _stepped: "weakref.WeakKeyDictionary[Optimizer, None]" = weakref.WeakKeyDictionary()
 
 
@@ -35,7 +40,10 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
 
 @private.never_compiled
 def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> _Arguments | None:
-    """`args` begin with the optimizer. A closure makes the gradients, so it is checked instead."""
+    """Returns new arguments for `step` if it has a closure. `args` begin with the optimizer.
+
+    A closure computes the gradients inside `step`, so it is wrapped, to check them after it ran.
+    """
     if private.in_backward():
         return None
     _stepped[optimizer] = None
@@ -80,30 +88,30 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def notice_unseen_update(parameters: ParameterSet) -> None:
-    """Before a backward: looks at what has become of the gradients of an earlier, local one.
+def notice_unseen_update(parameter_set: ParameterSet) -> None:
+    """Before a backward: finds out whether an earlier, local backward's gradients were applied.
 
     Where no optimizer has been seen to hold the parameters, the script updates them in some other
-    way. Gradients that it has touched are then taken to have been applied.
+    way. Gradients that the script has cleared or changed then count as applied.
     """
-    local = parameters.local_updates
+    local = parameter_set.local_updates
     if not local.were_touched:
         return
-    if not _groups_holding([tracked.parameter for tracked in parameters.owned], list(_stepped)):
-        parameters.note_local_update()
+    if not _groups_holding([tracked.parameter for tracked in parameter_set.owned], list(_stepped)):
+        parameter_set.note_local_update()
     elif local.were_cleared:
         local.forget_gradients()
 
 
-def _groups_holding(parameters: list[Tensor], optimizers: list[Optimizer]) -> list[dict[str, Any]]:
-    wanted = set(map(id, parameters))
+def _groups_holding(values: list[Tensor], optimizers: list[Optimizer]) -> list[dict[str, Any]]:
+    wanted = set(map(id, values))
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return [group for group in groups if not wanted.isdisjoint(map(id, group["params"]))]
 
 
-def learning_rates(parameters: list[Tensor]) -> list[float]:
-    """Of the groups that hold any of `parameters`. One that is on a GPU is left out."""
-    rates: list[Any] = [group.get("lr") for group in _groups_holding(parameters, list(_stepped))]
+def learning_rates(values: list[Tensor]) -> list[float]:
+    """The rates of the groups that hold any of `values`, but for rates that are on a GPU."""
+    rates: list[Any] = [group.get("lr") for group in _groups_holding(values, list(_stepped))]
     return [float(rate) for rate in rates if isinstance(rate, float) or _is_cpu_scalar(rate)]
 
 

@@ -1,74 +1,39 @@
-"""One wrapped model: its parameters as they are now, and which of them it owns."""
+"""One wrapped model: its present parameters and buffers, and its state between two steps."""
 
-import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from gradsync._base import frames
 from gradsync._base.load import native
 from gradsync._compat import tensor_views
 from gradsync._compat import torch_private as private
+from gradsync._ddp.bucket_views import BucketViews
 from gradsync._ddp.buffers import BufferSync, StepCopies
+from gradsync._ddp.comm_hook import CommHook
+from gradsync._ddp.tracked_parameter import TrackedParameter
 from gradsync._errors import UnsupportedError
 from gradsync._observe.local_updates import LocalUpdates
 from gradsync._session import rank_session, rendezvous
-
-if TYPE_CHECKING:
-    from gradsync._ddp.bucket_views import BucketViews
-    from gradsync._ddp.comm_hook import Hook
 
 NOTHING_TO_TRAIN = (
     "DistributedDataParallel is not needed when a module doesn't have any parameter that requires "
     "a gradient."
 )
+# A change in any of these attributes of a parameter makes the model be scanned again.
 _TRAITS = "shape", "dtype", "grad_dtype", "device", "requires_grad", private.IMPLEMENTATION
-
-
-class Tracked:
-    """A parameter, however many wrappers hold it. It belongs to the newest."""
-
-    on_gradient: Callable[[Callable[[], "Tracked | None"], object], None]
-    _by_id: ClassVar[MutableMapping[int, "Tracked"]] = weakref.WeakValueDictionary()
-
-    def __init__(self, parameter: Tensor) -> None:
-        self.parameter = parameter
-        self.used = False
-        """It got a gradient since its last step."""
-        self.owner: Callable[[], ParameterSet | None] = lambda: None
-        self.index = 0
-        """Its position in its owner."""
-        # The parameter must not keep a dropped wrapper at work.
-        self.tap = native.GradientHook(functools.partial(Tracked.on_gradient, weakref.ref(self)))
-        self._hook: RemovableHandle | None = None
-
-    @classmethod
-    def of(cls, parameter: Tensor) -> "Tracked":
-        return cls._by_id.get(id(parameter)) or cls._by_id.setdefault(id(parameter), cls(parameter))
-
-    def hook(self) -> None:
-        self._unhook()
-        if not self.parameter.requires_grad:
-            return
-        self._hook = private.hook_first(self.parameter, self.tap)
-
-    def _unhook(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-
-    def __del__(self) -> None:
-        self._unhook()
 
 
 @dataclass
 class Options:
+    """The wrapper's arguments and settings that a ParameterSet acts on."""
+
     ignored: set[str]
     bucket_bytes: int
     sync_buffers: bool
@@ -78,7 +43,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Averaging:
-    """As in the protocol's message of this name."""
+    """The fields of Averaging in model.proto. native/reducer_bindings.cc reads them by name."""
 
     hook: str
     in_place: bool
@@ -86,8 +51,15 @@ class Averaging:
 
 
 class ParameterSet:
+    """The model inside one wrapper. A script may add, remove, convert or freeze its parameters.
+
+    Parameters are sorted by name, and an index is a position in that order. If several wrappers
+    hold one parameter, the newest owns it and averages its gradient.
+    """
+
     _serials = itertools.count()
     _live: ClassVar[MutableMapping[int, "ParameterSet"]] = weakref.WeakValueDictionary()
+    # Each live set's serial number and revision when the parameters' owners were last assigned.
     _assigned: tuple[tuple[int, int], ...] = ()
 
     def __init__(
@@ -95,59 +67,61 @@ class ParameterSet:
         module: nn.Module,
         group: dist.ProcessGroup,
         options: Options,
-        views: "BucketViews | None",
+        views: BucketViews | None,
     ) -> None:
         self.module = module
         self.torch_group = group
         self.options = options
         self.session = rank_session.current()
         self.reducer: native.Reducer | None = None
-        """None until `register`."""
+        """None until `register`. A copy of a wrapper is registered only at its first step."""
         self.views = views
-        self.hook: Hook | None = None
+        self.hook: CommHook | None = None
+        self.launch_traits = native.LaunchTraits()
         self.buffer_sync = BufferSync(group, frames.as_text(type(module).__name__))
         self.local_updates = LocalUpdates()
 
         self.syncing = True
         """False inside `no_sync`."""
         self.forwards_running = 0
-        self.armed = False
-        """The latest forward wants a step, and there has been none since."""
-        self.outputs_are_opaque = False
-        """The latest forward since the last step returned no tensor that we could mark."""
-        self.shares_backward = False
-        """One of its backwards has also run other work whose order matters."""
-        self.arrives_plainly = True
-        """No backward has given a sign that the script's own code takes gradients as they come."""
-        self.joins = 0
-        """How many contexts for uneven inputs it is in."""
+        self.expects_step = False
+        """The latest forward ran outside `no_sync`, and there has been no step since."""
+        self.outputs_are_unmarked = False
+        """The latest forward since the last step returned no tensor that could be marked."""
+        self.may_postpone_arrivals = True
+        """No backward has shown that the script's own hooks use gradients as they arrive."""
+        self.join_depth = 0
+        """How many contexts for uneven inputs the model is in."""
         self.has_told_join = False
         """PyTorch's `Join` has been told of the coming step."""
 
         self.in_backward = False
         self.refusal = ""
+        """Why the model, as the script has changed it, cannot be trained. Empty if it can."""
         self.names: list[str] = []
-        self.tracked: list[Tracked] = []
-        self.owned: list[Tracked] = []
+        self.tracked: list[TrackedParameter] = []
+        self.owned: list[TrackedParameter] = []
+        """Those of `tracked` that no newer wrapper has taken."""
         self.other_owners: list[weakref.ref[ParameterSet]] = []
         self.revision = 0
+        """Grows whenever the indices or the reducer may have changed."""
         self._scan()
 
-    # Which sets there are
+    # The parameter sets of this process
 
     def activate(self) -> None:
-        """Takes the parameters from any older wrapper."""
+        """Makes this set live, and the owner of its parameters in place of any older wrapper."""
         self._live[next(self._serials)] = self
         self.refresh_all()
 
     @classmethod
     def live(cls) -> list["ParameterSet"]:
-        """Oldest first."""
+        """The sets whose wrappers still exist, oldest first."""
         return list(cls._live.values())
 
     @classmethod
     def refresh_all(cls) -> None:
-        """Notices what the script has done to its models, and to its wrappers."""
+        """Rescans each model that the script has changed, and assigns the parameters' owners."""
         live = list(cls._live.items())
         for _, each in live:
             each._refresh()
@@ -169,6 +143,7 @@ class ParameterSet:
 
     @property
     def is_open(self) -> bool:
+        """False once the process group that the model was wrapped in has been destroyed."""
         return self.session is None or self.session.is_open
 
     @property
@@ -180,27 +155,25 @@ class ParameterSet:
         return self.placement[0] is native.Backend.NCCL
 
     @property
-    def keeps_order(self) -> bool:
-        """Whether all ranks must launch its buckets in one order with other communication."""
-        return self.uses_nccl or self.hook is not None
-
-    @property
-    def may_be_followed(self) -> bool:
-        return any(each.joins for each in self.live() if each.torch_group is self.torch_group)
+    def is_in_join(self) -> bool:
+        """Whether any model of this group is in a context for uneven inputs."""
+        return any(each.join_depth for each in self.live() if each.torch_group is self.torch_group)
 
     @property
     def _averaging(self) -> Averaging:
         wire_dtype = tensor_views.DTYPES.get(self.options.wire_dtype)
         return Averaging(self.hook.name if self.hook else "", self.views is not None, wire_dtype)
 
-    def set_hook(self, hook: "Hook") -> None:
-        """A change like any other, on which the next step has the members agree."""
+    def set_hook(self, hook: CommHook) -> None:
+        """The hook is part of the declaration, so the next step checks that all ranks have it."""
         if self.views is not None:
             self.views.move_out(self)
         self.hook, self.views = hook, None
+        if self.reducer is not None:
+            self.reducer.set_hook(hook.carrier)
         self._scan()
 
-    # Its parameters and buffers
+    # The model's parameters and buffers
 
     def _has_changed(self) -> bool:
         return not all(snapshot.is_current() for snapshot in self._snapshots)
@@ -214,13 +187,14 @@ class ParameterSet:
             self.refusal = str(error)
 
     def require_supported(self) -> None:
-        """What the script has made of a model matters only once it uses that model again."""
+        """Raises `refusal`. That waits until the model is used, because it may never be."""
         if self.refusal:
             raise UnsupportedError(self.refusal)
 
     def _scan(self) -> None:
         named = self._by_name(self.module.named_parameters(remove_duplicate=False))
-        # A script may put a computed tensor in a parameter's place for a while.
+        # A script may replace a parameter by a computed tensor for a while. The gradient still
+        # flows to the original parameter, so that stays tracked.
         before = dict(zip(self.names, self.tracked, strict=True))
         named = [
             (name, tensor if tensor.is_leaf else before[name].parameter)
@@ -232,14 +206,15 @@ class ParameterSet:
         if named or not self.names:  # A model that has lost all its parameters just never steps.
             self.device: torch.device = _only_device(named)
         self.placement = tensor_views.placement(self.device, self.torch_group)
+        self.launch_traits.declare(self.placement[0], self.hook is not None)
         if self.reducer is not None and named:
             self.reducer.declare_parameters(_declaration(named), self.placement, self._averaging)
 
         self.names = [name for name, _ in named]
         self._parameters = [parameter for _, parameter in named]
-        self.tracked = [Tracked.of(parameter) for parameter in self._parameters]
+        self.tracked = [TrackedParameter.of(parameter) for parameter in self._parameters]
         for tracked in self.tracked:
-            tracked.hook()
+            tracked.install_hook()
         self._named_modules = list(self.module.named_modules(remove_duplicate=False))
         self._snapshots = [
             native.Snapshot([module for _, module in self._named_modules], private.MODULE_TABLES),
@@ -248,7 +223,7 @@ class ParameterSet:
         self.revision += 1
 
     def _by_name(self, aliases: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
-        """Sorted. A tied tensor goes by its first name in that order, which all ranks share."""
+        """Sorts by name, and drops ignored tensors. A tied tensor keeps only its first name."""
         ignored = self.options.ignored
         aliases = sorted(aliases, key=lambda alias: alias[0])
         # DDP's reducer knows a top-level parameter as ".name".
@@ -266,11 +241,14 @@ class ParameterSet:
         return self._buffers() if self.options.sync_buffers else []
 
     def borrow_buffers(self) -> tensor_views.Borrowed:
-        """For a step that overwrites the buffers at once, because this rank did not train in it."""
+        """The buffers themselves, for a step in which this rank did not train to overwrite."""
         return tensor_views.Borrowed(self._synced_buffers(), self.device)
 
     def copy_buffers(self) -> StepCopies | None:
-        """For a step that must leave the buffers alone. None if it would not change them anyway."""
+        """Copies of the buffers for a step to overwrite, or None if no step would change them.
+
+        A rank that has trained keeps its own buffers until its next forward, as under DDP.
+        """
         buffers = self._synced_buffers()
         return StepCopies(buffers, self.device) if buffers and self.torch_group.size() > 1 else None
 
@@ -282,21 +260,23 @@ class ParameterSet:
         if not (self.buffer_sync.has_work and self._shares_buffers):
             return
         # A rank that is out of data inside join() takes part in steps, but not in forwards.
-        communicates = torch.is_grad_enabled() and self.module.training and not self.may_be_followed
+        communicates = torch.is_grad_enabled() and self.module.training and not self.is_in_join
         self.buffer_sync.before_forward(self._synced_buffers(), self.device, communicates)
 
-    def settle_buffer_broadcast(self) -> None:
-        """Before a step: takes part in the broadcast of other ranks' training forward."""
-        if self.buffer_sync.owes_broadcast and self._shares_buffers and not self.may_be_followed:
+    def make_owed_buffer_broadcast(self) -> None:
+        """Joins the broadcast that other ranks' training forwards made, if this rank ran none."""
+        if self.buffer_sync.owes_broadcast and self._shares_buffers and not self.is_in_join:
             self.buffer_sync.broadcast(self._synced_buffers(), self.device, overwrites=False)
 
     def note_local_update(self) -> None:
+        """Records that gradients which no step has averaged were applied to the weights."""
         if self.local_updates.note_update() and self.reducer is not None:
-            self.reducer.note_bypassed_update()
+            self.reducer.fingerprints.note_bypassed_update()
 
-    # Operations of the group
+    # Operations of the group, which every member must make
 
     def register(self) -> native.Reducer:
+        """Has the coordinator compare the members' models, and makes a new reducer."""
         ranks = rank_session.ranks_of(self.torch_group)
         if ranks is None:
             raise UnsupportedError("process_group must be one that torch.distributed made")
@@ -316,6 +296,8 @@ class ParameterSet:
             self.options.bucket_bytes,
             self._averaging,
         )
+        if self.hook is not None:
+            self.reducer.set_hook(self.hook.carrier)
         self.revision += 1
         return self.reducer
 

@@ -1,4 +1,4 @@
-"""The wrapper.
+"""`gradsync.DistributedDataParallel`: DDP's interface, on top of a ParameterSet.
 
 `gradsync run` copies this class's members onto PyTorch's own, so they must not use `super()`.
 """
@@ -19,9 +19,8 @@ from gradsync._base.settings import averages_bypass
 from gradsync._compat import torch_private as private
 from gradsync._ddp import backward_pass, forward_pass, join, optimizers, wrapper_arguments
 from gradsync._ddp.bucket_views import BucketViews
-from gradsync._ddp.comm_hook import Hook
-from gradsync._ddp.gradients import Gradients, finish_step
-from gradsync._ddp.hook_buckets import Sizing
+from gradsync._ddp.comm_hook import CommHook
+from gradsync._ddp.gradients import Gradients, take_step
 from gradsync._ddp.parameter_set import NOTHING_TO_TRAIN, Options, ParameterSet
 from gradsync._errors import UnsupportedError
 from gradsync._observe import loss_scale, observers
@@ -38,16 +37,16 @@ def _refused(feature: str, instead: str = "") -> Callable[..., NoReturn]:
 
 
 class _Reducer:
-    """What training frameworks call on DDP's reducer to run a backward inside forward."""
+    """Stands in for DDP's `reducer`, which frameworks call to run a backward inside a forward."""
 
-    def __init__(self, parameters: ParameterSet) -> None:
-        self._parameters = parameters
+    def __init__(self, parameter_set: ParameterSet) -> None:
+        self._set = parameter_set
 
     def prepare_for_forward(self) -> None:
         pass
 
     def prepare_for_backward(self, outputs: object) -> None:
-        forward_pass.arm(self._parameters, True, opaque=True)
+        forward_pass.note_forward(self._set, True, unmarked=True)
 
     def _rebuild_buckets(self) -> bool:
         return False
@@ -68,7 +67,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     With `wire_dtype`, float32 gradients travel, and are added up, as bfloat16 or float16.
     """
 
-    __module__ = "gradsync"  # What a pickle names.
+    __module__ = "gradsync"  # So that pickles name the public module.
 
     def __init__(
         self,
@@ -115,7 +114,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if forward_sync_buffers is not None:
             sync_buffers = forward_sync_buffers
 
-        # Frameworks and torch.compile read these, and DDP does when it loads a pickled wrapper.
+        # These are DDP's attributes. Frameworks and torch.compile read them, and so does DDP itself
+        # when it loads a pickled wrapper.
         self.module = module
         self.process_group = wrapper_arguments.group_of(process_group, device_mesh)
         if device_mesh is not None:
@@ -157,6 +157,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._gradsync.activate()
 
     def _adopt(self, sync_buffers: bool) -> None:
+        """The part of construction that needs no other rank, which unpickling shares."""
         backward_pass.install()
         optimizers.install()
         loss_scale.install()
@@ -179,13 +180,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         inputs, kwargs = self._pre_forward(*inputs, **kwargs)
         return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
 
-    # Subclasses override DDP's three parts of a forward, and `replicate` calls them.
+    # Forward has DDP's three parts, because subclasses override them and `replicate` calls them.
 
     @private.never_compiled
     def _pre_forward(self, /, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
-        parameters = self._gradsync
-        join.tell_join(self, parameters, parameters.syncing and torch.is_grad_enabled())
-        forward_pass.prepare(parameters)
+        parameter_set = self._gradsync
+        join.tell_join(self, parameter_set, parameter_set.syncing and torch.is_grad_enabled())
+        forward_pass.prepare(parameter_set)
         if not self.device_ids:
             return inputs, kwargs
         device = torch.device(self.device_type, self.device_ids[0])
@@ -240,13 +241,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         The gradients become the other ranks' sum over the group's size, so step the optimizer as
         usual. With `divide_by_initial_world_size=False`, this rank is left out of that size.
         """
-        parameters = self._gradsync
+        parameter_set = self._gradsync
         ParameterSet.refresh_all()
-        if not parameters.has_told_join:
-            join.tell_join(self, parameters, will_step=True)
-        reducer = parameters.reducer or parameters.register()
-        reducer.set_leave_divisor(not divide_by_initial_world_size)
-        finish_step([(parameters, Gradients(parameters), native.Role.SKIP)])
+        if not parameter_set.has_told_join:
+            join.tell_join(self, parameter_set, will_step=True)
+        if parameter_set.reducer is None:
+            parameter_set.register()
+        steps = [(parameter_set, Gradients(parameter_set))]
+        take_step(steps, native.Role.SKIP, leave_divisor=not divide_by_initial_world_size)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """Has `hook(state, bucket)` reduce the dense gradients, as in DDP."""
@@ -256,8 +258,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             raise UnsupportedError("a communication hook cannot be combined with wire_dtype")
         limits = [_DDP_FIRST_BUCKET_BYTES] * self.bucket_bytes_cap_default + [self.bucket_bytes_cap]
         by_definition = self.find_unused_parameters and not self.static_graph
-        sizing = Sizing(self.bucket_bytes_cap_list or limits, by_definition)
-        self._gradsync.set_hook(Hook(state, hook, sizing))
+        limits = self.bucket_bytes_cap_list or limits
+        self._gradsync.set_hook(CommHook(self._gradsync, state, hook, limits, by_definition))
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -289,9 +291,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def will_sync_module_buffers(self) -> bool:
         """Whether the next forward gives this rank the first rank's buffers."""
-        parameters = self._gradsync
+        parameter_set = self._gradsync
         has_buffers = self.broadcast_buffers and next(self.module.buffers(), None) is not None
-        return has_buffers and parameters.buffer_sync.is_first_forward
+        return has_buffers and parameter_set.buffer_sync.is_first_forward
 
     def _set_static_graph(self) -> None:
         reducer = self._gradsync.reducer
@@ -302,15 +304,15 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _get_ddp_logging_data(self) -> dict[str, str | int]:
         """Those of DDP's entries that mean the same here. `gradsyncctl status` has the timings."""
-        parameters, group = self._gradsync, self.process_group
-        sizes = [t.parameter.nbytes for t in parameters.tracked if t.parameter.requires_grad]
+        parameter_set, group = self._gradsync, self.process_group
+        sizes = [t.parameter.nbytes for t in parameter_set.tracked if t.parameter.requires_grad]
         error = getattr(self, "_last_error", "")
         return {
             "module_name": type(self.module).__name__,
             "backend_name": dist.get_backend(group),
             "world_size": group.size(),
             "rank": group.rank(),
-            "iteration": parameters.reducer.steps if parameters.reducer else 0,
+            "iteration": parameter_set.reducer.steps if parameter_set.reducer else 0,
             "num_parameter_tensors": len(sizes),
             "total_parameter_size_bytes": sum(sizes),
             "bucket_cap_bytes": self.bucket_bytes_cap,
@@ -318,7 +320,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             "find_unused_parameters": int(self.find_unused_parameters),
             "gradient_as_bucket_view": int(self.gradient_as_bucket_view),
             "static_graph": int(self.static_graph),
-            **({"comm_hook": parameters.hook.name} if parameters.hook else {}),
+            **({"comm_hook": parameter_set.hook.name} if parameter_set.hook else {}),
             **({"has_error": 1, "error": error} if error else {}),
         }
 
@@ -337,7 +339,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     _update_process_group = _refused("_update_process_group", "; wrap the module again")
 
     def __getstate__(self) -> dict[str, Any]:
-        """As DDP's, so that either class loads the other's. Neither keeps a communication hook."""
+        """Has DDP's format, so either class loads the other's. Neither keeps a comm hook."""
         if self.process_group is not dist.group.WORLD:
             raise UnsupportedError("only a wrapper on the default process group can be copied")
         state = dict(vars(self), require_backward_grad_sync=self.require_backward_grad_sync)

@@ -44,7 +44,7 @@ def devices(
 
 
 def bucket_caps(single: float | None, several: Sequence[float] | None) -> list[int]:
-    """In bytes. Empty if the script gave none."""
+    """`bucket_cap_mb_list`, or else `bucket_cap_mb`, in bytes. Empty if neither is given."""
     caps = several or ([] if single is None else [single])
     for cap in caps:
         if not 0 <= cap < 2**40:

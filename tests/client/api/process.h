@@ -1,6 +1,6 @@
 // Real processes for the client's tests.
-#ifndef GRADSYNC_TESTS_CLIENT_PROCESS_H_
-#define GRADSYNC_TESTS_CLIENT_PROCESS_H_
+#ifndef GRADSYNC_TESTS_CLIENT_API_PROCESS_H_
+#define GRADSYNC_TESTS_CLIENT_API_PROCESS_H_
 
 #include <fcntl.h>
 #include <spawn.h>
@@ -110,4 +110,4 @@ class Daemon {
 
 }  // namespace gradsync::testing
 
-#endif  // GRADSYNC_TESTS_CLIENT_PROCESS_H_
+#endif  // GRADSYNC_TESTS_CLIENT_API_PROCESS_H_

@@ -16,7 +16,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/client/process.h"
+#include "tests/client/api/process.h"
 
 namespace gradsync {
 namespace {
