@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("faults", "harness", "oracle", "stock_client")
+pytest.register_assert_rewrite("support")
 
 for name in [name for name in os.environ if name.lstrip("_").startswith("GRADSYNC_")]:
     del os.environ[name]
@@ -32,7 +32,7 @@ def two_hosts():
 
 @pytest.fixture
 def daemon():
-    from harness import Daemon
+    from support.harness import Daemon
 
     with Daemon() as running:
         yield running

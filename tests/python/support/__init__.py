@@ -1,0 +1,1 @@
+"""What the tests share: the harness that runs jobs, the oracle, models and test doubles."""

@@ -1,0 +1,59 @@
+"""What the tests of findings share."""
+
+import pickle
+import queue
+import threading
+
+import torch.distributed as dist
+
+import gradsync
+from support.harness import PATIENCE, all_reports
+from support.oracle import mlp, plain_step
+
+
+def assert_stopped(outcomes, error_type, culprit, *phrases, ranks=None):
+    for rank in range(len(outcomes)) if ranks is None else ranks:
+        error = outcomes[rank].error
+        assert type(error) is error_type, outcomes[rank]
+        assert error.finding.ranks == (culprit,), error
+        assert all(phrase in str(error) for phrase in phrases), error
+    stops = [line for line in all_reports(outcomes) if "] error" in line]
+    assert len(stops) == 1 and error.finding.summary in stops[0]
+    assert pickle.loads(pickle.dumps(error)).finding == error.finding
+    return error.finding
+
+
+def train(steps, **options):
+    model = gradsync.DistributedDataParallel(mlp(), **options)
+    for step in range(steps):
+        plain_step(model, dist.get_rank(), step)
+    return model
+
+
+def wait_until_stopped(model):
+    """Stands for a rank that is busy elsewhere."""
+    link, never = model._gradsync.session.link, threading.Event()
+    while link.finding() is None:
+        never.wait(0.05)
+
+
+class Findings:
+    """Those that reach this rank from now on."""
+
+    def __init__(self):
+        self._queue = queue.SimpleQueue()
+        gradsync.on_finding(self._queue.put)
+
+    def next(self, kind):
+        while (finding := self._queue.get(timeout=PATIENCE)).kind != kind:
+            pass
+        return finding
+
+
+def only_warning(outcomes, kind):
+    """The whole text of the one finding that a job printed on its way to a normal end."""
+    assert [outcome.exit_code for outcome in outcomes] == [0] * len(outcomes), outcomes
+    (report,) = all_reports(outcomes)
+    assert f"warning ({kind})" in report
+    printed = "".join(outcome.stderr for outcome in outcomes).splitlines()
+    return "\n".join(line for line in printed if line.startswith("[gradsync]"))
