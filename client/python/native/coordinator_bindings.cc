@@ -1,4 +1,5 @@
-// The link to the coordinator and its groups, for the PyTorch glue. _native.pyi describes them.
+// Python bindings for CoordinatorClient, GroupClient and PythonMailbox, and for reading settings.
+// _native.pyi gives their signatures.
 #include <nanobind/stl/chrono.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
@@ -24,36 +25,39 @@ namespace {
 using std::chrono::milliseconds;
 using Counts = std::vector<std::uint64_t>;
 
-// Within the coordinator's limit for a name.
-std::string Short(std::string_view text) { return Clip(text, 1000); }
+// Shortens `text` to fit the coordinator's limit on the length of a name.
+std::string ClipName(std::string_view text) { return Clip(text, 1000); }
 
-// Leaves a signal handler's exception pending for Check().
+// Runs Python's pending signal handlers, so that Ctrl-C can end a wait in native code. If a handler
+// raises, its exception stays pending, and Check() raises it in place of the status returned here.
 absl::Status CheckSignals() {
   const nb::gil_scoped_acquire acquire;
   if (PyErr_CheckSignals() == 0) return absl::OkStatus();
   return absl::CancelledError("a signal interrupted this rank while it waited for the others");
 }
 
-WorkerOptions Settings() {
+WorkerOptions SettingsFromEnvironment() {
   WorkerOptions options;
   Check(ReadSettings(options));
   return options;
 }
 
+// Combines the settings in the environment with `job`, a gradsync._session.job_identity.Job.
 WorkerOptions OptionsOf(nb::handle job, int world_size) {
-  WorkerOptions options = Settings();
+  WorkerOptions options = SettingsFromEnvironment();
   options.coordinator = nb::cast<std::string>(job.attr("coordinator"));
   options.job = nb::cast<std::string>(job.attr("name"));
   options.launch_id = nb::cast<std::uint64_t>(job.attr("launch_id"));
   options.generation = nb::cast<std::uint32_t>(job.attr("generation"));
   options.world_size = world_size;
-  // The user's credentials are for a standing coordinator, not for the job's own.
+  // A job that started its own coordinator uses that coordinator's token. The credentials in the
+  // environment are for a standing coordinator, which runs apart from any job.
   options.token = nb::cast<std::string>(job.attr("own_token"));
   if (options.token.empty()) Check(ReadCredentials(options));
   return options;
 }
 
-void BindLinkValues(nb::module_& module) {
+void BindValueTypes(nb::module_& module) {
   nb::enum_<v1::Phase>(module, "Phase")
       .value("OTHER", v1::PHASE_OTHER)
       .value("FORWARD", v1::PHASE_FORWARD)
@@ -69,6 +73,9 @@ void BindLinkValues(nb::module_& module) {
       .def_ro("text", &Finding::text);
   nb::class_<v1::PeerTransfer>(module, "Transfer").doc() =
       "A send or receive that has been announced.";
+}
+
+void BindMailbox(nb::module_& module) {
   nb::class_<PythonMailbox>(module, "PythonMailbox")
       .def_static(
           "create",
@@ -81,24 +88,27 @@ void BindLinkValues(nb::module_& module) {
       .def("dump_stack", &PythonMailbox::DumpStack)
       .def("answer", &PythonMailbox::Answer)
       .def("close", &PythonMailbox::Close);
+}
+
+void BindSettings(nb::module_& module) {
   module.def("duration_setting", [](const char* variable, milliseconds fallback) {
     return Check(DurationFromEnvironment(variable, fallback));
   });
-  module.def("check_settings", [] { Check(CheckFindingsFile(Settings())); });
+  module.def("check_settings", [] { Check(CheckFindingsFile(SettingsFromEnvironment())); });
 }
 
-void BindConnection(nb::module_& module) {
+void BindCoordinatorClient(nb::module_& module) {
   nb::class_<CoordinatorClient>(module, "CoordinatorClient")
       .def_static("for_rank",
                   [](nb::handle job, int world_size, int rank, milliseconds timeout,
-                     PythonMailbox* service) {
+                     PythonMailbox* mailbox) {
                     WorkerOptions options = OptionsOf(job, world_size);
                     options.rank = rank;
                     options.timeout = timeout;
-                    options.on_finding = [service](const Finding& found) { service->Post(found); };
+                    options.on_finding = [mailbox](const Finding& found) { mailbox->Post(found); };
                     const LinkHooks hooks{
                         DialCoordinator, CheckSignals,
-                        [service](const auto& request) { return service->Stack(request); }};
+                        [mailbox](const auto& request) { return mailbox->Stack(request); }};
                     return Unlocked([&] { return CoordinatorClient::ForRank(options, hooks); });
                   })
       .def_static("for_launcher",
@@ -108,82 +118,88 @@ void BindConnection(nb::module_& module) {
                       return CoordinatorClient::ForLauncher(options, pids, {DialCoordinator});
                     });
                   })
-      .def("enter", [](CoordinatorClient& link, v1::Phase phase,
-                       Address stream) { return link.progress().Enter(phase, Pointer(stream)); })
+      .def("enter", [](CoordinatorClient& client, v1::Phase phase,
+                       Address stream) { return client.progress().Enter(phase, Pointer(stream)); })
       .def("note_batch",
-           [](CoordinatorClient& link, double waited, double needed) {
+           [](CoordinatorClient& client, double waited, double needed) {
              const auto from_seconds = [](double seconds) {
                return std::chrono::round<std::chrono::microseconds>(
                    std::chrono::duration<double>(seconds));
              };
-             link.progress().NoteBatch(from_seconds(waited), from_seconds(needed));
+             client.progress().NoteBatch(from_seconds(waited), from_seconds(needed));
            })
       .def("time_on_gpu", &TimeOnGpu)
       .def("set_concurrent", &CoordinatorClient::SetConcurrent)
       .def("flush", &CoordinatorClient::Flush, nb::call_guard<nb::gil_scoped_release>())
       .def("finding", &CoordinatorClient::stop)
       .def("raise_if_stopped",
-           [](const CoordinatorClient& link) {
-             if (const absl::Status status = link.status(); absl::IsAborted(status)) Check(status);
+           [](const CoordinatorClient& client) {
+             if (const absl::Status status = client.status(); absl::IsAborted(status))
+               Check(status);
            })
       .def("explain_failure",
-           [](CoordinatorClient& link, const std::string& error, const std::string& call) {
-             Unlocked([&] { return link.ExplainFailure(absl::InternalError(error), call); });
+           [](CoordinatorClient& client, const std::string& error, const std::string& call) {
+             Unlocked([&] { return client.ExplainFailure(absl::InternalError(error), call); });
            })
       .def("note_data_parallel",
-           [](CoordinatorClient& link, std::string_view call_site) {
+           [](CoordinatorClient& client, std::string_view call_site) {
              v1::AttachRequest request;
-             request.mutable_data_parallel_use()->set_call_site(Short(call_site));
-             link.Send(std::move(request));
+             request.mutable_data_parallel_use()->set_call_site(ClipName(call_site));
+             client.Send(std::move(request));
            })
       .def("report_exit",
-           [](CoordinatorClient& link, int rank, int exit_code, int signal) {
+           [](CoordinatorClient& client, int rank, int exit_code, int signal) {
              v1::AttachRequest request;
              request.mutable_rank_exit()->set_rank(rank);
              request.mutable_rank_exit()->set_exit_code(exit_code);
              request.mutable_rank_exit()->set_signal(signal);
-             link.Send(std::move(request));
+             client.Send(std::move(request));
            })
       .def("report_shutdown",
-           [](CoordinatorClient& link, int signal) {
+           [](CoordinatorClient& client, int signal) {
              v1::AttachRequest request;
              request.mutable_shutdown()->set_signal(signal);
-             link.Send(std::move(request));
+             client.Send(std::move(request));
            })
       .def("close", &CoordinatorClient::Close, nb::call_guard<nb::gil_scoped_release>());
 }
 
-void AwaitRoom(CoordinatorClient& link) {
-  if (link.is_congested()) Unlocked([&] { return link.AwaitRoom(); });
+// Blocks while too many messages are queued for the coordinator, which bounds this rank's memory.
+// The GIL is released only if there is a wait.
+void AwaitRoom(CoordinatorClient& client) {
+  if (client.is_congested()) Unlocked([&] { return client.AwaitRoom(); });
 }
 
+// Submits a torch.distributed collective as the group's next operation, and returns the number of
+// the request. `call` is a gradsync._compat.c10d_calls.Call. If `blocking`, waits until the
+// coordinator has matched the call with those of the other members.
 std::uint64_t Announce(GroupClient& group, nb::handle call, std::string_view call_site,
                        bool blocking) {
   v1::Operation operation;
   v1::FrameworkCollective& collective = *operation.mutable_framework_collective();
-  collective.set_description(Short(nb::cast<std::string_view>(call.attr("description"))));
-  collective.set_call_site(Short(call_site));
-  collective.set_signature(Short(nb::cast<std::string_view>(call.attr("signature"))));
-  collective.set_dtype(Short(nb::cast<std::string_view>(call.attr("dtype"))));
+  collective.set_description(ClipName(nb::cast<std::string_view>(call.attr("description"))));
+  collective.set_call_site(ClipName(call_site));
+  collective.set_signature(ClipName(nb::cast<std::string_view>(call.attr("signature"))));
+  collective.set_dtype(ClipName(nb::cast<std::string_view>(call.attr("dtype"))));
   for (const auto count : nb::cast<Counts>(call.attr("sends"))) collective.add_sends(count);
   for (const auto count : nb::cast<Counts>(call.attr("receives"))) collective.add_receives(count);
   if (const nb::object shape = call.attr("common_shape"); !shape.is_none()) {
     const auto sizes = nb::cast<std::vector<std::int64_t>>(shape);
     collective.mutable_common_shape()->mutable_sizes()->Add(sizes.begin(), sizes.end());
   }
-  collective.set_advice(Short(nb::cast<std::string_view>(call.attr("advice"))));
+  collective.set_advice(ClipName(nb::cast<std::string_view>(call.attr("advice"))));
   collective.set_blocking(blocking);
   AwaitRoom(*group.link());
   if (!blocking) return group.Submit(std::move(operation));
   return Unlocked([&] { return group.Ask(std::move(operation)); }).request();
 }
 
-void BindGroup(nb::module_& module) {
+void BindGroupClient(nb::module_& module) {
   nb::class_<GroupClient>(module, "Group")
       .def_static("open",
-                  [](std::shared_ptr<CoordinatorClient> link, std::string name,
+                  [](std::shared_ptr<CoordinatorClient> client, std::string name,
                      std::vector<int> ranks, milliseconds timeout) {
-                    return Check(GroupClient::Open(std::move(link), std::move(name),
+                    return Check(GroupClient::Open(std::move(client), std::move(name),
                                                    std::move(ranks), timeout));
                   })
       .def("set_timeout", &GroupClient::SetTimeout)
@@ -200,8 +216,8 @@ void BindGroup(nb::module_& module) {
             transfer.set_tag(static_cast<std::uint32_t>(tag));
             transfer.set_bytes(bytes);
             transfer.set_exact(exact);
-            transfer.set_description(Short(description));
-            transfer.set_call_site(Short(call_site));
+            transfer.set_description(ClipName(description));
+            transfer.set_call_site(ClipName(call_site));
             AwaitRoom(*group.link());
             return group.link()->NoteTransfer(std::move(transfer));
           },
@@ -221,8 +237,8 @@ void BindGroup(nb::module_& module) {
            [](GroupClient& group, std::string_view gpu, std::string_view description) {
              v1::AttachRequest request;
              request.mutable_device_claim()->set_group(group.handle());
-             request.mutable_device_claim()->set_gpu(Short(gpu));
-             request.mutable_device_claim()->set_description(Short(description));
+             request.mutable_device_claim()->set_gpu(ClipName(gpu));
+             request.mutable_device_claim()->set_description(ClipName(description));
              group.link()->Send(std::move(request));
            })
       .def("exchange",
@@ -246,9 +262,11 @@ void BindGroup(nb::module_& module) {
 }  // namespace
 
 void BindLink(nb::module_& module) {
-  BindLinkValues(module);
-  BindConnection(module);
-  BindGroup(module);
+  BindValueTypes(module);
+  BindMailbox(module);
+  BindSettings(module);
+  BindCoordinatorClient(module);
+  BindGroupClient(module);
 }
 
 }  // namespace gradsync::internal

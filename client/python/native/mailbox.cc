@@ -14,34 +14,46 @@
 namespace gradsync::internal {
 namespace {
 
-constexpr std::chrono::milliseconds kPatienceForTheGil{300};
-constexpr std::chrono::milliseconds kPatienceForWorkers{400};
+// How long a request waits for the stack thread to get the GIL.
+constexpr std::chrono::milliseconds kGilTimeout{300};
+// How much longer it waits for the stacks of a DataLoader's workers.
+constexpr std::chrono::milliseconds kWorkerStacksTimeout{400};
 constexpr std::size_t kMaxDumpBytes = 1U << 20U;
 
 }  // namespace
 
 PythonMailbox::PythonMailbox(int signal, int file, std::vector<std::string> library_prefixes)
     : signal_(signal), file_(file), library_prefixes_(std::move(library_prefixes)) {
-  sigaction(signal_, nullptr, &handler_);
+  sigaction(signal_, nullptr, &faulthandler_action_);
 }
 
 void PythonMailbox::Post(const Finding& finding) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   findings_.push_back(finding);
-  changed_.notify_all();
+  changed_.NotifyAll();
+}
+
+PythonMailbox::Request PythonMailbox::Serve(bool sample) {
+  const MutexLock lock(mutex_);
+  Request& request = request_.emplace(Request{.sample = sample});
+  changed_.NotifyAll();
+  auto deadline = std::chrono::steady_clock::now() + kGilTimeout;
+  while (!request.dump && changed_.WaitUntil(mutex_, deadline)) {
+  }
+  if (request.dump) {
+    deadline = std::chrono::steady_clock::now() + kWorkerStacksTimeout;
+    while (!request.answered && changed_.WaitUntil(mutex_, deadline)) {
+    }
+  } else if (!sample) {
+    request.dump = Dump();
+  }
+  Request served = std::move(request);
+  request_.reset();
+  return served;
 }
 
 std::optional<v1::Stack> PythonMailbox::Stack(const v1::StackRequest& request) {
-  std::unique_lock lock(mutex_);
-  Request& open = request_.emplace(Request{.sample = request.sample()});
-  changed_.notify_all();
-  if (changed_.wait_for(lock, kPatienceForTheGil, [&] { return open.dump.has_value(); })) {
-    changed_.wait_for(lock, kPatienceForWorkers, [&] { return open.answered; });
-  } else if (!request.sample()) {
-    open.dump = Dump();
-  }
-  const Request served = std::move(open);
-  request_.reset();
+  const Request served = Serve(request.sample());
   if (!served.dump) return std::nullopt;
 
   v1::Stack stack;
@@ -57,8 +69,8 @@ std::optional<v1::Stack> PythonMailbox::Stack(const v1::StackRequest& request) {
 }
 
 std::optional<Finding> PythonMailbox::NextFinding() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return closed_ || !findings_.empty(); });
+  const MutexLock lock(mutex_);
+  while (!closed_ && findings_.empty()) changed_.Wait(mutex_);
   if (findings_.empty()) return std::nullopt;
   Finding finding = std::move(findings_.front());
   findings_.pop_front();
@@ -66,45 +78,46 @@ std::optional<Finding> PythonMailbox::NextFinding() {
 }
 
 bool PythonMailbox::AwaitStackRequest() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return closed_ || (request_ && !request_->dump); });
+  const MutexLock lock(mutex_);
+  while (!closed_ && (!request_ || request_->dump)) changed_.Wait(mutex_);
   return !closed_;
 }
 
 bool PythonMailbox::DumpStack() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!request_) return false;
   request_->dump = Dump();
-  changed_.notify_all();
+  changed_.NotifyAll();
   return !request_->sample;
 }
 
 void PythonMailbox::Answer(bool in_data_loader, std::vector<std::pair<int, std::string>> workers) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!request_ || !request_->dump) return;
   request_->answered = true;
   request_->in_data_loader = in_data_loader;
   request_->workers = std::move(workers);
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
 void PythonMailbox::Close() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   closed_ = true;
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
-// The signal goes to the calling thread, so it interrupts no system call of the script's.
 std::string PythonMailbox::Dump() const {
   struct sigaction current = {};
   sigaction(signal_, nullptr, &current);
-  // The script has taken the signal for itself.
-  if (current.sa_handler != handler_.sa_handler) return "";
+  // If the script has installed its own handler for the signal, raising it would run that handler.
+  if (current.sa_handler != faulthandler_action_.sa_handler) return "";
   if (ftruncate(file_, 0) != 0 || lseek(file_, 0, SEEK_SET) != 0) return "";
-  sigset_t only_ours;
-  sigemptyset(&only_ours);
-  sigaddset(&only_ours, signal_);
-  pthread_sigmask(SIG_UNBLOCK, &only_ours, nullptr);
+  sigset_t stack_signal;
+  sigemptyset(&stack_signal);
+  sigaddset(&stack_signal, signal_);
+  pthread_sigmask(SIG_UNBLOCK, &stack_signal, nullptr);
+  // This sends the signal to the calling thread, so none of the script's system calls is
+  // interrupted.
   std::raise(signal_);
 
   std::string dump(kMaxDumpBytes, '\0');

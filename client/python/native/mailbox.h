@@ -1,60 +1,67 @@
-// Hands a link's findings to one Python thread, and its requests for a stack to another, so that a
-// slow callback for a finding never keeps a stack from being read under the GIL.
+// Carries findings and requests for a stack from the coordinator client's threads to Python.
+//
+// Two Python threads serve the mailbox: one runs the script's `on_finding` callbacks, and the other
+// reads stacks. They are separate so that a slow callback never delays a stack.
 #ifndef GRADSYNC_CLIENT_PYTHON_NATIVE_MAILBOX_H_
 #define GRADSYNC_CLIENT_PYTHON_NATIVE_MAILBOX_H_
 
-#include <condition_variable>
 #include <csignal>
 #include <deque>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
+#include "common/mutex.h"
 #include "gradsync/finding.h"
 #include "gradsync/v1/worker.pb.h"
 
 namespace gradsync::internal {
 
-// Thread-safe. Nothing here takes the GIL.
+// Thread-safe. No method acquires the GIL, so the coordinator client's threads never wait for it.
 class PythonMailbox {
  public:
-  // Raising `signal` makes faulthandler write every thread's stack to `file`.
+  // The caller has registered faulthandler to write every thread's stack to the descriptor `file`
+  // when `signal` is raised, and keeps `file` open. Source files under `library_prefixes` are not
+  // shown as the user's code.
   PythonMailbox(int signal, int file, std::vector<std::string> library_prefixes);
 
-  // For the link's threads.
+  // Called by the coordinator client.
+
+  // Queues `finding` for NextFinding().
   void Post(const Finding& finding);
-  // Frames can be read safely only while no thread runs Python. So this has the Python thread read
-  // them under the GIL. If native code keeps the GIL, and thereby holds the frames still, they are
-  // read without it, but not for a mere sample, because that code may return at any moment.
+
+  // Returns this rank's Python stack, in under a second. Only one call may run at a time.
+  //
+  // Frames can be read safely only while no thread runs Python, so this asks the stack thread to
+  // dump them under the GIL. If that thread does not get the GIL in time, native code is taken to
+  // be keeping the GIL, which also keeps the frames still, and they are dumped from here. That code
+  // could return at any moment, so the risk is not taken for a request that is only a sample: the
+  // result is then empty.
   std::optional<v1::Stack> Stack(const v1::StackRequest& request);
 
-  // For the thread that runs callbacks. Blocks, and returns nothing once closed and drained.
+  // Called by the Python thread that runs callbacks.
+
+  // Waits for a finding. Returns nothing once the mailbox is closed and all findings are taken.
   std::optional<Finding> NextFinding();
 
-  // For the thread that reads stacks, in this order. AwaitStackRequest() blocks, and returns false
-  // once closed. DumpStack() needs the GIL, and returns whether the loader's workers are wanted
-  // too.
+  // Called by the Python thread that reads stacks, in this order for each request.
+
+  // Waits for a call of Stack(). Returns false once the mailbox is closed.
   bool AwaitStackRequest();
+  // Dumps this process's stacks. The caller must hold the GIL. Returns whether the request also
+  // wants the stacks of a DataLoader's workers.
   bool DumpStack();
-  // `workers` has the pid and faulthandler's dump of some of the workers of the loader.
+  // Completes the request. `in_data_loader` says whether the training thread waits for a batch, and
+  // `workers` has the pid and faulthandler's dump of some of that DataLoader's workers.
   void Answer(bool in_data_loader, std::vector<std::pair<int, std::string>> workers);
 
+  // Wakes both Python threads, so that they can exit.
   void Close();
 
  private:
-  [[nodiscard]] std::string Dump() const;
-
-  const int signal_;
-  const int file_;
-  const std::vector<std::string> library_prefixes_;
-  struct sigaction handler_ = {};
-
-  mutable std::mutex mutex_;  // Guards all below, and `file_`.
-  std::condition_variable changed_;
-  std::deque<Finding> findings_;
-  // The request that is being served.
+  // A call of Stack(), and what the stack thread has supplied for it so far.
   struct Request {
     bool sample = false;
     std::optional<std::string> dump;
@@ -62,8 +69,24 @@ class PythonMailbox {
     bool in_data_loader = false;
     std::vector<std::pair<int, std::string>> workers;
   };
-  std::optional<Request> request_;
-  bool closed_ = false;
+
+  // Has the stack thread fill in a request, and returns as much as was done in time.
+  Request Serve(bool sample);
+
+  // Returns faulthandler's dump of all threads, or an empty string if it cannot be had. The lock
+  // keeps two dumps from writing to `file_` at once.
+  [[nodiscard]] std::string Dump() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const int signal_;
+  const int file_;
+  const std::vector<std::string> library_prefixes_;
+  struct sigaction faulthandler_action_ = {};  // Set only by the constructor.
+
+  Mutex mutex_;
+  ConditionVariable changed_;
+  std::deque<Finding> findings_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Request> request_ ABSL_GUARDED_BY(mutex_);  // Present while Serve() runs.
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradsync::internal

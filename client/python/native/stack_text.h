@@ -8,8 +8,10 @@
 
 namespace gradsync::internal {
 
-// The main thread first, then others that run the user's code. In each, the user's frames come
-// first, innermost first. A file under one of `library_prefixes` is not the user's.
+// Returns one line for each frame shown. The main thread comes first, then up to two other threads
+// that run the user's code. For each thread, the user's frames are listed, innermost first, and
+// then the library frames that the user's code has called, marked "inside". Files of installed
+// packages, and files under one of `library_prefixes`, count as libraries.
 std::string StackText(std::string_view dump, std::span<const std::string> library_prefixes);
 
 }  // namespace gradsync::internal
