@@ -11,10 +11,11 @@ import gradsync
 
 
 def test_private_api_is_used_in_one_module():
+    package = Path(gradsync.__file__).parent
     trees = {
-        path.name: ast.parse(path.read_text())
-        for path in Path(gradsync.__file__).parent.rglob("*.py")
-        if path.name != "_torch_private.py"
+        path.relative_to(package): ast.parse(path.read_text())
+        for path in package.rglob("*.py")
+        if path.parent != package / "_compat" / "torch_private"
     }
     nodes = [(name, node) for name, tree in trees.items() for node in ast.walk(tree)]
     ours = {"_getframe", "_native"}

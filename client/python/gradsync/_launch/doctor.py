@@ -124,7 +124,7 @@ def _network() -> str:
 
 
 def _coordinator() -> str:
-    from gradsync._session.job_identity import OwnCoordinator
+    from gradsync._session.own_coordinator import OwnCoordinator
 
     if address := setting("GRADSYNC_COORDINATOR"):
         _ask(

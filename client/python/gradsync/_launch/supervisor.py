@@ -17,7 +17,8 @@ from gradsync._base.settings import setting
 from gradsync._errors import CoordinatorError
 from gradsync._launch import termination
 from gradsync._session import job_identity
-from gradsync._session.job_identity import Job, OwnCoordinator
+from gradsync._session.job_identity import Job
+from gradsync._session.own_coordinator import OwnCoordinator
 
 
 class Supervisor:

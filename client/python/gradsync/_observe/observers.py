@@ -1,13 +1,6 @@
 """Installs the hooks through which gradsync observes PyTorch."""
 
-import functools
-from typing import Any
-
-from torch import nn
-
-from gradsync._base import frames
-from gradsync._observe import collectives, loaders, process_groups
-from gradsync._session import rank_session
+from gradsync._observe import collectives, data_parallel, loaders, process_groups
 
 
 def install() -> None:
@@ -15,19 +8,4 @@ def install() -> None:
     collectives.install()
     process_groups.install()
     loaders.install()
-    _watch_data_parallel()
-
-
-@functools.cache
-def _watch_data_parallel() -> None:
-    initialise = nn.DataParallel.__init__
-
-    @functools.wraps(initialise)
-    def initialise_and_tell(self: "nn.DataParallel[Any]", *args: Any, **kwargs: Any) -> None:
-        initialise(self, *args, **kwargs)
-        wrapper = nn.parallel.DistributedDataParallel
-        is_synchronised = any(isinstance(module, wrapper) for module in self.modules())
-        if not is_synchronised and (link := rank_session.link()) is not None:
-            link.note_data_parallel(frames.caller()[0])
-
-    nn.DataParallel.__init__ = initialise_and_tell  # type: ignore[method-assign]
+    data_parallel.install()

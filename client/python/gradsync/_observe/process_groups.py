@@ -11,7 +11,7 @@ from gradsync._base import frames
 from gradsync._compat import torch_private as private
 from gradsync._compat.c10d_calls import Call
 from gradsync._observe.waiting import PendingCall
-from gradsync._session import rank_session, rendezvous
+from gradsync._session import rank_session, rendezvous, timeouts
 
 _ADVICE = (
     "PyTorch pairs the ranks' new groups by counting them. So every rank must call new_group for "
@@ -32,13 +32,13 @@ def _around_creation(group: private.NewGroup, create: Callable[[], Any]) -> Any:
     if not group.is_member:
         return create()
     if group.timeout is not None:
-        rank_session.given_timeouts[group.name] = group.timeout
+        timeouts.given_timeouts[group.name] = group.timeout
     session = rendezvous.launched_session() if len(group.ranks) > 1 else None
     if session is None or (sequence := session.creation_of(group.ranks)) is None:
         return create()
     session.link.raise_if_stopped()
     session.note_threads()
-    sequence.set_timeout(rank_session.timeout_or(group.timeout))
+    sequence.set_timeout(timeouts.timeout_or(group.timeout))
 
     # Gloo connects now, so unequal names would hang here. Other backends may connect only at the
     # first use, and a group that is never used does no harm.
@@ -61,12 +61,12 @@ def _around_creation(group: private.NewGroup, create: Callable[[], Any]) -> Any:
 
 
 def _note_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    rank_session.given_timeouts[group.group_name] = timeout
+    timeouts.given_timeouts[group.group_name] = timeout
     if (session := rank_session.current()) is not None:
         session.refresh_timeout(group)
 
 
 def _forget(name: str) -> None:
-    rank_session.given_timeouts.pop(name, None)
+    timeouts.given_timeouts.pop(name, None)
     if (session := rank_session.current()) is not None:
         session.forget_group(name)

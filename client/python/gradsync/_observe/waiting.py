@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from gradsync._base import frames
@@ -46,3 +46,7 @@ class PendingCall:
         finally:
             if phase is not None:
                 session.link.enter(phase, session.stream)
+
+
+def waiting_for(begun: PendingCall | None) -> AbstractContextManager[None]:
+    return nullcontext() if begun is None else begun.waiting()

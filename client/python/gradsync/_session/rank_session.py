@@ -8,7 +8,6 @@ import sys
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -22,21 +21,7 @@ from gradsync._compat.tensor_views import backends_of
 from gradsync._errors import UnsupportedError
 from gradsync._session.connection import Connection
 from gradsync._session.job_identity import Job
-
-# By the name of the group. Not every backend tells its timeout.
-given_timeouts: dict[str, timedelta] = {}
-
-
-def timeout_for(group: dist.ProcessGroup | None) -> timedelta:
-    """The user's GRADSYNC_TIMEOUT, or else as long as PyTorch would wait in `group`."""
-    theirs = None
-    if group is not None:
-        theirs = given_timeouts.get(group.group_name) or private.timeout_of(group)
-    return timeout_or(theirs)
-
-
-def timeout_or(pytorchs: timedelta | None) -> timedelta:
-    return native.duration_setting("GRADSYNC_TIMEOUT", pytorchs or dist.default_pg_timeout)
+from gradsync._session.timeouts import timeout_for, timeout_or
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import socket
 import sys
 import threading
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +18,8 @@ from gradsync._base.settings import setting
 from gradsync._compat import torch_private as private
 from gradsync._errors import CoordinatorError
 from gradsync._session import job_identity, rank_session
-from gradsync._session.job_identity import Job, OwnCoordinator
+from gradsync._session.job_identity import Job
+from gradsync._session.own_coordinator import OwnCoordinator
 from gradsync._session.rank_session import Session
 
 _lock = threading.RLock()
@@ -27,30 +27,7 @@ _own_coordinator = functools.cache(OwnCoordinator)
 _launcher_was_tried = False
 
 
-def with_fresh_keys(
-    store: dist.Store, rank: int, world_size: int
-) -> tuple[dist.Store, Callable[[], object]]:
-    """The store for a new default group, and what to call once that group has been made.
-
-    The launcher's store outlives ranks and groups, and PyTorch uses the same keys each time. A rank
-    that comes early would read the address that a late one had before, and connect to nothing.
-    """
-    launch = launch_environment.current()
-    if launch is None or not _is_launchers(store, launch):
-        return store, lambda: None
-    generation = f"gradsync/generation{launch.generation}/size{world_size}"
-    # An attempt that fails is not counted, so a rank that tries again still meets the others.
-    groups_made = store.add(counter := f"{generation}/groups/{rank}", 0)
-    is_first = launch.generation == groups_made == 0 and world_size == launch.world_size
-
-    def count() -> None:
-        with suppress(dist.DistError):  # Rank 0 may have finished, and taken the store with it.
-            store.add(counter, 1)
-
-    return store if is_first else dist.PrefixStore(f"{generation}/{groups_made}", store), count
-
-
-def _is_launchers(store: dist.Store, launch: launch_environment.Launch) -> bool:
+def is_launchers_store(store: dist.Store, launch: launch_environment.Launch) -> bool:
     server = private.tcp_store_under(store)
     return server is not None and server.port == launch.store_port
 
@@ -71,7 +48,7 @@ def launched_session() -> Session | None:
         if (
             launch is not None
             and launch.world_size == world_size
-            and (launch.started_this_process or _is_launchers(private.default_store(), launch))
+            and (launch.started_this_process or is_launchers_store(private.default_store(), launch))
             and launch.claim_rank(dist.get_rank())
         ):
             rank_session.begin(Job.from_launcher()).note_in_step(list(range(world_size)))

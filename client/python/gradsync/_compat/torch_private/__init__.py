@@ -1,0 +1,56 @@
+"""Every use of PyTorch's private API."""
+
+# The check comes first, because importing the other modules already uses private names.
+from gradsync._compat.torch_private import api_check
+
+# isort: split
+from gradsync._compat.torch_private.autograd import (
+    engine_context,
+    engine_context_or_error,
+    in_backward,
+    last_factor,
+    outside_engine_context,
+    set_engine_context,
+    surround_backward,
+)
+from gradsync._compat.torch_private.collectives import (
+    intercept_collectives,
+    is_future,
+    on_completion_seen,
+    substitute_futures,
+    surround_coalescing,
+    surround_wait,
+    work_in,
+)
+from gradsync._compat.torch_private.data_loaders import surround_fetch, surround_loaders
+from gradsync._compat.torch_private.devices import device_index, stream_of
+from gradsync._compat.torch_private.elastic_agent import surround_agent
+from gradsync._compat.torch_private.modules import MODULE_TABLES, buffers, ignored_names
+from gradsync._compat.torch_private.optimizers import has_scripts_step_hooks
+from gradsync._compat.torch_private.patching import never_compiled
+from gradsync._compat.torch_private.process_groups import (
+    NewGroup,
+    default_store,
+    on_default_group,
+    on_group_destroyed,
+    on_timeout_set,
+    surround_group_creation,
+    surround_rendezvous,
+    tcp_store_under,
+    timeout_of,
+)
+from gradsync._compat.torch_private.stock_ddp import (
+    add_stock_attributes,
+    has_delayed_parameters,
+    inside_ddp_forward,
+    is_in_join,
+    move_inputs,
+)
+from gradsync._compat.torch_private.tensors import (
+    IMPLEMENTATION,
+    hook_first,
+    hooks_of,
+    is_local_shard,
+    is_plain,
+    version_of,
+)

@@ -1,0 +1,93 @@
+"""The autograd engine."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsync._compat.torch_private.patching import never_compiled
+
+_C: Any = torch._C
+
+
+_TLS_KEY = "gradsync"
+engine_context_or_error = functools.partial(_C._get_obj_in_tls, _TLS_KEY)
+
+
+def engine_context() -> Any:
+    """What `set_engine_context` left. The engine carries it to the threads that run a backward."""
+    return _C._get_obj_in_tls(_TLS_KEY) if _C._is_key_in_tls(_TLS_KEY) else None
+
+
+@functools.cache
+def _stashing_steals() -> bool:
+    """Whether stashing takes over the caller's reference, as it does in PyTorch 2.11."""
+    probe = object()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
+    before = sys.getrefcount(probe)
+    _C._stash_obj_in_tls(_TLS_KEY, probe)
+    return sys.getrefcount(probe) == before
+
+
+def set_engine_context(value: object) -> None:
+    if _stashing_steals():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    elif value is None and hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(_TLS_KEY)
+        return
+    _C._stash_obj_in_tls(_TLS_KEY, value)
+
+
+@contextmanager
+def outside_engine_context() -> Iterator[None]:
+    outer = engine_context()
+    set_engine_context(None)
+    try:
+        yield
+    finally:
+        set_engine_context(outer)
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def surround_backward(
+    around: Callable[[Callable[[], Any], bool, tuple[Any, ...], tuple[Any, ...]], Any],
+) -> None:
+    """Sends every run of the engine through `around(run, accumulates, roots, inputs)`.
+
+    `accumulates` is true for `backward()` and false for `autograd.grad`.
+    """
+    variable: Any = torch.autograd.Variable
+    engine = variable._execution_engine
+    names = ["tensors", "grad_tensors", "keep_graph", "create_graph", "inputs"]
+    names += ["allow_unreachable", "accumulate_grad"]
+
+    class Engine(_C._ImperativeEngine):  # type: ignore[misc]
+        @never_compiled
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(names, args, strict=False), **kwargs)
+            run = functools.partial(engine.run_backward, *args, **kwargs)
+            accumulates, inputs = given.get("accumulate_grad", False), given.get("inputs") or ()
+            return around(run, accumulates, given.get("tensors") or (), inputs)
+
+    variable._execution_engine = Engine()
+
+
+def last_factor(tensor: Tensor) -> float | None:
+    """The number that `tensor` was last multiplied by, if that is how it was made."""
+    node: Any = tensor.grad_fn
+    if type(node).__name__ != "MulBackward0" or node.next_functions[1][0] is not None:
+        return None
+    saved = node._raw_saved_other
+    # Unpacking a tensor that a hook saved could recompute it, or use it up.
+    factor = saved.data if saved.unpack_hook is None else None
+    if factor is None or not factor.is_cpu or factor.numel() != 1 or factor.is_complex():
+        return None
+    return float(factor)

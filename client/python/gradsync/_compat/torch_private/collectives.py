@@ -1,0 +1,115 @@
+"""Collectives."""
+
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradsync._compat.torch_private.patching import never_compiled, surround_method
+
+_C: Any = torch._C
+
+
+def intercept_collectives(
+    around: Callable[
+        [str, dist.ProcessGroup, dict[str, Any], Callable[[dict[str, Any]], Any]], Any
+    ],
+    resolves_views: Container[str],
+) -> object:
+    """Sends each collective, whoever makes it, through `around(operator, group, arguments, run)`.
+
+    Arguments at their default value may be left out. For the operators in `resolves_views`, tensors
+    may be conjugated or negated views. Lasts for as long as the result is kept.
+    """
+    library = torch.library.Library("c10d", "IMPL")
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+    def intercept(name: str, operator: Any, names: list[str]) -> None:
+        @never_compiled
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            def run(arguments: dict[str, Any]) -> Any:
+                return operator.redispatch(keys & below, **arguments)
+
+            arguments = dict(zip(names, args, strict=False), **kwargs)
+            if keys.has(_C.DispatchKey.Meta):
+                return run(arguments)
+            return around(name, dist.ProcessGroup.unbox(arguments["process_group"]), arguments, run)
+
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        # PyTorch would give the call a resolved copy of such a view, and drop what it writes.
+        for view in ("Conjugate", "Negative") if name in resolves_views else ():
+            library.impl(name, torch.library.fallthrough_kernel, view)
+
+    for qualified in _C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        if namespace == "c10d" and "." not in name:
+            operator = getattr(torch.ops.c10d, name).default
+            names = [argument.name for argument in operator._schema.arguments]
+            if "process_group" in names:
+                intercept(name, operator, names)
+    return library
+
+
+def surround_coalescing(
+    started: Callable[[dist.ProcessGroup], None],
+    end: Callable[[dist.ProcessGroup, torch.device, Callable[[], Any]], Any],
+) -> None:
+    """A backend may put off the calls between `started(group)` and `end(group, device, run)`."""
+    group_type: Any = dist.ProcessGroup
+    start_coalescing, end_coalescing = group_type._start_coalescing, group_type._end_coalescing
+
+    @never_compiled
+    def start_and_tell(group: dist.ProcessGroup, device_type: torch.device) -> None:
+        start_coalescing(group, device_type)
+        started(group)
+
+    @never_compiled
+    def surrounded(group: dist.ProcessGroup, device_type: torch.device) -> Any:
+        return end(group, device_type, lambda: end_coalescing(group, device_type))
+
+    group_type._start_coalescing, group_type._end_coalescing = start_and_tell, surrounded
+
+
+def work_in(returned: Any) -> dist.Work | None:
+    """The handle among what one of c10d's operators returned."""
+    boxed = returned[-1] if isinstance(returned, tuple) else returned
+    return None if boxed is None else dist.Work.unbox(boxed)
+
+
+def is_future(value: object) -> bool:
+    return isinstance(value, _C.Future)
+
+
+def surround_wait(around: Callable[[dist.Work, Callable[[], bool], bool], bool]) -> None:
+    """Sends each `Work.wait` from Python through `around(work, wait, has_own_timeout)`."""
+    wait = dist.Work.wait
+
+    @never_compiled
+    def surrounded(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+        return around(work, lambda: wait(work, *args, **kwargs), bool(args or kwargs))
+
+    dist.Work.wait = surrounded  # type: ignore[method-assign,assignment]
+
+
+def on_completion_seen(tell: Callable[[dist.Work], None]) -> None:
+    """Calls `tell(work)` before `Work.is_completed` returns true to Python."""
+
+    @never_compiled
+    def around(work: dist.Work, is_completed: Callable[[], bool]) -> bool:
+        if completed := is_completed():
+            tell(work)
+        return completed
+
+    surround_method(dist.Work, "is_completed", around)
+
+
+def substitute_futures(futures: Mapping[dist.Work, Any]) -> None:
+    """Has `Work.get_future` from Python answer from `futures`, for the handles that it holds."""
+    get_future = dist.Work.get_future
+
+    @never_compiled
+    def substituted(work: dist.Work) -> Any:
+        return futures[work] if work in futures else get_future(work)
+
+    dist.Work.get_future = substituted  # type: ignore[method-assign,assignment]

@@ -1,0 +1,24 @@
+"""DataLoaders."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradsync._compat.torch_private.patching import surround_method
+
+
+def surround_loaders(
+    start: Callable[[Any, Callable[[], object]], object],
+    take: Callable[[object, Callable[[], Any]], Any],
+) -> None:
+    """Has DataLoaders call `start(loader, make_iterator)` and `take(iterator, next_batch)`."""
+    surround_method(torch.utils.data.DataLoader, "_get_iterator", start)
+    surround_method(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", take)
+
+
+def surround_fetch(around: Callable[[Callable[[], Any]], Any]) -> None:
+    """In a loader's worker: sends the making of each batch through `around(fetch)`."""
+    fetchers = torch.utils.data._utils.fetch
+    for fetcher in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
+        surround_method(fetcher, "fetch", lambda _, fetch: around(fetch))

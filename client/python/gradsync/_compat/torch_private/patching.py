@@ -1,0 +1,25 @@
+"""Helpers for putting gradsync's code around PyTorch's functions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: _Function, recursive: bool = True) -> _Function:
+    """Keeps `torch.compile` from tracing `function` and, if `recursive`, whatever it calls."""
+    return cast(_Function, torch._disable_dynamo(function, recursive=recursive))
+
+
+def surround_method(owner: Any, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Sends each call of a method through `around(self, call)`."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def surrounded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(self, lambda: method(self, *args, **kwargs))
+
+    setattr(owner, name, surrounded)

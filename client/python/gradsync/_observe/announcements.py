@@ -1,0 +1,73 @@
+"""Announcements."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradsync._base.load import native
+from gradsync._compat import c10d_calls
+from gradsync._observe.waiting import PendingCall
+from gradsync._session import rendezvous
+from gradsync._session.rank_session import Group
+
+
+def announce(
+    operator: c10d_calls.Operator,
+    torch_group: dist.ProcessGroup,
+    arguments: dict[str, Any],
+    device: torch.device,
+    call_site: str,
+    function: str,
+) -> PendingCall | None:
+    """Waits for the other ranks' calls if this one would wait on the CPU anyway."""
+    session = rendezvous.launched_session()
+    if session is None or (group := session.group(torch_group, device)) is None:
+        return None
+    session.link.raise_if_stopped()
+    if len(group.ranks) == 1:
+        return None
+    session.note_threads()
+    on_cpu = device.type == "cpu"
+    if device.type == "cuda" and operator.reads + operator.writes:
+        session.use_gpu(group, torch_group, device)
+    where = f" ({call_site})" if call_site else ""
+
+    if operator.kind in ("send", "recv"):
+        description, transfer = _note_transfer(operator, group, arguments, on_cpu, call_site)
+        begun = PendingCall(session, group.link, description + where, transfer=transfer)
+    else:
+        call = c10d_calls.describe(operator, arguments, function, group.ranks, torch_group.rank())
+        begun = PendingCall(session, group.link, call.description + where)
+        begun.has_own_timeout = arguments.get("timeout", -1) >= 0
+        if on_cpu and not arguments.get("async_op", True) and not begun.has_own_timeout:
+            with begun.waiting():
+                group.link.announce(call, call_site, True)
+            return begun
+        begun.request = group.link.announce(call, call_site, False)
+    if on_cpu:  # Gloo answers some mismatches by aborting the process.
+        session.link.flush()
+    return begun
+
+
+def _note_transfer(
+    operator: c10d_calls.Operator,
+    group: Group,
+    arguments: dict[str, Any],
+    on_cpu: bool,
+    call_site: str,
+) -> tuple[str, native.Transfer | None]:
+    is_send, tag, tensors = operator.kind == "send", arguments["tag"], arguments["tensors"]
+    member = arguments.get("dst" if is_send else "src")
+    if member is not None and not 0 <= member < len(group.ranks):
+        return operator.kind, None  # PyTorch is about to raise.
+    peer = None if member is None else group.ranks[member]
+    description = (
+        f"{'send to' if is_send else 'recv from'} {'any rank' if peer is None else f'rank {peer}'}"
+        f"{f' with tag {tag}' if tag else ''}{c10d_calls.describe_tensors(tensors)}"
+    )
+    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    counted_tag = tag if on_cpu else 0  # NCCL ignores tags.
+    return description, group.link.note_transfer(
+        is_send, peer, counted_tag, size, not on_cpu, description, call_site
+    )

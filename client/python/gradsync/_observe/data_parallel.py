@@ -1,0 +1,24 @@
+"""nn.DataParallel."""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from gradsync._base import frames
+from gradsync._session import rank_session
+
+
+@functools.cache
+def install() -> None:
+    initialise = nn.DataParallel.__init__
+
+    @functools.wraps(initialise)
+    def initialise_and_tell(self: "nn.DataParallel[Any]", *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        wrapper = nn.parallel.DistributedDataParallel
+        is_synchronised = any(isinstance(module, wrapper) for module in self.modules())
+        if not is_synchronised and (link := rank_session.link()) is not None:
+            link.note_data_parallel(frames.caller()[0])
+
+    nn.DataParallel.__init__ = initialise_and_tell  # type: ignore[method-assign]

@@ -1,0 +1,23 @@
+"""How long a rank waits for the others."""
+
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from gradsync._base.load import native
+from gradsync._compat import torch_private as private
+
+# By the name of the group. Not every backend tells its timeout.
+given_timeouts: dict[str, timedelta] = {}
+
+
+def timeout_for(group: dist.ProcessGroup | None) -> timedelta:
+    """The user's GRADSYNC_TIMEOUT, or else as long as PyTorch would wait in `group`."""
+    theirs = None
+    if group is not None:
+        theirs = given_timeouts.get(group.group_name) or private.timeout_of(group)
+    return timeout_or(theirs)
+
+
+def timeout_or(pytorchs: timedelta | None) -> timedelta:
+    return native.duration_setting("GRADSYNC_TIMEOUT", pytorchs or dist.default_pg_timeout)
