@@ -23,9 +23,9 @@ def main() -> int:
 
             return run(arguments)
         case ["doctor"]:
-            from gradsync._launch.doctor import examine
+            from gradsync._launch.doctor import run_checks
 
-            return examine()
+            return run_checks()
         case ["--version"]:
             print(f"gradsync {version('gradsync')}")
         case ["-h" | "--help"] | ["doctor", "-h" | "--help"]:
@@ -37,7 +37,7 @@ def main() -> int:
     return 0
 
 
-def _become(name: str) -> NoReturn:
+def _exec_program(name: str) -> NoReturn:
     from gradsync._base.load import program  # The other commands explain a failure to load it.
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited.
@@ -45,8 +45,8 @@ def _become(name: str) -> NoReturn:
 
 
 def gradsyncd() -> NoReturn:
-    _become("gradsyncd")
+    _exec_program("gradsyncd")
 
 
 def gradsyncctl() -> NoReturn:
-    _become("gradsyncctl")
+    _exec_program("gradsyncctl")

@@ -34,24 +34,24 @@ def block_a_callback(rank):
     model = train(0)
     torch.nn.DataParallel(mlp())
     is_blocked.wait()
-    link = model._gradsync.session.link
+    client = model._gradsync.session.client
     try:
-        while rank == 1 and link.finding() is None:
-            next(iter(DataLoader(Stuck(link))))
+        while rank == 1 and client.finding() is None:
+            next(iter(DataLoader(Stuck(client))))
         plain_step(model, rank, 0)
     finally:
         stalled.set()
 
 
 class Stuck(torch.utils.data.Dataset):
-    def __init__(self, link):
-        self.link = link
+    def __init__(self, client):
+        self.client = client
 
     def __len__(self):
         return 1
 
     def __getitem__(self, index):
-        while self.link.finding() is None:
+        while self.client.finding() is None:
             threading.Event().wait(0.05)
         return 0
 

@@ -32,8 +32,8 @@ def train(steps, **options):
 
 def wait_until_stopped(model):
     """Stands for a rank that is busy elsewhere."""
-    link, never = model._gradsync.session.link, threading.Event()
-    while link.finding() is None:
+    client, never = model._gradsync.session.client, threading.Event()
+    while client.finding() is None:
         never.wait(0.05)
 
 

@@ -8,14 +8,14 @@ import traceback
 from contextlib import suppress
 from types import FrameType
 
-_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DISTRIBUTED = os.path.join("torch", "distributed", "distributed_c10d.py")
+_PACKAGE_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_C10D_FILE = os.path.join("torch", "distributed", "distributed_c10d.py")
 
 
 @functools.cache
 def library_prefixes() -> tuple[str, ...]:
     installed = {sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")}
-    return (*installed, _OWN)
+    return (*installed, _PACKAGE_ROOT)
 
 
 @functools.cache
@@ -35,7 +35,7 @@ def as_text(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _name(frame: FrameType, line: int) -> str:
+def _describe(frame: FrameType, line: int) -> str:
     return f"{_shortened(frame.f_code.co_filename)}:{line} in {frame.f_code.co_name}"
 
 
@@ -45,20 +45,20 @@ def caller() -> tuple[str, str]:
     Where all the code is a library's, the first frame outside PyTorch stands in.
     """
     frame: FrameType | None = sys._getframe(1)
-    function = stand_in = ""
+    function = fallback = ""
     while frame is not None:
         file = frame.f_code.co_filename
         if not _is_library(file):
-            return _name(frame, frame.f_lineno), function
-        if file.endswith(_DISTRIBUTED):
+            return _describe(frame, frame.f_lineno), function
+        if file.endswith(_C10D_FILE):
             function = frame.f_code.co_name
-        elif not (stand_in or file.startswith(_OWN) or "/torch/" in file):
-            stand_in = _name(frame, frame.f_lineno)
+        elif not (fallback or file.startswith(_PACKAGE_ROOT) or "/torch/" in file):
+            fallback = _describe(frame, frame.f_lineno)
         frame = frame.f_back
-    return stand_in, function
+    return fallback, function
 
 
 def raised_at(error: BaseException) -> list[str]:
     """The user's innermost few frames of an exception, innermost first."""
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-    return [_name(f, line) for f, line in frames if not _is_library(f.f_code.co_filename)][:3]
+    return [_describe(f, line) for f, line in frames if not _is_library(f.f_code.co_filename)][:3]

@@ -25,21 +25,21 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 # member, or a count for each.
 
 
-def _whole(value: Any, splits: Sequence[int], size: int) -> list[int]:
+def _total(value: Any, splits: Sequence[int], size: int) -> list[int]:
     return [sum(tensor.numel() for tensor in tensors_in(value))]
 
 
-def _even(value: Any, splits: Sequence[int], size: int) -> list[int]:
-    return [_whole(value, splits, size)[0] // size]
+def _equal_parts(value: Any, splits: Sequence[int], size: int) -> list[int]:
+    return [_total(value, splits, size)[0] // size]
 
 
-def _each(value: Any, splits: Sequence[int], size: int) -> list[int]:
+def _per_tensor(value: Any, splits: Sequence[int], size: int) -> list[int]:
     return [tensor.numel() for tensor in tensors_in(value)]
 
 
-def _split(value: Any, splits: Sequence[int], size: int) -> list[int]:
+def _by_splits(value: Any, splits: Sequence[int], size: int) -> list[int]:
     if not splits:
-        return _even(value, splits, size)
+        return _equal_parts(value, splits, size)
     row = value.shape[1:].numel()
     return [max(rows, 0) * row for rows in splits]
 
@@ -49,37 +49,37 @@ class Operator:
     kind: str
     """Operators of one kind can meet each other."""
     reads: str = ""
-    sends: _Counts = _whole
+    sends: _Counts = _total
     writes: str = ""
-    receives: _Counts = _whole
+    receives: _Counts = _total
     root_only: str = ""
     """The argument that only the root uses."""
 
 
 _IN, _INS, _OUT, _OUTS = "input_tensor", "input_tensors", "output_tensor", "output_tensors"
 OPERATORS = {
-    "allreduce_": Operator("all_reduce", "tensors", _whole, "tensors"),
-    "allreduce_coalesced_": Operator("all_reduce_coalesced", "tensors", _whole, "tensors"),
-    "broadcast_": Operator("broadcast", "tensors", _whole, "tensors"),
-    "reduce_": Operator("reduce", "tensors", _whole, "tensors"),
-    "allgather_": Operator("all_gather", _INS, _whole, _OUTS, _each),
-    "_allgather_base_": Operator("all_gather", _IN, _whole, _OUT, _even),
+    "allreduce_": Operator("all_reduce", "tensors", _total, "tensors"),
+    "allreduce_coalesced_": Operator("all_reduce_coalesced", "tensors", _total, "tensors"),
+    "broadcast_": Operator("broadcast", "tensors", _total, "tensors"),
+    "reduce_": Operator("reduce", "tensors", _total, "tensors"),
+    "allgather_": Operator("all_gather", _INS, _total, _OUTS, _per_tensor),
+    "_allgather_base_": Operator("all_gather", _IN, _total, _OUT, _equal_parts),
     "allgather_coalesced_": Operator(
-        "all_gather_coalesced", "input_list", _whole, "output_lists", _even
+        "all_gather_coalesced", "input_list", _total, "output_lists", _equal_parts
     ),
     "allgather_into_tensor_coalesced_": Operator(
-        "all_gather_coalesced", "inputs", _whole, "outputs", _even
+        "all_gather_coalesced", "inputs", _total, "outputs", _equal_parts
     ),
-    "gather_": Operator("gather", _INS, _whole, _OUTS, _each, root_only=_OUTS),
-    "gather_into_tensor_": Operator("gather", _IN, _whole, _OUT, _even, root_only=_OUT),
-    "scatter_": Operator("scatter", _INS, _each, _OUTS, root_only=_INS),
-    "reduce_scatter_": Operator("reduce_scatter", _INS, _each, _OUTS),
-    "_reduce_scatter_base_": Operator("reduce_scatter", _IN, _even, _OUT),
+    "gather_": Operator("gather", _INS, _total, _OUTS, _per_tensor, root_only=_OUTS),
+    "gather_into_tensor_": Operator("gather", _IN, _total, _OUT, _equal_parts, root_only=_OUT),
+    "scatter_": Operator("scatter", _INS, _per_tensor, _OUTS, root_only=_INS),
+    "reduce_scatter_": Operator("reduce_scatter", _INS, _per_tensor, _OUTS),
+    "_reduce_scatter_base_": Operator("reduce_scatter", _IN, _equal_parts, _OUT),
     "reduce_scatter_tensor_coalesced_": Operator(
-        "reduce_scatter_coalesced", "inputs", _even, "outputs"
+        "reduce_scatter_coalesced", "inputs", _equal_parts, "outputs"
     ),
-    "alltoall_": Operator("all_to_all", _INS, _each, _OUTS, _each),
-    "alltoall_base_": Operator("all_to_all", "input", _split, "output", _split),
+    "alltoall_": Operator("all_to_all", _INS, _per_tensor, _OUTS, _per_tensor),
+    "alltoall_base_": Operator("all_to_all", "input", _by_splits, "output", _by_splits),
     "send": Operator("send", reads="tensors"),
     "recv_": Operator("recv", writes="tensors"),
     "recv_any_source_": Operator("recv", writes="tensors"),
@@ -155,7 +155,7 @@ def describe(
     read, sends = side(operator.reads, operator.sends, "input_split_sizes")
     written, receives = side(operator.writes, operator.receives, "output_split_sizes")
     moved = [tensor for tensor in read + written if tensor.numel()]
-    is_gather_of_likes = operator is OPERATORS["allgather_"] and (
+    gathers_equal_shapes = operator is OPERATORS["allgather_"] and (
         len({tensor.shape for tensor in read + written}) == 1
     )
     name = function or operator.kind
@@ -169,5 +169,5 @@ def describe(
         dtype=_dtype_name(moved[0]) if moved else "",
         sends=sends,
         receives=receives,
-        common_shape=list(read[0].shape) if is_gather_of_likes else None,
+        common_shape=list(read[0].shape) if gathers_equal_shapes else None,
     )

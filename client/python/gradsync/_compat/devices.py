@@ -16,7 +16,7 @@ _NO_SUCH_GPU = re.compile(
 )
 
 
-def surroundings() -> str:
+def describe_visible_gpus() -> str:
     count = torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return as_text(
@@ -26,13 +26,15 @@ def surroundings() -> str:
     )
 
 
-def problem_behind(error: BaseException | None) -> str:
+def missing_gpu_problem(error: BaseException | None) -> str:
     """Empty unless `error` is CUDA's refusal of a device that is not there."""
-    is_cudas = isinstance(error, (RuntimeError, ValueError, AssertionError))
-    return surroundings() if is_cudas and _NO_SUCH_GPU.search(str(error)) else ""
+    has_cuda_error_type = isinstance(error, (RuntimeError, ValueError, AssertionError))
+    return (
+        describe_visible_gpus() if has_cuda_error_type and _NO_SUCH_GPU.search(str(error)) else ""
+    )
 
 
-def identity(device: torch.device) -> str:
+def gpu_identity(device: torch.device) -> str:
     """Equal for the ranks that NCCL would refuse for sharing a GPU. Empty if it would not."""
     uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
     if uuid is None or setting("NCCL_MULTI_RANK_GPU_ENABLE") == "1":

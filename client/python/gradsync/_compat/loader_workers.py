@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ _SECONDS_FOR_STACKS = 0.25
 _POLL_SECONDS = 0.02
 
 
-class _Slot(ctypes.Structure):
+class _WorkerStatus(ctypes.Structure):
     """Written by one worker, in memory that it shares with its rank."""
 
     _fields_ = (
@@ -36,44 +37,48 @@ class _Slot(ctypes.Structure):
 class Workers:
     """The workers of one iterator. It is also their `worker_init_fn`, and calls the script's."""
 
-    def __init__(self, count: int, scripts_init: Callable[[int], object] | None) -> None:
+    def __init__(self, count: int, script_init: Callable[[int], object] | None) -> None:
         self.count = count
-        self._slots = multiprocessing.RawArray(_Slot, count)
-        self._scripts_init = scripts_init
+        self._statuses = multiprocessing.RawArray(_WorkerStatus, count)
+        self._script_init = script_init
 
     def __call__(self, worker_id: int) -> None:
-        slot = self._slots[worker_id]
-        slot.stack_file = os.memfd_create(_STACK_FILE)
-        fcntl.fcntl(slot.stack_file, fcntl.F_SETFL, os.O_APPEND)
+        status = self._statuses[worker_id]
+        status.stack_file = os.memfd_create(_STACK_FILE)
+        fcntl.fcntl(status.stack_file, fcntl.F_SETFL, os.O_APPEND)
         faulthandler.unregister(STACK_SIGNAL)  # A forked worker has its rank's.
-        faulthandler.register(STACK_SIGNAL, slot.stack_file)
-        slot.pid, slot.is_fetching = os.getpid(), True
+        faulthandler.register(STACK_SIGNAL, status.stack_file)
+        status.pid, status.is_fetching = os.getpid(), True
 
         def timed(fetch: Callable[[], Any]) -> Any:
-            began, slot.is_fetching = time.perf_counter(), True
+            began, status.is_fetching = time.perf_counter(), True
             try:
                 batch = fetch()
             finally:
-                slot.is_fetching = False
-            slot.seconds += time.perf_counter() - began
-            slot.batches += 1
+                status.is_fetching = False
+            status.seconds += time.perf_counter() - began
+            status.batches += 1
             return batch
 
         private.surround_fetch(timed)
-        if self._scripts_init is not None:
-            self._scripts_init(worker_id)
-        slot.is_fetching = False
+        if self._script_init is not None:
+            self._script_init(worker_id)
+        status.is_fetching = False
 
     def totals(self) -> tuple[int, float]:
         """The batches that all workers have made so far, and the seconds that those took."""
-        return sum(slot.batches for slot in self._slots), sum(slot.seconds for slot in self._slots)
+        return sum(status.batches for status in self._statuses), sum(
+            status.seconds for status in self._statuses
+        )
 
     def stacks(self) -> list[tuple[int, str]]:
         """The pid and faulthandler's dump of a few busy workers. Empty for one that is blocked."""
-        busy = sorted((slot for slot in self._slots if slot.is_fetching), key=lambda it: it.batches)
+        busy = sorted(
+            (status for status in self._statuses if status.is_fetching), key=attrgetter("batches")
+        )
         files = {
-            slot.pid: Path(f"/proc/{slot.pid}/fd/{slot.stack_file}")
-            for slot in busy[:_WORKERS_SHOWN]
+            status.pid: Path(f"/proc/{status.pid}/fd/{status.stack_file}")
+            for status in busy[:_WORKERS_SHOWN]
         }
         for pid, file in files.items():
             with suppress(OSError):

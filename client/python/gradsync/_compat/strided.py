@@ -39,7 +39,7 @@ def store(result: Tensor, tensor: Tensor) -> None:
     tensor.copy_(result)
 
 
-class Contiguous:
+class ContiguousArguments:
     """One call's arguments, with stand-ins for the tensors that a backend would get wrong."""
 
     def __init__(self, operator: Operator, arguments: dict[str, Any]) -> None:
@@ -59,27 +59,27 @@ class Contiguous:
             self.arguments[name] = self._replace(arguments[name], name == operator.writes)
 
     @classmethod
-    def joined(cls, calls: list["Contiguous"]) -> "Contiguous":
+    def combine(cls, calls: list["ContiguousArguments"]) -> "ContiguousArguments":
         """Stands for calls that complete together, and keeps their stand-ins alive."""
-        joined = cls(Operator("coalesced"), {"calls": calls})
+        combined = cls(Operator("coalesced"), {"calls": calls})
         for call in calls:
-            joined._unstored += call._unstored
-        return joined
+            combined._unstored += call._unstored
+        return combined
 
     def _replace(self, value: Any, is_written: bool) -> Any:
         if not isinstance(value, Tensor):
             return [self._replace(item, is_written) for item in value]
-        stand_in = value.detach()
+        substitute = value.detach()
         if _needs_copy(value):
-            stand_in = stand_in.resolve_conj().resolve_neg().contiguous()
+            substitute = substitute.resolve_conj().resolve_neg().contiguous()
             if is_written:
-                self._unstored.append((stand_in, value.data))
+                self._unstored.append((substitute, value.data))
         elif not (self._flatten and value.layout is torch.strided):
             return value
         if self._flatten:
-            stand_in = stand_in.view(-1)
-        self._originals[id(stand_in)] = value
-        return stand_in
+            substitute = substitute.view(-1)
+        self._originals[id(substitute)] = value
+        return substitute
 
     @property
     def has_results(self) -> bool:

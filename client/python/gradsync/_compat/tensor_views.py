@@ -14,7 +14,12 @@ View = tuple[str, int, native.DType, Sequence[int], Sequence[int]]
 Placement = tuple[native.Backend, int]
 
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in native.DType}
-_BITS = {1: native.DType.uint8, 2: native.DType.int16, 4: native.DType.int32, 8: native.DType.int64}
+_INTEGER_OF_SIZE = {
+    1: native.DType.uint8,
+    2: native.DType.int16,
+    4: native.DType.int32,
+    8: native.DType.int64,
+}
 API = native.TensorApi(Tensor, torch.strided, private.version_of, private.hooks_of)
 
 
@@ -25,7 +30,7 @@ def gradient_dtype(parameter: Tensor) -> torch.dtype:
 def view(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> View:
     """A dtype that the client does not know, such as float8, is only ever copied as bits."""
     dtype = dtype or tensor.dtype
-    known = DTYPES.get(dtype) or _BITS[dtype.itemsize]
+    known = DTYPES.get(dtype) or _INTEGER_OF_SIZE[dtype.itemsize]
     return name, tensor.data_ptr(), known, tensor.shape, tensor.stride()
 
 
@@ -38,9 +43,8 @@ def is_raw(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
 
 
-def as_numbers(place: Tensor, gradient: Tensor) -> Tensor:
-    """`place`, which holds real numbers, as numbers of the gradient's kind."""
-    return torch.view_as_complex(place) if gradient.is_complex() else place
+def as_numbers(destination: Tensor, gradient: Tensor) -> Tensor:
+    return torch.view_as_complex(destination) if gradient.is_complex() else destination
 
 
 def check_supported(what: str, tensor: Tensor) -> None:

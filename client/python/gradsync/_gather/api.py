@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradsync._gather import exchange as wire
+from gradsync._gather import exchange
 
 
 def gather(
@@ -23,21 +23,25 @@ def gather(
     arrays are joined along their first dimension, and other lists end to end. Any other value,
     such as a number, becomes a list of the ranks' values. `None` and empty containers add nothing.
 
-    `indices` gives the place in the data set of each of this rank's rows; a `DistributedSampler`
+    `indices` gives the index in the data set of each of this rank's rows; a `DistributedSampler`
     will do. Rows then come in that order, and those that the sampler repeated come once.
 
     Raises ValueError on every rank if the results do not fit together.
     """
 
-    def mine() -> tuple[Any, list[int] | None]:
-        return _plain(results), None if indices is None else list(map(operator.index, indices))
+    def local_value() -> tuple[Any, list[int] | None]:
+        return _picklable(results), None if indices is None else list(map(operator.index, indices))
 
-    everyone = wire.exchange(mine, group)
-    places = {rank: given for rank, (_, given) in everyone.items() if given is not None}
+    everyone = exchange.exchange(local_value, group)
+    indices_by_rank = {rank: given for rank, (_, given) in everyone.items() if given is not None}
     parts = {rank: value for rank, (value, _) in everyone.items()}
-    if places and (silent := [r for r in parts if r not in places and not _is_empty(parts[r])]):
-        raise ValueError(f"gather: rank {silent[0]} gave no indices, but rank {min(places)} did")
-    return _join(parts, "results", _Order(places) if places else None)
+    if indices_by_rank and (
+        unindexed := [r for r in parts if r not in indices_by_rank and not _is_empty(parts[r])]
+    ):
+        raise ValueError(
+            f"gather: rank {unindexed[0]} gave no indices, but rank {min(indices_by_rank)} did"
+        )
+    return _join(parts, "results", _RowOrder(indices_by_rank) if indices_by_rank else None)
 
 
 def _is_array(value: object) -> bool:
@@ -45,24 +49,24 @@ def _is_array(value: object) -> bool:
     return numpy is not None and isinstance(value, numpy.ndarray)
 
 
-def _holds_numbers(value: object) -> bool:
+def _holds_arrays(value: object) -> bool:
     if isinstance(value, Mapping):
-        return any(map(_holds_numbers, value.values()))
+        return any(map(_holds_arrays, value.values()))
     if isinstance(value, (list, tuple)):
-        return any(map(_holds_numbers, value))
+        return any(map(_holds_arrays, value))
     return isinstance(value, Tensor) or _is_array(value)
 
 
-def _plain(value: Any) -> Any:
+def _picklable(value: Any) -> Any:
     """Some mappings, such as a defaultdict, do not survive pickling."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple) or (isinstance(value, list) and _holds_numbers(value)):
-        return _like(value, [_plain(item) for item in value])
+        return {key: _picklable(item) for key, item in value.items()}
+    if isinstance(value, tuple) or (isinstance(value, list) and _holds_arrays(value)):
+        return _same_type_as(value, [_picklable(item) for item in value])
     return value
 
 
-def _like(example: Any, items: list[Any]) -> Any:
+def _same_type_as(example: Any, items: list[Any]) -> Any:
     if isinstance(example, list):
         return items
     return type(example)(*items) if hasattr(example, "_fields") else tuple(items)
@@ -73,21 +77,21 @@ def _is_empty(value: object) -> bool:
 
 
 @dataclass
-class _Order:
+class _RowOrder:
     """Which of the joined rows to keep, and in what order."""
 
-    places: dict[int, list[int]]
+    indices_by_rank: dict[int, list[int]]
     rows: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
         first: dict[int, int] = {}
-        for row, place in enumerate(itertools.chain.from_iterable(self.places.values())):
-            first.setdefault(place, row)
-        self.rows = [first[place] for place in sorted(first)]
+        for row, index in enumerate(itertools.chain.from_iterable(self.indices_by_rank.values())):
+            first.setdefault(index, row)
+        self.rows = [first[index] for index in sorted(first)]
 
     def check(self, lengths: dict[int, int], path: str) -> None:
-        for rank in sorted({*self.places, *lengths}):
-            rows, given = lengths.get(rank, 0), len(self.places.get(rank, ()))
+        for rank in sorted({*self.indices_by_rank, *lengths}):
+            rows, given = lengths.get(rank, 0), len(self.indices_by_rank.get(rank, ()))
             if rows != given:
                 raise ValueError(
                     f"gather: {path} has {rows} rows on rank {rank}, which gave {given} indices"
@@ -103,7 +107,7 @@ def _kind(value: object) -> str:
     if isinstance(value, tuple):
         return f"a tuple of {len(value)}"
     if isinstance(value, list):
-        return f"a list of {len(value)} that holds tensors" if _holds_numbers(value) else "a list"
+        return f"a list of {len(value)} that holds tensors" if _holds_arrays(value) else "a list"
     return "a single value"
 
 
@@ -118,12 +122,12 @@ def _require_alike(
             )
 
 
-def _join(everyone: dict[int, Any], path: str, order: _Order | None) -> Any:
+def _join(everyone: dict[int, Any], path: str, order: _RowOrder | None) -> Any:
     parts = {rank: part for rank, part in everyone.items() if not _is_empty(part)}
     if not parts:
         return next((part for part in everyone.values() if part is not None), None)
     first = next(iter(parts.values()))
-    has_batches = isinstance(first, list) and _holds_numbers(first)
+    has_batches = isinstance(first, list) and _holds_arrays(first)
     advice = ". Join a rank's batches first, with torch.cat or torch.stack." if has_batches else ""
     _require_alike(parts, _kind, path, advice)
 
@@ -138,7 +142,7 @@ def _join(everyone: dict[int, Any], path: str, order: _Order | None) -> Any:
             _join({rank: part[i] for rank, part in parts.items()}, f"{path}[{i}]", order)
             for i in range(len(first))
         ]
-        return _like(first, items)
+        return _same_type_as(first, items)
     if isinstance(first, Tensor) or _is_array(first):
         if first.ndim == 0:
             return _join_rows({rank: part[None] for rank, part in parts.items()}, path, None)
@@ -151,7 +155,7 @@ def _length(part: Any) -> int:
     return part.size(0) if isinstance(part, Tensor) else len(part)
 
 
-def _join_rows(everyone: dict[int, Any], path: str, order: _Order | None) -> Any:
+def _join_rows(everyone: dict[int, Any], path: str, order: _RowOrder | None) -> Any:
     if order is not None:
         order.check({rank: _length(part) for rank, part in everyone.items()}, path)
     # `torch.empty(0)` stands for no rows of any dtype and shape.

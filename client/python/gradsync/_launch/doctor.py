@@ -25,11 +25,11 @@ class _Problem(Exception):
         self.remedy = remedy
 
 
-class _Caution(_Problem):
+class _Warning(_Problem):
     """Only some jobs would fail."""
 
 
-def _pytorch() -> str:
+def _check_pytorch() -> str:
     try:
         torch = import_module("torch")
     except Exception as error:
@@ -45,7 +45,7 @@ def _pytorch() -> str:
     return f"{torch.__version__}, built for {built}"
 
 
-def _gradsync() -> str:
+def _check_gradsync() -> str:
     try:
         import_module("gradsync._base.load")
     except ImportError as error:
@@ -54,7 +54,7 @@ def _gradsync() -> str:
     return f"{version('gradsync')}, on Python {platform.python_version()}"
 
 
-def _settings() -> str:
+def _check_settings() -> str:
     from gradsync._base.load import native
 
     try:
@@ -63,11 +63,11 @@ def _settings() -> str:
     except ValueError as error:
         raise _Problem(str(error), "Correct the variable, or unset it.") from None
     if disabled:
-        raise _Caution("GRADSYNC_DISABLE is on, so jobs run with DDP", "Unset it.")
+        raise _Warning("GRADSYNC_DISABLE is on, so jobs run with DDP", "Unset it.")
     return ", ".join(sorted(n for n in os.environ if n.startswith("GRADSYNC_"))) or "the defaults"
 
 
-def _gpus() -> str:
+def _check_gpus() -> str:
     import torch
 
     if torch.cuda.is_available():
@@ -79,11 +79,11 @@ def _gpus() -> str:
     if torch.version.cuda is None:
         raise _Problem(what, "Install a build of PyTorch for CUDA.")
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        raise _Caution(f'{what}; CUDA_VISIBLE_DEVICES is "{visible}"', "Correct it, or unset it.")
+        raise _Warning(f'{what}; CUDA_VISIBLE_DEVICES is "{visible}"', "Correct it, or unset it.")
     raise _Problem(what, f"Install a driver for CUDA {torch.version.cuda}; see `nvidia-smi`.")
 
 
-def _nccl() -> str:
+def _check_nccl() -> str:
     import torch
 
     if not torch.cuda.is_available():
@@ -98,7 +98,7 @@ def _nccl() -> str:
     return text
 
 
-def _network() -> str:
+def _check_network() -> str:
     interfaces = [name for _, name in socket.if_nameindex()]
     choose = f"to the interface that the nodes share: one of {', '.join(interfaces)}."
     # NCCL's are prefixes, and one that starts with ^ only excludes.
@@ -117,17 +117,17 @@ def _network() -> str:
     try:
         address = str(socket.getaddrinfo(host, None)[0][4][0])
     except OSError:
-        raise _Caution(f"the host's name, {host}, has no address", remedy) from None
+        raise _Warning(f"the host's name, {host}, has no address", remedy) from None
     if ipaddress.ip_address(address.partition("%")[0]).is_loopback:
-        raise _Caution(f"{host} is {address}, which other nodes cannot reach", remedy)
+        raise _Warning(f"{host} is {address}, which other nodes cannot reach", remedy)
     return f"Gloo uses {address}, the address of {host}"
 
 
-def _coordinator() -> str:
+def _check_coordinator() -> str:
     from gradsync._session.own_coordinator import OwnCoordinator
 
     if address := setting("GRADSYNC_COORDINATOR"):
-        _ask(
+        _require_healthy(
             address,
             "Start gradsyncd there, or unset GRADSYNC_COORDINATOR so that each job starts its own.",
         )
@@ -138,28 +138,28 @@ def _coordinator() -> str:
     except GradsyncError as error:
         raise _Problem(str(error), remedy) from None
     try:
-        _ask(own.address(on_store_node=True), remedy)
+        _require_healthy(own.address(on_store_node=True), remedy)
     finally:
         own.stop()
     return "a job can start its own"
 
 
-def _ask(address: str, remedy: str) -> None:
+def _require_healthy(address: str, remedy: str) -> None:
     from gradsync._base.load import program
 
     command = [str(program("gradsyncctl")), "health", "--coordinator", address]
-    asked = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if asked.returncode != 0:
-        raise _Problem(asked.stderr.strip().removeprefix("gradsyncctl: "), remedy)
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode != 0:
+        raise _Problem(result.stderr.strip().removeprefix("gradsyncctl: "), remedy)
 
 
-def _all_reduce() -> str:
+def _check_all_reduce() -> str:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     arguments = ["run", "--nproc-per-node", "2", "-m", "gradsync._launch.doctor_rank"]
-    place = ["--master-addr", "127.0.0.1", "--master-port", str(port), "--stall-timeout", "60s"]
-    command = [sys.executable, "-m", "gradsync", arguments[0], *place, *arguments[1:]]
+    options = ["--master-addr", "127.0.0.1", "--master-port", str(port), "--stall-timeout", "60s"]
+    command = [sys.executable, "-m", "gradsync", arguments[0], *options, *arguments[1:]]
     # The check must leave nothing in a real job's name or file.
     own = {"GRADSYNC_DISABLE": "", "GRADSYNC_JOB": "", "GRADSYNC_FINDINGS_FILE": ""}
     own["GRADSYNC_HISTORY"] = "off"
@@ -177,8 +177,10 @@ def _all_reduce() -> str:
             job.terminate()
             output = f"{job.communicate()[0]}\nno result within {_SECONDS_FOR_JOB} s"
     lines = output.strip().splitlines() or [f"it exited with status {job.returncode}"]
-    if job.returncode == 0 and (said := [line for line in lines if line.startswith("two ranks")]):
-        return said[0]
+    if job.returncode == 0 and (
+        reports := [line for line in lines if line.startswith("two ranks")]
+    ):
+        return reports[0]
     findings = [line for line in lines if line.startswith("[gradsync]")]
     errors = [line for line in lines if re.search(r"(Error|^gradsync run): ", line)]
     raise _Problem(
@@ -189,18 +191,22 @@ def _all_reduce() -> str:
 
 # Each check's name, and the earlier ones that must not have failed.
 _CHECKS: list[tuple[str, Callable[[], str], set[str]]] = [
-    ("PyTorch", _pytorch, set()),
-    ("gradsync", _gradsync, set()),
-    ("Settings", _settings, {"gradsync"}),
-    ("GPUs", _gpus, {"PyTorch"}),
-    ("NCCL", _nccl, {"PyTorch"}),
-    ("Network", _network, set()),
-    ("Coordinator", _coordinator, {"PyTorch", "gradsync"}),
-    ("All-reduce", _all_reduce, {"PyTorch", "gradsync", "Settings", "Network", "Coordinator"}),
+    ("PyTorch", _check_pytorch, set()),
+    ("gradsync", _check_gradsync, set()),
+    ("Settings", _check_settings, {"gradsync"}),
+    ("GPUs", _check_gpus, {"PyTorch"}),
+    ("NCCL", _check_nccl, {"PyTorch"}),
+    ("Network", _check_network, set()),
+    ("Coordinator", _check_coordinator, {"PyTorch", "gradsync"}),
+    (
+        "All-reduce",
+        _check_all_reduce,
+        {"PyTorch", "gradsync", "Settings", "Network", "Coordinator"},
+    ),
 ]
 
 
-def examine() -> int:
+def run_checks() -> int:
     """Prints a line for each check, and returns the command's exit status."""
     failed: set[str] = set()
     for name, check, needs in _CHECKS:
@@ -210,7 +216,7 @@ def examine() -> int:
         try:
             _show("ok", name, check())
         except _Problem as problem:
-            if not isinstance(problem, _Caution):
+            if not isinstance(problem, _Warning):
                 failed.add(name)
             _show("FAILED" if name in failed else "warning", name, f"{problem}\n{problem.remedy}")
     return 1 if failed else 0

@@ -9,7 +9,7 @@ from gradsync._base import launch_environment
 from gradsync._session.rendezvous import is_launchers_store
 
 
-def with_fresh_keys(
+def for_new_default_group(
     store: dist.Store, rank: int, world_size: int
 ) -> tuple[dist.Store, Callable[[], object]]:
     """The store for a new default group, and what to call once that group has been made.

@@ -27,12 +27,12 @@ class Supervisor:
     def __init__(self, script: str) -> None:
         self.finding: native.Finding | None = None
         self._standing_coordinator = setting("GRADSYNC_COORDINATOR")
-        self._name = setting("GRADSYNC_JOB") or job_identity.unique_name(script)
+        self._name = setting("GRADSYNC_JOB") or job_identity.unique_job_name(script)
         self._users_environment = dict(os.environ)
         self._launch_id = job_identity.new_launch_id()
         self._generation = -1
         self._coordinator: OwnCoordinator | None = None
-        self._link: native.CoordinatorClient | None = None
+        self._client: native.CoordinatorClient | None = None
         self._running: dict[int, int] = {}  # From rank to pid.
         self._failed: list[int] = []  # Ranks, in the order in which they were seen to fail.
         self._signalled: set[int] = set()  # The ranks that were sent SIGTERM after a failure.
@@ -46,7 +46,7 @@ class Supervisor:
         pids = start()
         self._running = {worker.global_rank: pids[worker.local_rank] for worker in workers}
         self._failed, self._signalled, self.finding = [], set(), None
-        self._link = native.CoordinatorClient.for_launcher(
+        self._client = native.CoordinatorClient.for_launcher(
             job, workers[0].world_size, self._running
         )
         return pids
@@ -61,8 +61,8 @@ class Supervisor:
 
         `check_health` is that look without the part that collects exits and signals the survivors.
         """
-        if self._link is not None:
-            if self._collect_exits() and not self._failed and self._link.finding() is None:
+        if self._client is not None:
+            if self._collect_exits() and not self._failed and self._client.finding() is None:
                 health = check_health()
                 is_stuck = health.state is WorkerState.UNHEALTHY  # For which torchrun exits with 0.
                 return self._failure_of(self._running) if is_stuck else health
@@ -83,13 +83,13 @@ class Supervisor:
 
     def before_shutdown(self) -> None:
         """torchrun is about to end the ranks. Tells the coordinator if they are not the reason."""
-        if self._link is None:
+        if self._client is None:
             return
         if isinstance(error := sys.exc_info()[1], SignalException):
-            self._link.report_shutdown(error.sigval)
+            self._client.report_shutdown(error.sigval)
         elif error is None and self._group.state is WorkerState.HEALTHY:  # A node has come.
-            self._link.report_shutdown(0)
-        self._link.flush()
+            self._client.report_shutdown(0)
+        self._client.flush()
 
     def _failure_of(self, ranks: Container[int]) -> RunResult:
         failures = {
@@ -146,7 +146,7 @@ class Supervisor:
 
     def _collect_exits(self) -> dict[int, int]:
         """Reports the ranks that have exited, and returns the pids of the others."""
-        assert self._link is not None
+        assert self._client is not None
         for rank, pid in list(self._running.items()):
             # Leaves the status for torchrun to collect.
             status = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -154,17 +154,17 @@ class Supervisor:
                 continue
             del self._running[rank]
             if status.si_code == os.CLD_EXITED:
-                self._link.report_exit(rank, status.si_status, 0)
+                self._client.report_exit(rank, status.si_status, 0)
             else:
-                self._link.report_exit(rank, 0, status.si_status)
+                self._client.report_exit(rank, 0, status.si_status)
             if status.si_status != 0:
                 self._failed.append(rank)
         return self._running
 
     def _disconnect(self) -> None:
-        if self._link is not None:
-            self._link.close("", "")
-            self.finding, self._link = self._link.finding(), None
+        if self._client is not None:
+            self._client.close("", "")
+            self.finding, self._client = self._client.finding(), None
 
     def close(self) -> None:
         self._disconnect()

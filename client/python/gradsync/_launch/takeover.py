@@ -20,7 +20,7 @@ def replace_stock_class() -> None:
         if callable(member) or isinstance(member, property):
             setattr(stock, name, member)
     observers.install()
-    private.surround_rendezvous(store_prefix.with_fresh_keys)
+    private.surround_rendezvous(store_prefix.for_new_default_group)
     # A rank that is stuck before its first collective then has a stack to show.
     private.on_default_group(created=rendezvous.launched_session)
     uncaught_errors.install()

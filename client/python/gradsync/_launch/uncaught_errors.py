@@ -32,7 +32,7 @@ def install() -> None:
         # A prompt or a debugger shows errors this way too, and then goes on.
         if is_rank and not (sys.flags.inspect or hasattr(sys, "ps1")):
             with suppress(GradsyncError, ValueError):
-                if rank_session.link() is not None and error is getattr(sys, "last_value", None):
+                if rank_session.client() is not None and error is getattr(sys, "last_value", None):
                     rank_session.end(error)
         launch_environment.note_handling_stop(False)
         if is_rank and isinstance(error, JobStoppedError):

@@ -24,7 +24,7 @@ def announce(
     session = rendezvous.launched_session()
     if session is None or (group := session.group(torch_group, device)) is None:
         return None
-    session.link.raise_if_stopped()
+    session.client.raise_if_stopped()
     if len(group.ranks) == 1:
         return None
     session.note_threads()
@@ -35,19 +35,19 @@ def announce(
 
     if operator.kind in ("send", "recv"):
         description, transfer = _note_transfer(operator, group, arguments, on_cpu, call_site)
-        begun = PendingCall(session, group.link, description + where, transfer=transfer)
+        pending = PendingCall(session, group.link, description + where, transfer=transfer)
     else:
         call = c10d_calls.describe(operator, arguments, function, group.ranks, torch_group.rank())
-        begun = PendingCall(session, group.link, call.description + where)
-        begun.has_own_timeout = arguments.get("timeout", -1) >= 0
-        if on_cpu and not arguments.get("async_op", True) and not begun.has_own_timeout:
-            with begun.waiting():
+        pending = PendingCall(session, group.link, call.description + where)
+        pending.has_own_timeout = arguments.get("timeout", -1) >= 0
+        if on_cpu and not arguments.get("async_op", True) and not pending.has_own_timeout:
+            with pending.waiting():
                 group.link.announce(call, call_site, True)
-            return begun
-        begun.request = group.link.announce(call, call_site, False)
+            return pending
+        pending.request = group.link.announce(call, call_site, False)
     if on_cpu:  # Gloo answers some mismatches by aborting the process.
-        session.link.flush()
-    return begun
+        session.client.flush()
+    return pending
 
 
 def _note_transfer(

@@ -12,13 +12,15 @@ import torch.distributed as dist
 
 from gradsync._compat import tensor_views
 from gradsync._compat import torch_private as private
-from gradsync._compat.strided import Contiguous
+from gradsync._compat.strided import ContiguousArguments
 from gradsync._observe.waiting import PendingCall, waiting_for
 
-_unfinished: MutableMapping[dist.Work, tuple[PendingCall | None, Contiguous]]
+_unfinished: MutableMapping[dist.Work, tuple[PendingCall | None, ContiguousArguments]]
 _unfinished = weakref.WeakKeyDictionary()
 # A backend's future wakes its waiters before it runs the callback that stores the results.
-_once_stored: MutableMapping[dist.Work, "torch.futures.Future[Any]"] = weakref.WeakKeyDictionary()
+_futures_after_store: MutableMapping[dist.Work, "torch.futures.Future[Any]"] = (
+    weakref.WeakKeyDictionary()
+)
 # A handle keeps its identity on its way to the script only while something holds it.
 _latest = threading.local()
 
@@ -27,7 +29,7 @@ _latest = threading.local()
 def install() -> None:
     private.surround_wait(_around_wait)
     private.on_completion_seen(_store_results)
-    private.substitute_futures(_once_stored)
+    private.substitute_futures(_futures_after_store)
 
 
 def release_latest_handle() -> None:
@@ -36,8 +38,8 @@ def release_latest_handle() -> None:
 
 def track(
     work: dist.Work,
-    begun: PendingCall | None,
-    contiguous: Contiguous,
+    pending: PendingCall | None,
+    contiguous: ContiguousArguments,
     group: dist.ProcessGroup,
     device: torch.device,
     is_transfer: bool,
@@ -52,7 +54,7 @@ def track(
 
         # Not everything that waits for a call does so through `Work.wait`.
         with suppress(RuntimeError):  # Some calls have no future.
-            _once_stored[work] = work.get_future().then(store)
+            _futures_after_store[work] = work.get_future().then(store)
     elif contiguous.has_results and device.type == "cuda" and not is_transfer:
         # Native code may wait for the call unseen, so the current stream waits now.
         contiguous.store_after(work, torch.cuda.current_stream(device))
@@ -62,7 +64,7 @@ def track(
     elif contiguous.has_results and not is_transfer:
         work.wait()
         contiguous.store_results()
-    _unfinished[work] = begun, contiguous
+    _unfinished[work] = pending, contiguous
     _latest.work = work
 
 
@@ -79,11 +81,11 @@ def _store_results(work: dist.Work) -> None:
 def _around_wait(work: dist.Work, wait: Callable[[], bool], has_own_timeout: bool) -> bool:
     if (unfinished := _unfinished.get(work)) is None:
         return wait()
-    begun, contiguous = unfinished
-    if begun is not None:
-        begun.has_own_timeout |= has_own_timeout
-        begun.session.link.raise_if_stopped()
-    with waiting_for(begun):
+    pending, contiguous = unfinished
+    if pending is not None:
+        pending.has_own_timeout |= has_own_timeout
+        pending.session.client.raise_if_stopped()
+    with waiting_for(pending):
         completed = wait()
     contiguous.store_results()
     _unfinished.pop(work, None)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from gradsync._base import frames
 from gradsync._compat import c10d_calls
 from gradsync._compat import torch_private as private
-from gradsync._compat.strided import Contiguous
+from gradsync._compat.strided import ContiguousArguments
 from gradsync._observe import async_calls
 from gradsync._observe.announcements import announce
 from gradsync._observe.waiting import waiting_for
@@ -23,9 +23,9 @@ listeners: list[Callable[[], None]] = []
 
 
 # Threads that race in a group must be announced in the order in which PyTorch gets their calls.
-_in_order: dict[str, threading.RLock] = defaultdict(threading.RLock)
+_order_locks: dict[str, threading.RLock] = defaultdict(threading.RLock)
 # By the name of the group: the calls that its backend is putting off until coalescing ends.
-_coalesced: dict[str, list[Contiguous]] = {}
+_coalesced: dict[str, list[ContiguousArguments]] = {}
 
 
 @functools.cache
@@ -49,13 +49,13 @@ def _around_call(
 
     if (batch := _coalesced.get(torch_group.group_name)) is not None:
         announce(operator, torch_group, arguments, device, call_site, function)
-        batch.append(contiguous := Contiguous(operator, arguments))
+        batch.append(contiguous := ContiguousArguments(operator, arguments))
         return contiguous.restore(run(contiguous.arguments))
 
     if not arguments.get("async_op", True) or name == "monitored_barrier_":
-        begun = announce(operator, torch_group, arguments, device, call_site, function)
-        contiguous = Contiguous(operator, arguments)
-        with waiting_for(begun):
+        pending = announce(operator, torch_group, arguments, device, call_site, function)
+        contiguous = ContiguousArguments(operator, arguments)
+        with waiting_for(pending):
             returned = run(contiguous.arguments)
             if (work := private.work_in(returned)) is not None:
                 work.wait()
@@ -63,15 +63,15 @@ def _around_call(
         return contiguous.restore(returned)
 
     is_transfer = operator.kind in ("send", "recv")
-    with nullcontext() if is_transfer else _in_order[torch_group.group_name]:
-        begun = announce(operator, torch_group, arguments, device, call_site, function)
-        contiguous = Contiguous(operator, arguments)
-        with waiting_for(begun) if device.type == "cpu" else nullcontext():
+    with nullcontext() if is_transfer else _order_locks[torch_group.group_name]:
+        pending = announce(operator, torch_group, arguments, device, call_site, function)
+        contiguous = ContiguousArguments(operator, arguments)
+        with waiting_for(pending) if device.type == "cpu" else nullcontext():
             returned = run(contiguous.arguments)
     # The handle of a call that native code makes never reaches the script.
-    is_followed = function or contiguous.has_results or is_transfer
-    if is_followed and (work := private.work_in(returned)) is not None:
-        async_calls.track(work, begun, contiguous, torch_group, device, is_transfer)
+    needs_tracking = function or contiguous.has_results or is_transfer
+    if needs_tracking and (work := private.work_in(returned)) is not None:
+        async_calls.track(work, pending, contiguous, torch_group, device, is_transfer)
     return contiguous.restore(returned)
 
 
@@ -82,7 +82,7 @@ def _start_coalescing(group: dist.ProcessGroup) -> None:
 def _end_coalescing(
     group: dist.ProcessGroup, device: torch.device, end: Callable[[], dist.Work | None]
 ) -> dist.Work | None:
-    calls = Contiguous.joined(_coalesced.pop(group.group_name, []))
+    calls = ContiguousArguments.combine(_coalesced.pop(group.group_name, []))
     if (work := end()) is None:
         calls.store_results()
     else:

@@ -14,11 +14,11 @@ def install() -> None:
     initialise = nn.DataParallel.__init__
 
     @functools.wraps(initialise)
-    def initialise_and_tell(self: "nn.DataParallel[Any]", *args: Any, **kwargs: Any) -> None:
+    def initialise_and_notify(self: "nn.DataParallel[Any]", *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
         wrapper = nn.parallel.DistributedDataParallel
         is_synchronised = any(isinstance(module, wrapper) for module in self.modules())
-        if not is_synchronised and (link := rank_session.link()) is not None:
-            link.note_data_parallel(frames.caller()[0])
+        if not is_synchronised and (client := rank_session.client()) is not None:
+            client.note_data_parallel(frames.caller()[0])
 
-    nn.DataParallel.__init__ = initialise_and_tell  # type: ignore[method-assign]
+    nn.DataParallel.__init__ = initialise_and_notify  # type: ignore[method-assign]

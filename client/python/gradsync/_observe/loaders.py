@@ -1,4 +1,4 @@
-"""Tells the coordinator of each batch that a DataLoader gives, and of the pace that it can keep."""
+"""Tells the coordinator of each batch that a DataLoader gives, and of the timer that it can keep."""
 
 import functools
 import time
@@ -15,15 +15,15 @@ from gradsync._compat import torch_private as private
 from gradsync._compat.loader_workers import Workers
 from gradsync._session import rank_session
 
-_BATCHES_PER_WORKER = 8
+_WINDOW_BATCHES_PER_WORKER = 8
 
 
-class _Pace:
+class _BatchTimer:
     """How long one iterator's workers need for a batch, side by side, over the last few."""
 
     def __init__(self, workers: Workers) -> None:
         self.workers = workers
-        self._totals = deque([(0, 0.0)], maxlen=_BATCHES_PER_WORKER * workers.count)
+        self._totals = deque([(0, 0.0)], maxlen=_WINDOW_BATCHES_PER_WORKER * workers.count)
         self._waits: deque[float] = deque(maxlen=self._totals.maxlen)
         self._fetch_seconds = 0.0
 
@@ -39,7 +39,7 @@ class _Pace:
         return max(self._fetch_seconds / self.workers.count, usual_wait)
 
 
-_paces: MutableMapping[object, _Pace] = weakref.WeakKeyDictionary()
+_timers: MutableMapping[object, _BatchTimer] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -50,22 +50,22 @@ def install() -> None:
 def _around_start(loader: "DataLoader[Any]", start: Callable[[], object]) -> object:
     if rank_session.current() is None or loader.num_workers == 0:
         return start()
-    scripts_init = loader.worker_init_fn
-    loader.worker_init_fn = workers = Workers(loader.num_workers, scripts_init)
+    script_init = loader.worker_init_fn
+    loader.worker_init_fn = workers = Workers(loader.num_workers, script_init)
     try:
         iterator = start()
     finally:
-        loader.worker_init_fn = scripts_init
-    _paces[iterator] = _Pace(workers)
+        loader.worker_init_fn = script_init
+    _timers[iterator] = _BatchTimer(workers)
     return iterator
 
 
 def _around_next(iterator: object, take: Callable[[], Any]) -> Any:
     if torch.compiler.is_compiling() or (session := rank_session.current()) is None:
         return take()
-    pace, is_training_thread = _paces.get(iterator), session.is_training_thread
+    timer, is_training_thread = _timers.get(iterator), session.is_training_thread
     if is_training_thread:
-        loader_workers.awaited.append(pace.workers if pace else None)
+        loader_workers.awaited.append(timer.workers if timer else None)
     began = time.perf_counter()
     try:
         batch = take()
@@ -74,8 +74,8 @@ def _around_next(iterator: object, take: Callable[[], Any]) -> Any:
             loader_workers.awaited.pop()
     waited = time.perf_counter() - began
 
-    if pace is not None:
-        session.link.note_batch(waited * is_training_thread, pace.seconds_per_batch(waited))
+    if timer is not None:
+        session.client.note_batch(waited * is_training_thread, timer.seconds_per_batch(waited))
     else:  # A thread that loads ahead of the training thread is that loader's one worker.
-        session.link.note_batch(0, waited * (not is_training_thread))
+        session.client.note_batch(0, waited * (not is_training_thread))
     return batch

@@ -10,9 +10,9 @@ from torch import Tensor
 from gradsync._compat import torch_private as private
 from gradsync._compat.c10d_calls import tensors_in
 
-_LEAST_SCALE = 1024
+_MIN_SCALE = 1024
 # A script's own scaler halves its scale at each overflow, and may so go below the least.
-_LARGEST_BACKOFF = 4
+_MAX_BACKOFF = 4
 _last_scale = math.inf
 
 
@@ -51,7 +51,7 @@ def is_scaled_by_hand(roots: tuple[Any, ...]) -> bool:
     """A script's own scaler shows as a last multiplication by a large power of two."""
     global _last_scale
     for factor in filter(None, map(private.last_factor, _losses(roots))):
-        least = min(_LEAST_SCALE, _last_scale / _LARGEST_BACKOFF)
+        least = min(_MIN_SCALE, _last_scale / _MAX_BACKOFF)
         if factor >= least and math.frexp(factor)[0] == 0.5:
             _last_scale = factor
             return True

@@ -34,9 +34,9 @@ def _around_creation(group: private.NewGroup, create: Callable[[], Any]) -> Any:
     if group.timeout is not None:
         timeouts.given_timeouts[group.name] = group.timeout
     session = rendezvous.launched_session() if len(group.ranks) > 1 else None
-    if session is None or (sequence := session.creation_of(group.ranks)) is None:
+    if session is None or (sequence := session.creation_sequence(group.ranks)) is None:
         return create()
-    session.link.raise_if_stopped()
+    session.client.raise_if_stopped()
     session.note_threads()
     sequence.set_timeout(timeouts.timeout_or(group.timeout))
 
@@ -50,13 +50,13 @@ def _around_creation(group: private.NewGroup, create: Callable[[], Any]) -> Any:
     signature = f"new_group {group.name if connects_now else ''}"
     call = Call(description, signature, "", [], [], None, _ADVICE)
     call_site = frames.caller()[0]
-    begun = PendingCall(session, sequence, description + (f" ({call_site})" if call_site else ""))
+    pending = PendingCall(session, sequence, description + (f" ({call_site})" if call_site else ""))
     if connects_now:
-        with begun.waiting():
+        with pending.waiting():
             sequence.announce(call, call_site, True)
     else:
-        begun.request = sequence.announce(call, call_site, False)
-    with begun.waiting():
+        pending.request = sequence.announce(call, call_site, False)
+    with pending.waiting():
         return create()
 
 

@@ -32,7 +32,7 @@ class PendingCall:
         if session.is_open and session.is_training_thread:
             stream = session.stream
             if self.has_own_timeout:
-                phase = session.link.enter(native.Phase.SYNC, stream)
+                phase = session.client.enter(native.Phase.SYNC, stream)
             else:
                 phase = self.group.begin_wait(self.description, self.request, self.transfer, stream)
         try:
@@ -41,12 +41,12 @@ class PendingCall:
             raise
         except RuntimeError as error:
             if session.is_open and not self.has_own_timeout and _PEER_IS_GONE.search(str(error)):
-                session.link.explain_failure(frames.as_text(str(error)), self.description)
+                session.client.explain_failure(frames.as_text(str(error)), self.description)
             raise
         finally:
             if phase is not None:
-                session.link.enter(phase, session.stream)
+                session.client.enter(phase, session.stream)
 
 
-def waiting_for(begun: PendingCall | None) -> AbstractContextManager[None]:
-    return nullcontext() if begun is None else begun.waiting()
+def waiting_for(pending: PendingCall | None) -> AbstractContextManager[None]:
+    return nullcontext() if pending is None else pending.waiting()

@@ -22,7 +22,7 @@ def on_finding(callback: _Callback) -> _Callback:
     return callback
 
 
-def tell(finding: Finding) -> None:
+def run_callbacks(finding: Finding) -> None:
     for callback in tuple(_callbacks):
         try:
             callback(finding)

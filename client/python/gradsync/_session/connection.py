@@ -28,35 +28,41 @@ def _stack_file(pid: int) -> int:
 
 class Connection:
     def __init__(self, job: Job, world_size: int, rank: int, timeout: timedelta) -> None:
-        self.place = job, world_size, rank
+        self.identity = job, world_size, rank
         file, libraries = _stack_file(os.getpid()), frames.library_prefixes()
-        self._service = native.PythonMailbox.create(STACK_SIGNAL, file, libraries)
-        self.link = native.CoordinatorClient.for_rank(job, world_size, rank, timeout, self._service)
-        self._thread = threading.Thread(target=self._run_callbacks, name="gradsync", daemon=True)
-        self._thread.start()
-        self._stacks = threading.Thread(target=self._give_stacks, name="gradsync", daemon=True)
-        self._stacks.start()
+        self._mailbox = native.PythonMailbox.create(STACK_SIGNAL, file, libraries)
+        self.client = native.CoordinatorClient.for_rank(
+            job, world_size, rank, timeout, self._mailbox
+        )
+        self._callback_thread = threading.Thread(
+            target=self._run_callbacks, name="gradsync", daemon=True
+        )
+        self._callback_thread.start()
+        self._stack_thread = threading.Thread(
+            target=self._serve_stack_requests, name="gradsync", daemon=True
+        )
+        self._stack_thread.start()
 
     def _run_callbacks(self) -> None:
-        while (found := self._service.next_finding()) is not None:
-            callbacks.tell(finding_from(found))
+        while (found := self._mailbox.next_finding()) is not None:
+            callbacks.run_callbacks(finding_from(found))
 
-    def _give_stacks(self) -> None:
-        while self._service.await_stack_request():
+    def _serve_stack_requests(self) -> None:
+        while self._mailbox.await_stack_request():
             loaders = list(loader_workers.awaited)
-            wants_workers = self._service.dump_stack()
+            wants_workers = self._mailbox.dump_stack()
             workers = loaders[-1] if loaders and wants_workers else None
-            self._service.answer(bool(loaders), workers.stacks() if workers else [])
+            self._mailbox.answer(bool(loaders), workers.stacks() if workers else [])
 
     def close(self, error: BaseException | None) -> None:
-        self.link.close(_describe(error), devices.problem_behind(error))
-        self._service.close()
-        self._stacks.join()
-        if threading.current_thread() is not self._thread:
-            self._thread.join(_SECONDS_FOR_CALLBACKS)
+        self.client.close(_describe_error(error), devices.missing_gpu_problem(error))
+        self._mailbox.close()
+        self._stack_thread.join()
+        if threading.current_thread() is not self._callback_thread:
+            self._callback_thread.join(_SECONDS_FOR_CALLBACKS)
 
 
-def _describe(error: BaseException | None) -> str:
+def _describe_error(error: BaseException | None) -> str:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return ""
     message = "".join(traceback.format_exception_only(error)).strip().splitlines()[:8]

@@ -54,7 +54,7 @@ class Job:
         )
 
 
-def unique_name(script: str) -> str:
+def unique_job_name(script: str) -> str:
     stem = re.sub(r"[^\w.-]", "", Path(script).stem, flags=re.ASCII).strip("-")
     return f"{stem[:40] or 'job'}-{secrets.token_hex(3)}"
 
@@ -65,16 +65,16 @@ def new_launch_id() -> int:
 
 def publish(store: Store, key: str, outcome: Job | CoordinatorError) -> None:
     """Tells the job's other processes who they are, or why there is no coordinator."""
-    told = asdict(outcome) if isinstance(outcome, Job) else {"error": str(outcome)}
-    store.set(key, json.dumps(told))
+    fields = asdict(outcome) if isinstance(outcome, Job) else {"error": str(outcome)}
+    store.set(key, json.dumps(fields))
 
 
 def look_up(store: Store, key: str, store_host: str) -> Job:
     """Waits for `publish`."""
-    told = json.loads(store.get(key))
-    if "error" in told:
-        raise CoordinatorError(told["error"])
-    job = Job(**told)
+    fields = json.loads(store.get(key))
+    if "error" in fields:
+        raise CoordinatorError(fields["error"])
+    job = Job(**fields)
     if not job.coordinator.startswith(":"):
         return job
     host = f"[{store_host.strip('[]')}]" if ":" in store_host else store_host

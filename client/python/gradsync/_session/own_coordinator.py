@@ -33,11 +33,13 @@ class OwnCoordinator:
         launch = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
         self._history = ["--launch", launch] if keeps_history else []
         self._lock = threading.Lock()
-        self._unwanted = threading.Event()
+        self._stopping = threading.Event()
         self.port = self._start(0)
-        self._keeper = threading.Thread(target=self._keep_alive, name="gradsyncd", daemon=True)
-        self._keeper.start()
-        atexit.register(self._unwanted.set)
+        self._restart_thread = threading.Thread(
+            target=self._keep_alive, name="gradsyncd", daemon=True
+        )
+        self._restart_thread.start()
+        atexit.register(self._stopping.set)
 
     def _keep_alive(self) -> None:
         while True:
@@ -49,16 +51,12 @@ class OwnCoordinator:
         """The port can be taken for a moment, even by a rank's attempt to connect to it."""
         for _ in range(_RESTART_ATTEMPTS):
             with self._lock, suppress(CoordinatorError):
-                if self._unwanted.is_set():
+                if self._stopping.is_set():
                     return False
                 self._start(self.port)
                 return True
-            self._unwanted.wait(_SECONDS_BETWEEN_RESTARTS)
+            self._stopping.wait(_SECONDS_BETWEEN_RESTARTS)
         return False
-
-    def _let_go(self) -> None:
-        with self._lock:
-            self._unwanted.set()
 
     def _start(self, port: int) -> int:
         # gRPC's wildcard covers IPv4 as well, and falls back on it where there is no IPv6.
@@ -85,16 +83,18 @@ class OwnCoordinator:
 
     def _read_port(self) -> int:
         assert self._process.stdout is not None
-        said: list[str] = []
+        messages: list[str] = []
         with self._process.stdout as output:
             for line in output:
                 if listening := re.fullmatch(r"listening on .*:(\d+)\n", line):
-                    for problem in said:
+                    for problem in messages:
                         print(problem, file=sys.stderr)
                     return int(listening[1])
-                said.append(line.strip())
+                messages.append(line.strip())
         code = self._process.wait()
-        raise CoordinatorError(f"the job's coordinator exited with status {code}: {' '.join(said)}")
+        raise CoordinatorError(
+            f"the job's coordinator exited with status {code}: {' '.join(messages)}"
+        )
 
     def address(self, on_store_node: bool) -> str:
         """With no host if each process should use the one by which it knows the store's node."""
@@ -103,8 +103,9 @@ class OwnCoordinator:
         return f"{'' if on_store_node else socket.getfqdn()}:{self.port}"
 
     def stop(self) -> None:
-        self._let_go()
+        with self._lock:
+            self._stopping.set()
         self._process.terminate()
         self._process.send_signal(signal.SIGCONT)
-        self._keeper.join(_SECONDS_TO_STOP)
+        self._restart_thread.join(_SECONDS_TO_STOP)
         self._process.kill()  # It may be frozen, or wait for a disk that does not answer.

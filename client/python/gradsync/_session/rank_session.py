@@ -34,21 +34,21 @@ class Group:
 class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.link = connection.link
+        self.client = connection.client
         self.is_open = True
         self._lock = threading.Lock()
         self._groups: dict[tuple[str, str], Group] = {}
         self._sequences: dict[tuple[str, bool], Group] = {}
         self._creations: dict[tuple[int, ...], native.Group] = {}
         self._times_destroyed: Counter[str] = Counter()
-        self._in_step: set[frozenset[int]] = set()
+        self._synchronised: set[frozenset[int]] = set()
         self._gpu: int | None = None
         self._training_thread = threading.main_thread().ident
         self._has_background_calls = False
 
-    def note_in_step(self, ranks: list[int]) -> None:
+    def note_synchronised(self, ranks: list[int]) -> None:
         """All of `ranks` are at this point of the script, and announce collectives from now on."""
-        self._in_step.add(frozenset(ranks))
+        self._synchronised.add(frozenset(ranks))
 
     def group(self, group: dist.ProcessGroup, device: torch.device) -> Group | None:
         """None unless its members are known to count its collectives from the same one."""
@@ -57,29 +57,29 @@ class Session:
             if (known := self._groups.get(key)) is not None:
                 return known
             ranks = ranks_of(group)
-            if ranks is None or not self._are_in_step(ranks):
+            if ranks is None or not self._are_synchronised(ranks):
                 return None
             # Each backend of a group keeps an order of its own.
             backends = backends_of(group)
-            is_apart = device.type == "cpu" and len(set(backends.values())) > 1
-            sequence = group.group_name, is_apart
+            is_cpu_backend = device.type == "cpu" and len(set(backends.values())) > 1
+            sequence = group.group_name, is_cpu_backend
             if sequence not in self._sequences:
                 name = "world" if group is dist.group.WORLD else group.group_name
                 if times := self._times_destroyed[name]:
                     name += f", made anew ({times})"
-                name += ", on the CPU" if is_apart else ""
-                link = native.Group.open(self.link, name, ranks, timeout_for(group))
-                self._sequences[sequence] = Group(link, ranks)
+                name += ", on the CPU" if is_cpu_backend else ""
+                group_client = native.Group.open(self.client, name, ranks, timeout_for(group))
+                self._sequences[sequence] = Group(group_client, ranks)
             return self._groups.setdefault(key, self._sequences[sequence])
 
-    def _are_in_step(self, ranks: list[int]) -> bool:
-        return any(map(frozenset(ranks).issubset, self._in_step))
+    def _are_synchronised(self, ranks: list[int]) -> bool:
+        return any(map(frozenset(ranks).issubset, self._synchronised))
 
-    def creation_of(self, ranks: list[int]) -> native.Group | None:
+    def creation_sequence(self, ranks: list[int]) -> native.Group | None:
         """The sequence in which `ranks` announce that they make a group of themselves."""
         with self._lock:
-            if (key := tuple(ranks)) not in self._creations and self._are_in_step(ranks):
-                self._creations[key] = native.Group.open(self.link, "", ranks, timeout_or(None))
+            if (key := tuple(ranks)) not in self._creations and self._are_synchronised(ranks):
+                self._creations[key] = native.Group.open(self.client, "", ranks, timeout_or(None))
             return self._creations.get(key)
 
     def refresh_timeout(self, group: dist.ProcessGroup) -> None:
@@ -89,10 +89,12 @@ class Session:
                     known.link.set_timeout(timeout_for(group))
 
     def forget_group(self, name: str) -> None:
-        """The script has destroyed it. The coordinator is told once no model uses it either."""
+        """The script has destroyed known. The coordinator is told once no model uses known either."""
         with self._lock:
-            self._groups = {key: it for key, it in self._groups.items() if key[0] != name}
-            self._sequences = {key: it for key, it in self._sequences.items() if key[0] != name}
+            self._groups = {key: known for key, known in self._groups.items() if key[0] != name}
+            self._sequences = {
+                key: known for key, known in self._sequences.items() if key[0] != name
+            }
             if not name.isdecimal():  # PyTorch never repeats a number, but may repeat a hash.
                 self._times_destroyed[name] += 1
 
@@ -101,11 +103,11 @@ class Session:
         if device in group.claimed:
             return
         group.claimed.add(device)
-        if backends_of(torch_group).get("cuda") == "nccl" and (gpu := devices.identity(device)):
-            group.link.claim_device(gpu, f"on {device}; {devices.surroundings()}")
+        if backends_of(torch_group).get("cuda") == "nccl" and (gpu := devices.gpu_identity(device)):
+            group.link.claim_device(gpu, f"on {device}; {devices.describe_visible_gpus()}")
         if self._gpu is None:
             self._gpu = device.index
-            self.link.time_on_gpu(device.index)
+            self.client.time_on_gpu(device.index)
 
     @property
     def stream(self) -> int:
@@ -114,7 +116,7 @@ class Session:
     def enter(self, phase: native.Phase) -> native.Phase:
         if private.engine_context() is None:
             self._training_thread = threading.get_ident()
-        return self.link.enter(phase, self.stream)
+        return self.client.enter(phase, self.stream)
 
     @property
     def is_training_thread(self) -> bool:
@@ -124,13 +126,13 @@ class Session:
         """A rank with another thread that may make a call is never taken to be deadlocked."""
         self._has_background_calls |= not self.is_training_thread
         working = sum(not thread.daemon for thread in threading.enumerate())
-        self.link.set_concurrent(self._has_background_calls or working > 1)
+        self.client.set_concurrent(self._has_background_calls or working > 1)
 
     def require_open(self) -> None:
         if not self.is_open:
             raise UnsupportedError(
                 "this model cannot synchronise gradients after destroy_process_group(), "
-                "or in a forked process; wrap it again, or use its .module"
+                "or in a forked process; wrap known again, or use its .module"
             )
 
 
@@ -143,7 +145,7 @@ def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
 
 
 _current: Session | None = None
-_early: Connection | None = None
+_early_connection: Connection | None = None
 _has_connected = False
 
 
@@ -152,25 +154,25 @@ def current() -> Session | None:
 
 
 def enter(phase: native.Phase) -> native.Phase:
-    """Says what this rank is doing, and returns what it was doing."""
+    """Says what this rank is doing, and returns what known was doing."""
     return phase if _current is None else _current.enter(phase)
 
 
 def begin(job: Job) -> Session:
-    global _current, _early, _has_connected
-    place = job, dist.get_world_size(), dist.get_rank()
-    if _early is not None and _early.place == place:
-        connection, _early = _early, None
+    global _current, _early_connection, _has_connected
+    identity = job, dist.get_world_size(), dist.get_rank()
+    if _early_connection is not None and _early_connection.identity == identity:
+        connection, _early_connection = _early_connection, None
     else:
-        connection = Connection(*place, timeout_for(dist.group.WORLD))
+        connection = Connection(*identity, timeout_for(dist.group.WORLD))
     _current, _has_connected = Session(connection), True
-    watch_for_the_end(os.getpid())
+    _install_exit_hooks(os.getpid())
     return _current
 
 
-def link() -> native.CoordinatorClient | None:
+def client() -> native.CoordinatorClient | None:
     """The session's link. Before that, one for a rank that `gradsync run` started."""
-    global _early, _has_connected
+    global _early_connection, _has_connected
     if (
         not _has_connected
         and (launch := launch_environment.current())
@@ -178,20 +180,20 @@ def link() -> native.CoordinatorClient | None:
     ):
         _has_connected = True
         world_size, rank = launch.world_size, int(setting("RANK"))
-        _early = Connection(Job.from_launcher(), world_size, rank, timeout_for(None))
-        watch_for_the_end(os.getpid())
-    holder = _current or _early
-    return None if holder is None else holder.link
+        _early_connection = Connection(Job.from_launcher(), world_size, rank, timeout_for(None))
+        _install_exit_hooks(os.getpid())
+    owner = _current or _early_connection
+    return None if owner is None else owner.client
 
 
 @functools.cache
-def watch_for_the_end(pid: int) -> None:
+def _install_exit_hooks(pid: int) -> None:
     """Once for each `pid`."""
     private.on_default_group(destroyed=lambda: _end_session(sys.exc_info()[1]))
     atexit.register(_end_with_process)
     # A child that multiprocessing forked runs these finalizers, but not atexit's.
     multiprocessing.util.Finalize(None, _end_with_process, exitpriority=0)
-    os.register_at_fork(after_in_child=_forget)
+    os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 def _end_with_process() -> None:
@@ -200,9 +202,9 @@ def _end_with_process() -> None:
 
 def end(error: BaseException | None) -> None:
     """The process is ending, because of `error` if there is one."""
-    global _early
+    global _early_connection
     _end_session(error)
-    early, _early = _early, None
+    early, _early_connection = _early_connection, None
     if early is not None:
         early.close(error)
 
@@ -215,8 +217,8 @@ def _end_session(error: BaseException | None) -> None:
         session.connection.close(error)
 
 
-def _forget() -> None:
-    global _current, _early
+def _forget_after_fork() -> None:
+    global _current, _early_connection
     if _current is not None:
         _current.is_open = False
-    _current = _early = None
+    _current = _early_connection = None

@@ -51,7 +51,7 @@ def launched_session() -> Session | None:
             and (launch.started_this_process or is_launchers_store(private.default_store(), launch))
             and launch.claim_rank(dist.get_rank())
         ):
-            rank_session.begin(Job.from_launcher()).note_in_step(list(range(world_size)))
+            rank_session.begin(Job.from_launcher()).note_synchronised(list(range(world_size)))
         return rank_session.current()
 
 
@@ -66,7 +66,7 @@ def session_for(group: dist.ProcessGroup, ranks: list[int], device: torch.device
             # that member never connected.
             one_node, restarts = _compare_members(group, device)
             session = session or rank_session.begin(_agree_on_job(ranks, one_node, restarts))
-            session.note_in_step(ranks)
+            session.note_synchronised(ranks)
         return session
 
 
@@ -89,8 +89,8 @@ def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) 
         launch_environment.restore_users_settings()
     store, rank, world_size = private.default_store(), dist.get_rank(), dist.get_world_size()
     # The store's keys can outlive a restart, a process group and a script.
-    turn = store.add(f"gradsync/restart{generation}/turns/{rank}", 1)
-    key = f"gradsync/restart{generation}/job{turn}"
+    job_number = store.add(f"gradsync/restart{generation}/turns/{rank}", 1)
+    key = f"gradsync/restart{generation}/job{job_number}"
     server = private.tcp_store_under(store)
 
     if rank == min(ranks) and store.add(f"{key}/leaders", 1) == 1:
@@ -98,8 +98,8 @@ def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) 
             len(ranks) == world_size or setting("LOCAL_WORLD_SIZE") == str(world_size)
         )
         name = setting("GRADSYNC_JOB")
-        if not name or turn > 1 or launch_environment.inherited() is not None:
-            name = job_identity.unique_name(name or sys.argv[0])
+        if not name or job_number > 1 or launch_environment.inherited() is not None:
+            name = job_identity.unique_job_name(name or sys.argv[0])
         try:
             address, token = setting("GRADSYNC_COORDINATOR"), ""
             if not address:

@@ -13,11 +13,11 @@ given_timeouts: dict[str, timedelta] = {}
 
 def timeout_for(group: dist.ProcessGroup | None) -> timedelta:
     """The user's GRADSYNC_TIMEOUT, or else as long as PyTorch would wait in `group`."""
-    theirs = None
+    pytorch_timeout = None
     if group is not None:
-        theirs = given_timeouts.get(group.group_name) or private.timeout_of(group)
-    return timeout_or(theirs)
+        pytorch_timeout = given_timeouts.get(group.group_name) or private.timeout_of(group)
+    return timeout_or(pytorch_timeout)
 
 
-def timeout_or(pytorchs: timedelta | None) -> timedelta:
-    return native.duration_setting("GRADSYNC_TIMEOUT", pytorchs or dist.default_pg_timeout)
+def timeout_or(pytorch_timeout: timedelta | None) -> timedelta:
+    return native.duration_setting("GRADSYNC_TIMEOUT", pytorch_timeout or dist.default_pg_timeout)

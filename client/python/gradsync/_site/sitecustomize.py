@@ -21,7 +21,7 @@ def _is_rank() -> bool:
     return bool(launch.get("launcher_pid") == os.getppid())
 
 
-def _swap() -> None:
+def _install_gradsync() -> None:
     """Only a rank needs gradsync. Another process may lack it, or have too old a PyTorch."""
     try:
         if not importlib.import_module("gradsync._base.settings").is_disabled():
@@ -34,7 +34,7 @@ def _swap() -> None:
         sys.stderr.write(f"gradsync: {sys.executable} lacks gradsync, so it runs stock PyTorch\n")
 
 
-class _AfterTorch:
+class _TorchImportHook:
     """An import finder that finds nothing itself."""
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
@@ -46,16 +46,16 @@ class _AfterTorch:
             return None
         execute = spec.loader.exec_module
 
-        def execute_and_swap(module: ModuleType) -> None:
+        def execute_and_install(module: ModuleType) -> None:
             sys.meta_path.remove(self)
             execute(module)
-            _swap()
+            _install_gradsync()
 
-        spec.loader.exec_module = execute_and_swap  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_and_install  # type: ignore[method-assign]
         return spec
 
 
-def _run_hidden_sitecustomize() -> None:
+def _run_shadowed_sitecustomize() -> None:
     here = os.path.realpath(os.path.dirname(__file__))
     elsewhere = [entry for entry in sys.path if os.path.realpath(entry) != here]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
@@ -65,7 +65,7 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if "torch" in sys.modules:
-    _swap()
+    _install_gradsync()
 else:
-    sys.meta_path.insert(0, _AfterTorch())
-_run_hidden_sitecustomize()
+    sys.meta_path.insert(0, _TorchImportHook())
+_run_shadowed_sitecustomize()

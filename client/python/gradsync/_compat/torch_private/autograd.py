@@ -25,7 +25,7 @@ def engine_context() -> Any:
 
 
 @functools.cache
-def _stashing_steals() -> bool:
+def _stash_steals_reference() -> bool:
     """Whether stashing takes over the caller's reference, as it does in PyTorch 2.11."""
     probe = object()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
@@ -35,7 +35,7 @@ def _stashing_steals() -> bool:
 
 
 def set_engine_context(value: object) -> None:
-    if _stashing_steals():
+    if _stash_steals_reference():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     elif value is None and hasattr(_C, "_remove_obj_from_tls"):
         _C._remove_obj_from_tls(_TLS_KEY)

@@ -60,7 +60,7 @@ def surround_coalescing(
     start_coalescing, end_coalescing = group_type._start_coalescing, group_type._end_coalescing
 
     @never_compiled
-    def start_and_tell(group: dist.ProcessGroup, device_type: torch.device) -> None:
+    def start_and_notify(group: dist.ProcessGroup, device_type: torch.device) -> None:
         start_coalescing(group, device_type)
         started(group)
 
@@ -68,7 +68,7 @@ def surround_coalescing(
     def surrounded(group: dist.ProcessGroup, device_type: torch.device) -> Any:
         return end(group, device_type, lambda: end_coalescing(group, device_type))
 
-    group_type._start_coalescing, group_type._end_coalescing = start_and_tell, surrounded
+    group_type._start_coalescing, group_type._end_coalescing = start_and_notify, surrounded
 
 
 def work_in(returned: Any) -> dist.Work | None:
@@ -92,13 +92,13 @@ def surround_wait(around: Callable[[dist.Work, Callable[[], bool], bool], bool])
     dist.Work.wait = surrounded  # type: ignore[method-assign,assignment]
 
 
-def on_completion_seen(tell: Callable[[dist.Work], None]) -> None:
-    """Calls `tell(work)` before `Work.is_completed` returns true to Python."""
+def on_completion_seen(callback: Callable[[dist.Work], None]) -> None:
+    """Calls `callback(work)` before `Work.is_completed` returns true to Python."""
 
     @never_compiled
     def around(work: dist.Work, is_completed: Callable[[], bool]) -> bool:
         if completed := is_completed():
-            tell(work)
+            callback(work)
         return completed
 
     surround_method(dist.Work, "is_completed", around)

@@ -46,7 +46,7 @@ def surround_rendezvous(
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
-    """The longest that PyTorch would wait in this group, if its backends tell."""
+    """The longest that PyTorch would wait in this group, if its backends callback."""
     timeouts = []
     for device in group._device_types:
         with suppress(AttributeError, RuntimeError):
@@ -54,20 +54,20 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
     return max(timeouts, default=None)
 
 
-def on_timeout_set(tell: Callable[[dist.ProcessGroup, timedelta], None]) -> None:
-    """Calls `tell(group, timeout)` when the script has changed a group's timeout."""
+def on_timeout_set(callback: Callable[[dist.ProcessGroup, timedelta], None]) -> None:
+    """Calls `callback(group, timeout)` when the script has changed a group's timeout."""
     if set_on_group := getattr(dist.ProcessGroup, "set_timeout", None):
 
         def set_timeout(self: dist.ProcessGroup, timeout: timedelta) -> None:
             set_on_group(self, timeout)
-            tell(self, timeout)
+            callback(self, timeout)
 
         dist.ProcessGroup.set_timeout = set_timeout  # type: ignore[method-assign]
     if set_on_backends := getattr(distributed_c10d, "_set_pg_timeout", None):
 
         def set_pg_timeout(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:
             set_on_backends(timeout, group)
-            tell(group or distributed_c10d._get_default_group(), timeout)
+            callback(group or distributed_c10d._get_default_group(), timeout)
 
         distributed_c10d._set_pg_timeout = set_pg_timeout
 
@@ -102,15 +102,15 @@ def surround_group_creation(around: Callable[[NewGroup, Callable[[], Any]], Any]
     distributed_c10d._new_process_group_helper = surrounded
 
 
-def on_group_destroyed(tell: Callable[[str], None]) -> None:
-    """Calls `tell(name)` when the script has destroyed a group other than the default."""
+def on_group_destroyed(callback: Callable[[str], None]) -> None:
+    """Calls `callback(name)` when the script has destroyed a group other than the default."""
     unregister = distributed_c10d._unregister_process_group
 
-    def unregister_and_tell(group_name: Any) -> None:
+    def unregister_and_notify(group_name: Any) -> None:
         unregister(group_name)
-        tell(group_name)
+        callback(group_name)
 
-    distributed_c10d._unregister_process_group = unregister_and_tell
+    distributed_c10d._unregister_process_group = unregister_and_notify
 
 
 def on_default_group(
@@ -118,11 +118,11 @@ def on_default_group(
 ) -> None:
     update = distributed_c10d._update_default_pg
 
-    def update_and_tell(group: dist.ProcessGroup | None) -> None:
+    def update_and_notify(group: dist.ProcessGroup | None) -> None:
         if group is None:
             destroyed()
         update(group)
         if group is not None:
             created()
 
-    distributed_c10d._update_default_pg = update_and_tell  # type: ignore[assignment]
+    distributed_c10d._update_default_pg = update_and_notify  # type: ignore[assignment]

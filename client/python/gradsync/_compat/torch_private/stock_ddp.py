@@ -8,8 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 
-def move_inputs(inputs: Any, kwargs: Any, device: torch.device, aside: bool) -> tuple[Any, Any]:
-    moved_inputs, moved_kwargs = dist.utils._to_kwargs(inputs, kwargs, device, aside)
+def move_inputs(
+    inputs: Any, kwargs: Any, device: torch.device, use_side_stream: bool
+) -> tuple[Any, Any]:
+    moved_inputs, moved_kwargs = dist.utils._to_kwargs(inputs, kwargs, device, use_side_stream)
     return (moved_inputs[0], moved_kwargs[0]) if moved_inputs else ((), {})
 
 
