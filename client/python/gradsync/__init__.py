@@ -61,12 +61,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Defers importing PyTorch, which the commands mostly do without."""
+    """Imports the names that need PyTorch on first use, so that `import gradsync` stays fast."""
     if name == "gather":
         return import_module("gradsync._gather.api").gather
     if name != "DistributedDataParallel":
         raise AttributeError(f"module 'gradsync' has no attribute {name!r}")
-    # PyTorch comes first, because under `gradsync run` importing it imports the wrapper.
+    # Under `gradsync run`, importing PyTorch imports the wrapper. Importing the wrapper first would
+    # therefore be a circular import.
     torch = import_module("torch")
     if _is_disabled():
         return torch.nn.parallel.DistributedDataParallel

@@ -1,3 +1,5 @@
+"""Makes `python -m gradsync` the same as the `gradsync` command."""
+
 import sys
 
 from gradsync._cli import main

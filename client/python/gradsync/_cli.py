@@ -1,4 +1,8 @@
-"""The package's three commands."""
+"""The entry points of the `gradsync`, `gradsyncd` and `gradsyncctl` commands.
+
+Each command imports only what it needs. PyTorch takes seconds to import, and `gradsync doctor` must
+be able to explain why PyTorch or the native module does not load.
+"""
 
 import os
 import signal
@@ -17,9 +21,10 @@ Runs a PyTorch script as torchrun does, with gradsync in place of DistributedDat
 
 
 def main() -> int:
+    """Runs the `gradsync` command, and returns its exit status."""
     match sys.argv[1:]:
         case ["run", *arguments]:
-            from gradsync._launch.launcher import run  # Imports PyTorch, which takes seconds.
+            from gradsync._launch.launcher import run
 
             return run(arguments)
         case ["doctor"]:
@@ -38,9 +43,11 @@ def main() -> int:
 
 
 def _exec_program(name: str) -> NoReturn:
-    from gradsync._base.load import program  # The other commands explain a failure to load it.
+    """Replaces this process with the native program `name`, passing the arguments on."""
+    from gradsync._base.load import program
 
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited.
+    # Python ignores SIGPIPE, and the new program would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(program(name), [name, *sys.argv[1:]])
 
 

@@ -1,4 +1,7 @@
-"""The exceptions that gradsync raises."""
+"""The exceptions that gradsync raises, and the `Finding` that they carry.
+
+Pickles of these classes name this module, so the module must keep its name.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +11,19 @@ from gradsync._base import launch_environment
 
 @dataclass(frozen=True)
 class Finding:
-    """A diagnosis of the coordinator's."""
+    """A problem that the coordinator has diagnosed in the job."""
 
     kind: str
+    """The kind of problem, such as `stall` or `non-finite`."""
     severity: str
-    """`note`, `warning`, or `error` if it stops the job."""
+    """`note`, `warning`, or `error` if the finding stops the job."""
     summary: str
     ranks: tuple[int, ...]
-    """The ranks that it singles out."""
+    """The ranks that the finding singles out."""
     parameters: tuple[str, ...]
+    """The names of the parameters concerned, if any."""
     text: str
-    """The full report."""
+    """The full report, of which `summary` is the headline."""
 
 
 class GradsyncError(RuntimeError):
@@ -65,7 +70,7 @@ class RankDiedError(JobStoppedError):
 
 
 class RankSilentError(JobStoppedError):
-    """A rank is frozen or cut off."""
+    """A rank sends no heartbeats: it is frozen, or cut off from the network."""
 
 
 class StallError(JobStoppedError):
@@ -73,11 +78,11 @@ class StallError(JobStoppedError):
 
 
 class MissingGradientError(JobStoppedError):
-    """A parameter had no gradient, and the job chose to stop for that."""
+    """A parameter had no gradient, and the policy for `missing-gradient` is `stop`."""
 
 
 class StragglerError(JobStoppedError):
-    """A rank is persistently slow, and the job chose to stop for that."""
+    """A rank is persistently slow, and the policy for `straggler` is `stop`."""
 
 
 class NonFiniteError(JobStoppedError):
@@ -89,7 +94,7 @@ class ReplicaDriftError(JobStoppedError):
 
 
 class BadDeviceError(JobStoppedError):
-    """A rank has no GPU, or shares one where NCCL refuses that."""
+    """A rank lacks the GPU that it asked for, or shares a GPU, which NCCL refuses."""
 
 
 class LateGradientError(JobStoppedError):
@@ -127,15 +132,20 @@ _BY_CODE = {
 
 
 def finding_from(found: Any) -> Finding:
-    """Copies the native client's."""
+    """Converts a `native.Finding` into the public class, which can be pickled."""
     ranks, parameters = tuple(found.ranks), tuple(found.parameters)
     return Finding(found.kind, found.severity, found.summary, ranks, parameters, found.text)
 
 
 def from_status(code: str, message: str, found: Any) -> Exception:
-    """The exception for a failed call of the native client, which may carry a finding."""
+    """Returns the exception for a failed call of the native module, which calls this by name.
+
+    `code` is the name of an Abseil status code. `found` is the `native.Finding` that stopped the
+    job, or None if the call failed for another reason.
+    """
     if found is None:
         error: Exception = _BY_CODE.get(code, GradsyncError)(message)
         return error
+    # The script may catch this error to save its work, and the launcher must not interrupt that.
     launch_environment.note_handling_stop(True)
     return _BY_KIND.get(found.kind, JobStoppedError)(message, finding_from(found))

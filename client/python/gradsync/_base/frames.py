@@ -1,4 +1,4 @@
-"""Tells the user's stack frames from those of libraries, and names them."""
+"""Tells the user's stack frames from those of libraries, so that findings cite the user's code."""
 
 import functools
 import os
@@ -14,6 +14,7 @@ _C10D_FILE = os.path.join("torch", "distributed", "distributed_c10d.py")
 
 @functools.cache
 def library_prefixes() -> tuple[str, ...]:
+    """Returns the directories of the standard library, of installed packages and of gradsync."""
     installed = {sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")}
     return (*installed, _PACKAGE_ROOT)
 
@@ -25,13 +26,17 @@ def _is_library(file: str) -> bool:
 
 @functools.cache
 def _shortened(file: str) -> str:
+    """Returns the path of `file` relative to the working directory or to site-packages."""
     with suppress(OSError):
         file = file.removeprefix(os.getcwd() + os.sep)
     return as_text(file.rpartition("-packages/")[2])
 
 
 def as_text(text: str) -> str:
-    """Paths and messages can hold bytes that are not UTF-8."""
+    """Escapes whatever in `text` is not valid Unicode, so that native code can take it as UTF-8.
+
+    Paths, host names and error messages can all hold such bytes.
+    """
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -40,9 +45,11 @@ def _describe(frame: FrameType, line: int) -> str:
 
 
 def caller() -> tuple[str, str]:
-    """The user's innermost frame, and the function of `torch.distributed` that it is inside.
+    """Returns the user's call site, and the function of `torch.distributed` that was called there.
 
-    Where all the code is a library's, the first frame outside PyTorch stands in.
+    The call site is the innermost frame that is not a library's, such as "train.py:88 in main". If
+    every frame is a library's, the innermost frame outside PyTorch and gradsync is used. Either
+    string is empty if there is no such frame or function.
     """
     frame: FrameType | None = sys._getframe(1)
     function = fallback = ""
@@ -59,6 +66,6 @@ def caller() -> tuple[str, str]:
 
 
 def raised_at(error: BaseException) -> list[str]:
-    """The user's innermost few frames of an exception, innermost first."""
+    """Describes up to three of the user's frames in the traceback of `error`, innermost first."""
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
     return [_describe(f, line) for f, line in frames if not _is_library(f.f_code.co_filename)][:3]

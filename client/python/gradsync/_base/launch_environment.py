@@ -1,7 +1,7 @@
-"""What `gradsync run` tells the processes that it starts, and which of them it is meant for.
+"""What `gradsync run` tells its ranks through the environment, and how a process knows it is one.
 
-The environment reaches every descendant of a rank, and jobs that a rank submits elsewhere. Those
-must not take themselves for ranks of this launch. This module loads without PyTorch.
+The environment also reaches every descendant of a rank, and jobs that a rank submits elsewhere.
+Those must not take themselves for ranks of this launch.
 """
 
 import json
@@ -17,18 +17,20 @@ VARIABLE = "_GRADSYNC_LAUNCH"
 
 @dataclass(frozen=True)
 class Launch:
-    """One start of one node's ranks."""
+    """One start of one node's ranks. Each restart makes a new Launch."""
 
     launcher_pid: int
     directory: str
-    """Private to this start, and removed after it. Ranks leave empty files there as messages."""
+    """Exists only while this launch runs. Ranks create empty files there as signals."""
     generation: int
     world_size: int
     store_port: int
+    """The port of the TCPStore on which the launcher's ranks meet."""
     replaced: dict[str, tuple[str, str | None]]
-    """For each variable that the launcher set: its value, and the user's own."""
+    """For each variable that the launcher set: the new value, and the user's value or None."""
 
     def export(self) -> None:
+        """Puts the launch into the launcher's environment, for the ranks to inherit."""
         os.environ.update({name: ours for name, (ours, _) in self.replaced.items()})
         os.environ[VARIABLE] = json.dumps(asdict(self))
 
@@ -37,26 +39,28 @@ class Launch:
         return os.getppid() == self.launcher_pid
 
     def claim_rank(self, rank: int) -> bool:
-        """True for the first process that asks to be `rank` of the launcher's job."""
+        """Returns true only for the first process that claims to be `rank` in this launch."""
         with suppress(OSError):
             Path(self.directory, f"rank-{rank}").touch(exist_ok=False)
             return True
         return False
 
     def handling_marker(self, rank_pid: int) -> Path:
-        """A file that exists while the rank's script deals with the error of a stop."""
+        """Returns the file that exists while the rank's script is handling a JobStoppedError."""
         return Path(self.directory, f"handling-{rank_pid}")
 
 
 def inherited() -> Launch | None:
-    """The launch that the environment comes from, on whichever host and however long ago."""
+    """Returns the launch named in the environment, which may have ended or be on another host."""
     return Launch(**json.loads(text)) if (text := setting(VARIABLE)) else None
 
 
 def current() -> Launch | None:
-    """The running launch, if it started this process or the program that this one is part of.
+    """Returns the running launch of which this process is a rank, or part of a rank.
 
-    Every launcher gives each rank a session of its own, so a nested job has other sessions.
+    A process is part of a rank if it is in the rank's Unix session, as when the rank is a shell
+    script that runs Python. Every launcher starts each rank in a new session, so the ranks of a
+    nested job do not count.
     """
     if (launch := inherited()) is None or not os.path.isdir(launch.directory):
         return None
@@ -72,20 +76,25 @@ def is_launched_rank() -> bool:
 
 
 def restore_users_settings() -> None:
-    """Takes another job's name, coordinator and token out of the environment."""
+    """Undoes the changes that an outer `gradsync run` made to the environment.
+
+    A job that a rank starts would otherwise use the outer job's name, coordinator and token. A
+    variable that has been changed again since is left alone.
+    """
     if (launch := inherited()) is None:
         return
     for name, (ours, users) in launch.replaced.items():
         if os.environ.get(name) != ours:
             continue
-        if users is None or name == "GRADSYNC_JOB":  # That name is taken.
+        # The user's job name is not restored, because the outer job is using it.
+        if users is None or name == "GRADSYNC_JOB":
             del os.environ[name]
         else:
             os.environ[name] = users
 
 
 def note_handling_stop(is_handling: bool) -> None:
-    """Tells the launcher whether the script may be saving its work, and so must be left alone."""
+    """Tells the launcher whether the script is handling a JobStoppedError, and may be saving."""
     if (launch := current()) is not None:
         marker = launch.handling_marker(os.getsid(0))
         with suppress(OSError):
@@ -93,4 +102,5 @@ def note_handling_stop(is_handling: bool) -> None:
 
 
 def _parent_of(pid: int) -> int:
+    # The parent's pid is the second field after the command's name, which may itself hold spaces.
     return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])

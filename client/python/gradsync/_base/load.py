@@ -1,12 +1,13 @@
-"""Loads the native module. Import it from here."""
+"""Loads the native module safely. Other modules import `native` from here, never directly."""
 
 import os
 import sys
 from pathlib import Path
 
 _flags = sys.getdlopenflags()
-# With PyTorch's symbols global, our protobuf and Gloo would bind to its copies and crash. Deep
-# binding is not the default because it also bypasses a preloaded malloc.
+# If PyTorch's symbols are global, the native module's protobuf and Gloo would bind to PyTorch's
+# copies and crash. RTLD_DEEPBIND prevents that. It is used only then, because it also bypasses a
+# malloc given in LD_PRELOAD.
 if os.environ.get("TORCH_USE_RTLD_GLOBAL") or _flags & os.RTLD_GLOBAL:
     sys.setdlopenflags(os.RTLD_NOW | os.RTLD_DEEPBIND)
 try:

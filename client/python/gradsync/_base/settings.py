@@ -1,15 +1,18 @@
-"""Reads the environment, without PyTorch or the native module."""
+"""Reads settings from environment variables, without loading PyTorch or the native module."""
 
 import os
 
 
 def setting(variable: str) -> str:
-    """Empty if unset. Files of variables often leave a carriage return or a space behind."""
+    """Returns the value of an environment variable, or an empty string if it is not set.
+
+    White space is stripped, because files of variables often leave a carriage return or a space.
+    """
     return os.environ.get(variable, "").strip()
 
 
 def is_disabled() -> bool:
-    """Whether the user has asked for PyTorch's own behaviour."""
+    """Whether GRADSYNC_DISABLE asks for stock PyTorch. Raises ValueError for a bad value."""
     value = setting("GRADSYNC_DISABLE")
     if value.lower() in ("1", "on", "true", "t", "yes", "y"):
         return True
@@ -19,7 +22,11 @@ def is_disabled() -> bool:
 
 
 def averages_bypass() -> bool:
-    """Whether a backward that bypasses the wrapper is a step."""
+    """Whether GRADSYNC_BYPASS asks to average a backward that bypasses the wrapper.
+
+    A backward bypasses the wrapper when its forward called the inner module directly. Raises
+    ValueError for a bad value.
+    """
     value = setting("GRADSYNC_BYPASS")
     if value.lower() not in ("", "local", "average"):
         raise ValueError(f'GRADSYNC_BYPASS must be local or average, not "{value}"')

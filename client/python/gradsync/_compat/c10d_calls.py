@@ -1,4 +1,8 @@
-"""Reads the arguments of c10d's operators: what a call moves, and what its peers must match."""
+"""Describes a `torch.distributed` call, so that it can be compared with the other ranks' calls.
+
+Every such call reaches PyTorch's dispatcher as an operator in the `c10d` namespace. This module
+knows which arguments each operator reads and writes, and how many elements go to each member.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +18,7 @@ _Counts = Callable[[Any, Sequence[int], int], list[int]]
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
+    """Yields the tensors in `value`, which may be a tensor, or nested lists and tuples."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (list, tuple)):
@@ -21,23 +26,28 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-# The elements in an argument, given its splits and the group's size: none, one count for every
-# member, or a count for each.
+# Each function below counts the elements that an argument sends or receives, given the call's split
+# sizes and the group's size. A result of one count applies to every member of the group; otherwise
+# there is a count for each member.
 
 
 def _total(value: Any, splits: Sequence[int], size: int) -> list[int]:
+    """Every member gets all of the argument, as in all_reduce."""
     return [sum(tensor.numel() for tensor in tensors_in(value))]
 
 
 def _equal_parts(value: Any, splits: Sequence[int], size: int) -> list[int]:
+    """The argument is divided equally among the members, as in reduce_scatter_tensor."""
     return [_total(value, splits, size)[0] // size]
 
 
 def _per_tensor(value: Any, splits: Sequence[int], size: int) -> list[int]:
+    """The argument is a list with a tensor for each member, as in scatter."""
     return [tensor.numel() for tensor in tensors_in(value)]
 
 
 def _by_splits(value: Any, splits: Sequence[int], size: int) -> list[int]:
+    """`splits` gives each member's number of rows, as in all_to_all_single."""
     if not splits:
         return _equal_parts(value, splits, size)
     row = value.shape[1:].numel()
@@ -46,14 +56,18 @@ def _by_splits(value: Any, splits: Sequence[int], size: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Operator:
+    """How one c10d operator uses its arguments."""
+
     kind: str
-    """Operators of one kind can meet each other."""
+    """Ranks may call different operators and still match, if those have the same kind."""
     reads: str = ""
+    """The name of the argument whose tensors are sent. `sends` counts their elements."""
     sends: _Counts = _total
     writes: str = ""
+    """The name of the argument that takes the result. `receives` counts its elements."""
     receives: _Counts = _total
     root_only: str = ""
-    """The argument that only the root uses."""
+    """The name of an argument that is ignored on every rank but the root."""
 
 
 _IN, _INS, _OUT, _OUTS = "input_tensor", "input_tensors", "output_tensor", "output_tensors"
@@ -88,11 +102,12 @@ _REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__
 
 
 def operator_named(name: str) -> Operator:
-    """Of one that is not listed, such as a barrier, only the name is compared."""
+    """Looks up an operator. One that is not listed, such as barrier, is compared only by name."""
     return OPERATORS.get(name) or Operator(name.strip("_"))
 
 
 def device_of(arguments: dict[str, Any]) -> torch.device:
+    """Returns the device of the call's first tensor, or the CPU if the call has no tensor."""
     return next((t.device for t in tensors_in(list(arguments.values()))), torch.device("cpu"))
 
 
@@ -101,6 +116,7 @@ def _dtype_name(tensor: Tensor) -> str:
 
 
 def describe_tensors(tensors: list[Tensor]) -> str:
+    """Returns text such as " of float32 [8]", to follow the name of a call."""
     if not tensors:
         return ""
     first = f"{_dtype_name(tensors[0])} {list(tensors[0].shape)}"
@@ -109,7 +125,11 @@ def describe_tensors(tensors: list[Tensor]) -> str:
 
 @dataclass
 class Call:
-    """A collective, with the fields of the protocol's FrameworkCollective."""
+    """A collective as the coordinator sees it.
+
+    FrameworkCollective in operation.proto documents the fields. coordinator_bindings.cc reads them
+    by name.
+    """
 
     description: str
     signature: str
@@ -125,7 +145,10 @@ _purpose = threading.local()
 
 @contextmanager
 def made_for(description: str, advice: str) -> Iterator[None]:
-    """Has findings explain the collectives that gradsync itself makes inside, on this thread."""
+    """Labels the collectives that gradsync itself makes in this block, on this thread.
+
+    A finding then shows `description` and `advice`, in place of a call that the user never wrote.
+    """
     _purpose.texts = description, advice
     try:
         yield
@@ -136,7 +159,11 @@ def made_for(description: str, advice: str) -> Iterator[None]:
 def describe(
     operator: Operator, arguments: dict[str, Any], function: str, ranks: list[int], member: int
 ) -> Call:
-    """`function` is the one of `torch.distributed` that the script called, if known."""
+    """Describes one call of `operator`.
+
+    `function` is the function of `torch.distributed` that the script called, or empty if unknown.
+    `ranks` are the group's ranks, and `member` is this rank's index among them.
+    """
     root = arguments.get("root_rank")
     details = ""
     if "reduce_op" in arguments:
@@ -145,10 +172,12 @@ def describe(
         details += f" with root {ranks[root]}"
 
     def side(name: str, counts: _Counts, splits: str) -> tuple[list[Tensor], list[int]]:
+        """Returns the tensors in the argument `name`, and their counts of elements."""
         if name not in arguments or (name == operator.root_only and root != member):
             return [], []
         found = counts(arguments[name], arguments.get(splits, ()), len(ranks))
-        if len(found) not in (1, len(ranks)):  # PyTorch is about to raise.
+        # A list of the wrong length is an error that PyTorch is about to raise by itself.
+        if len(found) not in (1, len(ranks)):
             found = []
         return list(tensors_in(arguments[name])), found[:1] if len(set(found)) == 1 else found
 
@@ -159,6 +188,7 @@ def describe(
         len({tensor.shape for tensor in read + written}) == 1
     )
     name = function or operator.kind
+    # A function such as all_gather_object makes several collectives, so name this one too.
     if "_object" in name or not name.startswith(operator.kind):
         name = f"{function}'s {operator.kind}"
     purpose, advice = getattr(_purpose, "texts", ("", ""))

@@ -1,4 +1,4 @@
-"""What the coordinator is told about this rank's GPUs."""
+"""Describes this rank's GPUs, for findings about a GPU that is missing or shared."""
 
 import os
 import re
@@ -17,6 +17,7 @@ _NO_SUCH_GPU = re.compile(
 
 
 def describe_visible_gpus() -> str:
+    """Returns a clause that gives this rank's LOCAL_RANK, and the GPUs that it can see."""
     count = torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return as_text(
@@ -27,7 +28,7 @@ def describe_visible_gpus() -> str:
 
 
 def missing_gpu_problem(error: BaseException | None) -> str:
-    """Empty unless `error` is CUDA's refusal of a device that is not there."""
+    """If `error` says that a GPU does not exist, describes the visible GPUs. Otherwise empty."""
     has_cuda_error_type = isinstance(error, (RuntimeError, ValueError, AssertionError))
     return (
         describe_visible_gpus() if has_cuda_error_type and _NO_SUCH_GPU.search(str(error)) else ""
@@ -35,7 +36,10 @@ def missing_gpu_problem(error: BaseException | None) -> str:
 
 
 def gpu_identity(device: torch.device) -> str:
-    """Equal for the ranks that NCCL would refuse for sharing a GPU. Empty if it would not."""
+    """Returns a string that is equal on ranks which NCCL would refuse for sharing a GPU.
+
+    The string is empty if NCCL has been told to allow sharing, or if the GPU's UUID is unknown.
+    """
     uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
     if uuid is None or setting("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
         return ""

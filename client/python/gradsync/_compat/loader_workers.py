@@ -1,4 +1,4 @@
-"""Looks into a DataLoader's worker processes: how long they need for a batch, and their stacks."""
+"""Looks into a DataLoader's worker processes, for their time per batch and their stacks."""
 
 import ctypes
 import faulthandler
@@ -16,6 +16,7 @@ from typing import Any
 from gradsync._compat import torch_private as private
 
 STACK_SIGNAL = signal.SIGRTMIN + 11
+"""The signal on which faulthandler dumps the stacks of a rank or of a DataLoader's worker."""
 _STACK_FILE = "gradsync-worker-stacks"
 _WORKERS_SHOWN = 3
 _SECONDS_FOR_STACKS = 0.25
@@ -23,7 +24,7 @@ _POLL_SECONDS = 0.02
 
 
 class _WorkerStatus(ctypes.Structure):
-    """Written by one worker, in memory that it shares with its rank."""
+    """What one worker tells its rank, through shared memory. Only the worker writes here."""
 
     _fields_ = (
         ("pid", ctypes.c_int),
@@ -35,7 +36,11 @@ class _WorkerStatus(ctypes.Structure):
 
 
 class Workers:
-    """The workers of one iterator. It is also their `worker_init_fn`, and calls the script's."""
+    """The worker processes of one DataLoader iterator.
+
+    The rank creates this object, and gives it to the DataLoader as `worker_init_fn`. So `__call__`
+    runs in each worker, and the other methods run in the rank.
+    """
 
     def __init__(self, count: int, script_init: Callable[[int], object] | None) -> None:
         self.count = count
@@ -43,11 +48,14 @@ class Workers:
         self._script_init = script_init
 
     def __call__(self, worker_id: int) -> None:
+        """Sets up timing and stack dumps in a worker, and calls the script's `worker_init_fn`."""
         status = self._statuses[worker_id]
         status.stack_file = os.memfd_create(_STACK_FILE)
         fcntl.fcntl(status.stack_file, fcntl.F_SETFL, os.O_APPEND)
-        faulthandler.unregister(STACK_SIGNAL)  # A forked worker has its rank's.
+        # A forked worker inherits the rank's handler, which would write to the rank's file.
+        faulthandler.unregister(STACK_SIGNAL)
         faulthandler.register(STACK_SIGNAL, status.stack_file)
+        # The script's `worker_init_fn` counts as fetching, so that a hang there is shown too.
         status.pid, status.is_fetching = os.getpid(), True
 
         def timed(fetch: Callable[[], Any]) -> Any:
@@ -66,13 +74,17 @@ class Workers:
         status.is_fetching = False
 
     def totals(self) -> tuple[int, float]:
-        """The batches that all workers have made so far, and the seconds that those took."""
+        """Returns how many batches all workers have made so far, and the seconds that took."""
         return sum(status.batches for status in self._statuses), sum(
             status.seconds for status in self._statuses
         )
 
     def stacks(self) -> list[tuple[int, str]]:
-        """The pid and faulthandler's dump of a few busy workers. Empty for one that is blocked."""
+        """Returns the pid and faulthandler's dump of a few workers that are making a batch.
+
+        Those that have made the fewest batches are chosen. A dump is empty if the worker did not
+        answer the signal in time.
+        """
         busy = sorted(
             (status for status in self._statuses if status.is_fetching), key=attrgetter("batches")
         )
@@ -82,10 +94,12 @@ class Workers:
         }
         for pid, file in files.items():
             with suppress(OSError):
-                if _STACK_FILE in os.readlink(file):  # The pid is still that worker's.
+                # If the worker has exited, its pid may belong to another process by now.
+                if _STACK_FILE in os.readlink(file):
                     os.truncate(file, 0)
                     os.kill(pid, STACK_SIGNAL)
 
+        # Nothing marks the end of a dump, so read until the dumps stop changing.
         dumps = dict.fromkeys(files, "")
         deadline = time.monotonic() + _SECONDS_FOR_STACKS
         while files and time.monotonic() < deadline:
@@ -104,4 +118,8 @@ def _read_dump(file: Path) -> str:
 
 
 awaited: list[Workers | None] = []
-"""For each DataLoader that the training thread is inside, outermost first: its workers, if any."""
+"""The DataLoaders from which the training thread is taking a batch, outermost first.
+
+An entry is None for a DataLoader without known workers. There are several entries when a data set
+itself reads from a DataLoader.
+"""

@@ -1,7 +1,9 @@
 """Gives PyTorch's backends the contiguous tensors that they assume.
 
-Gloo moves a strided tensor's memory as if it were contiguous. NCCL refuses most, and moves a
-channels_last one as raw memory. So both ends of a call must always get a copy, or neither.
+Gloo moves a strided tensor's memory as if the tensor were contiguous, which silently gives wrong
+values. NCCL refuses most strided tensors, but moves a channels_last tensor as raw memory. That is
+right only if all ranks use one layout, and would be wrong if only one end of a call made a copy. So
+every tensor that is not contiguous is copied, on every rank and for every backend.
 """
 
 import threading
@@ -24,7 +26,11 @@ def _needs_copy(tensor: Tensor) -> bool:
 
 
 def store(result: Tensor, tensor: Tensor) -> None:
-    """An expanded tensor holds one value for many places, which the result must then share."""
+    """Copies the result of a collective into the caller's `tensor`.
+
+    In an expanded tensor, several elements share one location in memory. Raises UnsupportedError if
+    the result gives such elements different values.
+    """
     whole = result
     for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
         if stride == 0 and size > 1:
@@ -40,17 +46,24 @@ def store(result: Tensor, tensor: Tensor) -> None:
 
 
 class ContiguousArguments:
-    """One call's arguments, with stand-ins for the tensors that a backend would get wrong."""
+    """One call's arguments, with a substitute for each tensor that a backend would get wrong.
+
+    Pass `arguments` to the backend. Once the call has completed, `store_results` copies the results
+    from the substitutes into the caller's tensors.
+    """
 
     def __init__(self, operator: Operator, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
+        # From the id of a substitute to the caller's tensor.
         self._originals: dict[int, Tensor] = {}
+        # Each substitute that takes a result, with the tensor into which it is still to be copied.
         self._unstored: list[tuple[Tensor, Tensor]] = []
         self._lock = threading.Lock()
         self._stored_on_gpu: torch.cuda.Event | None = None
         names = {operator.reads, operator.writes} & arguments.keys()
         tensors = [tensor for name in names for tensor in tensors_in(arguments[name])]
-        # Gloo compares the shapes of a call's tensors, where their sizes are all that matters.
+        # Gloo compares the shapes of a call's tensors, although only their numbers of elements
+        # matter. So if a call mixes scalars with other tensors, all of them are flattened.
         self._flatten = any(t.dim() == 0 for t in tensors) and any(t.dim() for t in tensors)
         if not (self._flatten or any(map(_needs_copy, tensors))):
             return
@@ -60,7 +73,7 @@ class ContiguousArguments:
 
     @classmethod
     def combine(cls, calls: list["ContiguousArguments"]) -> "ContiguousArguments":
-        """Stands for calls that complete together, and keeps their stand-ins alive."""
+        """Returns one object for calls that complete together. It keeps their substitutes alive."""
         combined = cls(Operator("coalesced"), {"calls": calls})
         for call in calls:
             combined._unstored += call._unstored
@@ -83,10 +96,15 @@ class ContiguousArguments:
 
     @property
     def has_results(self) -> bool:
+        """Whether any result still has to be copied into the caller's tensors."""
         return bool(self._unstored)
 
     def store_results(self) -> None:
-        """Once the call has completed. Any thread may call it, any number of times."""
+        """Copies the results into the caller's tensors. The collective must have completed.
+
+        Any thread may call this, any number of times. After `store_after`, it makes the current
+        stream wait for that copy.
+        """
         if self._stored_on_gpu is not None:
             self._stored_on_gpu.wait()
         if not self._unstored:
@@ -97,7 +115,7 @@ class ContiguousArguments:
             self._unstored = []
 
     def store_after(self, work: dist.Work, stream: torch.cuda.Stream) -> None:
-        """Has a GPU store the results on `stream` when `work` is done. The host goes on."""
+        """Queues the copy of the results on `stream`, to run when `work` is done."""
         for pair in self._unstored:
             for tensor in pair:
                 tensor.record_stream(stream)
@@ -107,7 +125,7 @@ class ContiguousArguments:
         self._stored_on_gpu = stream.record_event()
 
     def restore(self, returned: Any) -> Any:
-        """What the operator returned, with the caller's tensors in place of the stand-ins."""
+        """Returns the operator's result, with the caller's tensors in place of the substitutes."""
         if not self._originals:
             return returned
         if isinstance(returned, (list, tuple)):

@@ -1,4 +1,7 @@
-"""Describes PyTorch's tensors to the native client, and refuses those that it cannot take."""
+"""Describes PyTorch's tensors to the native client, and refuses those that it cannot handle.
+
+The native client does not link against PyTorch, so it sees a tensor as an address and a layout.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +14,9 @@ from gradsync._compat import torch_private as private
 from gradsync._errors import UnsupportedError
 
 View = tuple[str, int, native.DType, Sequence[int], Sequence[int]]
+"""A tensor's name, address, dtype, shape and strides. A view does not keep its tensor alive."""
 Placement = tuple[native.Backend, int]
+"""The backend that moves a model's tensors, and the index of their GPU (0 on the CPU)."""
 
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in native.DType}
 _INTEGER_OF_SIZE = {
@@ -21,6 +26,7 @@ _INTEGER_OF_SIZE = {
     8: native.DType.int64,
 }
 API = native.TensorApi(Tensor, torch.strided, private.version_of, private.hooks_of)
+"""The Python objects through which native code inspects tensors."""
 
 
 def gradient_dtype(parameter: Tensor) -> torch.dtype:
@@ -28,26 +34,33 @@ def gradient_dtype(parameter: Tensor) -> torch.dtype:
 
 
 def view(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> View:
-    """A dtype that the client does not know, such as float8, is only ever copied as bits."""
+    """Describes `tensor`, with `dtype` in place of its own if that is given.
+
+    A dtype that the client does not know, such as float8, is described as an integer of the same
+    size. That is safe because such tensors are only ever copied, never averaged.
+    """
     dtype = dtype or tensor.dtype
     known = DTYPES.get(dtype) or _INTEGER_OF_SIZE[dtype.itemsize]
     return name, tensor.data_ptr(), known, tensor.shape, tensor.stride()
 
 
 def strides(tensor: Tensor) -> Sequence[int]:
+    """Returns the strides for the native client, which takes an empty sequence as contiguous."""
     return () if tensor.is_contiguous() else tensor.stride()
 
 
 def is_raw(tensor: Tensor) -> bool:
-    """Whether the tensor's memory can be read and written as it is."""
+    """Whether the tensor is dense, and its memory holds its values with no lazy conj or neg."""
     return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
 
 
 def as_numbers(destination: Tensor, gradient: Tensor) -> Tensor:
+    """Views `destination`, which holds real numbers, as complex if `gradient` is complex."""
     return torch.view_as_complex(destination) if gradient.is_complex() else destination
 
 
 def check_supported(what: str, tensor: Tensor) -> None:
+    """Raises UnsupportedError if the client cannot handle `tensor`. `what` names the tensor."""
     if torch.nn.parameter.is_lazy(tensor):
         problem = "is uninitialized; run a forward pass before wrapping"
     elif not private.is_plain(tensor):
@@ -66,12 +79,13 @@ def check_supported(what: str, tensor: Tensor) -> None:
 
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
-    """By type of device."""
+    """Returns the backend of `group` for each type of device, such as {"cuda": "nccl"}."""
     pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
     return {device: backend for device, _, backend in pairs}
 
 
 def placement(device: torch.device, group: dist.ProcessGroup) -> Placement:
+    """Chooses the backend. GPU tensors are staged through the host unless `group` uses NCCL."""
     if device.type == "cpu":
         return native.Backend.CPU, 0
     over_nccl = backends_of(group).get("cuda") == "nccl"
@@ -79,11 +93,16 @@ def placement(device: torch.device, group: dist.ProcessGroup) -> Placement:
 
 
 def current_stream(device: torch.device) -> int:
+    """Returns the address of the current CUDA stream of `device`, or 0 for the CPU."""
     return 0 if device.type == "cpu" else private.stream_of(device.index)()
 
 
 class Borrowed:
-    """Tensors that the client may overwrite, through a copy where it cannot reach the original."""
+    """Tensors that are lent to the native client, which may overwrite them through `views`.
+
+    A tensor that is on another device, or whose memory does not hold its plain values, is lent as a
+    copy. `give_back` writes those copies to the originals.
+    """
 
     def __init__(self, tensors: Iterable[tuple[str, Tensor]], device: torch.device) -> None:
         self.views: list[View] = []

@@ -1,4 +1,4 @@
-"""`gradsync.gather`: every rank's evaluation results, joined."""
+"""`gradsync.gather`: joins the ranks' nested results, once `exchange` has delivered them."""
 
 import itertools
 import operator
@@ -24,7 +24,7 @@ def gather(
     such as a number, becomes a list of the ranks' values. `None` and empty containers add nothing.
 
     `indices` gives the index in the data set of each of this rank's rows; a `DistributedSampler`
-    will do. Rows then come in that order, and those that the sampler repeated come once.
+    will do. The rows are then sorted by index, and a row that the sampler repeated appears once.
 
     Raises ValueError on every rank if the results do not fit together.
     """
@@ -45,11 +45,13 @@ def gather(
 
 
 def _is_array(value: object) -> bool:
+    """Whether `value` is a NumPy array. NumPy is optional, so this does not import it."""
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray)
 
 
 def _holds_arrays(value: object) -> bool:
+    """Whether `value` is a tensor or an array, or contains one at any depth."""
     if isinstance(value, Mapping):
         return any(map(_holds_arrays, value.values()))
     if isinstance(value, (list, tuple)):
@@ -58,7 +60,7 @@ def _holds_arrays(value: object) -> bool:
 
 
 def _picklable(value: Any) -> Any:
-    """Some mappings, such as a defaultdict, do not survive pickling."""
+    """Turns mappings into plain dicts, because some, such as a defaultdict, may not pickle."""
     if isinstance(value, Mapping):
         return {key: _picklable(item) for key, item in value.items()}
     if isinstance(value, tuple) or (isinstance(value, list) and _holds_arrays(value)):
@@ -67,6 +69,7 @@ def _picklable(value: Any) -> Any:
 
 
 def _same_type_as(example: Any, items: list[Any]) -> Any:
+    """Returns `items` as a list, a tuple or a named tuple, whichever `example` is."""
     if isinstance(example, list):
         return items
     return type(example)(*items) if hasattr(example, "_fields") else tuple(items)
@@ -78,7 +81,7 @@ def _is_empty(value: object) -> bool:
 
 @dataclass
 class _RowOrder:
-    """Which of the joined rows to keep, and in what order."""
+    """Which of the joined rows to keep, and in what order, given each rank's `indices`."""
 
     indices_by_rank: dict[int, list[int]]
     rows: list[int] = field(init=False)
@@ -90,6 +93,7 @@ class _RowOrder:
         self.rows = [first[index] for index in sorted(first)]
 
     def check(self, lengths: dict[int, int], path: str) -> None:
+        """Raises ValueError unless each rank has as many rows as it gave indices."""
         for rank in sorted({*self.indices_by_rank, *lengths}):
             rows, given = lengths.get(rank, 0), len(self.indices_by_rank.get(rank, ()))
             if rows != given:
@@ -99,6 +103,7 @@ class _RowOrder:
 
 
 def _kind(value: object) -> str:
+    """Describes the form of `value`. Values can be joined only if their descriptions are equal."""
     if isinstance(value, Tensor) or _is_array(value):
         noun = "tensor" if isinstance(value, Tensor) else "NumPy array"
         return f"a {noun}" if cast(Any, value).ndim else f"a {noun} without dimensions"
@@ -114,6 +119,7 @@ def _kind(value: object) -> str:
 def _require_alike(
     parts: dict[int, Any], describe: Callable[[Any], object], path: str, advice: str = ""
 ) -> None:
+    """Raises ValueError unless `describe` gives the same for the part of every rank."""
     (first, expected), *rest = ((rank, describe(part)) for rank, part in parts.items())
     for rank, found in rest:
         if found != expected:
@@ -123,6 +129,7 @@ def _require_alike(
 
 
 def _join(everyone: dict[int, Any], path: str, order: _RowOrder | None) -> Any:
+    """Joins the ranks' values at `path`, such as "results['logits']", recursing into containers."""
     parts = {rank: part for rank, part in everyone.items() if not _is_empty(part)}
     if not parts:
         return next((part for part in everyone.values() if part is not None), None)
@@ -156,9 +163,10 @@ def _length(part: Any) -> int:
 
 
 def _join_rows(everyone: dict[int, Any], path: str, order: _RowOrder | None) -> Any:
+    """Concatenates tensors, arrays or lists. Rows of unequal shapes are returned as a list."""
     if order is not None:
         order.check({rank: _length(part) for rank, part in everyone.items()}, path)
-    # `torch.empty(0)` stands for no rows of any dtype and shape.
+    # A part without rows is left out, so that `torch.empty(0)` fits any dtype and shape.
     parts = {rank: part for rank, part in everyone.items() if _length(part)}
     if not parts:
         return next(iter(everyone.values()))

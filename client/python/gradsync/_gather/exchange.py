@@ -1,4 +1,4 @@
-"""Gives every rank each rank's value: tensors as their bytes, and the rest pickled."""
+"""Sends each rank's value to every rank. Tensors travel as raw bytes, and the rest is pickled."""
 
 import io
 import pickle
@@ -9,10 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+# Each tensor starts at a multiple of the largest element size, so its bytes can be viewed in place.
 _ALIGNMENT = 16
 
 
 class _Packer(pickle.Pickler):
+    """Pickles a value without its tensors' data, which goes into one buffer of `size` bytes.
+
+    `pieces` has each tensor's offset in that buffer, and its bytes.
+    """
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.pieces: list[tuple[int, Tensor]] = []
@@ -43,6 +49,8 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
+    """Reverses `_Packer`. `data` is the buffer, and tensors that were on a GPU go to `gpu`."""
+
     def __init__(self, pickled: bytes, data: Tensor, gpu: torch.device | None) -> None:
         super().__init__(io.BytesIO(pickled))
         self._data, self._gpu = data, gpu
@@ -61,7 +69,10 @@ class _Unpacker(pickle.Unpickler):
 
 
 def exchange(make: Callable[[], Any], group: dist.ProcessGroup | None) -> dict[int, Any]:
-    """What `make` returns on each member, by rank. If that fails on one, all raise ValueError."""
+    """Calls `make` on each member of `group`, and returns all the results by global rank.
+
+    If `make` or the pickling fails on any member, all members raise ValueError, so that none hangs.
+    """
     if not dist.is_initialized():
         ranks, me = [0], 0
     elif dist.get_rank(group) < 0:

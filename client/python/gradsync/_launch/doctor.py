@@ -1,4 +1,8 @@
-"""`gradsync doctor`: checks what a job needs, and gives a remedy for each thing that is wrong."""
+"""`gradsync doctor`: checks what a job needs, and gives a remedy for each thing that is wrong.
+
+Each check returns a description of what it found, or raises `_Problem`. The checks import PyTorch
+and the native module themselves, because a failure to load those is one of the problems to report.
+"""
 
 import ipaddress
 import os
@@ -20,13 +24,15 @@ _SECONDS_FOR_JOB = 150
 
 
 class _Problem(Exception):
+    """A failed check, with what the user can do about it."""
+
     def __init__(self, what: str, remedy: str) -> None:
         super().__init__(what)
         self.remedy = remedy
 
 
 class _Warning(_Problem):
-    """Only some jobs would fail."""
+    """A problem that affects only some jobs, and so does not make the command fail."""
 
 
 def _check_pytorch() -> str:
@@ -39,6 +45,7 @@ def _check_pytorch() -> str:
     try:
         import_module("gradsync._compat.torch_private")
     except GradsyncError as error:
+        # The message from `api_check` gives the problem, and then a remedy that begins with "It".
         what, _, remedy = str(error).partition(". It ")
         raise _Problem(what, f"It {remedy}") from None
     built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
@@ -101,7 +108,8 @@ def _check_nccl() -> str:
 def _check_network() -> str:
     interfaces = [name for _, name in socket.if_nameindex()]
     choose = f"to the interface that the nodes share: one of {', '.join(interfaces)}."
-    # NCCL's are prefixes, and one that starts with ^ only excludes.
+    # NCCL_SOCKET_IFNAME lists prefixes of names. A list that starts with ^ only excludes
+    # interfaces, so it need not match any.
     nccl = setting("NCCL_SOCKET_IFNAME")
     prefixes = tuple(nccl.removeprefix("=").split(","))
     if not nccl.startswith("^") and not any(name.startswith(prefixes) for name in interfaces):
@@ -145,6 +153,7 @@ def _check_coordinator() -> str:
 
 
 def _require_healthy(address: str, remedy: str) -> None:
+    """Raises `_Problem` with `remedy` unless the coordinator at `address` passes a health check."""
     from gradsync._base.load import program
 
     command = [str(program("gradsyncctl")), "health", "--coordinator", address]
@@ -154,13 +163,14 @@ def _require_healthy(address: str, remedy: str) -> None:
 
 
 def _check_all_reduce() -> str:
+    """Runs `doctor_rank` as a real job of two ranks."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     arguments = ["run", "--nproc-per-node", "2", "-m", "gradsync._launch.doctor_rank"]
     options = ["--master-addr", "127.0.0.1", "--master-port", str(port), "--stall-timeout", "60s"]
     command = [sys.executable, "-m", "gradsync", arguments[0], *options, *arguments[1:]]
-    # The check must leave nothing in a real job's name or file.
+    # This job must not take the name of the user's job, or write to its findings file or history.
     own = {"GRADSYNC_DISABLE": "", "GRADSYNC_JOB": "", "GRADSYNC_FINDINGS_FILE": ""}
     own["GRADSYNC_HISTORY"] = "off"
     with subprocess.Popen(
@@ -189,7 +199,7 @@ def _check_all_reduce() -> str:
     )
 
 
-# Each check's name, and the earlier ones that must not have failed.
+# Each entry has a check's name, its function, and the earlier checks whose failure makes it skip.
 _CHECKS: list[tuple[str, Callable[[], str], set[str]]] = [
     ("PyTorch", _check_pytorch, set()),
     ("gradsync", _check_gradsync, set()),

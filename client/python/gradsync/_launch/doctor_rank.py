@@ -1,4 +1,4 @@
-"""One rank of the job with which `gradsync doctor` ends."""
+"""The script of the test job of `gradsync doctor`: two ranks average one gradient."""
 
 import torch
 import torch.distributed as dist

@@ -1,4 +1,8 @@
-"""The flags that `gradsync run` adds to torchrun's. Each sets a variable for the ranks."""
+"""The flags that `gradsync run` adds to torchrun's.
+
+Each flag only sets an environment variable, which the ranks inherit. To add a flag, declare it in
+`parse`, and add its variable to `variables` there.
+"""
 
 import argparse
 import os
@@ -9,7 +13,7 @@ from gradsync._base.settings import setting
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    """Returns torchrun's options, and puts gradsync's in the environment."""
+    """Parses the command line, and puts the values of gradsync's flags in the environment."""
     parser: argparse.ArgumentParser = torch.distributed.run.get_args_parser()
     ours = parser.add_argument_group("gradsync", "A duration is such as 30, 30s or 5m.")
     ours.add_argument(
@@ -61,7 +65,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "GRADSYNC_BYPASS": options.bypass,
         "GRADSYNC_STALL_WARNING": options.stall_warning,
         "GRADSYNC_TIMEOUT": options.stall_timeout,
-        # A rank may change its directory.
+        # The path is made absolute, because a rank may change its working directory.
         "GRADSYNC_FINDINGS_FILE": findings_file and os.path.abspath(findings_file),
         "GRADSYNC_SUMMARY": "0" if options.no_summary else "",
         "GRADSYNC_WIRE_DTYPE": options.wire_dtype,

@@ -15,6 +15,7 @@ from gradsync._launch import flags
 
 
 def run(arguments: list[str]) -> int:
+    """Runs `gradsync run` with `arguments`, and returns its exit status."""
     sys.argv[0] = "gradsync run"
     launch_environment.restore_users_settings()
     options = flags.parse(arguments)
@@ -26,6 +27,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _torchrun(options: argparse.Namespace) -> int:
+    """Runs torchrun in this process, and returns the exit status."""
     try:
         record(torch.distributed.run.run)(options)
     except ChildFailedError as error:
@@ -35,15 +37,19 @@ def _torchrun(options: argparse.Namespace) -> int:
 
 
 def _supervise(options: argparse.Namespace) -> int:
-    # GRADSYNC_DISABLE must work where these cannot be imported.
+    """Runs torchrun with a `Supervisor` in its agent, and with gradsync installed in the ranks."""
+    # These are imported late, so that GRADSYNC_DISABLE works even where they fail to load.
     from gradsync._base.load import native
     from gradsync._compat import torch_private as private
     from gradsync._launch.supervisor import Supervisor
 
     native.check_settings()
     averages_bypass()  # Refuses a bad value before any rank starts.
-    if options.run_path:  # The same script, in a process whose exit status this one can read.
+    # With --run-path, torchrun would start the ranks through multiprocessing. The same script is
+    # run as an ordinary subprocess instead, whose exit status the supervisor can read.
+    if options.run_path:
         options.run_path = options.module = options.no_python = False
+    # The ranks run _site/sitecustomize.py at start-up, which installs gradsync in them.
     bootstrap = str(Path(__file__).parents[1] / "_site")
     path = [entry for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry != bootstrap]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [bootstrap, os.pathsep.join(path)]))
@@ -56,6 +62,7 @@ def _supervise(options: argparse.Namespace) -> int:
         supervisor.close()
     if (finding := supervisor.finding) is None:
         return status
-    # Even if no rank failed: a stop in the last step leaves no call to raise from.
+    # A stopped job fails even if all ranks exited with 0. When the stop comes in the last step, a
+    # rank may make no further call in which to raise the error.
     print(f"gradsync run: stopped ({finding.kind}): {finding.summary}", file=sys.stderr)
     return 1

@@ -1,4 +1,4 @@
-"""One node's share of a job under `gradsync run`: its coordinator, and its ranks' ends."""
+"""What `gradsync run` adds to torchrun's agent on each node."""
 
 import os
 import signal
@@ -22,10 +22,15 @@ from gradsync._session.own_coordinator import OwnCoordinator
 
 
 class Supervisor:
-    """Lasts across restarts."""
+    """Agrees on the job with the other nodes, reports ranks' exits, and ends a failed job's ranks.
+
+    The first node's supervisor also runs the job's own coordinator. One supervisor lasts across all
+    restarts. The agent calls `start`, `monitor` and `before_shutdown`; see `surround_agent`.
+    """
 
     def __init__(self, script: str) -> None:
         self.finding: native.Finding | None = None
+        """The finding that stopped the latest generation, set when the supervisor disconnects."""
         self._standing_coordinator = setting("GRADSYNC_COORDINATOR")
         self._name = setting("GRADSYNC_JOB") or job_identity.unique_job_name(script)
         self._users_environment = dict(os.environ)
@@ -39,7 +44,7 @@ class Supervisor:
         self._directory: tempfile.TemporaryDirectory[str] | None = None
 
     def start(self, group: WorkerGroup, start: Callable[[], dict[int, Any]]) -> dict[int, Any]:
-        """Goes round torchrun's start of the ranks."""
+        """Sets up the job and the environment, and then starts the ranks by calling `start`."""
         job, workers = self._agree_on_job(group), group.workers
         self._group, self._launch = group, self._new_launch(job, group)
         self._launch.export()
@@ -57,14 +62,16 @@ class Supervisor:
         check_health: Callable[[], RunResult],
         grace_seconds: float,
     ) -> RunResult:
-        """Takes the place of torchrun's look at the ranks, which is `poll`.
+        """Returns the ranks' state, after ending them if one has failed or the job is stopped.
 
-        `check_health` is that look without the part that collects exits and signals the survivors.
+        `poll` is torchrun's own check, which would signal the surviving ranks at once. So it is
+        called only when no rank is left. Until then `check_health` is used, which ignores exits.
         """
         if self._client is not None:
             if self._collect_exits() and not self._failed and self._client.finding() is None:
                 health = check_health()
-                is_stuck = health.state is WorkerState.UNHEALTHY  # For which torchrun exits with 0.
+                # torchrun would exit with 0 for unhealthy ranks, so they are reported as failed.
+                is_stuck = health.state is WorkerState.UNHEALTHY
                 return self._failure_of(self._running) if is_stuck else health
             self._signalled = termination.end_ranks(
                 self._launch, grace_seconds, self._collect_exits, lambda: self._failed
@@ -72,9 +79,11 @@ class Supervisor:
             self._disconnect()
         result = poll()
         if result.state is WorkerState.SUCCEEDED and self._signalled:
-            # They saved and exited with 0 when told to end, but have not finished their work.
+            # These ranks exited with 0 on SIGTERM, but the job has not finished its work.
             return self._failure_of(self._signalled)
-        # torchrun calls the earliest failure the root cause, but saw them all at once.
+        # torchrun reports the failure with the earliest timestamp as the root cause, but it has
+        # seen all the failures at once. So backdate the failure of the rank that the finding
+        # blames, or else of the rank that failed first.
         culprits = self.finding.ranks if self.finding else []
         if first := [rank for rank in culprits + self._failed if rank in result.failures]:
             earliest = min(failure.timestamp for failure in result.failures.values())
@@ -82,16 +91,18 @@ class Supervisor:
         return result
 
     def before_shutdown(self) -> None:
-        """torchrun is about to end the ranks. Tells the coordinator if they are not the reason."""
+        """Tells the coordinator if torchrun is ending the ranks through no fault of theirs."""
         if self._client is None:
             return
         if isinstance(error := sys.exc_info()[1], SignalException):
             self._client.report_shutdown(error.sigval)
-        elif error is None and self._group.state is WorkerState.HEALTHY:  # A node has come.
+        elif error is None and self._group.state is WorkerState.HEALTHY:
+            # torchrun restarts healthy ranks when another node joins the job.
             self._client.report_shutdown(0)
         self._client.flush()
 
     def _failure_of(self, ranks: Container[int]) -> RunResult:
+        """Returns a result which tells torchrun that `ranks` were ended by SIGTERM."""
         failures = {
             worker.global_rank: ProcessFailure(worker.local_rank, worker.id, -signal.SIGTERM, "")
             for worker in self._group.workers
@@ -121,11 +132,12 @@ class Supervisor:
             self._directory.cleanup()
 
     def _agree_on_job(self, group: WorkerGroup) -> Job:
-        """Every node's launcher calls this before each start of its ranks."""
+        """Returns the job that the first node publishes. All nodes call this at each start."""
         self._disconnect()
         nodes, store = group.group_world_size, group.store
         assert nodes is not None and store is not None
-        # A store that outlives a restart keeps its keys, so each round needs one of its own.
+        # The store may outlive a restart, so each round needs a new key. Every node adds one to the
+        # counter in each round, which gives the round's number.
         key = f"gradsync/round{(store.add('gradsync/arrivals', 1) - 1) // nodes}"
         if group.group_rank == 0:
             try:
@@ -137,8 +149,10 @@ class Supervisor:
         return job
 
     def _next_generation(self, one_node: bool) -> Job:
+        """Returns the job for the next start of the ranks, and starts a coordinator if need be."""
         address, token = self._standing_coordinator, ""
         if not address:
+            # A coordinator that listens only on loopback is replaced once the job has more nodes.
             if self._coordinator is None or self._coordinator.one_node > one_node:
                 self._coordinator = OwnCoordinator(one_node)
             address, token = self._coordinator.address(on_store_node=True), self._coordinator.token
@@ -148,7 +162,7 @@ class Supervisor:
         """Reports the ranks that have exited, and returns the pids of the others."""
         assert self._client is not None
         for rank, pid in list(self._running.items()):
-            # Leaves the status for torchrun to collect.
+            # WNOWAIT leaves the exit status for torchrun to collect.
             status = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if status is None:
                 continue
@@ -169,6 +183,7 @@ class Supervisor:
     def close(self) -> None:
         self._disconnect()
         self._remove_directory()
-        # Other nodes may still need it; then it ends by itself after them.
+        # With several nodes, the others may still need the coordinator. It exits by itself once
+        # they have disconnected.
         if self._coordinator is not None and self._coordinator.one_node:
             self._coordinator.stop()

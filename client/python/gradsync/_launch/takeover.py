@@ -1,4 +1,4 @@
-"""What `gradsync run` changes in a process."""
+"""Installs gradsync in a rank of `gradsync run`. _site/sitecustomize.py calls this by name."""
 
 from torch import nn
 
@@ -10,10 +10,11 @@ from gradsync._session import rendezvous
 
 
 def replace_stock_class() -> None:
-    """Makes PyTorch's DistributedDataParallel behave as gradsync's, and installs the observers.
+    """Makes PyTorch's DistributedDataParallel behave as gradsync's, and installs all other hooks.
 
-    The class stays the same object, so `type(model) is DDP`, subclasses and earlier imports all
-    hold.
+    The wrapper's methods and properties are copied onto PyTorch's class, which stays the same
+    object. So `type(model) is DDP`, subclasses and earlier imports all keep working. Only the
+    wrapper's own members are copied, so the wrapper must use neither mixins nor `super()`.
     """
     stock = nn.parallel.DistributedDataParallel
     for name, member in vars(DistributedDataParallel).items():
@@ -21,6 +22,7 @@ def replace_stock_class() -> None:
             setattr(stock, name, member)
     observers.install()
     private.surround_rendezvous(store_prefix.for_new_default_group)
-    # A rank that is stuck before its first collective then has a stack to show.
+    # Connect as soon as there is a process group, so that the coordinator can get the stack of a
+    # rank that hangs before its first collective.
     private.on_default_group(created=rendezvous.launched_session)
     uncaught_errors.install()

@@ -1,4 +1,4 @@
-"""Ends the surviving ranks of a job that has failed, so that none loses what it could save."""
+"""Ends the surviving ranks of a failed job, while giving each the chance to save its work."""
 
 import os
 import re
@@ -10,7 +10,8 @@ from pathlib import Path
 
 from gradsync._base.launch_environment import Launch
 
-# A rank that would simply die of SIGTERM first gets this long to raise the error of the stop.
+# A rank without a handler for SIGTERM gets this long to raise JobStoppedError before it is
+# signalled.
 _SECONDS_TO_RAISE = 2.0
 _POLL_SECONDS = 0.02
 
@@ -22,6 +23,10 @@ def end_ranks(
     failed: Callable[[], list[int]],
 ) -> set[int]:
     """Sends SIGTERM to each rank when it is due, and SIGKILL to those that outlast the grace.
+
+    A rank with a handler for SIGTERM is signalled at once, and a rank without one after a short
+    wait. Neither is signalled while its script is handling a JobStoppedError, with one exception:
+    once a rank has failed by itself, torchrun would signal, so ranks with a handler are signalled.
 
     `running` gives the pid of each rank that has not exited, and `failed` the ranks that have
     exited with an error. Returns the ranks that were sent SIGTERM.
@@ -43,7 +48,8 @@ def end_ranks(
             if is_due:
                 signalled.add(rank)
                 _send(pid, signal.SIGTERM)
-                _send(pid, signal.SIGCONT)  # A stopped process acts on no other signal until then.
+                # A process that has been suspended does not act on SIGTERM until it is continued.
+                _send(pid, signal.SIGCONT)
         time.sleep(_POLL_SECONDS)
     for pid in running().values():
         _send(pid, signal.SIGKILL)
@@ -51,6 +57,7 @@ def end_ranks(
 
 
 def _catches_sigterm(pid: int) -> bool:
+    """Whether the process has a handler for SIGTERM, going by its mask of caught signals."""
     caught = re.search(rb"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.M)
     return caught is not None and bool(int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
 

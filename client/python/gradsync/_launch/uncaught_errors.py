@@ -1,4 +1,4 @@
-"""Uncaught errors."""
+"""Reports a rank's uncaught exception to the coordinator."""
 
 import signal
 import sys
@@ -14,9 +14,10 @@ _SECONDS_FOR_SIGTERM = 1.0
 
 
 def install() -> None:
-    """Tells the coordinator at once, however long the process then takes to exit.
+    """Installs a `sys.excepthook` that reports at once, however long the process takes to exit.
 
-    An error that only follows from a finding gets one line, so that it does not bury the cause.
+    A JobStoppedError is printed as one line. Its finding has been printed already, and a traceback
+    from every rank would bury that.
     """
     show = sys.excepthook
 
@@ -29,7 +30,8 @@ def install() -> None:
             print(f"gradsync.{kind.__name__}: the job was stopped{where}", file=sys.stderr)
         else:
             show(kind, error, trace)
-        # A prompt or a debugger shows errors this way too, and then goes on.
+        # An interactive prompt or a debugger also calls the hook, and then carries on. So the
+        # session is ended only for the error that is really ending the process.
         if is_rank and not (sys.flags.inspect or hasattr(sys, "ps1")):
             with suppress(GradsyncError, ValueError):
                 if rank_session.client() is not None and error is getattr(sys, "last_value", None):
@@ -42,7 +44,11 @@ def install() -> None:
 
 
 def _await_sigterm() -> None:
-    """The stop reaches a rank before the launcher's signal does, and its handler may save work."""
+    """Waits briefly for the launcher's SIGTERM, if the script has a handler for that signal.
+
+    A rank learns of a stop before the launcher signals it. Without this wait, the rank could exit
+    before its handler had the chance to save work.
+    """
     if callable(signal.getsignal(signal.SIGTERM)):
         with suppress(SystemExit):
             time.sleep(_SECONDS_FOR_SIGTERM)

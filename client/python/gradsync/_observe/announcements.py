@@ -1,4 +1,4 @@
-"""Announcements."""
+"""Tells the coordinator of each collective, send and receive that this rank is about to make."""
 
 from typing import Any
 
@@ -20,7 +20,14 @@ def announce(
     call_site: str,
     function: str,
 ) -> PendingCall | None:
-    """Waits for the other ranks' calls if this one would wait on the CPU anyway."""
+    """Announces one call, and returns the object through which to report waiting for it.
+
+    Returns None if the call is not checked: there is no session, the group's calls cannot be
+    compared, or the group has one member. Raises JobStoppedError if the job has been stopped.
+
+    A blocking collective on the CPU would wait for the other members anyway. For such a call, this
+    waits until the coordinator has matched it with theirs, so that a mismatch moves no data.
+    """
     session = rendezvous.launched_session()
     if session is None or (group := session.group(torch_group, device)) is None:
         return None
@@ -45,7 +52,8 @@ def announce(
                 group.link.announce(call, call_site, True)
             return pending
         pending.request = group.link.announce(call, call_site, False)
-    if on_cpu:  # Gloo answers some mismatches by aborting the process.
+    # Gloo aborts the process on some mismatches, so the announcement must be written out first.
+    if on_cpu:
         session.client.flush()
     return pending
 
@@ -57,10 +65,12 @@ def _note_transfer(
     on_cpu: bool,
     call_site: str,
 ) -> tuple[str, native.Transfer | None]:
+    """Announces a send or a receive. Returns its description, and the transfer if it is valid."""
     is_send, tag, tensors = operator.kind == "send", arguments["tag"], arguments["tensors"]
     member = arguments.get("dst" if is_send else "src")
     if member is not None and not 0 <= member < len(group.ranks):
-        return operator.kind, None  # PyTorch is about to raise.
+        # The peer is not in the group, which is an error that PyTorch is about to raise by itself.
+        return operator.kind, None
     peer = None if member is None else group.ranks[member]
     description = (
         f"{'send to' if is_send else 'recv from'} {'any rank' if peer is None else f'rank {peer}'}"

@@ -1,4 +1,8 @@
-"""Asynchronous calls."""
+"""Tracks asynchronous `torch.distributed` calls until the script has waited for them.
+
+The wait is reported to the coordinator. If the call wrote to contiguous substitutes, the results
+are copied into the script's tensors before the script can see that the call has completed.
+"""
 
 import functools
 import threading
@@ -15,13 +19,17 @@ from gradsync._compat import torch_private as private
 from gradsync._compat.strided import ContiguousArguments
 from gradsync._observe.waiting import PendingCall, waiting_for
 
+# The calls for which `Work.wait` has not returned yet, by their handle.
 _unfinished: MutableMapping[dist.Work, tuple[PendingCall | None, ContiguousArguments]]
 _unfinished = weakref.WeakKeyDictionary()
-# A backend's future wakes its waiters before it runs the callback that stores the results.
+# The futures that `Work.get_future` gives the script, which complete once the results are stored.
+# The backend's own future would wake its waiters before running the callback that stores them.
 _futures_after_store: MutableMapping[dist.Work, "torch.futures.Future[Any]"] = (
     weakref.WeakKeyDictionary()
 )
-# A handle keeps its identity on its way to the script only while something holds it.
+# Holds each thread's latest handle. A handle passes through native code on its way to the script,
+# and comes out as the same Python object, the key of the tables above, only if that object is
+# alive.
 _latest = threading.local()
 
 
@@ -33,6 +41,7 @@ def install() -> None:
 
 
 def release_latest_handle() -> None:
+    """Drops the reference that `track` took to this thread's latest handle."""
     _latest.work = None
 
 
@@ -44,7 +53,11 @@ def track(
     device: torch.device,
     is_transfer: bool,
 ) -> None:
-    """Sees that an asynchronous call's results are in place however the script waits for them."""
+    """Starts tracking a call, so that its results are stored however the script waits for it.
+
+    `is_transfer` is true for sends, receives and coalesced calls. The rank must not be made to wait
+    for those here, because the peer may first need a later call of this rank's.
+    """
     if contiguous.has_results and device.type == "cpu":
 
         def store(done: "torch.futures.Future[Any]") -> Any:
@@ -52,14 +65,17 @@ def track(
             contiguous.store_results()
             return contiguous.restore(outputs)
 
-        # Not everything that waits for a call does so through `Work.wait`.
-        with suppress(RuntimeError):  # Some calls have no future.
+        # A script can wait on the call's future, and never call `Work.wait`. Some calls have no
+        # future, and for those `get_future` raises.
+        with suppress(RuntimeError):
             _futures_after_store[work] = work.get_future().then(store)
     elif contiguous.has_results and device.type == "cuda" and not is_transfer:
-        # Native code may wait for the call unseen, so the current stream waits now.
+        # Native code can wait for a call without passing through the hooks here. So the copy is
+        # queued at once on the current stream, ahead of whatever reads the result.
         contiguous.store_after(work, torch.cuda.current_stream(device))
     elif contiguous.has_results and _waits_on_stream(group, device):
-        # The peer may first need what the current stream is about to send.
+        # The copy gets a new stream. Blocking the current stream could deadlock, because the peer
+        # may first need something that the current stream has yet to send.
         contiguous.store_after(work, torch.cuda.Stream(device))
     elif contiguous.has_results and not is_transfer:
         work.wait()
@@ -69,7 +85,7 @@ def track(
 
 
 def _waits_on_stream(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """Whether `Work.wait` holds up only a stream, and not the host."""
+    """Whether `Work.wait` blocks only a CUDA stream, as under NCCL, and not the calling thread."""
     return device.type == "cuda" and tensor_views.backends_of(group).get("cuda") != "gloo"
 
 

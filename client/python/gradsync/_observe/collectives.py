@@ -1,4 +1,8 @@
-"""Checks each `torch.distributed` call against the other ranks'. PyTorch still moves the data."""
+"""Intercepts each `torch.distributed` call, to check it against the other ranks' calls.
+
+A call is announced to the coordinator, its tensors are made contiguous, and then PyTorch's own
+backend moves the data.
+"""
 
 import functools
 import threading
@@ -19,17 +23,19 @@ from gradsync._observe.announcements import announce
 from gradsync._observe.waiting import waiting_for
 
 listeners: list[Callable[[], None]] = []
-"""Each is called when the script makes a `torch.distributed` call, before anything else is done."""
+"""Functions to call at the start of every `torch.distributed` call."""
 
 
-# Threads that race in a group must be announced in the order in which PyTorch gets their calls.
+# By the name of the group. When threads make asynchronous calls in one group, the lock makes the
+# coordinator and PyTorch see those calls in the same order.
 _order_locks: dict[str, threading.RLock] = defaultdict(threading.RLock)
-# By the name of the group: the calls that its backend is putting off until coalescing ends.
+# By the name of the group, while it is coalescing: the calls that its backend has collected.
 _coalesced: dict[str, list[ContiguousArguments]] = {}
 
 
 @functools.cache
 def install() -> object:
+    """Installs the hooks. The cache keeps the result alive, which keeps the kernels in place."""
     async_calls.install()
     private.surround_coalescing(_start_coalescing, _end_coalescing)
     return private.intercept_collectives(_around_call, c10d_calls.OPERATORS)
@@ -41,17 +47,20 @@ def _around_call(
     arguments: dict[str, Any],
     run: Callable[[dict[str, Any]], Any],
 ) -> Any:
+    """Handles one call of the c10d operator `name`. `run(arguments)` passes it to the backend."""
     for listener in listeners:
         listener()
     async_calls.release_latest_handle()
     operator, device = c10d_calls.operator_named(name), c10d_calls.device_of(arguments)
     call_site, function = frames.caller()
 
+    # A coalesced call does not run until `_end_coalescing`, which stores its results.
     if (batch := _coalesced.get(torch_group.group_name)) is not None:
         announce(operator, torch_group, arguments, device, call_site, function)
         batch.append(contiguous := ContiguousArguments(operator, arguments))
         return contiguous.restore(run(contiguous.arguments))
 
+    # A blocking call is waited for here, so that its results can be stored before it returns.
     if not arguments.get("async_op", True) or name == "monitored_barrier_":
         pending = announce(operator, torch_group, arguments, device, call_site, function)
         contiguous = ContiguousArguments(operator, arguments)
@@ -68,7 +77,8 @@ def _around_call(
         contiguous = ContiguousArguments(operator, arguments)
         with waiting_for(pending) if device.type == "cpu" else nullcontext():
             returned = run(contiguous.arguments)
-    # The handle of a call that native code makes never reaches the script.
+    # `function` is empty for a call that did not come through the Python API, as from native code.
+    # The script never waits on that call's handle, so there is usually nothing to track.
     needs_tracking = function or contiguous.has_results or is_transfer
     if needs_tracking and (work := private.work_in(returned)) is not None:
         async_calls.track(work, pending, contiguous, torch_group, device, is_transfer)

@@ -1,4 +1,4 @@
-"""nn.DataParallel."""
+"""Reports a script's use of `nn.DataParallel`, which does not average gradients across ranks."""
 
 import functools
 from typing import Any

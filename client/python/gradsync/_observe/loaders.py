@@ -1,4 +1,8 @@
-"""Tells the coordinator of each batch that a DataLoader gives, and of the timer that it can keep."""
+"""Times the batches that DataLoaders give, for findings about slow ranks and slow input.
+
+A DataLoader's workers prefetch while their rank waits for other ranks. So the time that a rank
+waits for a batch can hide slow workers, and the workers' own time is reported as well.
+"""
 
 import functools
 import time
@@ -19,7 +23,7 @@ _WINDOW_BATCHES_PER_WORKER = 8
 
 
 class _BatchTimer:
-    """How long one iterator's workers need for a batch, side by side, over the last few."""
+    """Estimates how often one iterator's workers, running in parallel, can deliver a batch."""
 
     def __init__(self, workers: Workers) -> None:
         self.workers = workers
@@ -28,13 +32,14 @@ class _BatchTimer:
         self._fetch_seconds = 0.0
 
     def seconds_per_batch(self, waited: float) -> float:
+        """Records a batch for which the caller `waited`, and returns the updated estimate."""
         self._totals.append(self.workers.totals())
         self._waits.append(waited)
         (batches_then, seconds_then), (batches, seconds) = self._totals[0], self._totals[-1]
         if batches > batches_then:
             self._fetch_seconds = (seconds - seconds_then) / (batches - batches_then)
-        # A batch can also be slow on its way from the worker, which shows only as waiting. The
-        # longest wait is left out, because it may be that for the workers to start.
+        # Passing a batch from a worker to the rank also takes time, which shows only as waiting.
+        # The longest wait is left out, because it may have been the wait for the workers to start.
         usual_wait = (sum(self._waits) - max(self._waits)) / len(self._waits)
         return max(self._fetch_seconds / self.workers.count, usual_wait)
 
@@ -48,6 +53,7 @@ def install() -> None:
 
 
 def _around_start(loader: "DataLoader[Any]", start: Callable[[], object]) -> object:
+    """Makes a DataLoader's iterator, with `Workers` standing in as its `worker_init_fn`."""
     if rank_session.current() is None or loader.num_workers == 0:
         return start()
     script_init = loader.worker_init_fn
@@ -61,6 +67,7 @@ def _around_start(loader: "DataLoader[Any]", start: Callable[[], object]) -> obj
 
 
 def _around_next(iterator: object, take: Callable[[], Any]) -> Any:
+    """Takes a batch, and reports how long the rank waited and how long its workers needed."""
     if torch.compiler.is_compiling() or (session := rank_session.current()) is None:
         return take()
     timer, is_training_thread = _timers.get(iterator), session.is_training_thread
@@ -76,6 +83,8 @@ def _around_next(iterator: object, take: Callable[[], Any]) -> Any:
 
     if timer is not None:
         session.client.note_batch(waited * is_training_thread, timer.seconds_per_batch(waited))
-    else:  # A thread that loads ahead of the training thread is that loader's one worker.
+    else:
+        # This loader has no worker processes. If a background thread reads it ahead of the training
+        # thread, that thread counts as its one worker.
         session.client.note_batch(0, waited * (not is_training_thread))
     return batch

@@ -1,4 +1,8 @@
-"""Notices loss scaling, under which gradients overflow as a matter of routine."""
+"""Notices a backward whose loss was scaled for mixed precision.
+
+Under loss scaling, gradients overflow now and then by design, and the scaler skips those steps. So
+an infinite gradient in such a backward is no reason for a finding.
+"""
 
 import functools
 import math
@@ -11,13 +15,15 @@ from gradsync._compat import torch_private as private
 from gradsync._compat.c10d_calls import tensors_in
 
 _MIN_SCALE = 1024
-# A script's own scaler halves its scale at each overflow, and may so go below the least.
+# A script's own scaler reduces its scale at each overflow, and may go below _MIN_SCALE. So a factor
+# also counts as a scale if it is at most this many times smaller than the last scale seen.
 _MAX_BACKOFF = 4
 _last_scale = math.inf
 
 
 @functools.cache
 def install() -> None:
+    """Patches `GradScaler.scale`, so that a backward from a scaled loss is marked as scaled."""
     scale = torch.amp.GradScaler.scale
 
     @functools.wraps(scale)
@@ -39,6 +45,7 @@ def _mark(scaled: object) -> None:
 
 @private.never_compiled
 def _note_scaled_backward(_: object) -> None:
+    """Sets `is_scaled` on the engine context, the object that tracks the running backward."""
     if (backward := private.engine_context()) is not None:
         backward.is_scaled = True
 
@@ -48,7 +55,10 @@ def _losses(roots: tuple[Any, ...]) -> list[Tensor]:
 
 
 def is_scaled_by_hand(roots: tuple[Any, ...]) -> bool:
-    """A script's own scaler shows as a last multiplication by a large power of two."""
+    """Whether the script scaled one of the losses among a backward's `roots` without GradScaler.
+
+    The sign of that is a loss whose last operation multiplied it by a large power of two.
+    """
     global _last_scale
     for factor in filter(None, map(private.last_factor, _losses(roots))):
         least = min(_MIN_SCALE, _last_scale / _MAX_BACKOFF)
@@ -59,5 +69,8 @@ def is_scaled_by_hand(roots: tuple[Any, ...]) -> bool:
 
 
 def has_nan_loss(roots: tuple[Any, ...]) -> bool:
-    """No scale explains that. A loss on a GPU is not looked at."""
+    """Whether one of the losses among `roots` is NaN, which loss scaling cannot explain.
+
+    A loss on a GPU is not examined, because reading it would wait for the GPU.
+    """
     return any(loss.is_cpu and loss.isnan() for loss in _losses(roots))

@@ -1,4 +1,4 @@
-"""Follows the life of PyTorch's process groups: their creation, their timeouts and their end."""
+"""Observes the creation of PyTorch's process groups, their timeouts and their destruction."""
 
 import functools
 from collections.abc import Callable
@@ -40,8 +40,9 @@ def _around_creation(group: private.NewGroup, create: Callable[[], Any]) -> Any:
     session.note_threads()
     sequence.set_timeout(timeouts.timeout_or(group.timeout))
 
-    # Gloo connects now, so unequal names would hang here. Other backends may connect only at the
-    # first use, and a group that is never used does no harm.
+    # Members find each other by the group's name. Gloo connects at creation, so names that differ
+    # would hang here, and are compared first. Other backends may connect only at the first use.
+    # Their names are not compared, because a group that is never used does no harm.
     connects_now = "gloo" in group.backend
     shown = ", ".join(map(str, group.ranks[:_RANKS_SHOWN])) + ", ..." * (
         len(group.ranks) > _RANKS_SHOWN

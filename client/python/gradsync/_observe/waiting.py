@@ -15,19 +15,25 @@ _PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Timed
 
 @dataclass
 class PendingCall:
-    """Communication that the rank may come to wait for."""
+    """A call of PyTorch's that the rank has begun, and may have to wait for."""
 
     session: Session
     group: native.Group
     description: str
     request: int = 0
+    """The number that `group.announce` returned, if the call was announced without waiting."""
     transfer: native.Transfer | None = None
+    """Set if the call is a send or a receive."""
     has_own_timeout: bool = False
-    """The script expects PyTorch to raise at that timeout, so the job's does not apply."""
+    """The script set a timeout at which it expects PyTorch's error, so the job's does not apply."""
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Also lets the coordinator explain a peer that is lost, or did not come in time."""
+        """Reports the rank as waiting for this call, for the length of the block.
+
+        If PyTorch raises because a peer is gone or did not come in time, the coordinator usually
+        knows the cause, and gradsync's error is raised in place of PyTorch's.
+        """
         session, phase = self.session, None
         if session.is_open and session.is_training_thread:
             stream = session.stream
@@ -49,4 +55,5 @@ class PendingCall:
 
 
 def waiting_for(pending: PendingCall | None) -> AbstractContextManager[None]:
+    """Like `pending.waiting()`, but does nothing for a call that was not announced."""
     return nullcontext() if pending is None else pending.waiting()

@@ -1,4 +1,7 @@
-"""The script's own handlers of findings."""
+"""`gradsync.on_finding`: the script's own handlers of findings.
+
+`import gradsync` imports this module, so it must not import PyTorch or the native module.
+"""
 
 import traceback
 from collections.abc import Callable
@@ -11,10 +14,11 @@ _callbacks: list[Callable[[Finding], object]] = []
 
 
 def on_finding(callback: _Callback) -> _Callback:
-    """Has `callback` called with each of the job's findings from now on, notes included.
+    """Registers `callback` to be called with each of the job's later findings, notes included.
 
-    It runs on every rank that registers it, on a thread of gradsync's, so it must make no
-    collective call. What it raises is printed and otherwise ignored. Works as a decorator.
+    The callback runs on every rank that registers it, on a background thread, so it must make no
+    collective call. An exception that it raises is printed and otherwise ignored. `on_finding`
+    returns the callback, and so works as a decorator.
     """
     if not callable(callback):
         raise TypeError(f"on_finding takes a function of a Finding, not {callback!r}")

@@ -1,4 +1,4 @@
-"""A rank's link to its coordinator, with the threads that give its stack and run callbacks."""
+"""A rank's connection to the coordinator, with the Python threads that serve it."""
 
 import faulthandler
 import functools
@@ -20,13 +20,22 @@ _SECONDS_FOR_CALLBACKS = 5
 
 @functools.cache
 def _stack_file(pid: int) -> int:
-    """One for each `pid`."""
+    """Returns the in-memory file to which faulthandler dumps all stacks on STACK_SIGNAL.
+
+    `pid` is only the key of the cache, so that a forked child makes a file of its own.
+    """
     file = os.memfd_create("gradsync-stacks")
     faulthandler.register(STACK_SIGNAL, file, all_threads=True)
     return file
 
 
 class Connection:
+    """Owns the native coordinator client and two daemon threads, until `close` is called.
+
+    One thread runs the script's `on_finding` callbacks. The other answers the coordinator's
+    requests for this rank's stack. Both get their work from the client through a `PythonMailbox`.
+    """
+
     def __init__(self, job: Job, world_size: int, rank: int, timeout: timedelta) -> None:
         self.identity = job, world_size, rank
         file, libraries = _stack_file(os.getpid()), frames.library_prefixes()
@@ -55,6 +64,10 @@ class Connection:
             self._mailbox.answer(bool(loaders), workers.stacks() if workers else [])
 
     def close(self, error: BaseException | None) -> None:
+        """Tells the coordinator that this rank is leaving, because of `error` if that is not None.
+
+        Callbacks get a few seconds to handle the findings that have already arrived.
+        """
         self.client.close(_describe_error(error), devices.missing_gpu_problem(error))
         self._mailbox.close()
         self._stack_thread.join()
@@ -63,6 +76,7 @@ class Connection:
 
 
 def _describe_error(error: BaseException | None) -> str:
+    """Returns the message of `error` and where it was raised. Empty for a normal exit."""
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return ""
     message = "".join(traceback.format_exception_only(error)).strip().splitlines()[:8]

@@ -1,4 +1,4 @@
-"""A job's identity, and the coordinator that a job starts for itself."""
+"""What identifies a job, and how the process that decides it tells the job's other processes."""
 
 import json
 import re
@@ -21,20 +21,29 @@ CREDENTIAL_VARIABLES = [
     "GRADSYNC_TLS_KEY",
     "GRADSYNC_TOKEN_FILE",
 ]
-"""What the user may have set for a standing coordinator."""
+"""The credentials that the user may have set for a standing coordinator.
+
+A standing coordinator is one that runs apart from any job. When a job starts its own coordinator
+instead, these variables are hidden from that coordinator and from the ranks.
+"""
 
 
 @dataclass(frozen=True)
 class Job:
+    """A job's identity and its coordinator. coordinator_bindings.cc reads the fields by name."""
+
     coordinator: str
+    """The coordinator's address, as host:port."""
     name: str
     launch_id: int = field(repr=False)
+    """Random, so that two launches under one name never mix."""
     generation: int
+    """Grows each time that the job's ranks are restarted."""
     own_token: str = field(default="", repr=False)
-    """That of the job's own coordinator. Empty for a standing one."""
+    """The token of the coordinator that the job started for itself. Empty for a standing one."""
 
     def environment(self) -> dict[str, str]:
-        """What a launcher tells its ranks."""
+        """Returns the variables through which the launcher passes this job to its ranks."""
         own = {**dict.fromkeys(CREDENTIAL_VARIABLES, ""), "GRADSYNC_TOKEN": self.own_token}
         return {
             **(own if self.own_token else {}),
@@ -46,6 +55,7 @@ class Job:
 
     @classmethod
     def from_launcher(cls) -> "Job":
+        """Reads the job from the variables that `environment` gave."""
         return cls(
             setting("GRADSYNC_COORDINATOR"),
             setting("GRADSYNC_JOB"),
@@ -55,22 +65,28 @@ class Job:
 
 
 def unique_job_name(script: str) -> str:
+    """Returns the name of the script with a random suffix, such as "train-3fa9c1"."""
     stem = re.sub(r"[^\w.-]", "", Path(script).stem, flags=re.ASCII).strip("-")
     return f"{stem[:40] or 'job'}-{secrets.token_hex(3)}"
 
 
 def new_launch_id() -> int:
+    """Returns a random id. It is never zero, which in the protocol means that there is no id."""
     return secrets.randbits(63) + 1
 
 
 def publish(store: Store, key: str, outcome: Job | CoordinatorError) -> None:
-    """Tells the job's other processes who they are, or why there is no coordinator."""
+    """Puts the job into the store, or else the error that kept its coordinator from starting."""
     fields = asdict(outcome) if isinstance(outcome, Job) else {"error": str(outcome)}
     store.set(key, json.dumps(fields))
 
 
 def look_up(store: Store, key: str, store_host: str) -> Job:
-    """Waits for `publish`."""
+    """Waits for `publish`, and returns the job or raises the published CoordinatorError.
+
+    An address without a host means that the coordinator runs on the store's node. `store_host`, the
+    name by which this process reaches that node, is then filled in.
+    """
     fields = json.loads(store.get(key))
     if "error" in fields:
         raise CoordinatorError(fields["error"])

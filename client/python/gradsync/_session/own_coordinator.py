@@ -1,4 +1,4 @@
-"""The coordinator that a job starts for itself."""
+"""Runs the `gradsyncd` that a job starts for itself when GRADSYNC_COORDINATOR is not set."""
 
 import atexit
 import os
@@ -22,9 +22,11 @@ _SECONDS_TO_STOP = 5
 
 
 class OwnCoordinator:
-    """A `gradsyncd` that ends once this process has, and the job's other processes have too.
+    """A `gradsyncd` child process, which is restarted on the same port whenever it dies.
 
-    Until then, this process starts it again on the same port whenever it dies.
+    The daemon exits by itself once this process has ended and the job's other processes have
+    disconnected. If `one_node`, it listens only on the loopback address. The constructor raises
+    CoordinatorError if the daemon cannot be started.
     """
 
     def __init__(self, one_node: bool, keeps_history: bool = True) -> None:
@@ -48,7 +50,11 @@ class OwnCoordinator:
                 return
 
     def _restart(self) -> bool:
-        """The port can be taken for a moment, even by a rank's attempt to connect to it."""
+        """Starts the daemon again on its old port. Returns false on giving up, or when stopping.
+
+        This tries many times, because the port can be taken for a moment, even as the local port of
+        a rank that is trying to reconnect.
+        """
         for _ in range(_RESTART_ATTEMPTS):
             with self._lock, suppress(CoordinatorError):
                 if self._stopping.is_set():
@@ -59,7 +65,8 @@ class OwnCoordinator:
         return False
 
     def _start(self, port: int) -> int:
-        # gRPC's wildcard covers IPv4 as well, and falls back on it where there is no IPv6.
+        """Starts the daemon on `port`, or on a free port if that is 0, and returns its port."""
+        # To gRPC, [::] means IPv4 as well as IPv6, and works on hosts that lack IPv6.
         listen = f"127.0.0.1:{port}" if self.one_node else f"[::]:{port}"
         command = [str(program("gradsyncd")), "--listen", listen, "--owner-pid", str(os.getpid())]
         command += self._history
@@ -67,7 +74,8 @@ class OwnCoordinator:
             name: value for name, value in os.environ.items() if name not in CREDENTIAL_VARIABLES
         }
         try:
-            # In a session of its own it survives what ends a rank, and so can report that.
+            # In a Unix session of its own, the daemon survives the signals that end this process's
+            # group, and so can report that end.
             self._process = subprocess.Popen(
                 command,
                 env={**environment, "GRADSYNC_TOKEN": self.token},
@@ -82,6 +90,7 @@ class OwnCoordinator:
         return self._read_port()
 
     def _read_port(self) -> int:
+        """Waits for the daemon to print its port, and passes on what it printed before that."""
         assert self._process.stdout is not None
         messages: list[str] = []
         with self._process.stdout as output:
@@ -97,15 +106,21 @@ class OwnCoordinator:
         )
 
     def address(self, on_store_node: bool) -> str:
-        """With no host if each process should use the one by which it knows the store's node."""
+        """Returns the daemon's address, for `job_identity.publish`.
+
+        If the job has several nodes and the daemon is on the store's node, the host is left empty.
+        Each process then fills in the name by which it already reaches the store.
+        """
         if self.one_node:
             return f"127.0.0.1:{self.port}"
         return f"{'' if on_store_node else socket.getfqdn()}:{self.port}"
 
     def stop(self) -> None:
+        """Ends the daemon, and kills it if it has not exited within a few seconds."""
         with self._lock:
             self._stopping.set()
         self._process.terminate()
         self._process.send_signal(signal.SIGCONT)
         self._restart_thread.join(_SECONDS_TO_STOP)
-        self._process.kill()  # It may be frozen, or wait for a disk that does not answer.
+        # The daemon may be frozen, or be waiting for a disk that does not answer.
+        self._process.kill()

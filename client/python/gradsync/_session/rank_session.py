@@ -1,4 +1,8 @@
-"""This rank's place in its job, from first use until the default group or the process ends."""
+"""The session: this rank's membership of its job, and the groups that it has opened there.
+
+A process has at most one session at a time. `rendezvous` begins it, and it ends when the default
+process group is destroyed or the process exits.
+"""
 
 import atexit
 import functools
@@ -26,32 +30,49 @@ from gradsync._session.timeouts import timeout_for, timeout_or
 
 @dataclass(frozen=True)
 class Group:
+    """The coordinator's counterpart of a process group: one sequence of operations."""
+
     link: native.Group
     ranks: list[int]
+    """The members' global ranks, in the order of the group."""
     claimed: set[torch.device] = field(default_factory=set)
+    """The GPUs for which `Session.use_gpu` has been called with this group."""
 
 
 class Session:
+    """Maps PyTorch's process groups to the coordinator's, and reports what this rank is doing."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.client = connection.client
         self.is_open = True
         self._lock = threading.Lock()
+        # By PyTorch's name for the group and the type of device. Caches lookups in `_sequences`.
         self._groups: dict[tuple[str, str], Group] = {}
+        # By PyTorch's name for the group, and whether this is its separate backend for the CPU.
         self._sequences: dict[tuple[str, bool], Group] = {}
         self._creations: dict[tuple[int, ...], native.Group] = {}
         self._times_destroyed: Counter[str] = Counter()
         self._synchronised: set[frozenset[int]] = set()
+        # The first GPU that this rank used. Phases are timed on that GPU's current stream.
         self._gpu: int | None = None
         self._training_thread = threading.main_thread().ident
         self._has_background_calls = False
 
     def note_synchronised(self, ranks: list[int]) -> None:
-        """All of `ranks` are at this point of the script, and announce collectives from now on."""
+        """Records that all of `ranks` are at this point of the script.
+
+        They all announce their collectives from here on, so their announcements can be matched by
+        position. Without such a point, one rank might have begun announcing earlier than another.
+        """
         self._synchronised.add(frozenset(ranks))
 
     def group(self, group: dist.ProcessGroup, device: torch.device) -> Group | None:
-        """None unless its members are known to count its collectives from the same one."""
+        """Returns the sequence for the collectives of `group` on `device`, opening it if need be.
+
+        Returns None if the members' collectives cannot be compared: `note_synchronised` has not
+        covered all of the members, or `torch.distributed` did not make the group.
+        """
         key = group.group_name, device.type
         with self._lock:
             if (known := self._groups.get(key)) is not None:
@@ -59,7 +80,8 @@ class Session:
             ranks = ranks_of(group)
             if ranks is None or not self._are_synchronised(ranks):
                 return None
-            # Each backend of a group keeps an order of its own.
+            # A group may have one backend for the CPU and another for GPUs. Calls need to be in
+            # order only within a backend, so each backend gets its own sequence.
             backends = backends_of(group)
             is_cpu_backend = device.type == "cpu" and len(set(backends.values())) > 1
             sequence = group.group_name, is_cpu_backend
@@ -76,30 +98,44 @@ class Session:
         return any(map(frozenset(ranks).issubset, self._synchronised))
 
     def creation_sequence(self, ranks: list[int]) -> native.Group | None:
-        """The sequence in which `ranks` announce that they make a group of themselves."""
+        """Returns the sequence in which `ranks` announce each `new_group` of exactly those ranks.
+
+        Returns None if `note_synchronised` has not covered all of them.
+        """
         with self._lock:
             if (key := tuple(ranks)) not in self._creations and self._are_synchronised(ranks):
                 self._creations[key] = native.Group.open(self.client, "", ranks, timeout_or(None))
             return self._creations.get(key)
 
     def refresh_timeout(self, group: dist.ProcessGroup) -> None:
+        """Tells the coordinator the current timeout of `group`."""
         with self._lock:
             for (name, _), known in self._sequences.items():
                 if name == group.group_name:
                     known.link.set_timeout(timeout_for(group))
 
     def forget_group(self, name: str) -> None:
-        """The script has destroyed known. The coordinator is told once no model uses known either."""
+        """Drops a process group that the script has destroyed.
+
+        The coordinator is told when the last reference to the native group goes. A wrapped model
+        may still hold one.
+        """
         with self._lock:
             self._groups = {key: known for key, known in self._groups.items() if key[0] != name}
             self._sequences = {
                 key: known for key, known in self._sequences.items() if key[0] != name
             }
-            if not name.isdecimal():  # PyTorch never repeats a number, but may repeat a hash.
+            # PyTorch names a group by a counter, which never repeats, or by a hash, which may. The
+            # count kept here gives a later group with the same hash a new name at the coordinator.
+            if not name.isdecimal():
                 self._times_destroyed[name] += 1
 
     def use_gpu(self, group: Group, torch_group: dist.ProcessGroup, device: torch.device) -> None:
-        """To be called before `group` moves tensors that are on a GPU."""
+        """Must be called before `group` moves tensors that are on the GPU `device`.
+
+        Under NCCL it tells the coordinator which GPU this is, to find ranks that share one. The
+        first call also starts timing this rank's phases on the GPU.
+        """
         if device in group.claimed:
             return
         group.claimed.add(device)
@@ -111,19 +147,26 @@ class Session:
 
     @property
     def stream(self) -> int:
+        """The address of the current stream on this rank's GPU, or 0 if it has used no GPU."""
         return 0 if self._gpu is None else private.stream_of(self._gpu)()
 
     def enter(self, phase: native.Phase) -> native.Phase:
+        """Records that the rank enters `phase`, and returns the phase that it was in."""
+        # Inside a backward, the caller may be one of autograd's threads, and not the script's.
         if private.engine_context() is None:
             self._training_thread = threading.get_ident()
         return self.client.enter(phase, self.stream)
 
     @property
     def is_training_thread(self) -> bool:
+        """Whether the caller is the thread that last entered a phase, or is running a backward."""
         return threading.get_ident() == self._training_thread or private.in_backward()
 
     def note_threads(self) -> None:
-        """A rank with another thread that may make a call is never taken to be deadlocked."""
+        """Tells the client whether another thread might make a collective while this one waits.
+
+        Such a thread could end the wait, so the coordinator never takes that rank to be deadlocked.
+        """
         self._has_background_calls |= not self.is_training_thread
         working = sum(not thread.daemon for thread in threading.enumerate())
         self.client.set_concurrent(self._has_background_calls or working > 1)
@@ -137,7 +180,7 @@ class Session:
 
 
 def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
-    """None for a group that `torch.distributed` did not make."""
+    """Returns the global ranks of `group`, or None if `torch.distributed` did not make it."""
     try:
         return dist.get_process_group_ranks(group)
     except (KeyError, ValueError):
@@ -145,6 +188,7 @@ def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
 
 
 _current: Session | None = None
+# A connection that `client` made before there was a process group. `begin` takes it over.
 _early_connection: Connection | None = None
 _has_connected = False
 
@@ -154,11 +198,12 @@ def current() -> Session | None:
 
 
 def enter(phase: native.Phase) -> native.Phase:
-    """Says what this rank is doing, and returns what known was doing."""
+    """Like `Session.enter` on the current session. Without a session, it just returns `phase`."""
     return phase if _current is None else _current.enter(phase)
 
 
 def begin(job: Job) -> Session:
+    """Connects to the coordinator of `job`, and makes that the current session."""
     global _current, _early_connection, _has_connected
     identity = job, dist.get_world_size(), dist.get_rank()
     if _early_connection is not None and _early_connection.identity == identity:
@@ -171,7 +216,11 @@ def begin(job: Job) -> Session:
 
 
 def client() -> native.CoordinatorClient | None:
-    """The session's link. Before that, one for a rank that `gradsync run` started."""
+    """Returns this rank's coordinator client, or None if it has none.
+
+    A rank that `gradsync run` started can report before it has a process group, for instance an
+    error at start-up. In that case this connects early, without beginning a session.
+    """
     global _early_connection, _has_connected
     if (
         not _has_connected
@@ -188,10 +237,13 @@ def client() -> native.CoordinatorClient | None:
 
 @functools.cache
 def _install_exit_hooks(pid: int) -> None:
-    """Once for each `pid`."""
+    """Arranges for the session to end with the default process group, or with the process.
+
+    `pid` is only the key of the cache, so that a forked child installs its own hooks.
+    """
     private.on_default_group(destroyed=lambda: _end_session(sys.exc_info()[1]))
     atexit.register(_end_with_process)
-    # A child that multiprocessing forked runs these finalizers, but not atexit's.
+    # A child that multiprocessing has forked runs these finalizers, but no atexit function.
     multiprocessing.util.Finalize(None, _end_with_process, exitpriority=0)
     os.register_at_fork(after_in_child=_forget_after_fork)
 
@@ -201,7 +253,7 @@ def _end_with_process() -> None:
 
 
 def end(error: BaseException | None) -> None:
-    """The process is ending, because of `error` if there is one."""
+    """Closes all connections because the process is ending. `error` is the cause, if any."""
     global _early_connection
     _end_session(error)
     early, _early_connection = _early_connection, None
@@ -218,6 +270,7 @@ def _end_session(error: BaseException | None) -> None:
 
 
 def _forget_after_fork() -> None:
+    """Drops the parent's session in a forked child, without a word to the coordinator."""
     global _current, _early_connection
     if _current is not None:
         _current.is_open = False

@@ -1,4 +1,8 @@
-"""How a rank finds its job: from `gradsync run`, or else through PyTorch's store."""
+"""Finds the job that a rank belongs to, and begins the rank's session.
+
+Under `gradsync run`, the launcher names the job in the environment. Otherwise the ranks agree on a
+job through PyTorch's store when they first wrap a model.
+"""
 
 import functools
 import os
@@ -28,15 +32,16 @@ _launcher_was_tried = False
 
 
 def is_launchers_store(store: dist.Store, launch: launch_environment.Launch) -> bool:
+    """Whether `store` is the TCPStore that the launcher provided, perhaps under prefixes."""
     server = private.tcp_store_under(store)
     return server is not None and server.port == launch.store_port
 
 
 def launched_session() -> Session | None:
-    """The current session, which under `gradsync run` begins with the process group.
+    """Returns the current session, after beginning it if this is a rank of `gradsync run`.
 
-    The launcher's job is for the first process group of each process that it started. Later
-    groups, and ranks that a script spawns itself, are jobs of their own.
+    The launcher's job covers only the first default group of each of its ranks. A later default
+    group, or ranks that the script spawns itself, form a separate job, which `session_for` begins.
     """
     global _launcher_was_tried
     with _lock:
@@ -56,14 +61,18 @@ def launched_session() -> Session | None:
 
 
 def session_for(group: dist.ProcessGroup, ranks: list[int], device: torch.device) -> Session:
-    """The session in which to wrap a model. Every member of `group` calls this."""
+    """Returns the session in which to wrap a model, and begins one if there is none.
+
+    Every member of `group` must call this, because it may make a collective in `group`.
+    """
     with _lock:
         session = launched_session()
         if session is None or session.group(group, device) is None:
-            if launch_environment.current() is None:  # Otherwise the launcher has.
+            # Under `gradsync run`, the launcher has checked the settings already.
+            if launch_environment.current() is None:
                 native.check_settings()
-            # PyTorch's own collective notices a member that has ended; the coordinator cannot, if
-            # that member never connected.
+            # This is a collective of PyTorch's, so it fails if a member has already exited. The
+            # coordinator could not notice a member that never connected.
             one_node, restarts = _compare_members(group, device)
             session = session or rank_session.begin(_agree_on_job(ranks, one_node, restarts))
             session.note_synchronised(ranks)
@@ -71,13 +80,18 @@ def session_for(group: dist.ProcessGroup, ranks: list[int], device: torch.device
 
 
 def _compare_members(group: dist.ProcessGroup, device: torch.device) -> tuple[bool, int]:
-    """Whether the members share a network, and the most restarts that any of their nodes counts."""
+    """Returns whether all members are on one node, and the highest of their restart counts.
+
+    Members are on one node if they share a kernel and a network namespace, and so reach each other
+    on the loopback address. torchrun counts restarts separately on each node.
+    """
     identity = socket.gethostname()
     with suppress(OSError):
         identity += Path("/proc/sys/kernel/random/boot_id").read_text()
         identity += os.readlink("/proc/self/ns/net")
     digest = zlib.crc32(identity.encode())
     restarts = int(setting("TORCHELASTIC_RESTART_COUNT") or 0)
+    # The maximum of -digest gives the minimum, so one all-reduce shows whether all are equal.
     extremes = torch.tensor([digest, -digest, restarts], device=device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     *digests, restarts = extremes.tolist()
@@ -85,10 +99,17 @@ def _compare_members(group: dist.ProcessGroup, device: torch.device) -> tuple[bo
 
 
 def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) -> Job:
+    """Agrees on a job with the other ranks, through the default store.
+
+    One rank leads: it chooses the name, starts a coordinator if GRADSYNC_COORDINATOR names none,
+    and publishes the result. That is the first rank to arrive that is the lowest of its own
+    `ranks`.
+    """
     if not launch_environment.is_launched_rank():
         launch_environment.restore_users_settings()
     store, rank, world_size = private.default_store(), dist.get_rank(), dist.get_world_size()
-    # The store's keys can outlive a restart, a process group and a script.
+    # The store can outlive a restart, a process group and even a script. So each rank counts the
+    # jobs that it has been in, and each job gets a new key.
     job_number = store.add(f"gradsync/restart{generation}/turns/{rank}", 1)
     key = f"gradsync/restart{generation}/job{job_number}"
     server = private.tcp_store_under(store)

@@ -1,9 +1,10 @@
-"""The bootstrap that `gradsync run` puts on each rank's PYTHONPATH.
+"""Installs gradsync in a rank whose script has not been changed.
 
-It swaps in gradsync's wrapper once the script imports PyTorch, and no sooner, so that whatever the
-script sets up beforehand still takes effect. The script runs as `__main__`, as it would have.
+`gradsync run` puts this folder on PYTHONPATH, so Python runs this module at start-up. Add no other
+file here: every script could then import it. gradsync is installed when the script imports PyTorch
+and no sooner, so that variables which the script sets beforehand still take effect.
 
-Every descendant of a rank runs this too, whatever its version of Python and its packages.
+Every descendant of a rank runs this module too, whatever its version of Python and its packages.
 """
 
 from __future__ import annotations
@@ -17,12 +18,17 @@ from types import ModuleType
 
 
 def _is_rank() -> bool:
+    """Whether the launcher started this process. This must work where gradsync is not installed."""
     launch = importlib.import_module("json").loads(os.environ.get("_GRADSYNC_LAUNCH") or "{}")
     return bool(launch.get("launcher_pid") == os.getppid())
 
 
 def _install_gradsync() -> None:
-    """Only a rank needs gradsync. Another process may lack it, or have too old a PyTorch."""
+    """Replaces PyTorch's DistributedDataParallel, unless GRADSYNC_DISABLE is set.
+
+    A failure matters only in a rank. Other processes may lack gradsync or have too old a PyTorch,
+    and carry on in silence. A rank that lacks gradsync says so, and runs stock PyTorch.
+    """
     try:
         if not importlib.import_module("gradsync._base.settings").is_disabled():
             importlib.import_module("gradsync._launch.takeover").replace_stock_class()
@@ -35,7 +41,7 @@ def _install_gradsync() -> None:
 
 
 class _TorchImportHook:
-    """An import finder that finds nothing itself."""
+    """A finder for `sys.meta_path` that installs gradsync right after `import torch` has run."""
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         if name != "torch":
@@ -56,6 +62,7 @@ class _TorchImportHook:
 
 
 def _run_shadowed_sitecustomize() -> None:
+    """Runs the sitecustomize module that Python would have found without this one, if any."""
     here = os.path.realpath(os.path.dirname(__file__))
     elsewhere = [entry for entry in sys.path if os.path.realpath(entry) != here]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)

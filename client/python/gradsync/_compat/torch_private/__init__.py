@@ -1,4 +1,11 @@
-"""Every use of PyTorch's private API."""
+"""Every use of PyTorch's private API, so that a new PyTorch calls for changes only here.
+
+Importing this package raises UnsupportedError if part of that API is missing. When you use another
+private name, add it to `api_check`. This package may import only `_errors`.
+
+`surround_X(around)` patches PyTorch so that each X goes through `around`, which must call the
+function that it is given. `on_X(callback)` only reports X. Patches are never undone.
+"""
 
 # The check comes first, because importing the other modules already uses private names.
 from gradsync._compat.torch_private import api_check

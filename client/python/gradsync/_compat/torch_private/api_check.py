@@ -25,9 +25,15 @@ _REQUIRED = f"""
     distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
     distributed.ProcessGroup.unbox distributed.Work.unbox
 """.split()
+"""The private names that gradsync uses, relative to the `torch` module."""
 
 
 def require(root: object, prefix: str, names: list[str]) -> None:
+    """Raises UnsupportedError unless this PyTorch is supported, and `root` has all of `names`.
+
+    `prefix` is the name of `root`, for the message.
+    """
+
     def has(name: str) -> bool:
         try:
             attrgetter(name)(root)

@@ -1,4 +1,4 @@
-"""Collectives."""
+"""Intercepts `torch.distributed` calls, and the `Work` handles of those that are asynchronous."""
 
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -17,10 +17,14 @@ def intercept_collectives(
     ],
     resolves_views: Container[str],
 ) -> object:
-    """Sends each collective, whoever makes it, through `around(operator, group, arguments, run)`.
+    """Sends each collective through `around(operator_name, group, arguments, run)`.
 
-    Arguments at their default value may be left out. For the operators in `resolves_views`, tensors
-    may be conjugated or negated views. Lasts for as long as the result is kept.
+    This registers kernels in PyTorch's dispatcher, so it also sees the calls of native code. They
+    stay registered for as long as the caller keeps the returned object.
+
+    `around` must call `run(arguments)`. Arguments at their default value may be absent. For the
+    operators named in `resolves_views`, `around` gets lazily conjugated or negated tensors as they
+    are, and must resolve them itself.
     """
     library = torch.library.Library("c10d", "IMPL")
     below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
@@ -32,12 +36,14 @@ def intercept_collectives(
                 return operator.redispatch(keys & below, **arguments)
 
             arguments = dict(zip(names, args, strict=False), **kwargs)
+            # Meta tensors have no data, so such a call communicates with no other rank.
             if keys.has(_C.DispatchKey.Meta):
                 return run(arguments)
             return around(name, dist.ProcessGroup.unbox(arguments["process_group"]), arguments, run)
 
         library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        # PyTorch would give the call a resolved copy of such a view, and drop what it writes.
+        # PyTorch's fallback would pass on a resolved copy of a conjugated or negated view, and the
+        # result written to that copy would be lost.
         for view in ("Conjugate", "Negative") if name in resolves_views else ():
             library.impl(name, torch.library.fallthrough_kernel, view)
 
@@ -55,7 +61,10 @@ def surround_coalescing(
     started: Callable[[dist.ProcessGroup], None],
     end: Callable[[dist.ProcessGroup, torch.device, Callable[[], Any]], Any],
 ) -> None:
-    """A backend may put off the calls between `started(group)` and `end(group, device, run)`."""
+    """Reports the blocks in which a backend may collect calls, to run them together at the end.
+
+    Such a block begins with `started(group)`, and its end goes through `end(group, device, run)`.
+    """
     group_type: Any = dist.ProcessGroup
     start_coalescing, end_coalescing = group_type._start_coalescing, group_type._end_coalescing
 
@@ -72,7 +81,7 @@ def surround_coalescing(
 
 
 def work_in(returned: Any) -> dist.Work | None:
-    """The handle among what one of c10d's operators returned."""
+    """Returns the `Work` handle in the result of a c10d operator, if there is one."""
     boxed = returned[-1] if isinstance(returned, tuple) else returned
     return None if boxed is None else dist.Work.unbox(boxed)
 
@@ -93,7 +102,7 @@ def surround_wait(around: Callable[[dist.Work, Callable[[], bool], bool], bool])
 
 
 def on_completion_seen(callback: Callable[[dist.Work], None]) -> None:
-    """Calls `callback(work)` before `Work.is_completed` returns true to Python."""
+    """Calls `callback(work)` just before `Work.is_completed` returns true to Python code."""
 
     @never_compiled
     def around(work: dist.Work, is_completed: Callable[[], bool]) -> bool:
@@ -105,7 +114,7 @@ def on_completion_seen(callback: Callable[[dist.Work], None]) -> None:
 
 
 def substitute_futures(futures: Mapping[dist.Work, Any]) -> None:
-    """Has `Work.get_future` from Python answer from `futures`, for the handles that it holds."""
+    """Makes `Work.get_future` return `futures[work]` to Python code, for any work in `futures`."""
     get_future = dist.Work.get_future
 
     @never_compiled

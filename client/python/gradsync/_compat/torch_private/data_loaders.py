@@ -1,4 +1,4 @@
-"""DataLoaders."""
+"""Patches of DataLoader's private classes, through which batches are timed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +12,16 @@ def surround_loaders(
     start: Callable[[Any, Callable[[], object]], object],
     take: Callable[[object, Callable[[], Any]], Any],
 ) -> None:
-    """Has DataLoaders call `start(loader, make_iterator)` and `take(iterator, next_batch)`."""
+    """Patches how all DataLoaders make their iterators, and how those give batches.
+
+    The patches call `start(loader, make_iterator)` and `take(iterator, next_batch)`.
+    """
     surround_method(torch.utils.data.DataLoader, "_get_iterator", start)
     surround_method(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", take)
 
 
 def surround_fetch(around: Callable[[Callable[[], Any]], Any]) -> None:
-    """In a loader's worker: sends the making of each batch through `around(fetch)`."""
+    """Sends the making of each batch through `around(fetch)`. Call this in a worker process."""
     fetchers = torch.utils.data._utils.fetch
     for fetcher in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
         surround_method(fetcher, "fetch", lambda _, fetch: around(fetch))

@@ -1,4 +1,4 @@
-"""torchrun's agent."""
+"""Extends torchrun's agent, the object that starts and watches the ranks of one node."""
 
 import functools
 from collections.abc import Callable
@@ -12,10 +12,15 @@ def surround_agent(
     monitor: Callable[[Callable[[], Any], Callable[[], Any], float], Any],
     before_shutdown: Callable[[], None],
 ) -> None:
-    """Has torchrun's agent call these when it starts, looks at and ends its workers.
+    """Makes torchrun's agent call these functions.
 
-    Their arguments are `start(group, start_workers)` and `monitor(poll, check_health, grace)`.
+    - `start(group, start_workers)` takes the place of each start of the ranks.
+    - `monitor(poll, check_health, grace_seconds)` takes the place of each periodic check of the
+      ranks. `poll` is torchrun's own check, which collects exits and ends all ranks if one has
+      failed. `check_health` is the same check, made as if no rank had exited.
+    - `before_shutdown()` is called before the agent ends the ranks.
     """
+    # Only the launcher needs these, and every rank imports this module.
     from unittest.mock import patch
 
     from torch.distributed.launcher import api
@@ -28,8 +33,9 @@ def surround_agent(
 
     class Agent(launcher.LocalElasticAgent):  # type: ignore[misc]
         def _rendezvous(self, worker_group: Any) -> None:
-            # PyTorch publishes the address of the ranks' store only in a node's first round, so a
-            # node that comes later would wait for it in vain. Without this cache, each round does.
+            # PyTorch publishes the address of the ranks' store only in a node's first round of
+            # rendezvous, and then caches it. A node that joins in a later round would wait for the
+            # address in vain. Clearing the cache makes every round publish it.
             handler = worker_group.spec.rdzv_handler
             if hasattr(handler, "_bootstrap_store_info"):
                 handler._bootstrap_store_info = None
@@ -42,7 +48,8 @@ def surround_agent(
             poll = functools.partial(super()._monitor_workers, worker_group)
 
             def check_health() -> Any:
-                with patch.object(self._pcontext, "wait", lambda *_: None):  # "All still run."
+                # A `wait` that returns None tells the agent that all ranks are still running.
+                with patch.object(self._pcontext, "wait", lambda *_: None):
                     return poll()
 
             return monitor(poll, check_health, getattr(self, "_shutdown_timeout", 30))

@@ -15,7 +15,7 @@ def never_compiled(function: _Function, recursive: bool = True) -> _Function:
 
 
 def surround_method(owner: Any, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    """Sends each call of a method through `around(self, call)`."""
+    """Patches the class `owner`, so that its method `name` goes through `around(self, call)`."""
     method = getattr(owner, name)
 
     @functools.wraps(method)

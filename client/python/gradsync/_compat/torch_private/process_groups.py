@@ -1,4 +1,4 @@
-"""Process groups."""
+"""The private side of process groups: their stores, timeouts, creation and destruction."""
 
 import functools
 import inspect
@@ -17,6 +17,7 @@ def default_store() -> dist.Store:
 
 
 def tcp_store_under(store: dist.Store) -> dist.TCPStore | None:
+    """Returns the TCPStore beneath any PrefixStores, or None for another kind of store."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store if isinstance(store, dist.TCPStore) else None
@@ -25,9 +26,9 @@ def tcp_store_under(store: dist.Store) -> dist.TCPStore | None:
 def surround_rendezvous(
     around: Callable[[dist.Store, int, int], tuple[dist.Store, Callable[[], object]]],
 ) -> None:
-    """Has `init_process_group` use the store that `around(store, rank, world_size)` returns.
+    """Lets `around(store, rank, world_size)` replace the store that `init_process_group` finds.
 
-    The function that it returns beside the store is called once the default group has been made.
+    `around` returns the store to use, and a function to call once the default group has been made.
     """
     rendezvous = distributed_c10d.rendezvous
     when_made: list[Callable[[], object]] = []
@@ -46,7 +47,7 @@ def surround_rendezvous(
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
-    """The longest that PyTorch would wait in this group, if its backends callback."""
+    """Returns the longest timeout among the group's backends, or None if none exposes a timeout."""
     timeouts = []
     for device in group._device_types:
         with suppress(AttributeError, RuntimeError):
@@ -55,7 +56,7 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
 
 
 def on_timeout_set(callback: Callable[[dist.ProcessGroup, timedelta], None]) -> None:
-    """Calls `callback(group, timeout)` when the script has changed a group's timeout."""
+    """Calls `callback(group, timeout)` after the script has changed a group's timeout."""
     if set_on_group := getattr(dist.ProcessGroup, "set_timeout", None):
 
         def set_timeout(self: dist.ProcessGroup, timeout: timedelta) -> None:
@@ -74,15 +75,19 @@ def on_timeout_set(callback: Callable[[dist.ProcessGroup, timedelta], None]) -> 
 
 @dataclass(frozen=True)
 class NewGroup:
+    """A process group that PyTorch is about to create."""
+
     name: str
     ranks: list[int]
-    """Empty for the default group, and for one whose members PyTorch's ranks do not number."""
+    """The members' global ranks. Empty unless this is a subgroup of the default group."""
     is_member: bool
+    """Whether this rank is in the group. All ranks call `new_group`, members or not."""
     backend: str
     timeout: timedelta | None
 
 
 def surround_group_creation(around: Callable[[NewGroup, Callable[[], Any]], Any]) -> None:
+    """Sends the creation of each process group through `around(group, create)`."""
     create = distributed_c10d._new_process_group_helper
     signature = inspect.signature(create)
 
@@ -116,6 +121,7 @@ def on_group_destroyed(callback: Callable[[str], None]) -> None:
 def on_default_group(
     created: Callable[[], object] = lambda: None, destroyed: Callable[[], object] = lambda: None
 ) -> None:
+    """Calls `created` after the default group is made, and `destroyed` as it is destroyed."""
     update = distributed_c10d._update_default_pg
 
     def update_and_notify(group: dist.ProcessGroup | None) -> None:

@@ -1,4 +1,4 @@
-"""PyTorch's DistributedDataParallel."""
+"""The private parts of PyTorch's DistributedDataParallel, the base class of gradsync's wrapper."""
 
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -11,21 +11,26 @@ from torch import nn
 def move_inputs(
     inputs: Any, kwargs: Any, device: torch.device, use_side_stream: bool
 ) -> tuple[Any, Any]:
+    """Moves the arguments of a forward to `device`, as DDP does when it has `device_ids`."""
     moved_inputs, moved_kwargs = dist.utils._to_kwargs(inputs, kwargs, device, use_side_stream)
     return (moved_inputs[0], moved_kwargs[0]) if moved_inputs else ((), {})
 
 
 def inside_ddp_forward(wrapper: Any) -> AbstractContextManager[None]:
-    """Makes `torch.compile` split its graphs at buckets, so that gradients arrive early."""
+    """Makes `torch.compile` split its graphs between buckets, so that gradients arrive early."""
     return cast(AbstractContextManager[None], wrapper._inside_ddp_forward())
 
 
 def is_in_join(wrapper: Any) -> bool:
+    """Whether the wrapper has been given to an enabled `Join` context."""
     return bool(wrapper._join_config.enable)
 
 
 def add_stock_attributes(wrapper: Any, bucket_cap_mb: float | None, caps: list[float]) -> None:
-    """Those that DDP's inherited methods read, and that DDP needs to load a pickled wrapper."""
+    """Sets the private attributes that DDP's own constructor would have set.
+
+    The methods inherited from DDP read them, and stock DDP needs them to load a pickled wrapper.
+    """
     config = getattr(nn.parallel.distributed, "_BucketCapacityConfig", None)
     if config is not None:
         wrapper._bucket_config = config.create(bucket_cap_mb, caps, False)
@@ -47,4 +52,5 @@ def add_stock_attributes(wrapper: Any, bucket_cap_mb: float | None, caps: list[f
 
 
 def has_delayed_parameters(wrapper: Any) -> bool:
+    """Whether a stock DDP was built with `delay_all_reduce_named_params`."""
     return bool(wrapper._delay_all_reduce_params)

@@ -1,4 +1,4 @@
-"""Tensors."""
+"""The private attributes of tensors."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -11,30 +11,34 @@ from torch.utils.hooks import RemovableHandle
 _C: Any = torch._C
 
 
-# These run no Python frame.
+# These two are called for every parameter in every step. As attrgetters, they run no Python frame.
 hooks_of: Callable[[Tensor], object] = attrgetter("_post_accumulate_grad_hooks")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 IMPLEMENTATION = "_cdata"
-"""An attribute that changes when a conversion swaps another tensor in."""
+"""The name of a tensor's attribute that changes when `torch.utils.swap_tensors` replaces it."""
 
 
 def hook_first(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
-    """Calls `hook` when a gradient has been accumulated, before any other such hook."""
+    """Registers a post-accumulate-grad hook that runs before the parameter's other such hooks."""
     handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
     hooks = parameter._post_accumulate_grad_hooks
     assert hooks is not None
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)
-    # Attaches the table again, in case a conversion swapped the tensor under it.
+    # `Module.to` may have swapped in another underlying tensor, which does not know of these hooks.
+    # Assigning the dict attaches them to the current tensor.
     parameter._post_accumulate_grad_hooks = hooks
     return handle
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's elements are simply in its memory, unlike a DTensor's."""
+    """Whether `tensor` has no `__torch_dispatch__`, which subclasses such as DTensor define."""
     return cast(object, type(tensor).__torch_dispatch__) is _C._disabled_torch_dispatch_impl
 
 
 def is_local_shard(tensor: Tensor) -> bool:
-    """Whether it stands in for a DTensor, and will leave its module at the next forward."""
+    """Whether `tensor` is the local shard that tensor parallelism puts in place of a DTensor.
+
+    PyTorch turns such a parameter back into a DTensor at each forward.
+    """
     return hasattr(tensor, "_st_info")
