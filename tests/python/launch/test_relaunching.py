@@ -98,3 +98,9 @@ def test_subprocess_whose_environment_lacks_gradsync_imports_torch(tmp_path):
     path = write_script(tmp_path, f"import subprocess; subprocess.run({other}, check=True)")
     assert "gradsync" not in launch(path, ranks=1).succeed()
     assert "runs stock PyTorch" in launch(*other, ranks=1, options=["--no-python"]).succeed()
+
+    (tmp_path / "gradsync").mkdir()  # As a checkout beside the script would be.
+    beside_checkout = launch(
+        other[0], write_script(tmp_path, "import torch"), ranks=1, options=["--no-python"]
+    )
+    assert "runs stock PyTorch" in beside_checkout.succeed()

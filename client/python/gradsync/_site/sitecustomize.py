@@ -35,7 +35,8 @@ def _install_gradsync() -> None:
     except Exception as error:
         if not _is_rank():
             return
-        if getattr(error, "name", None) not in ("gradsync", "gradsync._base.settings"):
+        # Any folder named gradsync, such as a checkout, imports as a package with nothing in it.
+        if getattr(error, "name", None) not in ("gradsync", "gradsync._base"):
             raise
         sys.stderr.write(f"gradsync: {sys.executable} lacks gradsync, so it runs stock PyTorch\n")
 
