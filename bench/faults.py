@@ -43,7 +43,7 @@ FAULTS = {
     "raises": Fault(r"error \(rank-left\): rank 1 raised .*no such shard"),
     "killed": Fault(r"error \(rank-died\): rank 1 .*SIGKILL"),
     "no-gpu": Fault(r"error \(bad-device\): rank 1 .*local rank is 1"),
-    "nan": Fault(r"warning \(non-finite\): rank 1 "),
+    "nan": Fault(r"error \(non-finite\): rank 1 "),
     "unused": Fault(r"warning \(missing-gradient\).* rank 1\.", policy="missing-gradient=warn"),
     "drift": Fault(r"error \(replica-drift\).* on rank 1 differ"),
     "frozen": Fault(r"warning \(rank-silent\): rank 1 ", 6),
@@ -82,7 +82,7 @@ def start(name: str, fault: Fault, output: int, stack: ExitStack) -> None:
 
 
 def end(launcher: subprocess.Popen[bytes]) -> None:
-    """Its children, which are the ranks and the coordinator, each lead a session of their own."""
+    """Kills the launcher and its children. Each child is in a process group of its own."""
     launcher.send_signal(signal.SIGSTOP)
     for listing in Path(f"/proc/{launcher.pid}/task").glob("*/children"):
         with suppress(OSError):
@@ -94,7 +94,7 @@ def end(launcher: subprocess.Popen[bytes]) -> None:
 
 
 def first_finding(name: str, fault: Fault) -> tuple[str, float | None]:
-    """Its text and the seconds since the fault; or all the output, if none came."""
+    """Returns the first finding and the seconds since the fault, or else all output and None."""
     with ExitStack() as stack:
         ours, theirs = os.pipe()
         stack.callback(os.close, ours)
