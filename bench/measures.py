@@ -29,14 +29,14 @@ _CHECKS = ["missing-gradient", "straggler", "non-finite", "replica-drift", "stal
 
 @dataclass(frozen=True)
 class Figure:
-    """Less is better."""
+    """One measured result. A lower value is better."""
 
     name: str
     value: float
     target: float | None
     detail: str
     samples: Sequence[float] = ()
-    """Of the value, for its spread."""
+    """The measurements behind `value`, from which its spread is drawn."""
 
     @property
     def is_missed(self) -> bool:
@@ -63,7 +63,7 @@ def _json_lines(*words: object) -> list[Any]:
 def _daemon(
     programs: Path, host: str, prefix: Sequence[str] = ()
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Its pid, and the variable that names it."""
+    """Runs a coordinator. Yields its pid, and the environment that points a job at it."""
     command = [
         *prefix,
         programs / "gradsyncd",

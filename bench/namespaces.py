@@ -14,11 +14,11 @@ CABLES = ("control", "data")
 class Host:
     namespace: str
     address: str
-    """On the control cable."""
+    """The host's IP address on the interface named `control`."""
 
     @property
     def prefix(self) -> list[str]:
-        """Runs a command on this host."""
+        """The words to put before a command, so that it runs on this host."""
         return ["ip", "netns", "exec", self.namespace]
 
     def enter(self) -> None:

@@ -44,7 +44,7 @@ class Setup:
     device: str = "cpu"
     ranks: int = 2
     hosts: Sequence[Host] = ()
-    """One for each rank, if they are not to share this host's network."""
+    """A network namespace for each rank. If empty, the ranks share this host's network."""
     env: dict[str, str] = field(default_factory=dict)
     keeps_freed_memory: bool = True
     """Otherwise each job pays for as many page faults as its heap's layout happens to cause."""
@@ -134,7 +134,7 @@ class Rank:
         return (time.perf_counter() - began) / steps
 
     def memory(self, name: str) -> int:
-        """In KiB, by its name in /proc."""
+        """Returns the field `name` of this process's memory figures in /proc, in KiB."""
         return kibibytes(os.getpid(), name)
 
     def plan_version(self) -> int:

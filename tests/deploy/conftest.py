@@ -13,7 +13,7 @@ def docker():
 
 @pytest.fixture(scope="session")
 def cpp_images(docker):
-    """Their build has neither Python nor CUDA, and the trainer's is a project of its own."""
+    """The coordinator's and the C++ worker's images, built with neither Python nor CUDA."""
     from images import base, build
 
     bases = {"BASE": base("bare"), "BUILD_BASE": base("compiler")}

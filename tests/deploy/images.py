@@ -33,7 +33,7 @@ _BASES = {
 
 
 def _archive(name):
-    """Made once, and kept under build/."""
+    """Returns the archive of a base image, which is made once and kept under build/."""
     parent, command = _BASES[name]
     below = _archive(parent) if parent else None
     pins = (ROOT / "requirements/dev.txt").read_text() if "pip" in command else ""
@@ -72,7 +72,7 @@ def _change(root, command):
 
 
 def base(name):
-    """Imports it once for each version of it, so that the engine's build cache holds."""
+    """Returns a base image's tag. Each version is imported once, to keep Docker's build cache."""
     archive = _archive(name)
     tag = f"{PREFIX}-base:{archive.stem}"
     if not run("docker", "images", "--quiet", tag):

@@ -39,11 +39,11 @@ class Stack:
         return run("docker", "ps", "--all", "--quiet", *filters).strip()
 
     def docker(self, *words):
-        """The last word names a service."""
+        """Runs a docker command on a service's container. The last word is the service's name."""
         return run("docker", *words[:-1], self.container(words[-1]))
 
     def ending(self, service):
-        """Waits for its exit code and output."""
+        """Waits for `service` to exit, and returns its exit code and output."""
         code = int(self.docker("wait", service))
         return code, run("sh", "-c", 'docker logs "$0" 2>&1', self.container(service))
 
@@ -57,7 +57,7 @@ class Stack:
         return [json.loads(line) for line in self.ctl("findings", "--json").splitlines()]
 
     def await_steps(self, count):
-        """Returns the live job, once it has taken so many."""
+        """Waits until the live job has taken `count` steps, and returns that job."""
         return wait_for(
             lambda: next((j for j in self.jobs() if j["live"] and int(j["steps"]) >= count), None)
         )

@@ -61,7 +61,7 @@ def _copy_sources(top):
 
 
 def _copy_binaries(built, top):
-    """Returns the copies."""
+    """Installs the native module and the programs under `top`, and returns their paths."""
     output_of("cmake", "--install", built, "--strip", "--prefix", top / "python")
     package, kernel_check = top / "python/gradsync", top / "bin" / native_build.KERNEL_CHECK
     kernel_check.parent.mkdir()
@@ -70,7 +70,7 @@ def _copy_binaries(built, top):
 
 
 def _libraries_of(binary):
-    """From name to path, for all that it loads, directly or not, and that the host may lack."""
+    """Returns the path of each library that `binary` loads and that the GPU host may lack."""
     libraries = {}
     for name, path in re.findall(
         r"^\s*(\S+) => (.*?)(?: \(0x\w+\))?$", output_of("ldd", binary), re.M

@@ -33,7 +33,7 @@ class Typed(nn.Module):
 
 
 class Scaled(nn.Module):
-    """Its float16 gradient is the input."""
+    """The gradient of this model's float16 weight equals the input."""
 
     def __init__(self):
         super().__init__()

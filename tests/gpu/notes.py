@@ -10,6 +10,6 @@ def leave(scratch, topic, rank, **facts):
 
 
 def read(scratch, topic):
-    """From rank to facts."""
+    """Returns the facts that each rank noted on `topic`, by rank."""
     paths = sorted(scratch.glob(f"{topic}.*.json"))
     return {int(path.name.split(".")[1]): json.loads(path.read_text()) for path in paths}

@@ -1,4 +1,4 @@
-"""Replays every rank's work in one process, to hold a wrapped model's gradients against."""
+"""Repeats every rank's work in one process, to get the gradients that a step must give."""
 
 import hashlib
 from contextlib import nullcontext
@@ -38,7 +38,7 @@ def _widened(tensor):
 
 
 def assert_is_mean(what, got, terms, divisor):
-    """A term that is None counts as zero. If all are, `got` must be None too."""
+    """Checks `got` against the mean of `terms`. None counts as zero; all None must give None."""
     terms = [term for term in terms if term is not None]
     if not terms:
         assert got is None, f"{what} is set, though no rank used it"
@@ -59,7 +59,7 @@ def _digest(tensor):
 
 
 def assert_same_bits(what, tensors, rank):
-    """`tensors` are by name."""
+    """Checks that `tensors`, a dict by name, are bit for bit equal on all ranks."""
     mine = {name: _digest(tensor) for name, tensor in tensors.items()}
     everyone = [None] * rank.world_size
     dist.all_gather_object(everyone, mine, rank.host_group)
@@ -68,7 +68,7 @@ def assert_same_bits(what, tensors, rank):
 
 
 def gradients_of(module):
-    """Copies, queued on the current stream: they show what an optimizer would read next."""
+    """Copies the gradients on the current stream, and so gets what an optimizer would read."""
     return {n: None if p.grad is None else p.grad.clone() for n, p in module.named_parameters()}
 
 
@@ -113,13 +113,15 @@ class Twins:
     def check_against_replay(self, work, gradients, active, divisor=None):
         start = {name: buffer.clone() for name, buffer in self.plain.named_buffers()}
         replays, buffers = [], {}
-        for index in reversed(active):  # Leaves the buffers as the lowest active rank does.
+        # The lowest active rank is replayed last, so its buffers are those that remain.
+        for index in reversed(active):
             for name, buffer in self.plain.named_buffers():
                 buffer.copy_(start[name])
             self.plain.zero_grad()
             work(*self.plain, index, self.steps)
             replays.append(gradients_of(self.plain))
-            if index == self.rank.index:  # It keeps its own buffers until its next forward.
+            # A rank keeps its own buffers until its next forward.
+            if index == self.rank.index:
                 buffers = {name: buffer.clone() for name, buffer in self.plain.named_buffers()}
         for name, got in gradients.items():
             terms = [replay[name] for replay in replays]
@@ -138,7 +140,7 @@ class Twins:
         self.steps += 1
 
     def summary(self):
-        """Fails unless the steps went through a change of plan."""
+        """Describes the run. Fails unless the plan changed at least once."""
         plans = self._plans() - self._first_plans
         assert plans > 0, "the plan never changed"
         return f"{self.steps} steps, {plans} new plan{'s' * (plans > 1)}"

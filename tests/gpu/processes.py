@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.05
 @dataclass
 class Ending:
     code: int | None
-    """None if it ran out of time."""
+    """The exit code, or None if the command ran out of time."""
     output: str
     leftovers: list[str]
 
@@ -77,7 +77,7 @@ def _environment(mark):
 
 
 def _marked(mark):
-    """From pid to command line."""
+    """Returns the command line of each process that carries `mark`, by pid."""
     found = {}
     for directory in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):

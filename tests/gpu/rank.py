@@ -17,7 +17,7 @@ class Rank:
     device: torch.device
     backend: str
     host_group: dist.ProcessGroup
-    """Carries the checks' own messages, so that they do not depend on the GPU."""
+    """A Gloo group for the checks' own messages, which must not depend on the GPU."""
 
     @classmethod
     def start(cls, device_type, backend):
@@ -35,7 +35,7 @@ class Rank:
         return torch.get_device_module(self.device)
 
     def wrap(self, module, **options):
-        """As an unmodified script would, and makes sure of what then moves the gradients."""
+        """Wraps `module` as an unmodified script would, and checks which transport it got."""
         device_ids = None if self.device.type == "cpu" else [self.device.index]
         model = nn.parallel.DistributedDataParallel(module, device_ids, **options)
         wanted = {"nccl": "NCCL", "gloo": "STAGED"}[self.backend] if device_ids else "CPU"

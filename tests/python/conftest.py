@@ -1,3 +1,5 @@
+"""Gives every test a clean environment, and provides the fixtures that all folders share."""
+
 import os
 
 import pytest
@@ -7,7 +9,7 @@ pytest.register_assert_rewrite("support")
 for name in [name for name in os.environ if name.lstrip("_").startswith("GRADSYNC_")]:
     del os.environ[name]
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", GRADSYNC_HISTORY="off")
-# The ranks' fork server has to find the test modules before it is given this process's path.
+# Lets the ranks' fork server, and the scripts that tests launch, import `support`.
 os.environ["PYTHONPATH"] = os.path.dirname(__file__)
 
 
@@ -22,6 +24,7 @@ def pytest_configure(config):
 
 @pytest.fixture
 def two_hosts():
+    """Two network namespaces that reach only each other."""
     from namespaces import two_hosts
 
     if os.geteuid() != 0:
@@ -32,6 +35,7 @@ def two_hosts():
 
 @pytest.fixture
 def daemon():
+    """A standing coordinator with the default settings."""
     from support.harness import Daemon
 
     with Daemon() as running:

@@ -54,7 +54,7 @@ class MultiTaskBert(nn.Module):
 
 
 class ChoiceRoberta(nn.Module):
-    """Keeps the language-model head of its pre-training, and never calls it."""
+    """A model that keeps the language-model head from pre-training, but never calls that head."""
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""What the tests of findings share."""
+"""Helpers for tests that provoke a finding and then check it."""
 
 import pickle
 import queue
@@ -12,6 +12,10 @@ from support.oracle import mlp, plain_step
 
 
 def assert_stopped(outcomes, error_type, culprit, *phrases, ranks=None):
+    """Checks that `ranks` (by default, all) raised `error_type`, and returns its finding.
+
+    The finding must blame only `culprit`, contain all of `phrases`, and have been printed once.
+    """
     for rank in range(len(outcomes)) if ranks is None else ranks:
         error = outcomes[rank].error
         assert type(error) is error_type, outcomes[rank]
@@ -31,14 +35,14 @@ def train(steps, **options):
 
 
 def wait_until_stopped(model):
-    """Stands for a rank that is busy elsewhere."""
+    """Blocks until the job is stopped, without raising, like a rank that is busy elsewhere."""
     client, never = model._gradsync.session.client, threading.Event()
     while client.finding() is None:
         never.wait(0.05)
 
 
 class Findings:
-    """Those that reach this rank from now on."""
+    """Collects the findings that reach this rank after this object is made."""
 
     def __init__(self):
         self._queue = queue.SimpleQueue()
@@ -51,7 +55,7 @@ class Findings:
 
 
 def only_warning(outcomes, kind):
-    """The whole text of the one finding that a job printed on its way to a normal end."""
+    """Checks that a job succeeded and printed one finding, a warning. Returns its whole text."""
     assert [outcome.exit_code for outcome in outcomes] == [0] * len(outcomes), outcomes
     (report,) = all_reports(outcomes)
     assert f"warning ({kind})" in report

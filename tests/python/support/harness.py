@@ -26,11 +26,13 @@ import torch.distributed as dist
 from gradsync._base.load import program
 
 BIN = Path(sys.executable).parent
-PATIENCE = 180  # Seconds after which something counts as hung. Never a measure of speed.
+# The seconds after which a wait counts as a hang. No test uses this to measure speed.
+PATIENCE = 180
 GLOO = {"GRADSYNC_SHARED_MEMORY": "0"}
+# A variable with a value unique to each job. Descendants inherit it, which shows whose they are.
 _MARK = "TEST_PROCESS_MARK"
 
-# Importing takes seconds, so ranks are forked from a server that has done it.
+# Importing PyTorch takes seconds, so ranks are forked from a server that has already done so.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["torch._dynamo", "gradsync._ddp.wrapper", "pytest", "support.architectures"]
@@ -96,7 +98,7 @@ def try_ranks(function, world, *args, env=None):
 
 
 def reports(text):
-    """The first line of each finding that was printed."""
+    """Returns the first line of each finding that is printed in `text`."""
     return [
         line for line in text.splitlines() if line.startswith("[gradsync] ") and line[11] != " "
     ]
@@ -124,7 +126,7 @@ def _run_test_body(rank, module, name, kwargs):
 
 
 def on_ranks(world, env=None):
-    """Makes a test's body the script of a healthy job."""
+    """Decorates a test so that its body runs on each of `world` ranks, as under `run_ranks`."""
 
     def decorate(body):
         @functools.wraps(body)
@@ -137,7 +139,7 @@ def on_ranks(world, env=None):
 
 
 def marked_processes(mark):
-    """Those that this test started, directly or not."""
+    """Returns the pids of the processes whose environment has this value of `_MARK`."""
     found = []
     for entry in Path("/proc").glob("[0-9]*/environ"):
         with suppress(OSError):
@@ -147,6 +149,7 @@ def marked_processes(mark):
 
 
 def assert_nothing_outlives(mark):
+    """Fails if a marked process does not exit soon, and kills any such process."""
     survivors = []
     for pid in marked_processes(mark):
         with suppress(ProcessLookupError, FileNotFoundError):
@@ -167,7 +170,7 @@ def free_port():
 
 
 class Command:
-    """A program whose output is kept, and whose descendants must all end with it."""
+    """A running program. Waiting for it also checks that none of its descendants is left."""
 
     def __init__(self, *words, env=None):
         self._mark = uuid.uuid4().hex
@@ -196,6 +199,7 @@ class Command:
         return self
 
     def succeed(self, patience=PATIENCE):
+        """Returns the output, after checking that the program exited with 0 and no finding."""
         assert self.wait(patience).code == 0, self.output
         assert not reports(self.output), self.output
         return self.output
@@ -208,8 +212,10 @@ def write_script(directory, source, name="script.py"):
 
 
 def launch(script, *args, ranks=2, launcher=("gradsync", "run"), options=(), prefix=(), env=None):
+    """Starts `script` under a launcher. `prefix` goes before the launcher's command."""
     words = [*prefix, BIN / launcher[0], *launcher[1:], "--nproc-per-node", ranks, *options]
-    if torch.__version__ < (2, 12) and "--nnodes" not in options:  # Its default is a fixed port.
+    # Before 2.12, torchrun's default port is fixed, so tests that run side by side would collide.
+    if torch.__version__ < (2, 12) and "--nnodes" not in options:
         env = {**(env or {}), "PET_MASTER_PORT": str(free_port())}
     return Command(*words, script, *args, env=env)
 
@@ -236,7 +242,7 @@ def wait_for(condition):
 
 
 class Daemon:
-    """A standing coordinator. `ctl_env` is what `ctl` needs in order to be let in."""
+    """A standing coordinator. `ctl_env` has the credentials that `gradsyncctl` needs."""
 
     def __init__(self, *flags, listen="127.0.0.1:0", prefix=(), ctl_env=None):
         self._command = [*prefix, program("gradsyncd"), *map(str, flags)]
@@ -279,7 +285,7 @@ class Daemon:
 
     @property
     def made_token(self):
-        """The admin token that the daemon made for itself. Empty if it was given one."""
+        """The admin token that the daemon generated. Empty if the daemon was given a token."""
         runtime = os.getenv("XDG_RUNTIME_DIR")
         registry = Path(runtime, "gradsync") if runtime else Path(f"/tmp/gradsync-{os.geteuid()}")
         (file,) = registry.glob(f"{self.process.pid}-*.address")
@@ -287,7 +293,7 @@ class Daemon:
 
     @property
     def login(self):
-        """The dashboard's address for a browser, with `made_token`."""
+        """The dashboard's URL, with `made_token` in it as the password."""
         return self.dashboard.replace("//", f"//me:{self.made_token}@")
 
     def get(self, path, headers=None, tls=None):
@@ -306,7 +312,7 @@ class Daemon:
             return page.status, page.read().decode()
 
     def metric(self, name):
-        """`name` includes its labels."""
+        """Returns a metric's value. `name` includes the labels, but not the prefix `gradsync_`."""
         lines = self.get("metrics")[1].splitlines()
         (value,) = [line.split()[-1] for line in lines if line.startswith(f"gradsync_{name} ")]
         return float(value)

@@ -11,7 +11,7 @@ TINY = {"bucket_cap_mb": 0.0001}  # Wrapper options that give about one bucket f
 
 
 class Fragile(nn.Module):
-    """Its backward can raise after the head's buckets have left."""
+    """With `fail`, backward raises after the buckets of `head` have been launched."""
 
     def __init__(self):
         super().__init__()
@@ -27,6 +27,7 @@ class Fragile(nn.Module):
 
 
 def fail_midway(model):
+    """Runs a backward of a wrapped `Fragile` that raises halfway."""
     with pytest.raises(ZeroDivisionError):
         model.eval()(data((3, 4), 99), fail=True).sum().backward()
     model.train()
@@ -34,6 +35,11 @@ def fail_midway(model):
 
 
 class Awkward(Branches):
+    """Has sparse, complex, transposed, scalar and checkpointed parameters.
+
+    Which of them are used, and how, changes with the rank and the step.
+    """
+
     def __init__(self):
         super().__init__()
         self.table = nn.Embedding(5, 4, sparse=True).double()

@@ -1,4 +1,4 @@
-"""Data-parallel training in one process, to compare each rank with."""
+"""Repeats every rank's work in one process, to get the gradients that a step must give."""
 
 import copy
 import os
@@ -25,7 +25,7 @@ def generator(*key):
 
 
 def data(shape, *key, dtype=torch.float64):
-    """Depends on nothing but `key`, so any rank can replay any other's batch."""
+    """Returns random numbers that depend only on `key`, so a rank can recreate another's batch."""
     return torch.randn(shape, generator=generator(*key), dtype=dtype)
 
 
@@ -38,7 +38,7 @@ def mlp(inputs=4, outputs=4):
 
 
 def seeded(build, seed=None):
-    """By default each rank gets different weights."""
+    """Calls `build` under `seed`. The default is the rank, so each rank gets different weights."""
     torch.manual_seed(dist.get_rank() if seed is None else seed)
     return build()
 
@@ -72,7 +72,7 @@ def assert_close(got, want, what):
 
 
 def assert_same_bits(tensors, group=None):
-    """On every member of `group`."""
+    """Checks that `tensors` are bit for bit equal on all members of `group`. A collective."""
     flat = [t if t is None else t.detach().to_dense().resolve_conj().flatten() for t in tensors]
     mine = [t if t is None else bytes(t.clone().view(torch.uint8).numpy()) for t in flat]
     everyone = [None] * dist.get_world_size(group)
@@ -128,6 +128,7 @@ class Twins:
             assert_close(self.model.module.get_buffer(name), buffer, f"step {self.steps}: {name}")
 
     def descend(self):
+        """Takes a step of gradient descent on both models."""
         with torch.no_grad():
             for parameter in [*self.model.parameters(), *self.plain.parameters()]:
                 if parameter.grad is not None:
@@ -135,7 +136,7 @@ class Twins:
         self.steps += 1
 
     def finish_step(self, work, **replay_options):
-        """Checks a step that the wrapped model has just taken, and applies it to both."""
+        """Checks the step that the wrapped model has just taken, and then updates both models."""
         self.replay(work, **replay_options)
         self.check_gradients()
         by_name = sorted(self.model.module.named_parameters(remove_duplicate=False))
@@ -143,7 +144,7 @@ class Twins:
         self.descend()
 
     def train(self, work=plain_step, steps=4):
-        """`work(model, rank, step)` makes a step's forwards and backwards."""
+        """Trains and checks each step. `work(model, rank, step)` runs forward and backward."""
         for _ in range(steps):
             self.model.zero_grad()
             work(self.model, dist.get_rank(), self.steps)
@@ -152,7 +153,7 @@ class Twins:
 
 
 def launched_during_backward(model):
-    """How many buckets of the last step left before backward ended."""
+    """Returns how many buckets of the last step were launched before backward ended."""
     ended, buckets = model._gradsync.reducer.last_trace()
     return sum(launched < ended for _, launched, _ in buckets)
 
@@ -162,11 +163,16 @@ def over_gloo():
 
 
 def assert_overlaps(model):
-    """Over shared memory, gradients are averaged where they lie, after the verdict."""
+    """Checks that buckets were launched during backward over Gloo, and not over shared memory.
+
+    Over shared memory, gradients are averaged in place after the verdict.
+    """
     assert (launched_during_backward(model) > 0) == over_gloo()
 
 
 class Branches(nn.Module):
+    """A model whose forward uses only the `chosen` branches, so the others get no gradient."""
+
     def __init__(self, count=4):
         super().__init__()
         self.trunk = mlp()

@@ -1,7 +1,8 @@
-"""A test double of NCCL's process group, for CPU tensors. Gloo moves the bytes.
+"""A test double of NCCL's backend, for CPU tensors. Gloo moves the bytes.
 
-Like NCCL, it takes any tensor that is contiguous in its own memory format, moves its raw memory,
-and puts off the calls that it gets while coalescing. It has no options.
+Like NCCL, the double accepts any tensor that is contiguous in its own memory format, moves the
+tensor's raw memory, and delays calls until coalescing ends. It has no `options`, so gradsync cannot
+read its timeout.
 """
 
 import torch

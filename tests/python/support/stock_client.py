@@ -35,7 +35,7 @@ def generated(module):
 
 
 def channel_to(address):
-    """A connection of its own."""
+    """Returns a channel with its own TCP connection, which gRPC would otherwise share."""
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     return grpc.insecure_channel(address, options)
 
@@ -75,7 +75,7 @@ class Stream:
         raise AssertionError("the stream ended")
 
     def stop(self):
-        """The finding that stops the job."""
+        """Waits for the finding that stops the job, and returns it."""
         return next(m.notice.finding for m in self.call if m.notice.finding.severity == _STOP)
 
     def close(self):
@@ -103,14 +103,15 @@ def declaration(names, name="Net"):
 
 OPEN_WORLD = {"open_group": {"name": "world"}}
 
-# One interpreter speaks for all the ranks, and on a busy host it can fall seconds behind.
+# One Python process plays all the ranks, and on a busy host it can fall seconds behind. So the
+# findings that depend on time are turned off.
 _UNTIMED = [
     {"kind": f"FINDING_KIND_{kind}", "action": "ACTION_IGNORE"} for kind in ["RANK_SILENT", "STALL"]
 ]
 
 
 class ScriptedJob:
-    """A test double of a job's ranks. They report the times that they are told to."""
+    """A test double of a job's ranks. They train nothing, and report what they are told to."""
 
     def __init__(self, address, name, ranks=2, parameters=("a", "b"), token="", model="Net", **key):
         self._channels = [channel_to(address) for _ in range(0, ranks, 64)]
@@ -153,7 +154,7 @@ class ScriptedJob:
             self._plan = verdict.next_plan
 
     def fail(self, rank, error):
-        """Returns the finding that the others are shown."""
+        """Makes `rank` leave with `error`, and returns the finding that the other ranks get."""
         self.streams[rank].send(request(goodbye={"error": error}))
         self.streams[rank - 1].send(
             request(operation={"collective": {"kind": "COLLECTIVE_KIND_BARRIER"}})
@@ -179,4 +180,4 @@ class ScriptedJob:
 
 
 HOSTILE = '<img src=x onerror="document.title=1">\x1b[31m\n\'); DROP TABLE jobs;--\\"é'
-"""A name that would mean something to a browser, a terminal, Prometheus or SQL."""
+"""A name with characters that are special to a browser, a terminal, Prometheus or SQL."""
