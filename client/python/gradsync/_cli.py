@@ -1,4 +1,8 @@
-"""The package's three commands."""
+"""The entry points of the `gradsync`, `gradsyncd` and `gradsyncctl` commands.
+
+Each command imports only what it needs. PyTorch takes seconds to import, and `gradsync doctor` must
+be able to explain why PyTorch or the native module does not load.
+"""
 
 import os
 import signal
@@ -17,15 +21,16 @@ Runs a PyTorch script as torchrun does, with gradsync in place of DistributedDat
 
 
 def main() -> int:
+    """Runs the `gradsync` command, and returns its exit status."""
     match sys.argv[1:]:
         case ["run", *arguments]:
-            from gradsync._launch.launcher import run  # Imports PyTorch, which takes seconds.
+            from gradsync._launch.launcher import run
 
             return run(arguments)
         case ["doctor"]:
-            from gradsync._launch.doctor import examine
+            from gradsync._launch.doctor import run_checks
 
-            return examine()
+            return run_checks()
         case ["--version"]:
             print(f"gradsync {version('gradsync')}")
         case ["-h" | "--help"] | ["doctor", "-h" | "--help"]:
@@ -37,16 +42,18 @@ def main() -> int:
     return 0
 
 
-def _become(name: str) -> NoReturn:
-    from gradsync._base.load import program  # The other commands explain a failure to load it.
+def _exec_program(name: str) -> NoReturn:
+    """Replaces this process with the native program `name`, passing the arguments on."""
+    from gradsync._base.load import program
 
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited.
+    # Python ignores SIGPIPE, and the new program would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(program(name), [name, *sys.argv[1:]])
 
 
 def gradsyncd() -> NoReturn:
-    _become("gradsyncd")
+    _exec_program("gradsyncd")
 
 
 def gradsyncctl() -> NoReturn:
-    _become("gradsyncctl")
+    _exec_program("gradsyncctl")

@@ -1,4 +1,8 @@
-"""Reads the arguments of c10d's operators: what a call moves, and what its peers must match."""
+"""Describes a `torch.distributed` call, so that it can be compared with the other ranks' calls.
+
+Every such call reaches PyTorch's dispatcher as an operator in the `c10d` namespace. This module
+knows which arguments each operator reads and writes, and how many elements go to each member.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +18,7 @@ _Counts = Callable[[Any, Sequence[int], int], list[int]]
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
+    """Yields the tensors in `value`, which may be a tensor, or nested lists and tuples."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (list, tuple)):
@@ -21,65 +26,74 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-# The elements in an argument, given its splits and the group's size: none, one count for every
-# member, or a count for each.
+# Each function below counts the elements that an argument sends or receives, given the call's split
+# sizes and the group's size. A result of one count applies to every member of the group; otherwise
+# there is a count for each member.
 
 
-def _whole(value: Any, splits: Sequence[int], size: int) -> list[int]:
+def _total(value: Any, splits: Sequence[int], size: int) -> list[int]:
+    """Every member gets all of the argument, as in all_reduce."""
     return [sum(tensor.numel() for tensor in tensors_in(value))]
 
 
-def _even(value: Any, splits: Sequence[int], size: int) -> list[int]:
-    return [_whole(value, splits, size)[0] // size]
+def _equal_parts(value: Any, splits: Sequence[int], size: int) -> list[int]:
+    """The argument is divided equally among the members, as in reduce_scatter_tensor."""
+    return [_total(value, splits, size)[0] // size]
 
 
-def _each(value: Any, splits: Sequence[int], size: int) -> list[int]:
+def _per_tensor(value: Any, splits: Sequence[int], size: int) -> list[int]:
+    """The argument is a list with a tensor for each member, as in scatter."""
     return [tensor.numel() for tensor in tensors_in(value)]
 
 
-def _split(value: Any, splits: Sequence[int], size: int) -> list[int]:
+def _by_splits(value: Any, splits: Sequence[int], size: int) -> list[int]:
+    """`splits` gives each member's number of rows, as in all_to_all_single."""
     if not splits:
-        return _even(value, splits, size)
+        return _equal_parts(value, splits, size)
     row = value.shape[1:].numel()
     return [max(rows, 0) * row for rows in splits]
 
 
 @dataclass(frozen=True)
 class Operator:
+    """How one c10d operator uses its arguments."""
+
     kind: str
-    """Operators of one kind can meet each other."""
+    """Ranks may call different operators and still match, if those have the same kind."""
     reads: str = ""
-    sends: _Counts = _whole
+    """The name of the argument whose tensors are sent. `sends` counts their elements."""
+    sends: _Counts = _total
     writes: str = ""
-    receives: _Counts = _whole
+    """The name of the argument that takes the result. `receives` counts its elements."""
+    receives: _Counts = _total
     root_only: str = ""
-    """The argument that only the root uses."""
+    """The name of an argument that is ignored on every rank but the root."""
 
 
 _IN, _INS, _OUT, _OUTS = "input_tensor", "input_tensors", "output_tensor", "output_tensors"
 OPERATORS = {
-    "allreduce_": Operator("all_reduce", "tensors", _whole, "tensors"),
-    "allreduce_coalesced_": Operator("all_reduce_coalesced", "tensors", _whole, "tensors"),
-    "broadcast_": Operator("broadcast", "tensors", _whole, "tensors"),
-    "reduce_": Operator("reduce", "tensors", _whole, "tensors"),
-    "allgather_": Operator("all_gather", _INS, _whole, _OUTS, _each),
-    "_allgather_base_": Operator("all_gather", _IN, _whole, _OUT, _even),
+    "allreduce_": Operator("all_reduce", "tensors", _total, "tensors"),
+    "allreduce_coalesced_": Operator("all_reduce_coalesced", "tensors", _total, "tensors"),
+    "broadcast_": Operator("broadcast", "tensors", _total, "tensors"),
+    "reduce_": Operator("reduce", "tensors", _total, "tensors"),
+    "allgather_": Operator("all_gather", _INS, _total, _OUTS, _per_tensor),
+    "_allgather_base_": Operator("all_gather", _IN, _total, _OUT, _equal_parts),
     "allgather_coalesced_": Operator(
-        "all_gather_coalesced", "input_list", _whole, "output_lists", _even
+        "all_gather_coalesced", "input_list", _total, "output_lists", _equal_parts
     ),
     "allgather_into_tensor_coalesced_": Operator(
-        "all_gather_coalesced", "inputs", _whole, "outputs", _even
+        "all_gather_coalesced", "inputs", _total, "outputs", _equal_parts
     ),
-    "gather_": Operator("gather", _INS, _whole, _OUTS, _each, root_only=_OUTS),
-    "gather_into_tensor_": Operator("gather", _IN, _whole, _OUT, _even, root_only=_OUT),
-    "scatter_": Operator("scatter", _INS, _each, _OUTS, root_only=_INS),
-    "reduce_scatter_": Operator("reduce_scatter", _INS, _each, _OUTS),
-    "_reduce_scatter_base_": Operator("reduce_scatter", _IN, _even, _OUT),
+    "gather_": Operator("gather", _INS, _total, _OUTS, _per_tensor, root_only=_OUTS),
+    "gather_into_tensor_": Operator("gather", _IN, _total, _OUT, _equal_parts, root_only=_OUT),
+    "scatter_": Operator("scatter", _INS, _per_tensor, _OUTS, root_only=_INS),
+    "reduce_scatter_": Operator("reduce_scatter", _INS, _per_tensor, _OUTS),
+    "_reduce_scatter_base_": Operator("reduce_scatter", _IN, _equal_parts, _OUT),
     "reduce_scatter_tensor_coalesced_": Operator(
-        "reduce_scatter_coalesced", "inputs", _even, "outputs"
+        "reduce_scatter_coalesced", "inputs", _equal_parts, "outputs"
     ),
-    "alltoall_": Operator("all_to_all", _INS, _each, _OUTS, _each),
-    "alltoall_base_": Operator("all_to_all", "input", _split, "output", _split),
+    "alltoall_": Operator("all_to_all", _INS, _per_tensor, _OUTS, _per_tensor),
+    "alltoall_base_": Operator("all_to_all", "input", _by_splits, "output", _by_splits),
     "send": Operator("send", reads="tensors"),
     "recv_": Operator("recv", writes="tensors"),
     "recv_any_source_": Operator("recv", writes="tensors"),
@@ -88,11 +102,12 @@ _REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__
 
 
 def operator_named(name: str) -> Operator:
-    """Of one that is not listed, such as a barrier, only the name is compared."""
+    """Looks up an operator. One that is not listed, such as barrier, is compared only by name."""
     return OPERATORS.get(name) or Operator(name.strip("_"))
 
 
 def device_of(arguments: dict[str, Any]) -> torch.device:
+    """Returns the device of the call's first tensor, or the CPU if the call has no tensor."""
     return next((t.device for t in tensors_in(list(arguments.values()))), torch.device("cpu"))
 
 
@@ -101,6 +116,7 @@ def _dtype_name(tensor: Tensor) -> str:
 
 
 def describe_tensors(tensors: list[Tensor]) -> str:
+    """Returns text such as " of float32 [8]", to follow the name of a call."""
     if not tensors:
         return ""
     first = f"{_dtype_name(tensors[0])} {list(tensors[0].shape)}"
@@ -109,7 +125,11 @@ def describe_tensors(tensors: list[Tensor]) -> str:
 
 @dataclass
 class Call:
-    """A collective, with the fields of the protocol's FrameworkCollective."""
+    """A collective as the coordinator sees it.
+
+    FrameworkCollective in operation.proto documents the fields. coordinator_bindings.cc reads them
+    by name.
+    """
 
     description: str
     signature: str
@@ -125,7 +145,10 @@ _purpose = threading.local()
 
 @contextmanager
 def made_for(description: str, advice: str) -> Iterator[None]:
-    """Has findings explain the collectives that gradsync itself makes inside, on this thread."""
+    """Labels the collectives that gradsync itself makes in this block, on this thread.
+
+    A finding then shows `description` and `advice`, in place of a call that the user never wrote.
+    """
     _purpose.texts = description, advice
     try:
         yield
@@ -136,7 +159,11 @@ def made_for(description: str, advice: str) -> Iterator[None]:
 def describe(
     operator: Operator, arguments: dict[str, Any], function: str, ranks: list[int], member: int
 ) -> Call:
-    """`function` is the one of `torch.distributed` that the script called, if known."""
+    """Describes one call of `operator`.
+
+    `function` is the function of `torch.distributed` that the script called, or empty if unknown.
+    `ranks` are the group's ranks, and `member` is this rank's index among them.
+    """
     root = arguments.get("root_rank")
     details = ""
     if "reduce_op" in arguments:
@@ -145,20 +172,23 @@ def describe(
         details += f" with root {ranks[root]}"
 
     def side(name: str, counts: _Counts, splits: str) -> tuple[list[Tensor], list[int]]:
+        """Returns the tensors in the argument `name`, and their counts of elements."""
         if name not in arguments or (name == operator.root_only and root != member):
             return [], []
         found = counts(arguments[name], arguments.get(splits, ()), len(ranks))
-        if len(found) not in (1, len(ranks)):  # PyTorch is about to raise.
+        # A list of the wrong length is an error that PyTorch is about to raise by itself.
+        if len(found) not in (1, len(ranks)):
             found = []
         return list(tensors_in(arguments[name])), found[:1] if len(set(found)) == 1 else found
 
     read, sends = side(operator.reads, operator.sends, "input_split_sizes")
     written, receives = side(operator.writes, operator.receives, "output_split_sizes")
     moved = [tensor for tensor in read + written if tensor.numel()]
-    is_gather_of_likes = operator is OPERATORS["allgather_"] and (
+    gathers_equal_shapes = operator is OPERATORS["allgather_"] and (
         len({tensor.shape for tensor in read + written}) == 1
     )
     name = function or operator.kind
+    # A function such as all_gather_object makes several collectives, so name this one too.
     if "_object" in name or not name.startswith(operator.kind):
         name = f"{function}'s {operator.kind}"
     purpose, advice = getattr(_purpose, "texts", ("", ""))
@@ -169,5 +199,5 @@ def describe(
         dtype=_dtype_name(moved[0]) if moved else "",
         sends=sends,
         receives=receives,
-        common_shape=list(read[0].shape) if is_gather_of_likes else None,
+        common_shape=list(read[0].shape) if gathers_equal_shapes else None,
     )

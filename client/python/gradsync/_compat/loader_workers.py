@@ -1,4 +1,4 @@
-"""Looks into a DataLoader's worker processes: how long they need for a batch, and their stacks."""
+"""Looks into a DataLoader's worker processes, for their time per batch and their stacks."""
 
 import ctypes
 import faulthandler
@@ -9,20 +9,22 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from gradsync._compat import torch_private as private
 
 STACK_SIGNAL = signal.SIGRTMIN + 11
+"""The signal on which faulthandler dumps the stacks of a rank or of a DataLoader's worker."""
 _STACK_FILE = "gradsync-worker-stacks"
 _WORKERS_SHOWN = 3
 _SECONDS_FOR_STACKS = 0.25
 _POLL_SECONDS = 0.02
 
 
-class _Slot(ctypes.Structure):
-    """Written by one worker, in memory that it shares with its rank."""
+class _WorkerStatus(ctypes.Structure):
+    """What one worker tells its rank, through shared memory. Only the worker writes here."""
 
     _fields_ = (
         ("pid", ctypes.c_int),
@@ -34,53 +36,70 @@ class _Slot(ctypes.Structure):
 
 
 class Workers:
-    """The workers of one iterator. It is also their `worker_init_fn`, and calls the script's."""
+    """The worker processes of one DataLoader iterator.
 
-    def __init__(self, count: int, scripts_init: Callable[[int], object] | None) -> None:
+    The rank creates this object, and gives it to the DataLoader as `worker_init_fn`. So `__call__`
+    runs in each worker, and the other methods run in the rank.
+    """
+
+    def __init__(self, count: int, script_init: Callable[[int], object] | None) -> None:
         self.count = count
-        self._slots = multiprocessing.RawArray(_Slot, count)
-        self._scripts_init = scripts_init
+        self._statuses = multiprocessing.RawArray(_WorkerStatus, count)
+        self._script_init = script_init
 
     def __call__(self, worker_id: int) -> None:
-        slot = self._slots[worker_id]
-        slot.stack_file = os.memfd_create(_STACK_FILE)
-        fcntl.fcntl(slot.stack_file, fcntl.F_SETFL, os.O_APPEND)
-        faulthandler.unregister(STACK_SIGNAL)  # A forked worker has its rank's.
-        faulthandler.register(STACK_SIGNAL, slot.stack_file)
-        slot.pid, slot.is_fetching = os.getpid(), True
+        """Sets up timing and stack dumps in a worker, and calls the script's `worker_init_fn`."""
+        status = self._statuses[worker_id]
+        status.stack_file = os.memfd_create(_STACK_FILE)
+        fcntl.fcntl(status.stack_file, fcntl.F_SETFL, os.O_APPEND)
+        # A forked worker inherits the rank's handler, which would write to the rank's file.
+        faulthandler.unregister(STACK_SIGNAL)
+        faulthandler.register(STACK_SIGNAL, status.stack_file)
+        # The script's `worker_init_fn` counts as fetching, so that a hang there is shown too.
+        status.pid, status.is_fetching = os.getpid(), True
 
         def timed(fetch: Callable[[], Any]) -> Any:
-            began, slot.is_fetching = time.perf_counter(), True
+            began, status.is_fetching = time.perf_counter(), True
             try:
                 batch = fetch()
             finally:
-                slot.is_fetching = False
-            slot.seconds += time.perf_counter() - began
-            slot.batches += 1
+                status.is_fetching = False
+            status.seconds += time.perf_counter() - began
+            status.batches += 1
             return batch
 
         private.surround_fetch(timed)
-        if self._scripts_init is not None:
-            self._scripts_init(worker_id)
-        slot.is_fetching = False
+        if self._script_init is not None:
+            self._script_init(worker_id)
+        status.is_fetching = False
 
     def totals(self) -> tuple[int, float]:
-        """The batches that all workers have made so far, and the seconds that those took."""
-        return sum(slot.batches for slot in self._slots), sum(slot.seconds for slot in self._slots)
+        """Returns how many batches all workers have made so far, and the seconds that took."""
+        return sum(status.batches for status in self._statuses), sum(
+            status.seconds for status in self._statuses
+        )
 
     def stacks(self) -> list[tuple[int, str]]:
-        """The pid and faulthandler's dump of a few busy workers. Empty for one that is blocked."""
-        busy = sorted((slot for slot in self._slots if slot.is_fetching), key=lambda it: it.batches)
+        """Returns the pid and faulthandler's dump of a few workers that are making a batch.
+
+        Those that have made the fewest batches are chosen. A dump is empty if the worker did not
+        answer the signal in time.
+        """
+        busy = sorted(
+            (status for status in self._statuses if status.is_fetching), key=attrgetter("batches")
+        )
         files = {
-            slot.pid: Path(f"/proc/{slot.pid}/fd/{slot.stack_file}")
-            for slot in busy[:_WORKERS_SHOWN]
+            status.pid: Path(f"/proc/{status.pid}/fd/{status.stack_file}")
+            for status in busy[:_WORKERS_SHOWN]
         }
         for pid, file in files.items():
             with suppress(OSError):
-                if _STACK_FILE in os.readlink(file):  # The pid is still that worker's.
+                # If the worker has exited, its pid may belong to another process by now.
+                if _STACK_FILE in os.readlink(file):
                     os.truncate(file, 0)
                     os.kill(pid, STACK_SIGNAL)
 
+        # Nothing marks the end of a dump, so read until the dumps stop changing.
         dumps = dict.fromkeys(files, "")
         deadline = time.monotonic() + _SECONDS_FOR_STACKS
         while files and time.monotonic() < deadline:
@@ -99,4 +118,8 @@ def _read_dump(file: Path) -> str:
 
 
 awaited: list[Workers | None] = []
-"""For each DataLoader that the training thread is inside, outermost first: its workers, if any."""
+"""The DataLoaders from which the training thread is taking a batch, outermost first.
+
+An entry is None for a DataLoader without known workers. There are several entries when a data set
+itself reads from a DataLoader.
+"""

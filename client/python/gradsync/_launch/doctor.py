@@ -1,4 +1,8 @@
-"""`gradsync doctor`: checks what a job needs, and gives a remedy for each thing that is wrong."""
+"""`gradsync doctor`: checks what a job needs, and gives a remedy for each thing that is wrong.
+
+Each check returns a description of what it found, or raises `_Problem`. The checks import PyTorch
+and the native module themselves, because a failure to load those is one of the problems to report.
+"""
 
 import ipaddress
 import os
@@ -20,16 +24,18 @@ _SECONDS_FOR_JOB = 150
 
 
 class _Problem(Exception):
+    """A failed check, with what the user can do about it."""
+
     def __init__(self, what: str, remedy: str) -> None:
         super().__init__(what)
         self.remedy = remedy
 
 
-class _Caution(_Problem):
-    """Only some jobs would fail."""
+class _Warning(_Problem):
+    """A problem that affects only some jobs, and so does not make the command fail."""
 
 
-def _pytorch() -> str:
+def _check_pytorch() -> str:
     try:
         torch = import_module("torch")
     except Exception as error:
@@ -39,13 +45,14 @@ def _pytorch() -> str:
     try:
         import_module("gradsync._compat.torch_private")
     except GradsyncError as error:
+        # The message from `api_check` gives the problem, and then a remedy that begins with "It".
         what, _, remedy = str(error).partition(". It ")
         raise _Problem(what, f"It {remedy}") from None
     built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
     return f"{torch.__version__}, built for {built}"
 
 
-def _gradsync() -> str:
+def _check_gradsync() -> str:
     try:
         import_module("gradsync._base.load")
     except ImportError as error:
@@ -54,7 +61,7 @@ def _gradsync() -> str:
     return f"{version('gradsync')}, on Python {platform.python_version()}"
 
 
-def _settings() -> str:
+def _check_settings() -> str:
     from gradsync._base.load import native
 
     try:
@@ -63,11 +70,11 @@ def _settings() -> str:
     except ValueError as error:
         raise _Problem(str(error), "Correct the variable, or unset it.") from None
     if disabled:
-        raise _Caution("GRADSYNC_DISABLE is on, so jobs run with DDP", "Unset it.")
+        raise _Warning("GRADSYNC_DISABLE is on, so jobs run with DDP", "Unset it.")
     return ", ".join(sorted(n for n in os.environ if n.startswith("GRADSYNC_"))) or "the defaults"
 
 
-def _gpus() -> str:
+def _check_gpus() -> str:
     import torch
 
     if torch.cuda.is_available():
@@ -79,11 +86,11 @@ def _gpus() -> str:
     if torch.version.cuda is None:
         raise _Problem(what, "Install a build of PyTorch for CUDA.")
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        raise _Caution(f'{what}; CUDA_VISIBLE_DEVICES is "{visible}"', "Correct it, or unset it.")
+        raise _Warning(f'{what}; CUDA_VISIBLE_DEVICES is "{visible}"', "Correct it, or unset it.")
     raise _Problem(what, f"Install a driver for CUDA {torch.version.cuda}; see `nvidia-smi`.")
 
 
-def _nccl() -> str:
+def _check_nccl() -> str:
     import torch
 
     if not torch.cuda.is_available():
@@ -98,10 +105,11 @@ def _nccl() -> str:
     return text
 
 
-def _network() -> str:
+def _check_network() -> str:
     interfaces = [name for _, name in socket.if_nameindex()]
     choose = f"to the interface that the nodes share: one of {', '.join(interfaces)}."
-    # NCCL's are prefixes, and one that starts with ^ only excludes.
+    # NCCL_SOCKET_IFNAME lists prefixes of names. A list that starts with ^ only excludes
+    # interfaces, so it need not match any.
     nccl = setting("NCCL_SOCKET_IFNAME")
     prefixes = tuple(nccl.removeprefix("=").split(","))
     if not nccl.startswith("^") and not any(name.startswith(prefixes) for name in interfaces):
@@ -117,17 +125,17 @@ def _network() -> str:
     try:
         address = str(socket.getaddrinfo(host, None)[0][4][0])
     except OSError:
-        raise _Caution(f"the host's name, {host}, has no address", remedy) from None
+        raise _Warning(f"the host's name, {host}, has no address", remedy) from None
     if ipaddress.ip_address(address.partition("%")[0]).is_loopback:
-        raise _Caution(f"{host} is {address}, which other nodes cannot reach", remedy)
+        raise _Warning(f"{host} is {address}, which other nodes cannot reach", remedy)
     return f"Gloo uses {address}, the address of {host}"
 
 
-def _coordinator() -> str:
-    from gradsync._session.job_identity import OwnCoordinator
+def _check_coordinator() -> str:
+    from gradsync._session.own_coordinator import OwnCoordinator
 
     if address := setting("GRADSYNC_COORDINATOR"):
-        _ask(
+        _require_healthy(
             address,
             "Start gradsyncd there, or unset GRADSYNC_COORDINATOR so that each job starts its own.",
         )
@@ -138,29 +146,31 @@ def _coordinator() -> str:
     except GradsyncError as error:
         raise _Problem(str(error), remedy) from None
     try:
-        _ask(own.address(on_store_node=True), remedy)
+        _require_healthy(own.address(on_store_node=True), remedy)
     finally:
         own.stop()
     return "a job can start its own"
 
 
-def _ask(address: str, remedy: str) -> None:
+def _require_healthy(address: str, remedy: str) -> None:
+    """Raises `_Problem` with `remedy` unless the coordinator at `address` passes a health check."""
     from gradsync._base.load import program
 
     command = [str(program("gradsyncctl")), "health", "--coordinator", address]
-    asked = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if asked.returncode != 0:
-        raise _Problem(asked.stderr.strip().removeprefix("gradsyncctl: "), remedy)
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode != 0:
+        raise _Problem(result.stderr.strip().removeprefix("gradsyncctl: "), remedy)
 
 
-def _all_reduce() -> str:
+def _check_all_reduce() -> str:
+    """Runs `doctor_rank` as a real job of two ranks."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     arguments = ["run", "--nproc-per-node", "2", "-m", "gradsync._launch.doctor_rank"]
-    place = ["--master-addr", "127.0.0.1", "--master-port", str(port), "--stall-timeout", "60s"]
-    command = [sys.executable, "-m", "gradsync", arguments[0], *place, *arguments[1:]]
-    # The check must leave nothing in a real job's name or file.
+    options = ["--master-addr", "127.0.0.1", "--master-port", str(port), "--stall-timeout", "60s"]
+    command = [sys.executable, "-m", "gradsync", arguments[0], *options, *arguments[1:]]
+    # This job must not take the name of the user's job, or write to its findings file or history.
     own = {"GRADSYNC_DISABLE": "", "GRADSYNC_JOB": "", "GRADSYNC_FINDINGS_FILE": ""}
     own["GRADSYNC_HISTORY"] = "off"
     with subprocess.Popen(
@@ -177,8 +187,10 @@ def _all_reduce() -> str:
             job.terminate()
             output = f"{job.communicate()[0]}\nno result within {_SECONDS_FOR_JOB} s"
     lines = output.strip().splitlines() or [f"it exited with status {job.returncode}"]
-    if job.returncode == 0 and (said := [line for line in lines if line.startswith("two ranks")]):
-        return said[0]
+    if job.returncode == 0 and (
+        reports := [line for line in lines if line.startswith("two ranks")]
+    ):
+        return reports[0]
     findings = [line for line in lines if line.startswith("[gradsync]")]
     errors = [line for line in lines if re.search(r"(Error|^gradsync run): ", line)]
     raise _Problem(
@@ -187,20 +199,24 @@ def _all_reduce() -> str:
     )
 
 
-# Each check's name, and the earlier ones that must not have failed.
+# Each entry has a check's name, its function, and the earlier checks whose failure makes it skip.
 _CHECKS: list[tuple[str, Callable[[], str], set[str]]] = [
-    ("PyTorch", _pytorch, set()),
-    ("gradsync", _gradsync, set()),
-    ("Settings", _settings, {"gradsync"}),
-    ("GPUs", _gpus, {"PyTorch"}),
-    ("NCCL", _nccl, {"PyTorch"}),
-    ("Network", _network, set()),
-    ("Coordinator", _coordinator, {"PyTorch", "gradsync"}),
-    ("All-reduce", _all_reduce, {"PyTorch", "gradsync", "Settings", "Network", "Coordinator"}),
+    ("PyTorch", _check_pytorch, set()),
+    ("gradsync", _check_gradsync, set()),
+    ("Settings", _check_settings, {"gradsync"}),
+    ("GPUs", _check_gpus, {"PyTorch"}),
+    ("NCCL", _check_nccl, {"PyTorch"}),
+    ("Network", _check_network, set()),
+    ("Coordinator", _check_coordinator, {"PyTorch", "gradsync"}),
+    (
+        "All-reduce",
+        _check_all_reduce,
+        {"PyTorch", "gradsync", "Settings", "Network", "Coordinator"},
+    ),
 ]
 
 
-def examine() -> int:
+def run_checks() -> int:
     """Prints a line for each check, and returns the command's exit status."""
     failed: set[str] = set()
     for name, check, needs in _CHECKS:
@@ -210,7 +226,7 @@ def examine() -> int:
         try:
             _show("ok", name, check())
         except _Problem as problem:
-            if not isinstance(problem, _Caution):
+            if not isinstance(problem, _Warning):
                 failed.add(name)
             _show("FAILED" if name in failed else "warning", name, f"{problem}\n{problem.remedy}")
     return 1 if failed else 0

@@ -1,27 +1,17 @@
-"""A job's identity, and the coordinator that a job starts for itself."""
+"""What identifies a job, and how the process that decides it tells the job's other processes."""
 
-import atexit
 import json
-import os
 import re
 import secrets
-import signal
-import socket
-import subprocess
-import sys
-import threading
-import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from torch.distributed import Store
 
-from gradsync._base.load import program
 from gradsync._base.settings import setting
 from gradsync._errors import CoordinatorError
 
-_CREDENTIALS = [
+CREDENTIAL_VARIABLES = [
     "GRADSYNC_ADMIN_TOKEN",
     "GRADSYNC_ADMIN_TOKEN_FILE",
     "GRADSYNC_JOB_SECRET",
@@ -31,24 +21,30 @@ _CREDENTIALS = [
     "GRADSYNC_TLS_KEY",
     "GRADSYNC_TOKEN_FILE",
 ]
-"""What the user may have set for a standing coordinator."""
-_RESTART_ATTEMPTS = 300
-_SECONDS_BETWEEN_RESTARTS = 0.2
-_SECONDS_TO_STOP = 5
+"""The credentials that the user may have set for a standing coordinator.
+
+A standing coordinator is one that runs apart from any job. When a job starts its own coordinator
+instead, these variables are hidden from that coordinator and from the ranks.
+"""
 
 
 @dataclass(frozen=True)
 class Job:
+    """A job's identity and its coordinator. coordinator_bindings.cc reads the fields by name."""
+
     coordinator: str
+    """The coordinator's address, as host:port."""
     name: str
     launch_id: int = field(repr=False)
+    """Random, so that two launches under one name never mix."""
     generation: int
+    """Grows each time that the job's ranks are restarted."""
     own_token: str = field(default="", repr=False)
-    """That of the job's own coordinator. Empty for a standing one."""
+    """The token of the coordinator that the job started for itself. Empty for a standing one."""
 
     def environment(self) -> dict[str, str]:
-        """What a launcher tells its ranks."""
-        own = {**dict.fromkeys(_CREDENTIALS, ""), "GRADSYNC_TOKEN": self.own_token}
+        """Returns the variables through which the launcher passes this job to its ranks."""
+        own = {**dict.fromkeys(CREDENTIAL_VARIABLES, ""), "GRADSYNC_TOKEN": self.own_token}
         return {
             **(own if self.own_token else {}),
             "GRADSYNC_COORDINATOR": self.coordinator,
@@ -59,6 +55,7 @@ class Job:
 
     @classmethod
     def from_launcher(cls) -> "Job":
+        """Reads the job from the variables that `environment` gave."""
         return cls(
             setting("GRADSYNC_COORDINATOR"),
             setting("GRADSYNC_JOB"),
@@ -67,116 +64,33 @@ class Job:
         )
 
 
-def unique_name(script: str) -> str:
+def unique_job_name(script: str) -> str:
+    """Returns the name of the script with a random suffix, such as "train-3fa9c1"."""
     stem = re.sub(r"[^\w.-]", "", Path(script).stem, flags=re.ASCII).strip("-")
     return f"{stem[:40] or 'job'}-{secrets.token_hex(3)}"
 
 
 def new_launch_id() -> int:
+    """Returns a random id. It is never zero, which in the protocol means that there is no id."""
     return secrets.randbits(63) + 1
 
 
-class OwnCoordinator:
-    """A `gradsyncd` that ends once this process has, and the job's other processes have too.
-
-    Until then, this process starts it again on the same port whenever it dies.
-    """
-
-    def __init__(self, one_node: bool, keeps_history: bool = True) -> None:
-        self.one_node = one_node
-        self.token = secrets.token_hex(32)
-        launch = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
-        self._history = ["--launch", launch] if keeps_history else []
-        self._lock = threading.Lock()
-        self._unwanted = threading.Event()
-        self.port = self._start(0)
-        self._keeper = threading.Thread(target=self._keep_alive, name="gradsyncd", daemon=True)
-        self._keeper.start()
-        atexit.register(self._unwanted.set)
-
-    def _keep_alive(self) -> None:
-        while True:
-            self._process.wait()
-            if not self._restart():
-                return
-
-    def _restart(self) -> bool:
-        """The port can be taken for a moment, even by a rank's attempt to connect to it."""
-        for _ in range(_RESTART_ATTEMPTS):
-            with self._lock, suppress(CoordinatorError):
-                if self._unwanted.is_set():
-                    return False
-                self._start(self.port)
-                return True
-            self._unwanted.wait(_SECONDS_BETWEEN_RESTARTS)
-        return False
-
-    def _let_go(self) -> None:
-        with self._lock:
-            self._unwanted.set()
-
-    def _start(self, port: int) -> int:
-        # gRPC's wildcard covers IPv4 as well, and falls back on it where there is no IPv6.
-        listen = f"127.0.0.1:{port}" if self.one_node else f"[::]:{port}"
-        command = [str(program("gradsyncd")), "--listen", listen, "--owner-pid", str(os.getpid())]
-        command += self._history
-        environment = {
-            name: value for name, value in os.environ.items() if name not in _CREDENTIALS
-        }
-        try:
-            # In a session of its own it survives what ends a rank, and so can report that.
-            self._process = subprocess.Popen(
-                command,
-                env={**environment, "GRADSYNC_TOKEN": self.token},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise CoordinatorError(f"cannot start the job's coordinator: {error}") from error
-        return self._read_port()
-
-    def _read_port(self) -> int:
-        assert self._process.stdout is not None
-        said: list[str] = []
-        with self._process.stdout as output:
-            for line in output:
-                if listening := re.fullmatch(r"listening on .*:(\d+)\n", line):
-                    for problem in said:
-                        print(problem, file=sys.stderr)
-                    return int(listening[1])
-                said.append(line.strip())
-        code = self._process.wait()
-        raise CoordinatorError(f"the job's coordinator exited with status {code}: {' '.join(said)}")
-
-    def address(self, on_store_node: bool) -> str:
-        """With no host if each process should use the one by which it knows the store's node."""
-        if self.one_node:
-            return f"127.0.0.1:{self.port}"
-        return f"{'' if on_store_node else socket.getfqdn()}:{self.port}"
-
-    def stop(self) -> None:
-        self._let_go()
-        self._process.terminate()
-        self._process.send_signal(signal.SIGCONT)
-        self._keeper.join(_SECONDS_TO_STOP)
-        self._process.kill()  # It may be frozen, or wait for a disk that does not answer.
-
-
 def publish(store: Store, key: str, outcome: Job | CoordinatorError) -> None:
-    """Tells the job's other processes who they are, or why there is no coordinator."""
-    told = asdict(outcome) if isinstance(outcome, Job) else {"error": str(outcome)}
-    store.set(key, json.dumps(told))
+    """Puts the job into the store, or else the error that kept its coordinator from starting."""
+    fields = asdict(outcome) if isinstance(outcome, Job) else {"error": str(outcome)}
+    store.set(key, json.dumps(fields))
 
 
 def look_up(store: Store, key: str, store_host: str) -> Job:
-    """Waits for `publish`."""
-    told = json.loads(store.get(key))
-    if "error" in told:
-        raise CoordinatorError(told["error"])
-    job = Job(**told)
+    """Waits for `publish`, and returns the job or raises the published CoordinatorError.
+
+    An address without a host means that the coordinator runs on the store's node. `store_host`, the
+    name by which this process reaches that node, is then filled in.
+    """
+    fields = json.loads(store.get(key))
+    if "error" in fields:
+        raise CoordinatorError(fields["error"])
+    job = Job(**fields)
     if not job.coordinator.startswith(":"):
         return job
     host = f"[{store_host.strip('[]')}]" if ":" in store_host else store_host

@@ -1,4 +1,8 @@
-"""This rank's place in its job, from first use until the default group or the process ends."""
+"""The session: this rank's membership of its job, and the groups that it has opened there.
+
+A process has at most one session at a time. `rendezvous` begins it, and it ends when the default
+process group is destroyed or the process exits.
+"""
 
 import atexit
 import functools
@@ -8,7 +12,6 @@ import sys
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -22,135 +25,162 @@ from gradsync._compat.tensor_views import backends_of
 from gradsync._errors import UnsupportedError
 from gradsync._session.connection import Connection
 from gradsync._session.job_identity import Job
-
-# By the name of the group. Not every backend tells its timeout.
-given_timeouts: dict[str, timedelta] = {}
-
-
-def timeout_for(group: dist.ProcessGroup | None) -> timedelta:
-    """The user's GRADSYNC_TIMEOUT, or else as long as PyTorch would wait in `group`."""
-    theirs = None
-    if group is not None:
-        theirs = given_timeouts.get(group.group_name) or private.timeout_of(group)
-    return timeout_or(theirs)
-
-
-def timeout_or(pytorchs: timedelta | None) -> timedelta:
-    return native.duration_setting("GRADSYNC_TIMEOUT", pytorchs or dist.default_pg_timeout)
+from gradsync._session.timeouts import timeout_for, timeout_or
 
 
 @dataclass(frozen=True)
 class Group:
+    """The coordinator's counterpart of a process group: one sequence of operations."""
+
     link: native.Group
     ranks: list[int]
+    """The members' global ranks, in the order of the group."""
     claimed: set[torch.device] = field(default_factory=set)
+    """The GPUs for which `Session.use_gpu` has been called with this group."""
 
 
 class Session:
+    """Maps PyTorch's process groups to the coordinator's, and reports what this rank is doing."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.link = connection.link
+        self.client = connection.client
         self.is_open = True
         self._lock = threading.Lock()
+        # By PyTorch's name for the group and the type of device. Caches lookups in `_sequences`.
         self._groups: dict[tuple[str, str], Group] = {}
+        # By PyTorch's name for the group, and whether this is its separate backend for the CPU.
         self._sequences: dict[tuple[str, bool], Group] = {}
         self._creations: dict[tuple[int, ...], native.Group] = {}
         self._times_destroyed: Counter[str] = Counter()
-        self._in_step: set[frozenset[int]] = set()
+        self._synchronised: set[frozenset[int]] = set()
+        # The first GPU that this rank used. Phases are timed on that GPU's current stream.
         self._gpu: int | None = None
         self._training_thread = threading.main_thread().ident
         self._has_background_calls = False
 
-    def note_in_step(self, ranks: list[int]) -> None:
-        """All of `ranks` are at this point of the script, and announce collectives from now on."""
-        self._in_step.add(frozenset(ranks))
+    def note_synchronised(self, ranks: list[int]) -> None:
+        """Records that all of `ranks` are at this point of the script.
+
+        They all announce their collectives from here on, so their announcements can be matched by
+        position. Without such a point, one rank might have begun announcing earlier than another.
+        """
+        self._synchronised.add(frozenset(ranks))
 
     def group(self, group: dist.ProcessGroup, device: torch.device) -> Group | None:
-        """None unless its members are known to count its collectives from the same one."""
+        """Returns the sequence for the collectives of `group` on `device`, opening it if need be.
+
+        Returns None if the members' collectives cannot be compared: `note_synchronised` has not
+        covered all of the members, or `torch.distributed` did not make the group.
+        """
         key = group.group_name, device.type
         with self._lock:
             if (known := self._groups.get(key)) is not None:
                 return known
             ranks = ranks_of(group)
-            if ranks is None or not self._are_in_step(ranks):
+            if ranks is None or not self._are_synchronised(ranks):
                 return None
-            # Each backend of a group keeps an order of its own.
+            # A group may have one backend for the CPU and another for GPUs. Calls need to be in
+            # order only within a backend, so each backend gets its own sequence.
             backends = backends_of(group)
-            is_apart = device.type == "cpu" and len(set(backends.values())) > 1
-            sequence = group.group_name, is_apart
+            is_cpu_backend = device.type == "cpu" and len(set(backends.values())) > 1
+            sequence = group.group_name, is_cpu_backend
             if sequence not in self._sequences:
                 name = "world" if group is dist.group.WORLD else group.group_name
                 if times := self._times_destroyed[name]:
                     name += f", made anew ({times})"
-                name += ", on the CPU" if is_apart else ""
-                link = native.Group.open(self.link, name, ranks, timeout_for(group))
-                self._sequences[sequence] = Group(link, ranks)
+                name += ", on the CPU" if is_cpu_backend else ""
+                group_client = native.Group.open(self.client, name, ranks, timeout_for(group))
+                self._sequences[sequence] = Group(group_client, ranks)
             return self._groups.setdefault(key, self._sequences[sequence])
 
-    def _are_in_step(self, ranks: list[int]) -> bool:
-        return any(map(frozenset(ranks).issubset, self._in_step))
+    def _are_synchronised(self, ranks: list[int]) -> bool:
+        return any(map(frozenset(ranks).issubset, self._synchronised))
 
-    def creation_of(self, ranks: list[int]) -> native.Group | None:
-        """The sequence in which `ranks` announce that they make a group of themselves."""
+    def creation_sequence(self, ranks: list[int]) -> native.Group | None:
+        """Returns the sequence in which `ranks` announce each `new_group` of exactly those ranks.
+
+        Returns None if `note_synchronised` has not covered all of them.
+        """
         with self._lock:
-            if (key := tuple(ranks)) not in self._creations and self._are_in_step(ranks):
-                self._creations[key] = native.Group.open(self.link, "", ranks, timeout_or(None))
+            if (key := tuple(ranks)) not in self._creations and self._are_synchronised(ranks):
+                self._creations[key] = native.Group.open(self.client, "", ranks, timeout_or(None))
             return self._creations.get(key)
 
     def refresh_timeout(self, group: dist.ProcessGroup) -> None:
+        """Tells the coordinator the current timeout of `group`."""
         with self._lock:
             for (name, _), known in self._sequences.items():
                 if name == group.group_name:
                     known.link.set_timeout(timeout_for(group))
 
     def forget_group(self, name: str) -> None:
-        """The script has destroyed it. The coordinator is told once no model uses it either."""
+        """Drops a process group that the script has destroyed.
+
+        The coordinator is told when the last reference to the native group goes. A wrapped model
+        may still hold one.
+        """
         with self._lock:
-            self._groups = {key: it for key, it in self._groups.items() if key[0] != name}
-            self._sequences = {key: it for key, it in self._sequences.items() if key[0] != name}
-            if not name.isdecimal():  # PyTorch never repeats a number, but may repeat a hash.
+            self._groups = {key: known for key, known in self._groups.items() if key[0] != name}
+            self._sequences = {
+                key: known for key, known in self._sequences.items() if key[0] != name
+            }
+            # PyTorch names a group by a counter, which never repeats, or by a hash, which may. The
+            # count kept here gives a later group with the same hash a new name at the coordinator.
+            if not name.isdecimal():
                 self._times_destroyed[name] += 1
 
     def use_gpu(self, group: Group, torch_group: dist.ProcessGroup, device: torch.device) -> None:
-        """To be called before `group` moves tensors that are on a GPU."""
+        """Must be called before `group` moves tensors that are on the GPU `device`.
+
+        Under NCCL it tells the coordinator which GPU this is, to find ranks that share one. The
+        first call also starts timing this rank's phases on the GPU.
+        """
         if device in group.claimed:
             return
         group.claimed.add(device)
-        if backends_of(torch_group).get("cuda") == "nccl" and (gpu := devices.identity(device)):
-            group.link.claim_device(gpu, f"on {device}; {devices.surroundings()}")
+        if backends_of(torch_group).get("cuda") == "nccl" and (gpu := devices.gpu_identity(device)):
+            group.link.claim_device(gpu, f"on {device}; {devices.describe_visible_gpus()}")
         if self._gpu is None:
             self._gpu = device.index
-            self.link.time_on_gpu(device.index)
+            self.client.time_on_gpu(device.index)
 
     @property
     def stream(self) -> int:
+        """The address of the current stream on this rank's GPU, or 0 if it has used no GPU."""
         return 0 if self._gpu is None else private.stream_of(self._gpu)()
 
     def enter(self, phase: native.Phase) -> native.Phase:
+        """Records that the rank enters `phase`, and returns the phase that it was in."""
+        # Inside a backward, the caller may be one of autograd's threads, and not the script's.
         if private.engine_context() is None:
             self._training_thread = threading.get_ident()
-        return self.link.enter(phase, self.stream)
+        return self.client.enter(phase, self.stream)
 
     @property
     def is_training_thread(self) -> bool:
+        """Whether the caller is the thread that last entered a phase, or is running a backward."""
         return threading.get_ident() == self._training_thread or private.in_backward()
 
     def note_threads(self) -> None:
-        """A rank with another thread that may make a call is never taken to be deadlocked."""
+        """Tells the client whether another thread might make a collective while this one waits.
+
+        Such a thread could end the wait, so the coordinator never takes that rank to be deadlocked.
+        """
         self._has_background_calls |= not self.is_training_thread
         working = sum(not thread.daemon for thread in threading.enumerate())
-        self.link.set_concurrent(self._has_background_calls or working > 1)
+        self.client.set_concurrent(self._has_background_calls or working > 1)
 
     def require_open(self) -> None:
         if not self.is_open:
             raise UnsupportedError(
                 "this model cannot synchronise gradients after destroy_process_group(), "
-                "or in a forked process; wrap it again, or use its .module"
+                "or in a forked process; wrap known again, or use its .module"
             )
 
 
 def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
-    """None for a group that `torch.distributed` did not make."""
+    """Returns the global ranks of `group`, or None if `torch.distributed` did not make it."""
     try:
         return dist.get_process_group_ranks(group)
     except (KeyError, ValueError):
@@ -158,7 +188,8 @@ def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
 
 
 _current: Session | None = None
-_early: Connection | None = None
+# A connection that `client` made before there was a process group. `begin` takes it over.
+_early_connection: Connection | None = None
 _has_connected = False
 
 
@@ -167,25 +198,30 @@ def current() -> Session | None:
 
 
 def enter(phase: native.Phase) -> native.Phase:
-    """Says what this rank is doing, and returns what it was doing."""
+    """Like `Session.enter` on the current session. Without a session, it just returns `phase`."""
     return phase if _current is None else _current.enter(phase)
 
 
 def begin(job: Job) -> Session:
-    global _current, _early, _has_connected
-    place = job, dist.get_world_size(), dist.get_rank()
-    if _early is not None and _early.place == place:
-        connection, _early = _early, None
+    """Connects to the coordinator of `job`, and makes that the current session."""
+    global _current, _early_connection, _has_connected
+    identity = job, dist.get_world_size(), dist.get_rank()
+    if _early_connection is not None and _early_connection.identity == identity:
+        connection, _early_connection = _early_connection, None
     else:
-        connection = Connection(*place, timeout_for(dist.group.WORLD))
+        connection = Connection(*identity, timeout_for(dist.group.WORLD))
     _current, _has_connected = Session(connection), True
-    watch_for_the_end(os.getpid())
+    _install_exit_hooks(os.getpid())
     return _current
 
 
-def link() -> native.CoordinatorClient | None:
-    """The session's link. Before that, one for a rank that `gradsync run` started."""
-    global _early, _has_connected
+def client() -> native.CoordinatorClient | None:
+    """Returns this rank's coordinator client, or None if it has none.
+
+    A rank that `gradsync run` started can report before it has a process group, for instance an
+    error at start-up. In that case this connects early, without beginning a session.
+    """
+    global _early_connection, _has_connected
     if (
         not _has_connected
         and (launch := launch_environment.current())
@@ -193,20 +229,23 @@ def link() -> native.CoordinatorClient | None:
     ):
         _has_connected = True
         world_size, rank = launch.world_size, int(setting("RANK"))
-        _early = Connection(Job.from_launcher(), world_size, rank, timeout_for(None))
-        watch_for_the_end(os.getpid())
-    holder = _current or _early
-    return None if holder is None else holder.link
+        _early_connection = Connection(Job.from_launcher(), world_size, rank, timeout_for(None))
+        _install_exit_hooks(os.getpid())
+    owner = _current or _early_connection
+    return None if owner is None else owner.client
 
 
 @functools.cache
-def watch_for_the_end(pid: int) -> None:
-    """Once for each `pid`."""
+def _install_exit_hooks(pid: int) -> None:
+    """Arranges for the session to end with the default process group, or with the process.
+
+    `pid` is only the key of the cache, so that a forked child installs its own hooks.
+    """
     private.on_default_group(destroyed=lambda: _end_session(sys.exc_info()[1]))
     atexit.register(_end_with_process)
-    # A child that multiprocessing forked runs these finalizers, but not atexit's.
+    # A child that multiprocessing has forked runs these finalizers, but no atexit function.
     multiprocessing.util.Finalize(None, _end_with_process, exitpriority=0)
-    os.register_at_fork(after_in_child=_forget)
+    os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 def _end_with_process() -> None:
@@ -214,10 +253,10 @@ def _end_with_process() -> None:
 
 
 def end(error: BaseException | None) -> None:
-    """The process is ending, because of `error` if there is one."""
-    global _early
+    """Closes all connections because the process is ending. `error` is the cause, if any."""
+    global _early_connection
     _end_session(error)
-    early, _early = _early, None
+    early, _early_connection = _early_connection, None
     if early is not None:
         early.close(error)
 
@@ -230,8 +269,9 @@ def _end_session(error: BaseException | None) -> None:
         session.connection.close(error)
 
 
-def _forget() -> None:
-    global _current, _early
+def _forget_after_fork() -> None:
+    """Drops the parent's session in a forked child, without a word to the coordinator."""
+    global _current, _early_connection
     if _current is not None:
         _current.is_open = False
-    _current = _early = None
+    _current = _early_connection = None

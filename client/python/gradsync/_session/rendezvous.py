@@ -1,4 +1,8 @@
-"""How a rank finds its job: from `gradsync run`, or else through PyTorch's store."""
+"""Finds the job that a rank belongs to, and begins the rank's session.
+
+Under `gradsync run`, the launcher names the job in the environment. Otherwise the ranks agree on a
+job through PyTorch's store when they first wrap a model.
+"""
 
 import functools
 import os
@@ -6,7 +10,6 @@ import socket
 import sys
 import threading
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +22,8 @@ from gradsync._base.settings import setting
 from gradsync._compat import torch_private as private
 from gradsync._errors import CoordinatorError
 from gradsync._session import job_identity, rank_session
-from gradsync._session.job_identity import Job, OwnCoordinator
+from gradsync._session.job_identity import Job
+from gradsync._session.own_coordinator import OwnCoordinator
 from gradsync._session.rank_session import Session
 
 _lock = threading.RLock()
@@ -27,39 +31,17 @@ _own_coordinator = functools.cache(OwnCoordinator)
 _launcher_was_tried = False
 
 
-def with_fresh_keys(
-    store: dist.Store, rank: int, world_size: int
-) -> tuple[dist.Store, Callable[[], object]]:
-    """The store for a new default group, and what to call once that group has been made.
-
-    The launcher's store outlives ranks and groups, and PyTorch uses the same keys each time. A rank
-    that comes early would read the address that a late one had before, and connect to nothing.
-    """
-    launch = launch_environment.current()
-    if launch is None or not _is_launchers(store, launch):
-        return store, lambda: None
-    generation = f"gradsync/generation{launch.generation}/size{world_size}"
-    # An attempt that fails is not counted, so a rank that tries again still meets the others.
-    groups_made = store.add(counter := f"{generation}/groups/{rank}", 0)
-    is_first = launch.generation == groups_made == 0 and world_size == launch.world_size
-
-    def count() -> None:
-        with suppress(dist.DistError):  # Rank 0 may have finished, and taken the store with it.
-            store.add(counter, 1)
-
-    return store if is_first else dist.PrefixStore(f"{generation}/{groups_made}", store), count
-
-
-def _is_launchers(store: dist.Store, launch: launch_environment.Launch) -> bool:
+def is_launchers_store(store: dist.Store, launch: launch_environment.Launch) -> bool:
+    """Whether `store` is the TCPStore that the launcher provided, perhaps under prefixes."""
     server = private.tcp_store_under(store)
     return server is not None and server.port == launch.store_port
 
 
 def launched_session() -> Session | None:
-    """The current session, which under `gradsync run` begins with the process group.
+    """Returns the current session, after beginning it if this is a rank of `gradsync run`.
 
-    The launcher's job is for the first process group of each process that it started. Later
-    groups, and ranks that a script spawns itself, are jobs of their own.
+    The launcher's job covers only the first default group of each of its ranks. A later default
+    group, or ranks that the script spawns itself, form a separate job, which `session_for` begins.
     """
     global _launcher_was_tried
     with _lock:
@@ -71,36 +53,45 @@ def launched_session() -> Session | None:
         if (
             launch is not None
             and launch.world_size == world_size
-            and (launch.started_this_process or _is_launchers(private.default_store(), launch))
+            and (launch.started_this_process or is_launchers_store(private.default_store(), launch))
             and launch.claim_rank(dist.get_rank())
         ):
-            rank_session.begin(Job.from_launcher()).note_in_step(list(range(world_size)))
+            rank_session.begin(Job.from_launcher()).note_synchronised(list(range(world_size)))
         return rank_session.current()
 
 
 def session_for(group: dist.ProcessGroup, ranks: list[int], device: torch.device) -> Session:
-    """The session in which to wrap a model. Every member of `group` calls this."""
+    """Returns the session in which to wrap a model, and begins one if there is none.
+
+    Every member of `group` must call this, because it may make a collective in `group`.
+    """
     with _lock:
         session = launched_session()
         if session is None or session.group(group, device) is None:
-            if launch_environment.current() is None:  # Otherwise the launcher has.
+            # Under `gradsync run`, the launcher has checked the settings already.
+            if launch_environment.current() is None:
                 native.check_settings()
-            # PyTorch's own collective notices a member that has ended; the coordinator cannot, if
-            # that member never connected.
+            # This is a collective of PyTorch's, so it fails if a member has already exited. The
+            # coordinator could not notice a member that never connected.
             one_node, restarts = _compare_members(group, device)
             session = session or rank_session.begin(_agree_on_job(ranks, one_node, restarts))
-            session.note_in_step(ranks)
+            session.note_synchronised(ranks)
         return session
 
 
 def _compare_members(group: dist.ProcessGroup, device: torch.device) -> tuple[bool, int]:
-    """Whether the members share a network, and the most restarts that any of their nodes counts."""
+    """Returns whether all members are on one node, and the highest of their restart counts.
+
+    Members are on one node if they share a kernel and a network namespace, and so reach each other
+    on the loopback address. torchrun counts restarts separately on each node.
+    """
     identity = socket.gethostname()
     with suppress(OSError):
         identity += Path("/proc/sys/kernel/random/boot_id").read_text()
         identity += os.readlink("/proc/self/ns/net")
     digest = zlib.crc32(identity.encode())
     restarts = int(setting("TORCHELASTIC_RESTART_COUNT") or 0)
+    # The maximum of -digest gives the minimum, so one all-reduce shows whether all are equal.
     extremes = torch.tensor([digest, -digest, restarts], device=device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     *digests, restarts = extremes.tolist()
@@ -108,12 +99,19 @@ def _compare_members(group: dist.ProcessGroup, device: torch.device) -> tuple[bo
 
 
 def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) -> Job:
+    """Agrees on a job with the other ranks, through the default store.
+
+    One rank leads: it chooses the name, starts a coordinator if GRADSYNC_COORDINATOR names none,
+    and publishes the result. That is the first rank to arrive that is the lowest of its own
+    `ranks`.
+    """
     if not launch_environment.is_launched_rank():
         launch_environment.restore_users_settings()
     store, rank, world_size = private.default_store(), dist.get_rank(), dist.get_world_size()
-    # The store's keys can outlive a restart, a process group and a script.
-    turn = store.add(f"gradsync/restart{generation}/turns/{rank}", 1)
-    key = f"gradsync/restart{generation}/job{turn}"
+    # The store can outlive a restart, a process group and even a script. So each rank counts the
+    # jobs that it has been in, and each job gets a new key.
+    job_number = store.add(f"gradsync/restart{generation}/turns/{rank}", 1)
+    key = f"gradsync/restart{generation}/job{job_number}"
     server = private.tcp_store_under(store)
 
     if rank == min(ranks) and store.add(f"{key}/leaders", 1) == 1:
@@ -121,8 +119,8 @@ def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) 
             len(ranks) == world_size or setting("LOCAL_WORLD_SIZE") == str(world_size)
         )
         name = setting("GRADSYNC_JOB")
-        if not name or turn > 1 or launch_environment.inherited() is not None:
-            name = job_identity.unique_name(name or sys.argv[0])
+        if not name or job_number > 1 or launch_environment.inherited() is not None:
+            name = job_identity.unique_job_name(name or sys.argv[0])
         try:
             address, token = setting("GRADSYNC_COORDINATOR"), ""
             if not address:
