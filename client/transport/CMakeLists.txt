@@ -20,7 +20,7 @@ target_include_directories(gradsync_transport SYSTEM
 
 # Highway is a hundred times as slow unless it is inlined, so sanitizers get it optimised too.
 # It must round as the scalar code does. The last flag lets GCC vectorise that code for float16.
-set_source_files_properties(host_vector.cc PROPERTIES
+set_source_files_properties(host/vector.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "$<$<BOOL:${GRADSYNC_SANITIZE}>:-O1>;-ffp-contract=off;-fno-trapping-math"
   COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")

@@ -1,5 +1,10 @@
 #include "client/transport/host/vector.h"
 
+// CMakeLists.txt names this file to give it flags, and CMake ignores a name that matches no file.
+#ifndef HWY_DISABLED_TARGETS
+#error "this file was compiled without the options that CMakeLists.txt sets for it"
+#endif
+
 #include <hwy/cache_control.h>
 
 #include <cmath>
