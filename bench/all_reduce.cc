@@ -1,5 +1,6 @@
-// Times an in-place float32 all-reduce in gradsync's transport, Open MPI and Gloo, turn by turn.
-// Only gradsync also scales the values and looks for NaN. Prints a line of JSON for each size.
+// Times an in-place float32 all-reduce in gradsync's transport, in Open MPI and in Gloo. The three
+// take turns, so that all see the same conditions. Only gradsync also scales the values and looks
+// for NaN. Prints one line of JSON for each size.
 //
 //   mpirun -n 2 all_reduce EMPTY_DIRECTORY
 #include <gloo/allreduce.h>
@@ -46,6 +47,8 @@ std::vector<std::string> ExchangeOverMpi(int size, std::string value) {
   return values;
 }
 
+// One of the implementations that are compared, and its timings. `scale` is the factor by which it
+// multiplies the sum.
 struct Peer {
   const char* name;
   std::function<void(std::vector<float>&)> all_reduce;
@@ -53,7 +56,7 @@ struct Peer {
   std::vector<double> seconds;
 };
 
-// The time of the slowest rank.
+// Runs one all-reduce, checks its result, and returns the seconds that the slowest rank took.
 double Time(const Peer& peer, std::vector<float>& values, int rank, int size) {
   std::ranges::fill(values, static_cast<float>(rank + 1));
   MPI_Barrier(MPI_COMM_WORLD);
@@ -106,7 +109,9 @@ void Compare(int rank, int size, const std::string& directory) {
     for (int round = 0; round < kUntimed + (mebibytes == 1 ? 300 : 30); ++round) {
       for (std::size_t turn = 0; turn < peers.size(); ++turn) {
         Peer& peer = peers[(round + turn) % peers.size()];
-        Time(peer, values, rank, size);  // So that none pays for the caches that the last has left.
+        // Run once untimed, so that no implementation pays for the state in which the previous one
+        // left the caches.
+        Time(peer, values, rank, size);
         const double seconds = Time(peer, values, rank, size);
         if (round >= kUntimed) peer.seconds.push_back(seconds);
       }

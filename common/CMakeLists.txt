@@ -1,4 +1,5 @@
-# What needs no protocol messages, and so is all that the transports may use.
+# The part that needs no protocol messages. The transports may use only this library, and the
+# headers mutex.h and status_macros.h.
 gradsync_library(gradsync_base
   SOURCES dtype.cc
   PUBLIC absl::status absl::statusor absl::str_format absl::strings)

@@ -1,4 +1,5 @@
-// Protobuf's repeated fields are contiguous, but their iterators do not say so.
+// Views a repeated field of a protobuf message as a std::span. The field's elements are contiguous,
+// but its iterators do not declare that, so std::span cannot be constructed from it directly.
 #ifndef GRADSYNC_COMMON_AS_SPAN_H_
 #define GRADSYNC_COMMON_AS_SPAN_H_
 

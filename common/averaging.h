@@ -1,3 +1,4 @@
+// Compares and describes v1::Averaging, which says how a parameter set's gradients are averaged.
 #ifndef GRADSYNC_COMMON_AVERAGING_H_
 #define GRADSYNC_COMMON_AVERAGING_H_
 
@@ -12,7 +13,8 @@ inline bool SameAveraging(const v1::Averaging& a, const v1::Averaging& b) {
   return a.hook() == b.hook() && a.in_place() == b.in_place() && a.wire_dtype() == b.wire_dtype();
 }
 
-// Empty for the usual way, and otherwise starts with a comma.
+// Returns a clause to append to a description of a parameter set, such as ", with
+// gradient_as_bucket_view". Empty for the default way of averaging.
 inline std::string DescribeAveraging(const v1::Averaging& averaging) {
   std::string text = averaging.hook().empty() ? "" : ", with the hook " + Quote(averaging.hook());
   if (averaging.in_place()) text += ", with gradient_as_bucket_view";

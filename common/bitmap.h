@@ -1,4 +1,5 @@
-// The protocol's bitmaps of parameters; see model.proto.
+// Operations on the protocol's bitmaps, which have one bit for each parameter of a parameter set.
+// model.proto defines the encoding. Bits beyond the end of a bitmap count as zero.
 #ifndef GRADSYNC_COMMON_BITMAP_H_
 #define GRADSYNC_COMMON_BITMAP_H_
 
@@ -10,7 +11,6 @@
 
 namespace gradsync {
 
-// False beyond the end of `bitmap`.
 inline bool TestBit(std::string_view bitmap, std::size_t index) {
   return index / 8 < bitmap.size() &&
          ((static_cast<unsigned char>(bitmap[index / 8]) >> (index % 8)) & 1U) != 0;
@@ -29,22 +29,25 @@ inline void ClearBit(std::string& bitmap, std::size_t index) {
       static_cast<char>(static_cast<unsigned char>(bitmap[index / 8]) ^ (1U << (index % 8)));
 }
 
-// Adds the bits of `other` to `bitmap`. The loops here go through a pointer of their own: a store
-// through the string could change its fields, which would keep them from being vectorised.
+// Sets in `bitmap` every bit that is set in `other`.
+//
+// This loop and the next two store through a local pointer. As far as the compiler knows, a store
+// through the string could change the string's own size or address, which would keep the loop from
+// being vectorised.
 inline void AddBits(std::string& bitmap, std::string_view other) {
   if (bitmap.size() < other.size()) bitmap.resize(other.size());
   char* const bits = bitmap.data();
   for (std::size_t i = 0; i < other.size(); ++i) bits[i] = static_cast<char>(bits[i] | other[i]);
 }
 
-// Removes the bits of `other` from `bitmap`.
+// Clears in `bitmap` every bit that is set in `other`.
 inline void RemoveBits(std::string& bitmap, std::string_view other) {
   const std::size_t size = std::min(bitmap.size(), other.size());
   char* const bits = bitmap.data();
   for (std::size_t i = 0; i < size; ++i) bits[i] = static_cast<char>(bits[i] & ~other[i]);
 }
 
-// Removes from `bitmap` the bits that `other` lacks.
+// Clears in `bitmap` every bit that is not set in `other`.
 inline void KeepBits(std::string& bitmap, std::string_view other) {
   const std::size_t size = std::min(bitmap.size(), other.size());
   bitmap.resize(size);
@@ -68,6 +71,7 @@ inline bool AnyBit(std::string_view bitmap) {
   return any != 0;
 }
 
+// Whether every bit that is set in `bitmap` is also set in `other`.
 inline bool IsSubset(std::string_view bitmap, std::string_view other) {
   const std::size_t size = std::min(bitmap.size(), other.size());
   char extra = 0;

@@ -10,8 +10,9 @@
 
 namespace gradsync {
 
-// Runs `work` on a detached thread, so `work` must own all that it uses. Unlike the future of
-// std::async, the one returned here can be dropped while the work is still blocked.
+// Runs `work` on a detached thread, and returns the future of its result. Unlike the future of
+// std::async, this future can be dropped while the work is still blocked. `work` may outlive its
+// caller, so it must own everything that it uses.
 template <typename Work>
 std::future<std::invoke_result_t<Work>> RunDetached(Work work) {
   std::packaged_task<std::invoke_result_t<Work>()> task(std::move(work));

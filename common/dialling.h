@@ -1,4 +1,6 @@
-// What every gRPC client of a coordinator needs. Only for files that include gRPC anyway.
+// Creates gRPC channels to a coordinator, for ranks, launchers and gradsyncctl alike. All functions
+// are inline, so that the common library need not link gRPC. Include this only from a target that
+// does.
 #ifndef GRADSYNC_COMMON_DIALLING_H_
 #define GRADSYNC_COMMON_DIALLING_H_
 
@@ -16,7 +18,8 @@
 
 namespace gradsync {
 
-// TLS if `files` has an authority.
+// Returns TLS credentials if `files` names a certificate authority, and otherwise credentials for
+// an unencrypted connection.
 inline absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ChannelCredentials(
     const TlsFiles& files) {
   if (files.authority.empty() && !files.certificate.empty()) {
@@ -29,22 +32,26 @@ inline absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ChannelCredenti
   return grpc::SslCredentials({pems.authority, pems.key, pems.certificate});
 }
 
-// A channel to HOST:PORT that uses no proxy. UNAVAILABLE if the host's name does not resolve.
+// Creates a channel to `address`, which is HOST:PORT, ignoring any HTTP proxy in the environment.
+// Fails with UNAVAILABLE if the host's name does not resolve.
 inline absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(
     const std::string& address, const TlsFiles& tls, grpc::ChannelArguments arguments = {}) {
   GRADSYNC_ASSIGN_OR_RETURN(const auto credentials, ChannelCredentials(tls));
   GRADSYNC_ASSIGN_OR_RETURN(const std::string target, ResolveTarget(address));
-  arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, address);  // What a certificate must name.
+  // The target is numeric, so tell gRPC which name the server's certificate must have.
+  arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, address);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   return grpc::CreateCustomChannel(target, credentials, arguments);
 }
 
+// Makes the call of `context` present `token`, unless the token is empty.
 inline void ShowToken(const std::string& token, grpc::ClientContext& context) {
   if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
 }
 
-// What to check when a connection fails with `error`, in sentences. Empty if it is not about TLS.
+// Returns advice about TLS to append to the message of a connection that failed with `error`. The
+// advice starts with a space. It is empty if the connection was refused, which TLS cannot cause.
 inline std::string TlsAdvice(const TlsFiles& files, const std::string& error) {
   if (error.find("refused") != std::string::npos) return "";
   if (files.authority.empty()) return " If it uses TLS, set GRADSYNC_TLS_CA.";

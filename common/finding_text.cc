@@ -11,7 +11,8 @@
 namespace gradsync {
 namespace {
 
-// Such as "ranks 0-3: " or, for a single culprit, "rank 4 (node-1, pid 9): ".
+// Returns the start of a line of evidence, which says whom the line is about: "ranks 0-3: " or, for
+// a single rank that is a culprit, "rank 4 (node-1, pid 9): ".
 std::string Subject(const v1::FindingRecord& finding, const v1::Evidence& evidence) {
   if (evidence.ranks().empty()) return "";
   std::string subject = NameEveryRank(AsSpan(evidence.ranks()));
@@ -27,7 +28,8 @@ std::string Subject(const v1::FindingRecord& finding, const v1::Evidence& eviden
   return subject + ": ";
 }
 
-// Appends the lines of `text`: the first after `first_lead`, the others after `other_lead`.
+// Appends the lines of `text` to `out`. The first line is prefixed with `first_lead`, and each
+// later line with `other_lead`.
 void AppendLines(std::string_view text, const std::string& first_lead,
                  const std::string& other_lead, std::string& out) {
   for (const std::string* lead = &first_lead; !text.empty(); lead = &other_lead) {

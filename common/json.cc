@@ -11,7 +11,7 @@ std::string AsJson(const google::protobuf::Message& message, bool indented) {
   format.always_print_primitive_fields = true;
   format.preserve_proto_field_names = true;
   std::string json;
-  // It can fail only on types that our messages do not have.
+  // Conversion can fail only for field types that our messages do not have.
   return google::protobuf::util::MessageToJsonString(message, &json, format).ok() ? json : "{}";
 }
 

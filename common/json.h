@@ -1,4 +1,4 @@
-// Messages as JSON, for people's programs.
+// Writes protobuf messages as the JSON that users' programs read.
 #ifndef GRADSYNC_COMMON_JSON_H_
 #define GRADSYNC_COMMON_JSON_H_
 
@@ -8,10 +8,11 @@
 
 namespace gradsync {
 
-// With the fields' own names, and zeros spelled out. One line with no newline, unless `indented`.
+// Keys are the field names as the .proto file spells them, and fields with default values are
+// included. Unless `indented`, the result is a single line with no newline at its end.
 std::string AsJson(const google::protobuf::Message& message, bool indented = false);
 
-// In quotes, with escapes.
+// Returns `text` as a JSON string, with quotes and escapes.
 std::string AsJsonString(const std::string& text);
 
 }  // namespace gradsync

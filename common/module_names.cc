@@ -11,7 +11,8 @@ namespace {
 
 constexpr std::size_t kMaxListed = 6;
 
-// Outermost first, each with its dot.
+// Returns the modules that enclose the parameter `name`, outermost first and each with a trailing
+// dot. For "a.b.weight" these are "a." and "a.b.".
 std::vector<std::string> ModulesOf(const std::string& name) {
   std::vector<std::string> modules;
   for (std::size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {

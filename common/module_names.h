@@ -12,18 +12,21 @@ namespace gradsync {
 
 class ModuleNames {
  public:
-  // `all` are the dotted names of one model's parameters.
+  // `all` holds the dotted name of every parameter of one model.
   explicit ModuleNames(std::span<const std::string> all);
 
-  // `chosen`, in their order and printable. In a long list, the outermost module whose parameters
-  // are all chosen stands for them, as in "encoder.layer.3.*".
+  // Returns the names `chosen`, in order and escaped for printing. If there are more than six, each
+  // outermost module whose parameters are all chosen replaces them with one entry, such as
+  // "encoder.layer.3.*".
   [[nodiscard]] std::vector<std::string> Fold(std::span<const std::string> chosen) const;
 
-  // Fold(), joined with commas, and cut short with "and 12 more".
+  // Joins the result of Fold() with commas. After six entries, the text ends with a count such as
+  // "and 12 more".
   [[nodiscard]] std::string List(std::span<const std::string> chosen) const;
 
  private:
-  std::map<std::string, std::size_t> sizes_;  // By a module's name and its dot.
+  // How many parameters each module has, keyed by the module's name with a trailing dot.
+  std::map<std::string, std::size_t> sizes_;
 };
 
 }  // namespace gradsync

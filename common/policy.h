@@ -1,4 +1,5 @@
-// What a job has chosen to do about each kind of finding.
+// Policies, with which a user chooses whether a kind of finding is ignored, gives a warning, or
+// stops the job.
 #ifndef GRADSYNC_COMMON_POLICY_H_
 #define GRADSYNC_COMMON_POLICY_H_
 
@@ -9,17 +10,19 @@
 
 namespace gradsync {
 
-// Whether a job can go on after a finding of this kind, and so may choose.
+// Whether a job can go on after a finding of this kind. Only for such kinds can a policy change the
+// action.
 bool IsAdjustable(v1::FindingKind kind);
 
-// Adds the policies in `text`, such as "straggler=ignore, non-finite=stop". INVALID_ARGUMENT lists
-// the valid choices.
+// Parses `text`, such as "straggler=ignore, non-finite=stop", and appends its policies to
+// `settings`. A mistake gives INVALID_ARGUMENT, with the valid choices in the message.
 absl::Status ParsePolicies(std::string_view text, v1::Settings& settings);
 
-// ACTION_UNSPECIFIED if the job has not chosen.
+// Returns the action of the last policy for `kind`, or ACTION_UNSPECIFIED if there is none or the
+// kind is not adjustable.
 v1::Action ActionFor(const v1::Settings& settings, v1::FindingKind kind);
 
-// Whether the job has chosen not to be stopped for `kind`.
+// Whether a policy says to ignore findings of `kind`, or only to warn of them.
 bool Tolerates(const v1::Settings& settings, v1::FindingKind kind);
 
 }  // namespace gradsync

@@ -1,4 +1,5 @@
-// Sets of ranks as people read them.
+// Formats lists of ranks for people, with runs of consecutive ranks folded into ranges. In every
+// function, `ranks` must be ascending.
 #ifndef GRADSYNC_COMMON_RANK_SET_H_
 #define GRADSYNC_COMMON_RANK_SET_H_
 
@@ -8,13 +9,14 @@
 
 namespace gradsync {
 
-// Such as "0-40,42-63". `ranks` is ascending.
+// Returns text such as "0-40,42-63".
 std::string FormatRankSet(std::span<const std::uint32_t> ranks);
 
-// Such as "rank 3", "ranks 0-40,42-63" or "no rank". `ranks` is ascending.
+// Returns text such as "rank 3", "ranks 0-40,42-63" or "no rank".
 std::string NameEveryRank(std::span<const std::uint32_t> ranks);
 
-// The same, kept short enough for a sentence: "ranks 0,2,4,6,8,10,12,14,... (512 in all)".
+// Like NameEveryRank(), but short enough for a sentence. After eight runs it only gives the total:
+// "ranks 0,2,4,6,8,10,12,14,... (512 in all)".
 std::string NameRanks(std::span<const std::uint32_t> ranks);
 
 }  // namespace gradsync

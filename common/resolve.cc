@@ -25,7 +25,8 @@ absl::StatusOr<std::string> ResolveTarget(const std::string& address) {
   }
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
 
-  // A target has one address family. gRPC reaches a mapped IPv4 address even without IPv6.
+  // All addresses in a gRPC target must be of one family, so IPv4 addresses are written in their
+  // IPv6-mapped form. gRPC reaches those even on a host without IPv6.
   std::vector<std::string> targets;
   for (const addrinfo* found = first; found != nullptr; found = found->ai_next) {
     std::array<char, NI_MAXHOST> numeric = {};

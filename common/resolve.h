@@ -1,4 +1,4 @@
-// Resolves a coordinator's address as torchrun resolves its own, with getaddrinfo(). gRPC's own
+// Resolves a coordinator's address with getaddrinfo(), as torchrun resolves its own. gRPC's
 // resolver reads only /etc/hosts and DNS, so it misses names that a cluster serves in other ways.
 #ifndef GRADSYNC_COMMON_RESOLVE_H_
 #define GRADSYNC_COMMON_RESOLVE_H_
@@ -9,8 +9,8 @@
 
 namespace gradsync {
 
-// Turns HOST:PORT into a gRPC target that lists the host's numeric addresses, the preferred one
-// first. UNAVAILABLE if the host has none.
+// Turns HOST:PORT into a gRPC target that lists the host's numeric addresses, with the preferred
+// address first. Fails with UNAVAILABLE if the name does not resolve.
 absl::StatusOr<std::string> ResolveTarget(const std::string& address);
 
 }  // namespace gradsync

@@ -1,4 +1,5 @@
-// Follows a set's state through the answers that concern it.
+// Keeps a v1::ResumedSet, the state of a parameter set that a rank replays to a coordinator, up to
+// date with the coordinator's answers.
 #ifndef GRADSYNC_COMMON_RESUMED_SET_H_
 #define GRADSYNC_COMMON_RESUMED_SET_H_
 
@@ -6,9 +7,10 @@
 
 namespace gradsync {
 
+// Returns the state of a parameter set just after its registration.
 v1::ResumedSet NewResumedSet(const v1::Register& registration, const v1::Registered& registered);
 
-// `verdict` is for `set`, and has answered one member's `operation`.
+// Applies `verdict` to `set`. `operation` is the member's step or follow that the verdict answered.
 void AdvanceResumedSet(const v1::Operation& operation, const v1::SetVerdict& verdict,
                        v1::ResumedSet& set);
 

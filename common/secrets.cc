@@ -42,7 +42,8 @@ absl::StatusOr<std::string> ReadSmallFile(const std::string& what, const std::st
   }
   if (error == 0 && contents.size() > kMaxSmallFileBytes) error = EFBIG;
   if (error == 0) return std::string(contents.data(), contents.size());
-  // The path is left out if it may be a secret that was given in its place.
+  // A user may have given the secret itself where its path was expected. So the error quotes `path`
+  // only if it looks like a path.
   const bool is_path = path.find_first_of("/.") != std::string::npos && !path.starts_with("-----");
   return absl::InvalidArgumentError(absl::StrCat(what, ": cannot read ",
                                                  is_path ? Quote(path) : "the file that it names",

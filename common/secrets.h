@@ -1,4 +1,7 @@
-// Tokens, keys and certificates: reading, making and comparing them. No error quotes one.
+// Reads, makes and compares tokens, and reads the files of keys and certificates. No error message
+// quotes a secret.
+//
+// An argument called `what` names the source of a value for error messages, such as "--tls-key".
 #ifndef GRADSYNC_COMMON_SECRETS_H_
 #define GRADSYNC_COMMON_SECRETS_H_
 
@@ -9,25 +12,28 @@
 
 namespace gradsync {
 
-// The contents of a small file. `what` names it in an error, such as "--tls-key".
+// Returns the contents of a file of up to 1 MiB. Fails with INVALID_ARGUMENT.
 absl::StatusOr<std::string> ReadSmallFile(const std::string& what, const std::string& path);
 
-// Without a byte order mark or surrounding white space. The rest must be printable ASCII.
+// Reads a token from a file, drops a byte order mark and surrounding white space, and checks the
+// rest with CheckToken().
 absl::StatusOr<std::string> ReadTokenFile(const std::string& what, const std::string& path);
 
-// From `variable`, or from the file that `variable`_FILE names. Empty if neither is set.
+// Reads a token from the environment variable `variable`, or from the file named by the variable
+// with the suffix _FILE. Returns an empty string if neither is set, and fails if both are.
 absl::StatusOr<std::string> TokenFromEnvironment(const std::string& variable);
 
-// INVALID_ARGUMENT unless `token` can be sent in a header.
+// Fails with INVALID_ARGUMENT unless `token` can be sent in an HTTP header: it must be 1 to 1,024
+// printable ASCII characters.
 absl::Status CheckToken(const std::string& what, std::string_view token);
 
-// 256 random bits, in hexadecimal.
+// Returns 256 random bits, in hexadecimal.
 std::string NewToken();
 
-// SHA-256, in hexadecimal.
+// Returns the SHA-256 hash of `bytes`, in hexadecimal.
 std::string Digest(std::string_view bytes);
 
-// Takes a time that says nothing of where they differ.
+// Compares two secrets. The time that this takes does not reveal where they differ.
 bool SecretsMatch(std::string_view given, std::string_view expected);
 
 }  // namespace gradsync

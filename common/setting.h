@@ -1,4 +1,4 @@
-// Reads the environment.
+// Reads settings from environment variables.
 #ifndef GRADSYNC_COMMON_SETTING_H_
 #define GRADSYNC_COMMON_SETTING_H_
 
@@ -12,13 +12,15 @@
 
 namespace gradsync {
 
-// Empty if unset. Files of variables often leave a carriage return or a space behind.
+// Returns the value of `variable`, or an empty string if it is unset. Surrounding white space is
+// dropped, because files of variables often leave a carriage return or a space behind.
 inline std::string Setting(const char* variable) {
   const char* value = std::getenv(variable);
   return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
 }
 
-// Reads 1 or 0, on or off, true or false, yes or no, in either case. Absent for anything else.
+// Parses a boolean setting: 1 or 0, on or off, true or false, yes or no, in upper or lower case.
+// Returns nothing for other text.
 inline std::optional<bool> ParseSwitch(const std::string& text) {
   if (absl::EqualsIgnoreCase(text, "on")) return true;
   if (absl::EqualsIgnoreCase(text, "off")) return false;

@@ -13,7 +13,9 @@
     }                                                                         \
   } while (false)
 
-// `target` is a declaration or an lvalue. Expands to several statements.
+// Evaluates `expression`, an absl::StatusOr. Returns its error from the enclosing function, or
+// moves its value into `target`, which is a declaration or an lvalue. This expands to several
+// statements, so it needs braces to be the body of an `if`.
 #define GRADSYNC_ASSIGN_OR_RETURN(target, expression) \
   GRADSYNC_ASSIGN_THROUGH(GRADSYNC_PASTE(gradsync_result_, __LINE__), target, expression)
 

@@ -20,8 +20,9 @@ constexpr auto kSignalNames = std::to_array<const char*>(
 
 bool IsContinuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
 
-// The code point at the start of `text` if it changes the direction of what follows or breaks the
-// line, and otherwise zero. All of these take three bytes, but for the Arabic letter mark.
+// If `text` starts with a Unicode character that changes the direction of writing or breaks the
+// line, returns its code point. Otherwise returns zero. In UTF-8 all such characters take three
+// bytes, except the Arabic letter mark, which takes two.
 char32_t LayoutControlAt(std::string_view text) {
   if (text.starts_with("\xD8\x9C")) return 0x061C;
   if (text.size() < 3 || text[0] != '\xE2' || !IsContinuation(text[1]) ||

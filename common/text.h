@@ -1,4 +1,5 @@
-// Helpers for text that came from another process.
+// Helpers for messages to people. They make text from another process safe to print, and format
+// counts, sizes, times and signals.
 #ifndef GRADSYNC_COMMON_TEXT_H_
 #define GRADSYNC_COMMON_TEXT_H_
 
@@ -12,16 +13,18 @@ namespace gradsync {
 
 bool IsUtf8(const std::string& text);
 
-// `text` with control characters, newlines included, written as escapes. Safe for a terminal.
+// Returns `text` with its control characters, including newlines, written as escapes. The result is
+// safe to print on a terminal.
 std::string Printable(std::string_view text);
 
-// At most `max_bytes` of UTF-8 `text`, then "..." if more was left out. Never splits a character.
+// Returns at most `max_bytes` of the UTF-8 `text`, followed by "..." if anything was cut off. Never
+// splits a character.
 std::string Clip(std::string_view text, std::size_t max_bytes);
 
-// A name in double quotes, printable and clipped.
+// Returns `name` in double quotes, clipped to 200 bytes and passed through Printable().
 std::string Quote(std::string_view name);
 
-// Such as "1 step" or "4 steps".
+// Returns `count` and `noun`, with a plural "s" if needed: "1 step" or "4 steps".
 std::string Count(std::uint64_t count, std::string_view noun);
 
 // Such as "96 bytes" or "1.5 MiB".

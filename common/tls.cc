@@ -18,7 +18,8 @@ namespace {
 using Certificate = std::unique_ptr<X509, decltype(&X509_free)>;
 using PrivateKey = std::unique_ptr<EVP_PKEY, decltype(&EVP_PKEY_free)>;
 
-// Null if `pem` holds none. Never asks for a passphrase.
+// Parses `pem` with OpenSSL's function `read`. Returns null if `pem` holds no object of that kind.
+// An encrypted key also gives null, instead of a prompt for its passphrase.
 template <typename Owner, typename Reader>
 Owner ParsePem(const std::string& pem, Reader read, typename Owner::deleter_type free) {
   const std::unique_ptr<BIO, decltype(&BIO_free)> text(

@@ -18,20 +18,22 @@ namespace {
 struct GuardedSocket {
   const ForkGuard* guard;
   int descriptor;
-  // Tell the socket from whatever has its descriptor later.
+  // Identify the socket, in case it is closed and its descriptor is reused for another file.
   dev_t device;
   ino_t inode;
 };
 
 struct Registry {
-  std::mutex mutex;  // Held across fork().
+  // The fork handlers hold this across fork(), so that the child gets a consistent list.
+  std::mutex mutex;
   std::vector<GuardedSocket> sockets;
 };
 
 Registry& TheRegistry();
 
-// Makes only async-signal-safe calls. Closing would not do: the child's copy of the socket's owner
-// could then close or write to a file that reuses the descriptor.
+// Runs in the child after fork(), and so makes only async-signal-safe calls. It replaces each
+// socket instead of closing it. A closed descriptor could be reused for another file, which the
+// child's copy of the socket's owner might then close or write to.
 void ReplaceSocketsInChild() {
   Registry& registry = TheRegistry();
   const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
@@ -85,7 +87,7 @@ ForkGuard::ForkGuard(const Filter& filter) {
   for (const int descriptor : OpenDescriptors()) {
     struct stat identity = {};
     if (fstat(descriptor, &identity) != 0 || !IsAccepted(descriptor, filter)) continue;
-    // posix_spawn() and vfork() run no fork handlers.
+    // posix_spawn() and vfork() run no fork handlers, so close the socket on exec as well.
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
     const std::lock_guard lock(registry.mutex);
     registry.sockets.push_back({this, descriptor, identity.st_dev, identity.st_ino});

@@ -1,5 +1,5 @@
-// Keeps forked children, such as DataLoader workers, from holding our connections open, which
-// would hide this process's death from its peers.
+// Keeps forked children, such as DataLoader workers, from holding gradsync's connections open. If a
+// child kept a socket open, the peers would not notice that this process had died.
 #ifndef GRADSYNC_CLIENT_BASE_FORK_GUARD_H_
 #define GRADSYNC_CLIENT_BASE_FORK_GUARD_H_
 
@@ -10,13 +10,14 @@
 
 namespace gradsync::internal {
 
-// While it lives, a forked child finds /dev/null in place of the guarded sockets. A descriptor that
-// has since been closed and reused is left alone.
+// While a ForkGuard lives, a forked child finds /dev/null in place of each guarded socket. If a
+// guarded socket is closed and its descriptor reused, the new file is left alone.
 class ForkGuard {
  public:
   using Filter = std::function<bool(const sockaddr_storage& local, const sockaddr_storage& peer)>;
 
-  // Guards the connected sockets that are open now and that `filter` accepts.
+  // Guards each connected socket that is open now, and whose two addresses `filter` accepts.
+  // Sockets are chosen by address because gRPC and Gloo do not reveal their descriptors.
   explicit ForkGuard(const Filter& filter);
   ~ForkGuard();
 
@@ -24,7 +25,7 @@ class ForkGuard {
   ForkGuard& operator=(const ForkGuard&) = delete;
 };
 
-// The port of an IPv4 or IPv6 address; zero for any other.
+// Returns the port of an IPv4 or IPv6 address, and zero for any other kind of address.
 int PortOf(const sockaddr_storage& address);
 
 }  // namespace gradsync::internal

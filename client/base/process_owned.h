@@ -1,3 +1,4 @@
+// Ownership of objects that a forked child must not destroy.
 #ifndef GRADSYNC_CLIENT_BASE_PROCESS_OWNED_H_
 #define GRADSYNC_CLIENT_BASE_PROCESS_OWNED_H_
 
@@ -7,8 +8,9 @@
 
 namespace gradsync::internal {
 
-// Takes ownership, but never destroys `object` in a forked child, which has none of its threads and
-// may have inherited its locks while they were held.
+// Takes ownership of `object`, but leaks it if the last reference is dropped in a forked child. A
+// child has none of the object's threads, and may have inherited its mutexes while they were
+// locked, so the destructor could hang.
 template <typename T>
 std::shared_ptr<T> OwnedByThisProcess(T* object) {
   return {object, [owner = getpid()](const T* doomed) {

@@ -1,4 +1,5 @@
-// The protocol's strings must be UTF-8, or the whole message fails to parse.
+// Makes arbitrary text safe to send to the coordinator. Protobuf requires a string field to be
+// valid UTF-8, and otherwise refuses to parse the whole message.
 #ifndef GRADSYNC_CLIENT_BASE_UTF8_H_
 #define GRADSYNC_CLIENT_BASE_UTF8_H_
 
@@ -11,13 +12,13 @@
 
 namespace gradsync::internal {
 
-// `text` if it is UTF-8, and otherwise with its bytes escaped.
+// Returns `text` unchanged if it is valid UTF-8, and otherwise with C-style escapes for its bytes.
 inline std::string AsUtf8(std::string_view text) {
   std::string copy(text);
   return IsUtf8(copy) ? copy : absl::CHexEscape(copy);
 }
 
-// The start of a message of any length, as UTF-8.
+// Returns about the first 2,000 bytes of `text`, as valid UTF-8.
 inline std::string PrintableExcerpt(std::string_view text) {
   constexpr std::size_t kMaxBytes = 2000;
   return AsUtf8(Clip(text, kMaxBytes));

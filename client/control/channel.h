@@ -1,4 +1,6 @@
-// One worker stream, without gRPC's headers.
+// An interface to one `Attach` stream of worker.proto. It keeps gRPC out of CoordinatorClient, so
+// that tests can connect a client to a coordinator in memory. grpc_channel.cc has the real
+// implementation.
 #ifndef GRADSYNC_CLIENT_CONTROL_CHANNEL_H_
 #define GRADSYNC_CLIENT_CONTROL_CHANNEL_H_
 
@@ -12,25 +14,28 @@
 
 namespace gradsync::internal {
 
-// One thread writes and another reads; any may cancel.
+// One thread writes and another reads. Any thread may call Cancel().
 class Channel {
  public:
   virtual ~Channel() = default;
 
-  // False once the stream has ended. `more` allows a delay, because another write follows at once.
+  // Sends `request`, or returns false if the stream has ended. `more` says that another write
+  // follows at once, so the channel may delay this one and send both together.
   virtual bool Write(const v1::AttachRequest& request, bool more) = 0;
 
-  // Blocks. False once the stream has ended.
+  // Blocks until a message arrives. Returns false once the stream has ended.
   virtual bool Read(v1::AttachResponse& response) = 0;
 
-  // Why the stream ended. Called once, by the reader, after Read() returned false.
+  // Returns the status with which the stream ended. The reader calls this once, after Read() has
+  // returned false.
   virtual absl::Status Finish() = 0;
 
   // Ends the stream, waking the reader and the writer.
   virtual void Cancel() = 0;
 };
 
-// Fails with UNAVAILABLE if no gRPC server answers at `options.coordinator` in time.
+// Opens a stream to `options.coordinator` over gRPC. Fails with UNAVAILABLE if no gRPC server
+// answers there within `timeout`, and with INVALID_ARGUMENT for a bad address, token or TLS file.
 absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const WorkerOptions& options,
                                                          std::chrono::milliseconds timeout);
 

@@ -24,30 +24,40 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::seconds;
 
+// How often a blocked caller checks for an interrupt.
 constexpr milliseconds kPollInterval{50};
+// How long a message that is not urgent waits for others to be written with it.
 constexpr milliseconds kBatchDelay{2};
+// How long ExplainFailure() waits for the coordinator's finding.
 constexpr seconds kExplanationWait{5};
-// A normal goodbye is answered only once the other ranks no longer need this one.
+// How long Close() waits for the coordinator to end the stream. A normal goodbye gets longer,
+// because the coordinator keeps that stream open until the other ranks no longer need this one.
 constexpr seconds kGoodbyeWait{5};
 constexpr seconds kLastWordsWait{2};
 
 constexpr std::size_t kMaxQueuedMessages = 4096;
 
+// The period of TickLoop().
 constexpr milliseconds kTick{100};
+// After the coordinator has been silent for this long, rank 0 prints a warning.
 constexpr seconds kSilenceWorthTelling{5};
+// After a stream has been silent for this long, it is cancelled and another is opened.
 constexpr seconds kSilenceWorthRedialling{10};
+// By default, how long a dead coordinator is given to restart.
 constexpr seconds kPatienceForRestart{60};
 constexpr seconds kRedialTimeout{1};
 constexpr milliseconds kRedialPause{10};
 
-// Whether the coordinator ended a stream on purpose, so that another would fare no better.
+// Whether the coordinator ended a stream on purpose, in which case it would refuse a new stream
+// too.
 bool IsRefusal(const absl::Status& end) {
   return absl::IsInvalidArgument(end) || absl::IsAlreadyExists(end) ||
          absl::IsFailedPrecondition(end) || absl::IsResourceExhausted(end) ||
          absl::IsUnauthenticated(end);
 }
 
-// Whether the coordinator should hear of a wait sooner than heartbeats would tell it.
+// Whether the rank is in a wait that the coordinator should hear of more often than once a second:
+// a wait for a send or receive, a wait for an operation that may be unmatched, or any long wait.
 bool IsPressing(const v1::Heartbeat& heartbeat) {
   const v1::Wait& wait = heartbeat.wait();
   return wait.has_transfer() || wait.request() != 0 ||
@@ -59,8 +69,10 @@ bool IsPressing(const v1::Heartbeat& heartbeat) {
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForRank(
     const WorkerOptions& options, LinkHooks hooks) {
   GRADSYNC_ASSIGN_OR_RETURN(v1::AttachRequest hello, RankHello(options, hooks.stack != nullptr));
-  // Whoever made the launch id has checked the file. If its file system hangs, a second process
-  // that touches it waits for the first in a way that no signal ends, and so can never exit.
+  // Without a launch id, rank 0 checks the findings file. With one, the process that made the id
+  // has checked the file already, and a second check would be harmful: if the file system hangs, a
+  // second process that touches the file waits for the first in a way that no signal ends, and so
+  // can never exit.
   if (options.rank == 0 && options.launch_id == 0) {
     GRADSYNC_RETURN_IF_ERROR(CheckFindingsFile(options));
   }
@@ -161,7 +173,8 @@ v1::PeerTransfer CoordinatorClient::NoteTransfer(v1::PeerTransfer transfer) {
 
 std::uint64_t CoordinatorClient::Submit(v1::Operation operation) {
   const std::scoped_lock lock(mutex_);
-  // A failed rank will move no data, so its peers must not be told that it has arrived.
+  // A rank that has failed will move no data, so its peers must not be told that it has reached the
+  // operation.
   if (!failure_.ok()) return 0;
   if (!declared_concurrent_) used_off_main_thread_ |= gettid() != getpid();
   operation.set_concurrent(declared_concurrent_.value_or(used_off_main_thread_));
@@ -272,7 +285,8 @@ void CoordinatorClient::Close(std::string_view error, std::string_view device_pr
     journal_.Record(request);
     Enqueue(std::move(request));
     closing_ = true;
-    // Leaving is no reason to abort transports: a GPU may still be working on the last step.
+    // Drop the listeners before failing, so that they do not abort the transports. A GPU may still
+    // be working on the last step.
     listeners_.clear();
     FailLocked(absl::FailedPreconditionError("this rank has left its job"));
     inbox_changed_.wait_for(lock, normal ? kGoodbyeWait : kLastWordsWait, [&] { return ended_; });
@@ -346,7 +360,7 @@ void CoordinatorClient::Receive(v1::AttachResponse response) {
     for (v1::AttachRequest& close : journal_.OnPong(response.pong())) Enqueue(std::move(close));
     if (response.pong().prompt()) EnqueueHeartbeat(progress_.Heartbeat(kTick));
   } else if (response.has_stack_request()) {
-    // A sample must not take the place of a request that is in earnest.
+    // A request for a mere sample must not replace a pending request that is part of a diagnosis.
     if (!stack_wanted_ || stack_wanted_->sample()) stack_wanted_ = response.stack_request();
     tick_wanted_.notify_one();
   }
@@ -355,8 +369,9 @@ void CoordinatorClient::Receive(v1::AttachResponse response) {
 void CoordinatorClient::ReceiveNotice(const v1::Notice& notice) {
   const v1::Finding& finding = notice.finding();
   const bool stops = finding.severity() == v1::SEVERITY_STOP;
-  if (stops && stop().has_value()) return;  // Told again, on a new stream.
-  // Before any waiter wakes, as its process may then exit.
+  // The coordinator repeats a stop on each new stream. Show it only once.
+  if (stops && stop().has_value()) return;
+  // Show the finding before any waiter wakes, because the waiter may then end the process.
   if (notice.print()) ShowFinding(notice, options_);
   if (options_.on_finding) options_.on_finding(PublicFinding(finding));
   if (!stops) return;
@@ -397,7 +412,8 @@ void CoordinatorClient::TickLoop() {
     WatchCoordinator();
 
     v1::Heartbeat heartbeat = progress_.Heartbeat(kTick);
-    // The coordinator knows of a wait for its own answer.
+    // A wait for an answer needs no extra heartbeats, because the coordinator knows that it has not
+    // answered.
     const bool pressing = IsPressing(heartbeat) && !journal_.awaits_answer();
     const bool news = std::exchange(was_pressing, pressing) != pressing;
     if (news || (pressing && tick % 2 == 0) || stack_wanted_ || Clock::now() >= next_heartbeat) {
@@ -417,10 +433,12 @@ void CoordinatorClient::TickLoop() {
   }
 }
 
-// A coordinator that refuses connections has died. One that is only silent may be suspended with
-// its node, and PyTorch would wait for that node until its timeout.
+// Returns how much longer to wait for a silent coordinator; negative once the time is up. The
+// default depends on what is wrong. A coordinator whose port refuses connections has died, and gets
+// a short time to restart. One that is merely silent may be suspended along with its node, and
+// PyTorch would wait for that node until its timeout, so this client does too.
 milliseconds CoordinatorClient::ReconnectTimeLeft() const {
-  // A healthy coordinator is silent from one heartbeat to the next.
+  // Even a healthy coordinator is silent between heartbeats, so that interval does not count.
   const milliseconds silence = (ticks_without_news_ * kTick) - kHeartbeatInterval;
   if (options_.reconnect_timeout.count() > 0) return options_.reconnect_timeout - silence;
   if (ticks_refused_) return kPatienceForRestart - (*ticks_refused_ * kTick);

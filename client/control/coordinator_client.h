@@ -1,4 +1,4 @@
-// A rank's or a launcher's connection to the coordinator.
+// The connection of a rank or a launcher to the coordinator: the client's side of worker.proto.
 #ifndef GRADSYNC_CLIENT_CONTROL_COORDINATOR_CLIENT_H_
 #define GRADSYNC_CLIENT_CONTROL_COORDINATOR_CLIENT_H_
 
@@ -26,90 +26,114 @@
 
 namespace gradsync::internal {
 
-// Asked now and then during a wait, with no lock held. An error ends the wait.
+// A check that a blocked thread runs about every 50 ms, with no lock held. An error ends the wait.
 using Poll = std::function<absl::Status()>;
 
+// What a CoordinatorClient needs from the program that embeds it.
 struct LinkHooks {
+  // Opens a stream to the coordinator: DialCoordinator(), or a test's double. Required.
   std::function<absl::StatusOr<std::unique_ptr<Channel>>(const WorkerOptions& options,
                                                          std::chrono::milliseconds timeout)>
       dial;
-  // Lets a signal such as Ctrl-C end any wait, and with it the link. May be empty.
+  // Lets a signal such as Ctrl-C end any wait. Its error also fails the client. May be empty.
   Poll interrupt = {};
-  // Answers a request for the rank's stack, on a thread of the link's. May be empty.
+  // Returns the rank's stack, or nothing, when the coordinator asks for it. Runs on one of the
+  // client's threads. May be empty.
   std::function<std::optional<v1::Stack>(const v1::StackRequest&)> stack = {};
 };
 
-// Sends heartbeats, prints findings and reconnects on threads of its own, so all that goes on
-// whatever the script is doing. A lost stream only pauses it. The first failure is final.
-// Thread-safe.
+// Sends a process's messages to the coordinator, and delivers the answers. Thread-safe.
+//
+// The client sends heartbeats, prints findings and reconnects on threads of its own, so all that
+// continues whatever the training script is doing. A lost stream only pauses the job: the client
+// opens another and replays its Journal.
+//
+// The client *fails* when a finding stops the job, the coordinator refuses it or stays away, a
+// transport fails, a wait is interrupted, or Close() is called. The first failure is final, and
+// ends every current and future wait.
 class CoordinatorClient {
  public:
+  // Connects as the rank `options.rank`, and blocks until the coordinator has accepted it.
   static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForRank(const WorkerOptions& options,
                                                                     LinkHooks hooks);
 
-  // `pids` has the process of each rank that the launcher started.
+  // Connects as a launcher. `pids` maps each rank that the launcher started to its process id.
   static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForLauncher(
       const WorkerOptions& options, const std::map<int, int>& pids, LinkHooks hooks);
 
   ~CoordinatorClient();
 
-  // This rank's policy for `kind`. It need gather no evidence of a kind that it ignores.
+  // Returns this rank's policy for `kind`. A rank need not gather evidence for a kind of finding
+  // that it ignores.
   [[nodiscard]] v1::Action ActionFor(v1::FindingKind kind) const;
 
   [[nodiscard]] const WorkerOptions& options() const { return options_; }
   ActivityTracker& progress() { return progress_; }
   RunSummary& summary() { return summary_; }
 
-  // OK until the link fails.
+  // Returns OK, or the client's first failure.
   [[nodiscard]] absl::Status status() const;
-  // The finding that stopped the job, even if the link had failed before.
+  // Returns the finding that stopped the job, if any, even if the client had already failed for
+  // another reason.
   [[nodiscard]] std::optional<Finding> stop() const;
 
-  // status(), after giving `interrupt` its turn.
+  // Runs the `interrupt` callback, and then returns status().
   absl::Status CheckInterrupt();
 
-  // Says whether other threads may give operations while one waits. Until this is called, they may
-  // once any but the process's main thread has given one.
+  // Declares whether other threads of this rank may submit operations while one thread waits. If
+  // so, the coordinator cannot conclude from a wait that the job is deadlocked. Until this is
+  // called, the answer is yes once any thread but the process's main thread has submitted an
+  // operation.
   void SetConcurrent(bool concurrent);
   [[nodiscard]] bool concurrent() const;
 
-  // These queue a message, and never block. They do nothing after Close().
+  // Queues a message that needs no answer. Never blocks, and does nothing after Close().
   void Send(v1::AttachRequest request);
-  // Returns the transfer with its count.
+  // Like Send(), for a point-to-point transfer. Returns the transfer with its `count` filled in.
   v1::PeerTransfer NoteTransfer(v1::PeerTransfer transfer);
-  // Returns the request. One that gets no answer is held for a moment, to go out in a batch.
+  // Queues an operation without blocking, and returns its request number for Await(). Returns zero
+  // and sends nothing if the client has failed. An operation that gets no answer is delayed for a
+  // moment, so that several can be written together.
   std::uint64_t Submit(v1::Operation operation);
 
-  // Whether so much is queued that a sender of announcements must call AwaitRoom() first. That
-  // bounds the memory of a rank that announces faster than the coordinator reads.
+  // A caller that queues many unanswered messages must test is_congested() before each, and if that
+  // is true call AwaitRoom(), which blocks until the queue is shorter. That bounds the memory of a
+  // rank that announces collectives faster than the coordinator reads them.
   [[nodiscard]] bool is_congested() const;
   absl::Status AwaitRoom();
 
-  // Sends a message for which the coordinator stops the job, and returns that stop.
+  // Sends a message in reply to which the coordinator stops the job. Waits for that stop, and
+  // returns its status.
   absl::Status RequestStop(v1::AttachRequest request);
 
-  // Waits, for a moment at most, until what is queued has been written. It then reaches the
+  // Waits, for 50 ms at most, until the queued messages have been written. They then reach the
   // coordinator even if this process aborts.
   void Flush();
 
-  // A number that this link has not used, for a group's handle.
+  // Returns a new handle for a group; see `OpenGroup.handle`.
   std::uint32_t NewHandle();
-  // The rank will give nothing more in the group of this handle.
+  // Notes that this rank will submit no more operations in the group `handle`.
   void ReleaseHandle(std::uint32_t handle);
 
-  // Waits for the answer. An error from `transport_health` is handled as by ExplainFailure().
+  // Waits for the answer to `request`, a result of Submit(). Runs `transport_health` during the
+  // wait, if it is given, and passes its error to ExplainFailure().
   absl::StatusOr<v1::Answer> Await(std::uint64_t request, const Poll& transport_health = {});
 
-  // Fails the link because tensors could not be moved, perhaps by the framework's `call`. The
-  // coordinator usually knows a better cause, so this waits briefly for its finding and returns it.
+  // Fails the client because tensors could not be moved, and returns the failure. `call` names the
+  // framework's collective that failed, if it was one. The coordinator usually knows the real
+  // cause, such as another rank's death, so this waits a few seconds for a finding. It returns
+  // `transport_error` only if none comes.
   absl::Status ExplainFailure(const absl::Status& transport_error, std::string_view call = {});
 
-  // Calls `listener` when the link fails, or now if it has, unless Unsubscribe(key) came first. It
-  // must neither block nor use the link.
+  // Calls `listener` when the client fails, or at once if it already has. Unsubscribe() with the
+  // same `key` cancels that. A listener runs under the client's lock, so it must neither block nor
+  // call the client.
   void Subscribe(const void* key, std::function<void(const absl::Status&)> listener);
   void Unsubscribe(const void* key);
 
-  // Says goodbye and waits briefly for the coordinator to take it. Idempotent.
+  // Sends a `Goodbye` with these two fields, waits briefly for the coordinator to end the stream,
+  // and joins the threads. After a normal finish it prints the run's summary, if the options ask
+  // for that. Later calls do nothing.
   void Close(std::string_view error = {}, std::string_view device_problem = {});
 
  private:
@@ -118,26 +142,32 @@ class CoordinatorClient {
                                                                  LinkHooks hooks);
   CoordinatorClient(WorkerOptions options, v1::AttachRequest hello, LinkHooks hooks);
 
-  // Each is a thread.
+  // The bodies of the three threads. The reader receives messages, and reconnects when a stream
+  // ends. The writer drains `outbox_`. The ticker sends heartbeats and stacks, and notices a silent
+  // coordinator.
   void ReadLoop();
   void WriteLoop();
   void TickLoop();
 
-  // Waits until `condition`, which is read under `mutex_`, holds or the link has failed.
+  // Waits until `condition` holds or the client has failed, and returns status(). `condition` runs
+  // under `mutex_`.
   absl::Status AwaitCondition(const std::function<bool()>& condition);
 
-  // Returns whether a new stream has taken the place of one that ended with `end`.
+  // Handles a stream that ended with the status `end`, and dials until it has a new one. Returns
+  // false if there will be no further stream.
   bool Reconnect(const absl::Status& end);
   void Receive(v1::AttachResponse response);
   void ReceiveNotice(const v1::Notice& notice);
   void Fail(const absl::Status& cause);
 
-  // These need `mutex_`.
+  // Adds `request` to the outbox. The writer sends an `urgent` message without waiting for a batch.
   void Enqueue(v1::AttachRequest request, bool urgent = true);
   void EnqueueHeartbeat(v1::Heartbeat heartbeat);
   [[nodiscard]] std::chrono::milliseconds ReconnectTimeLeft() const;
+  // Runs on every tick. Counts the coordinator's silence, and warns, redials or gives up.
   void WatchCoordinator();
   void FailLocked(const absl::Status& cause);
+  // Fails with `cause` unless that is OK, ends the stream for good, and tells the threads to exit.
   void GiveUp(const absl::Status& cause);
 
   const WorkerOptions options_;
@@ -146,27 +176,32 @@ class CoordinatorClient {
   RunSummary summary_;
   std::once_flag close_once_;
 
-  mutable std::mutex mutex_;  // Guards all below.
-  std::condition_variable outbox_changed_;
-  std::condition_variable inbox_changed_;
-  std::condition_variable tick_wanted_;
-  std::condition_variable written_;
+  mutable std::mutex mutex_;
+  std::condition_variable outbox_changed_;  // Wakes the writer.
+  std::condition_variable inbox_changed_;   // Signals a welcome, an answer, a failure or the end.
+  std::condition_variable tick_wanted_;     // Wakes the ticker early.
+  std::condition_variable written_;         // Signals that the writer has sent a batch.
   v1::AttachRequest hello_;
   Journal journal_;
   std::shared_ptr<Channel> channel_;  // Null between streams.
   std::vector<v1::AttachRequest> outbox_;
   bool outbox_is_urgent_ = false;
   bool writing_ = false;
+  // The answers that Await() has not yet taken, by request number.
   std::map<std::uint64_t, v1::Answer> answers_;
   std::map<const void*, std::function<void(const absl::Status&)>> listeners_;
   absl::Status failure_;
   std::uint32_t last_handle_ = 0;
   std::optional<bool> declared_concurrent_;
   bool used_off_main_thread_ = false;
-  // Counted, not timed, so that a job that was suspended as a whole raises no alarm.
+  // How long nothing has come from the coordinator: over all streams, and on the current stream.
+  // This counts ticks instead of reading a clock, so that a job that was suspended as a whole does
+  // not take the pause for a lost coordinator.
   std::int64_t ticks_without_news_ = 0;
   std::int64_t ticks_without_news_on_channel_ = 0;
-  std::optional<std::int64_t> ticks_refused_;  // Present while the port refuses connections.
+  // The ticks since the coordinator's port began to refuse connections. Absent unless it does.
+  std::optional<std::int64_t> ticks_refused_;
+  // Why the coordinator was last lost, for messages.
   std::string last_loss_ = "it does not answer: it is frozen or cut off";
   std::optional<v1::StackRequest> stack_wanted_;
   bool welcomed_ = false;

@@ -25,8 +25,9 @@ absl::Status Append(const std::string& path, const std::string& text) {
                                                  ": ", std::generic_category().message(errno)));
 }
 
-// A findings file whose file system does not answer holds up the job for a moment, and only once.
-// Its text is then written whenever the file system comes back.
+// Append(), which does not let a hung file system hold up the job. It waits for a second at most,
+// and not at all while an earlier append is still blocked. The text is written whenever the file
+// system comes back.
 absl::Status AppendBounded(const std::string& path, const std::string& text) {
   static std::atomic<int> blocked_appends = 0;
   const bool is_hung = blocked_appends++ > 0;
@@ -52,7 +53,7 @@ absl::Status CheckFindingsFile(const WorkerOptions& options) {
 }
 
 void ShowFinding(const v1::Notice& notice, const WorkerOptions& options) {
-  // A progress bar may have left its line unfinished.
+  // Start with a newline, because a progress bar may have left its line unfinished.
   if (!notice.quiet()) PrintToStderr(absl::StrCat("\n", RenderFinding(notice.finding())));
   if (options.findings_file.empty()) return;
   const v1::FindingRecord record =

@@ -1,4 +1,5 @@
-// Where a finding goes in the one process of a job that has been chosen to show it.
+// Prints findings and appends them to the findings file. The coordinator chooses one process of the
+// job to do this for each finding; see `Notice.print`.
 #ifndef GRADSYNC_CLIENT_CONTROL_FINDING_OUTPUT_H_
 #define GRADSYNC_CLIENT_CONTROL_FINDING_OUTPUT_H_
 
@@ -10,13 +11,15 @@
 
 namespace gradsync::internal {
 
-// In one write, so that other processes' output cannot split it.
+// Writes `text` in a single call, so that the output of other processes cannot split it.
 void PrintToStderr(const std::string& text);
 
-// Creates the findings file, if there is to be one, so that a bad path shows before it is needed.
+// Creates the findings file, if `options` name one, so that a bad path is reported at start-up and
+// not when the first finding arrives.
 absl::Status CheckFindingsFile(const WorkerOptions& options);
 
-// Prints the finding unless it is quiet, and appends it to the findings file.
+// Prints the notice's finding unless the notice is quiet, and appends the finding to the findings
+// file, if there is one, as a line of JSON.
 void ShowFinding(const v1::Notice& notice, const WorkerOptions& options);
 
 }  // namespace gradsync::internal

@@ -16,7 +16,8 @@ constexpr absl::string_view kPayloadType = "type.googleapis.com/gradsync.v1.Find
 }  // namespace
 
 Finding internal::PublicFinding(const v1::Finding& finding) {
-  // Untagged, because the tagged report is printed once per job and this reaches every rank.
+  // Render without the "[gradsync]" prefix. That marks the report which is printed once for the
+  // whole job, whereas this text goes into an error on every rank.
   const std::string text = RenderFinding(finding, "");
   Finding shown{.kind = std::string(KindName(finding.kind())),
                 .severity = SeverityName(finding.severity()),

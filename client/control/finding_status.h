@@ -1,3 +1,5 @@
+// Converts a finding of the protocol into what users of the library see: a gradsync::Finding, or an
+// absl::Status that carries one.
 #ifndef GRADSYNC_CLIENT_CONTROL_FINDING_STATUS_H_
 #define GRADSYNC_CLIENT_CONTROL_FINDING_STATUS_H_
 
@@ -7,7 +9,8 @@
 
 namespace gradsync::internal {
 
-// The ABORTED status from which FindingOf() recovers `finding`.
+// Returns an ABORTED status whose message is the text of `finding`, and from which FindingOf() can
+// recover the finding.
 absl::Status StatusOf(const v1::Finding& finding);
 
 Finding PublicFinding(const v1::Finding& finding);

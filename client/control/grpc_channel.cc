@@ -1,3 +1,4 @@
+// Implements Channel and DialCoordinator() with gRPC. No other file of the client includes gRPC.
 #include <grpcpp/client_context.h>
 
 #include <memory>
@@ -58,7 +59,8 @@ class GrpcChannel final : public Channel {
   bool finished_ = false;
 };
 
-// gRPC tells why a channel does not connect only by failing a call on it.
+// Returns the reason why `channel` does not connect. gRPC reveals that only by failing a call, so
+// this makes one.
 std::string WhyUnreachable(const std::shared_ptr<grpc::Channel>& channel) {
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + std::chrono::milliseconds(200));

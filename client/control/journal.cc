@@ -42,7 +42,8 @@ bool Journal::OnAnswer(const v1::Answer& answer) {
   const auto awaited = awaited_.extract(answer.request());
   if (!awaited) return false;
   Group& group = groups_[awaited.mapped()];
-  // A group completes its operations in order.
+  // A group completes its operations in order, so the earlier ones that get no answer are complete
+  // too.
   while (!group.pending.empty() && group.pending.front().request() < answer.request()) {
     group.pending.pop_front();
     ++group.known;

@@ -9,8 +9,8 @@
 namespace gradsync::internal {
 namespace {
 
-// How long the calling thread has been ready to run but without a CPU, since it last asked. Zero if
-// the kernel does not say.
+// Returns how long the calling thread has waited for a CPU while it was ready to run, since its
+// last call of this function. Returns zero if the kernel does not provide that.
 std::uint64_t TakeStarvedMicroseconds() {
   struct Source {
     ~Source() { close(file); }
@@ -39,6 +39,7 @@ void Add(v1::Phase phase, std::uint64_t microseconds, v1::PhaseTimes& times) {
   }
 }
 
+// Returns the phase that is charged for the gap between the phases `before` and `after`.
 v1::Phase OwnerOfGap(v1::Phase before, v1::Phase after) {
   if (before == v1::PHASE_FORWARD && after == v1::PHASE_BACKWARD) return v1::PHASE_FORWARD;
   if (before == v1::PHASE_BACKWARD && after == v1::PHASE_OPTIMIZER) return v1::PHASE_OPTIMIZER;

@@ -1,4 +1,5 @@
-// What this rank is doing, for heartbeats, and where its time went, for reports.
+// Tracks what this rank is doing now, which heartbeats tell the coordinator, and how its time
+// divides among the phases of a step, which reports do.
 #ifndef GRADSYNC_CLIENT_OBSERVE_ACTIVITY_TRACKER_H_
 #define GRADSYNC_CLIENT_OBSERVE_ACTIVITY_TRACKER_H_
 
@@ -20,51 +21,65 @@ inline std::uint64_t Microseconds(Clock::duration duration) {
   return std::chrono::duration_cast<std::chrono::microseconds>(duration).count();
 }
 
-// Divides one clock's time among the phases. The gap between two phases belongs to the one that it
-// leads to or follows from: a loss is part of forward, and clipping part of the optimizer.
+// Adds up the time spent in each phase, on one clock. Time in PHASE_SYNC is not counted.
+//
+// Time in PHASE_OTHER is a gap between two phases, and is charged by where it lies. Between forward
+// and backward it counts as forward, because the loss is computed there. Between backward and the
+// optimizer it counts as optimizer, because gradients are clipped there. Any other gap counts as
+// input.
 class PhaseTimer {
  public:
-  // `elapsed` has passed in the current phase.
+  // Charges `elapsed` to the current phase, and switches to `next`.
   void Enter(v1::Phase next, Clock::duration elapsed);
 
-  // The times since the last call.
+  // Returns the times since the previous call, and starts again from zero.
   v1::PhaseTimes Take();
 
   [[nodiscard]] v1::Phase phase() const { return phase_; }
 
  private:
   v1::Phase phase_ = v1::PHASE_OTHER;
-  v1::Phase before_gap_ = v1::PHASE_OTHER;
-  std::uint64_t gap_us_ = 0;
+  v1::Phase before_gap_ = v1::PHASE_OTHER;  // The last phase but for OTHER and SYNC.
+  std::uint64_t gap_us_ = 0;                // Time in PHASE_OTHER that has not been charged yet.
   v1::PhaseTimes times_;
 };
 
-// Thread-safe. A `stream` is the current one on the GPU whose timeline is in use, if one is.
+// Thread-safe. The training thread reports each change of phase, and the coordinator client's
+// thread reads heartbeats.
+//
+// A `stream` argument is the caller's current CUDA stream. It is ignored unless UseTimeline() has
+// been called.
 class ActivityTracker {
  public:
-  // From now on, takes times from a GPU, which runs behind the host. Only the first call counts.
+  // Measures phases on a GPU from now on, because the host runs ahead of the GPU and its clock
+  // would mislead. Only the first call has an effect.
   void UseTimeline(std::unique_ptr<DeviceTimeline> timeline);
   [[nodiscard]] bool has_timeline() const;
 
-  // These return the phase that they end, and end any wait.
+  // Both end the current phase and any wait, and return the phase that they ended. BeginWait()
+  // enters PHASE_SYNC, and has heartbeats carry `wait`.
   v1::Phase Enter(v1::Phase phase, Stream stream = nullptr);
   v1::Phase BeginWait(v1::Wait wait, Stream stream);
 
+  // Counts a bucket that was launched in the current step.
   void CountLaunch();
 
-  // The rank has taken a batch from a loader. `waited` and `needed` are as `loader_wait_us` and
-  // `loader_us` in PhaseTimes, and zero for a loader without workers.
+  // Notes that the rank has taken a batch from a DataLoader. `waited` and `needed` add to
+  // `loader_wait_us` and `loader_us` in PhaseTimes, and are zero for a loader without workers.
   void NoteBatch(std::chrono::microseconds waited, std::chrono::microseconds needed);
 
-  // Backward has ended, and the wait for its gradients has begun. Returns the times for a report.
+  // Notes that backward has ended, and begins `wait` for its gradients. Returns the times for the
+  // step's report. With a GPU, those are of the last step that the GPU has finished, and are absent
+  // if it has finished none since the last report.
   std::optional<v1::PhaseTimes> EndBackward(v1::Wait wait, Stream stream);
+  // Notes that the step's gradients have been written, which ends the wait.
   void EndStep(Stream stream);
 
-  // Leaves out a wait that is younger than `least_wait`.
+  // Returns the rank's present state. A wait is included only once it has lasted for `least_wait`.
   [[nodiscard]] v1::Heartbeat Heartbeat(Clock::duration least_wait) const;
 
  private:
-  // The host's view, or the GPU's.
+  // The current phase and wait, as the host or as the GPU has reached them.
   struct Track {
     void Enter(v1::Phase phase, Clock::duration elapsed, std::optional<v1::Wait> next_wait);
 
@@ -73,6 +88,8 @@ class ActivityTracker {
     std::optional<v1::Wait> wait;
   };
 
+  // Enters `phase` now on the host, and on the GPU once that gets there. With `report`, the times
+  // up to this point become those of the next report.
   v1::Phase Change(v1::Phase phase, std::optional<v1::Wait> wait, bool report, Stream stream);
 
   mutable std::mutex mutex_;
@@ -81,12 +98,15 @@ class ActivityTracker {
   std::optional<v1::PhaseTimes> unreported_;
   std::uint32_t launched_ = 0;
   std::uint64_t activity_ = 0;
-  std::chrono::microseconds loader_waited_{};  // Both since the last report.
+  // The sums of NoteBatch()'s arguments since the last report.
+  std::chrono::microseconds loader_waited_{};
   std::chrono::microseconds loader_needed_{};
-  std::unique_ptr<DeviceTimeline> timeline_;  // Last, because its thread uses the others.
+  // Declared last so that it is destroyed first, because its thread uses the other fields.
+  std::unique_ptr<DeviceTimeline> timeline_;
 };
 
-// Counts its lifetime as waiting for other ranks.
+// Marks the rank as waiting for other ranks while this object lives, and then restores the previous
+// phase.
 class ScopedWait {
  public:
   ScopedWait(ActivityTracker& progress, v1::Wait wait, Stream stream)

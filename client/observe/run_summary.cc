@@ -15,6 +15,7 @@
 namespace gradsync::internal {
 namespace {
 
+// A script may wrap any number of models, so only the latest few are remembered.
 constexpr std::size_t kSetsKept = 8;
 
 }  // namespace

@@ -1,4 +1,5 @@
-// The few lines that end a run.
+// The summary that is printed when a job finishes normally: each model's steps, the parameters that
+// were never trained, and the time lost to slower ranks.
 #ifndef GRADSYNC_CLIENT_OBSERVE_RUN_SUMMARY_H_
 #define GRADSYNC_CLIENT_OBSERVE_RUN_SUMMARY_H_
 
@@ -13,17 +14,23 @@
 
 namespace gradsync::internal {
 
-// Kept by a rank, so that it outlasts a coordinator. Thread-safe.
+// A rank keeps this instead of the coordinator, so that the summary survives a restart of the
+// coordinator. Thread-safe.
 class RunSummary {
  public:
-  // Returns the key of a new set. Only the last few are kept.
+  // Adds a parameter set that `ranks` ranks train, and returns the key for the calls below. Only
+  // the latest few parameter sets are kept; calls with the key of an older one do nothing.
   std::uint64_t AddSet(std::string name, int ranks);
+  // Gives a parameter set its first or a changed list of parameters. A parameter that was trained
+  // before still counts as trained, if its name is the same.
   void Declare(std::uint64_t key, const v1::Parameters& parameters);
-  // `used`, by any rank, and `frozen`, on this one, are bitmaps.
+  // Counts a step. `used` is the bitmap of the parameters that any rank used, and `frozen` that of
+  // the parameters that are frozen on this rank.
   void AddStep(std::uint64_t key, const std::string& used, const std::string& frozen);
+  // Adds a verdict's `wait_us`: how long the average member waited for the slowest.
   void AddWait(std::chrono::microseconds wait);
 
-  // Empty if there was no step.
+  // Returns the lines to print, or an empty string if no step was taken.
   [[nodiscard]] std::string Text() const;
 
  private:
@@ -32,8 +39,9 @@ class RunSummary {
     int ranks = 0;
     std::uint64_t steps = 0;
     v1::Parameters parameters;
-    std::string used;
-    std::optional<std::string> always_frozen;  // Since the last declaration, if it had a step.
+    std::string used;  // Bitmap: used by some rank in some step.
+    // Bitmap: frozen in every step since the last Declare(). Absent before the first such step.
+    std::optional<std::string> always_frozen;
   };
 
   static std::string DescribeUntrained(const Set& set);

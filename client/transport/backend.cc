@@ -1,3 +1,4 @@
+// The checks that every backend shares: of arguments, of earlier failures, and of forks.
 #include "client/transport/backend.h"
 
 #include <unistd.h>
@@ -14,7 +15,7 @@
 namespace gradsync::internal {
 namespace {
 
-// Keeps deadlines within the clock's range.
+// Longer timeouts are cut to this, so that adding one to the present time cannot overflow.
 constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::hours(24 * 365);
 
 absl::Status CheckTransfer(const Transfer& transfer, int size) {
@@ -44,6 +45,7 @@ absl::Status CheckTransfer(const Transfer& transfer, int size) {
   return absl::OkStatus();
 }
 
+// Whether `layout` is well formed and describes exactly `count` elements.
 bool LayoutHolds(const Layout& layout, std::int64_t count) {
   if (layout.dims < 0 || layout.dims > Layout::kMaxDims) return false;
   if (layout.dims == 0 || count == 0) return true;
@@ -54,6 +56,8 @@ bool LayoutHolds(const Layout& layout, std::int64_t count) {
   return count == 1;
 }
 
+// Checks that `segments` are ascending, disjoint and within the first `limit` elements of the flat
+// array, and that `dtype` can be multiplied by `scale`.
 absl::Status CheckSegments(std::span<const Segment> segments, std::int64_t limit, DType dtype,
                            double scale) {
   if (scale != 1 && !IsDifferentiable(dtype)) {
@@ -76,8 +80,9 @@ absl::Status CheckSegments(std::span<const Segment> segments, std::int64_t limit
   return absl::OkStatus();
 }
 
-// Owns an object, but leaks it in a forked child. The child lacks our threads, may have inherited
-// locks in any state, and shares the parent's epoll sets, which Gloo's destructors edit.
+// Owns an object, but leaks the object in a forked child, where its destructor is not safe to run.
+// The child lacks our threads, may have inherited locks in any state, and shares the parent's epoll
+// sets, which Gloo's destructors edit.
 template <typename T>
 class ParentOwned {
  public:
@@ -113,9 +118,11 @@ struct CheckedSlot final : Slot {
 
   const Transport* owner;
   ParentOwned<Slot> backend;
+  // The transfer whose result Finish() would unpack. Absent before Start(), and after Run().
   std::optional<Transfer> started;
 };
 
+// Wraps a backend, and passes on only the calls that meet the assumptions listed in backend.h.
 class CheckedTransport final : public Transport {
  public:
   CheckedTransport(int size, std::shared_ptr<Monitor> monitor, std::unique_ptr<Transport> backend)
@@ -171,6 +178,8 @@ class CheckedTransport final : public Transport {
   }
 
  private:
+  // Runs `call` unless the transport has already failed. An error from `call` becomes the
+  // transport's final failure, and aborts the backend.
   absl::Status Call(Slot& slot, absl::FunctionRef<absl::Status(CheckedSlot&)> call) {
     if (!backend_.usable()) return InForkedChild();
     GRADSYNC_RETURN_IF_ERROR(monitor_->status());
@@ -185,7 +194,8 @@ class CheckedTransport final : public Transport {
   }
 
   const int size_;
-  const std::shared_ptr<Monitor> monitor_;  // The backend's share keeps it alive in a child.
+  // A forked child does not destroy the monitor, because the leaked backend also owns a share.
+  const std::shared_ptr<Monitor> monitor_;
   ParentOwned<Transport> backend_;
 };
 

@@ -1,4 +1,9 @@
-// What a way of moving tensors must provide to become a Transport.
+// How to add a transport.
+//
+// A backend is a class in backends/ that implements Transport and Slot, with a function that
+// connects it through ConnectBackend(). To make it selectable, give it a TransportOptions::Kind and
+// a case in factory/connect_transport.cc. Adding it to `EachKind` in
+// tests/client/transport/members.h runs the shared tests on it.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_BACKEND_H_
 #define GRADSYNC_CLIENT_TRANSPORT_BACKEND_H_
 
@@ -14,28 +19,38 @@
 
 namespace gradsync::internal {
 
-// Connects a backend: a Transport that may assume valid options and arguments, its own slots, no
-// earlier failure, and that it is not in a forked child. It records in `monitor` only what fails
-// on its own thread. After any failure its Abort() is called, possibly more than once.
+// Creates a backend and connects it to the other members.
+//
+// A backend is a Transport that may assume that its options and arguments are valid, that each slot
+// it is given came from its own NewSlot(), that nothing has failed before, and that the process is
+// not a forked child. It simply returns errors to its caller, and calls `monitor->Fail()` only for
+// an error on a thread of its own. After any failure its Abort() is called, possibly more than
+// once.
 using BackendConnector = std::function<absl::StatusOr<std::unique_ptr<Transport>>(
     const TransportOptions& options, const std::shared_ptr<Monitor>& monitor)>;
 
-// Connects a backend, and wraps it in the checks that uphold those assumptions.
+// Calls `connect`, and wraps the resulting backend in the checks that uphold those assumptions.
+// Fails with INVALID_ARGUMENT if `options` are not valid.
 absl::StatusOr<std::unique_ptr<Transport>> ConnectBackend(TransportOptions options,
                                                           const BackendConnector& connect);
 
-// Calls `options.exchange`, whose failure is an abort, and checks that every member answered.
+// Gives `value` to all members through `options.exchange`, and returns every member's value,
+// indexed by member. A failure of the exchange aborts `monitor`. A group of one needs no
+// `options.exchange`.
 absl::StatusOr<std::vector<std::string>> Exchange(const TransportOptions& options, Monitor& monitor,
                                                   std::string value);
 
-// Differs between members that disagree about what `transfer` moves.
+// A hash of the kind, dtype, count and root of `transfer`. Members compare digests to notice that
+// they have started different transfers.
 std::uint64_t DigestOf(const Transfer& transfer);
 
-// The elements and bytes in the flat array of `transfer`, among `size` members.
+// The length of the whole flat array of `transfer` in a group of `size` members, in elements and in
+// bytes. Only for an all-gather is that more than `transfer.count` elements.
 std::int64_t ResultCount(const Transfer& transfer, int size);
 std::int64_t ResultBytes(const Transfer& transfer, int size);
 
-// The byte of that array at which `member`'s own part begins.
+// The offset in bytes at which `member` packs its sources into the flat array. It is zero except in
+// an all-gather.
 std::int64_t ContributionOffset(const Transfer& transfer, int member);
 
 inline std::int64_t DivideRoundingUp(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }

@@ -18,15 +18,17 @@
 namespace gradsync::internal {
 namespace {
 
-// Saves page faults in a slot's first use, and TLB misses in every later one. Only a hint.
+// Asks the kernel to back `memory` with huge pages, which saves page faults in a slot's first
+// transfer and TLB misses in later ones. The kernel may ignore the request.
 void PreferHugePages(void* memory, std::size_t bytes) {
   constexpr std::size_t kHugePageBytes = 2 << 20;
   if (std::align(kHugePageBytes, kHugePageBytes, memory, bytes) == nullptr) return;
   madvise(memory, bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
 }
 
-// Null if there is no room. Large ones stay out of the heap, where they would lie among a
-// backward's short-lived tensors and keep it from shrinking after those.
+// Allocates zeroed memory, or returns null if there is not enough. A large block is mapped outside
+// the heap. In the heap it would lie among a backward's short-lived tensors, and keep the heap from
+// shrinking after those are freed.
 std::shared_ptr<std::byte> ZeroedMemory(std::size_t bytes) {
   constexpr std::size_t kSmallestMapped = 128 << 10;
   if (bytes < kSmallestMapped) return {static_cast<std::byte*>(std::calloc(bytes, 1)), std::free};
@@ -44,7 +46,8 @@ struct CpuSlot final : Slot {
     capacity = memory.bytes;
   }
 
-  // Zeroed, so that gaps between sources never send the process's old data.
+  // Makes the flat array at least `bytes` long. New memory is zeroed, so that the gaps between
+  // sources never send this process's old data to peers.
   absl::Status Reserve(std::int64_t bytes) {
     if (bytes <= capacity) return absl::OkStatus();
     job.reset();
@@ -60,7 +63,8 @@ struct CpuSlot final : Slot {
 
   std::shared_ptr<std::byte> flat;
   std::int64_t capacity = 0;
-  Transfer transfer;  // The last one started, and its job.
+  // The transfer that was started last, and the task that runs it.
+  Transfer transfer;
   std::shared_ptr<GlooJob> job;
   std::optional<Clock::time_point> arrived_at;
 };
@@ -78,7 +82,7 @@ class CpuTransport final : public Transport {
     if (ring_ != nullptr) hierarchy_.emplace(hosts.members, member_, ring_);
   }
 
-  // The worker may be asleep in the ring.
+  // Aborts first, because the worker's destructor joins a thread that may be asleep in the ring.
   ~CpuTransport() override {
     monitor_->StopReporting();
     Abort(monitor_->Abort(absl::CancelledError("the transport was destroyed")));
@@ -117,12 +121,16 @@ class CpuTransport final : public Transport {
     return absl::OkStatus();
   }
 
+  // When all members share one host, the tensors stream through the ring on the caller's thread,
+  // with no flat array. A source whose elements may share memory (an expanded tensor) cannot go
+  // that way, because the ring writes early results while it still reads later elements.
   absl::Status Run(Slot& slot, const Transfer& transfer, const Ends& ends, Stream stream) override {
     if (!route_.is_direct() ||
         std::ranges::any_of(ends.sources, MayOverlapItself, &Segment::layout)) {
       return Transport::Run(slot, transfer, ends, stream);
     }
-    // The worker holds a job until it has arrived.
+    // Only one thread may use the ring at a time, so wait for the worker's last task. If that task
+    // no longer exists it is complete, because the worker owns a share of each unfinished task.
     if (const auto job = last_job_.lock()) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*job));
     return ring_->Run(transfer, ends, Ring::Thread::kCallers);
   }
@@ -139,7 +147,7 @@ class CpuTransport final : public Transport {
   const int size_;
   const Route route_;
   const std::shared_ptr<Monitor> monitor_;
-  const std::shared_ptr<Ring> ring_;  // Null without shared memory.
+  const std::shared_ptr<Ring> ring_;  // Null if the members share no memory.
   std::optional<Hierarchy> hierarchy_;
   const std::unique_ptr<GlooWorker> worker_;
   std::weak_ptr<GlooJob> last_job_;
@@ -153,6 +161,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Connect(const TransportOptions& optio
     ring = std::make_shared<Ring>(std::move(hosts.region), hosts.members[hosts.own], hosts.seat,
                                   options.timeout, monitor);
   }
+  // Only the first member of each host takes part in Gloo's connections.
   std::vector<int> firsts;
   firsts.reserve(hosts.members.size());
   for (const std::vector<int>& members : hosts.members) firsts.push_back(members.front());

@@ -1,4 +1,5 @@
-// Moves host memory through shared memory on a host, and over Gloo between hosts.
+// The backend for tensors in host memory. Members on one host exchange data through shared memory,
+// and hosts exchange it over Gloo. If shared memory cannot be set up, all members use Gloo.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_CPU_TRANSPORT_H_
 #define GRADSYNC_CLIENT_TRANSPORT_CPU_TRANSPORT_H_
 

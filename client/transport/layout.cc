@@ -33,6 +33,8 @@ absl::StatusOr<Layout> MakeLayout(std::span<const std::int64_t> sizes,
   return layout;
 }
 
+// A dimension cannot cause an overlap if its stride is longer than the whole span of the dimensions
+// with smaller strides.
 bool MayOverlapItself(const Layout& layout) {
   for (int dim = 0; dim < layout.dims; ++dim) {
     std::int64_t finer_span = 0;

@@ -1,4 +1,5 @@
-// How a tensor's elements are found in memory. Plain data, shared with the CUDA kernels.
+// Describes a tensor to a transport: where its elements lie in memory, and where they go in a
+// transfer's flat array. Plain data that owns nothing.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_LAYOUT_H_
 #define GRADSYNC_CLIENT_TRANSPORT_LAYOUT_H_
 
@@ -9,33 +10,37 @@
 
 namespace gradsync::internal {
 
-// Visits a tensor's elements in row-major order of `sizes`. The default is contiguous.
+// The sizes and strides of a tensor. Its elements are packed in row-major order of `sizes`.
 struct Layout {
   static constexpr int kMaxDims = 12;
 
-  int dims = 0;  // Zero: contiguous.
+  int dims = 0;  // Zero means that the tensor is contiguous, and the arrays are unused.
   // NOLINTBEGIN(modernize-avoid-c-arrays): read by device code.
   std::int64_t sizes[kMaxDims] = {};
   std::int64_t strides[kMaxDims] = {};  // In elements; may be zero or negative.
   // NOLINTEND(modernize-avoid-c-arrays)
 };
 
-// Drops dimensions of size 1 and merges neighbours that are contiguous with each other. Fails with
-// UNIMPLEMENTED if more than kMaxDims remain. The spans have equal lengths.
+// Builds the simplest Layout for a tensor with PyTorch's `sizes` and `strides`, which must have
+// equal lengths. Drops dimensions of size 1, and merges adjacent dimensions that are contiguous
+// with each other. Fails with UNIMPLEMENTED if more than kMaxDims remain.
 absl::StatusOr<Layout> MakeLayout(std::span<const std::int64_t> sizes,
                                   std::span<const std::int64_t> strides);
 
-// False only if each element is certain to have memory of its own.
+// Whether two elements might have the same address, as in the result of Tensor.expand(). The test
+// is conservative: false is certain, but true is not.
 bool MayOverlapItself(const Layout& layout);
 
-// A tensor and its place in a transfer. Units are elements of the transfer's dtype.
+// One tensor, and the range of the flat array that it is packed into or unpacked from. `offset` and
+// `count` are in elements of the transfer's dtype.
 struct Segment {
-  void* data = nullptr;  // Null: packs as zeros, and is not unpacked.
+  // The tensor's first element. If null, a source packs as zeros and a destination is skipped.
+  void* data = nullptr;
   std::int64_t offset = 0;
   std::int64_t count = 0;  // May be zero.
   Layout layout = {};
-  // Of a source, one of the transport's alarms. If an element is NaN or infinite, packing stores
-  // the transfer's `mark` there, unless it holds another.
+  // Optional, for a source: one flag from Transport::NewAlarms(). If the tensor holds NaN or
+  // infinity, packing stores Transfer::mark in the flag, unless the flag is already non-zero.
   std::uint32_t* alarm = nullptr;
 };
 

@@ -1,4 +1,5 @@
-// Arithmetic on the floating-point types, with the same results on the host and on a GPU.
+// Arithmetic on single floating-point values, including float16 and bfloat16. The host's code and
+// the CUDA kernels both use it, so that they give the same results.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_SCALAR_H_
 #define GRADSYNC_CLIENT_TRANSPORT_SCALAR_H_
 
@@ -23,7 +24,9 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
-// Widen() is exact. Narrow() rounds to nearest even, and keeps NaN, infinity and subnormals.
+// Widen() converts a value exactly to the type in which arithmetic is done: double for double, and
+// float for the rest. Narrow() converts back. It rounds to nearest even, and preserves NaN,
+// infinity and subnormals.
 #ifdef __CUDACC__
 GRADSYNC_HOST_DEVICE inline float Widen(Float16 value) {
   return __half2float(__ushort_as_half(value.bits));
@@ -57,7 +60,8 @@ GRADSYNC_HOST_DEVICE inline double Widen(double value) { return value; }
 GRADSYNC_HOST_DEVICE inline void Narrow(float value, float& result) { result = value; }
 GRADSYNC_HOST_DEVICE inline void Narrow(double value, double& result) { result = value; }
 
-// Multiplies a floating-point value, in at least float32.
+// A function object that multiplies a value by a scale. The product is computed in at least
+// float32, so the scale is never rounded to 16 bits.
 template <typename T>
 class Multiply {
  public:
@@ -77,7 +81,8 @@ class Multiply {
   Wide scale_;
 };
 
-// Multiplies float32 values that travel as `T`, which has 16 bits.
+// Like Multiply, for float32 tensors that are sent as the 16-bit type `T`. Packing calls the
+// overload that takes a float, and unpacking the one that takes a `T`.
 template <typename T>
 struct Narrowing {
   GRADSYNC_HOST_DEVICE T operator()(float value) const {
@@ -90,7 +95,8 @@ struct Narrowing {
   float scale;
 };
 
-// The bits of a floating-point type.
+// FloatBits<T> gives the unsigned integer that is as wide as the floating-point type `T`, and the
+// mask of the exponent's bits.
 template <typename Unsigned, Unsigned kExponentBits>
 struct BitsOf {
   using Type = Unsigned;
@@ -107,7 +113,9 @@ struct FloatBits<float> : BitsOf<std::uint32_t, 0x7f800000> {};
 template <>
 struct FloatBits<double> : BitsOf<std::uint64_t, 0x7ff0000000000000> {};
 
-// Notices NaN and infinity among the values that a `Scaling` gives. This one notices nothing.
+// Remembers whether any value passed to See() was NaN or infinite. `Scaling` is the function object
+// that the copy uses. Only the specialisation for Multiply checks anything; this general case lets
+// other copies compile to no check at all.
 template <typename Scaling>
 struct FiniteCheck {
   template <typename T>
@@ -115,8 +123,8 @@ struct FiniteCheck {
   [[nodiscard]] GRADSYNC_HOST_DEVICE bool failed() const { return false; }
 };
 
-// Adding one to an exponent of all ones carries into the sign bit. That needs no comparison, so it
-// vectorises for every type.
+// NaN and infinity have an exponent of all ones, and adding one to such an exponent carries into
+// the sign bit. That test needs no comparison, so it vectorises for every type.
 template <typename T>
 class FiniteCheck<Multiply<T>> {
  public:
@@ -137,7 +145,8 @@ class FiniteCheck<Multiply<T>> {
   Bits carries_ = 0;
 };
 
-// Stands in for Multiply where the scale is 1. `T` is an unsigned integer.
+// Replaces Multiply where the scale is 1, and copies a value's bits unchanged. `T` is the unsigned
+// integer that is as wide as the value.
 template <typename T>
 struct KeepBits {
   using Scalar = T;

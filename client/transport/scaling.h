@@ -1,4 +1,5 @@
-// Chooses the code that copies and scales elements of a dtype.
+// Maps a dtype and a scale, known at run time, to the function object of scalar.h that applies that
+// scale.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_SCALING_H_
 #define GRADSYNC_CLIENT_TRANSPORT_SCALING_H_
 
@@ -12,7 +13,8 @@ namespace gradsync::internal {
 // A complex element is a pair of scalars.
 constexpr int ScalarsPerElement(DType dtype) { return IsComplex(dtype) ? 2 : 1; }
 
-// The type of a complex type's parts; any other type itself.
+// Returns the type of the real and imaginary parts of a complex `dtype`, and any other `dtype`
+// unchanged.
 constexpr DType ScalarTypeOf(DType dtype) {
   switch (dtype) {
     case DType::kComplex32:
@@ -26,8 +28,9 @@ constexpr DType ScalarTypeOf(DType dtype) {
   }
 }
 
-// Calls `visit` with the Multiply or KeepBits that applies `scale` to the scalars of `dtype`. With
-// `as_numbers`, a floating-point type gets a Multiply even for a scale of 1.
+// Calls `visit` with the Multiply or KeepBits object that applies `scale` to the scalars of
+// `dtype`. With `as_numbers`, a floating-point type gets a Multiply even for a scale of 1, so that
+// its values can be checked for NaN.
 template <typename Visitor>
 void VisitScaling(DType dtype, double scale, const Visitor& visit, bool as_numbers = false) {
   const DType scalar = ScalarTypeOf(dtype);

@@ -1,3 +1,4 @@
+// Tests of the text that people read: lists of ranks, clipped names, and rendered findings.
 #include "common/finding_text.h"
 
 #include <google/protobuf/text_format.h>

@@ -1,4 +1,5 @@
-# The real core against the real client's protocol logic, with no gRPC, so that TSan can judge it.
+# Tests the real coordinator core against the real client. Neither side links gRPC, so these tests
+# can run under TSan.
 gradsync_test(protocol_test
   SOURCES schedule_test.cc scripted_job.cc threads_test.cc
   LIBRARIES gradsync_link gradsync_dispatcher)

@@ -1,5 +1,5 @@
-// Seeded schedules of the core and the ranks' journals, over streams that delay, repeat and break,
-// and with a coordinator that crashes.
+// Runs the coordinator's core against the ranks' journals on one thread. A seed decides the order
+// of all events. The streams delay, repeat and lose messages, and the coordinator crashes.
 
 #include <gtest/gtest.h>
 
@@ -23,14 +23,15 @@ namespace {
 
 using server::Coordinator;
 
-// A test double of a stream. Each end may be gone before the other knows.
+// A test double of a stream. `up` holds the messages on their way to the coordinator, and `down`
+// those on their way to the client. Either end may be gone before the other knows.
 struct Wire {
   std::deque<v1::AttachRequest> up;
   std::deque<v1::AttachResponse> down;
   bool opened = false;
   bool server_attached = true;
   bool client_attached = true;
-  std::optional<absl::Status> end;  // What the client finds after `down`.
+  std::optional<absl::Status> end;  // The status that the client gets once `down` is empty.
 };
 
 // A rank, or the launcher.
@@ -44,8 +45,10 @@ struct Client {
 };
 
 struct Hazards {
-  std::uint32_t per_mille = 0;          // Of a break at each event. A crash is half as likely.
-  std::optional<int> crash_after = {};  // So many messages, in either direction.
+  // The chance, in thousandths, that a stream breaks at each event. A crash is half as likely.
+  std::uint32_t per_mille = 0;
+  // The coordinator crashes after this many messages, counting both directions.
+  std::optional<int> crash_after = {};
 };
 
 class Schedule {
@@ -80,12 +83,13 @@ class Schedule {
   int crashes() const { return crashes_; }
 
  private:
-  // Makes one of the moves that are possible.
+  // Picks one of the events that could happen next, and carries it out. Returns false if there is
+  // none.
   bool Move() {
     std::vector<std::pair<bool, std::size_t>> moves;
     for (std::size_t index = 0; index < wires_.size(); ++index) {
       const Wire& wire = wires_[index];
-      // The coordinator may never learn that a client has let go of a stream.
+      // For every third stream, the coordinator never learns that the client has closed it.
       const bool notices = !wire.client_attached && index % 3 != 0;
       if (wire.server_attached && (!wire.up.empty() || notices)) moves.emplace_back(true, index);
     }
@@ -162,7 +166,8 @@ class Schedule {
       return;
     }
     const v1::AttachResponse message = wire.down.front();
-    if (!dice_.Percent(5)) wire.down.pop_front();  // Otherwise it comes again.
+    // Sometimes leave the message in the stream, so that it is delivered twice.
+    if (!dice_.Percent(5)) wire.down.pop_front();
     if (message.has_answer() && client.journal.OnAnswer(message.answer())) {
       scripts_[index].OnAnswer(message.answer());
     }
@@ -207,7 +212,7 @@ class Schedule {
     }
   }
 
-  // Each end still gets some of what was on its way.
+  // Breaks a stream. Each end still receives a random prefix of what was on its way.
   void Break(Wire& wire) {
     if (!wire.client_attached) return;
     wire.up.resize(dice_.Below(wire.up.size() + 1));
@@ -230,7 +235,8 @@ class Schedule {
 
   void Disturb() {
     if (dice_.Percent(2)) Tick();
-    if (messages_ > 2000) return;  // Or it might never get through.
+    // Stop injecting faults eventually, or the job might never finish.
+    if (messages_ > 2000) return;
     if (dice_.Below(2000) < hazards_.per_mille) Crash();
     const Client& client = clients_[dice_.Below(clients_.size())];
     if (client.wire && dice_.Below(1000) < hazards_.per_mille) Break(wires_[*client.wire]);

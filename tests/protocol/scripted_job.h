@@ -1,4 +1,5 @@
-// A seeded, healthy job, as the operations that each of its ranks gives.
+// A random but healthy job for the protocol's tests. A seed determines the messages that each rank
+// sends.
 #ifndef GRADSYNC_TESTS_PROTOCOL_SCRIPTED_JOB_H_
 #define GRADSYNC_TESTS_PROTOCOL_SCRIPTED_JOB_H_
 
@@ -14,17 +15,18 @@
 
 namespace gradsync {
 
-// Handle 0 is the group of all ranks, and handle 1 that of ranks 0 and 1.
+// One rank of that job. It uses two groups: handle 0 has all ranks, and handle 1 has ranks 0 and 1.
 class ScriptedRank {
  public:
-  // The ranks of one job have the same `seed`.
+  // All ranks of one job must be given the same `seed`.
   ScriptedRank(std::uint32_t seed, std::uint32_t rank, std::uint32_t size);
 
-  // Its next message, which it gives only once it has had the answer to the last. None at the end.
+  // Returns the rank's next message, or nothing at the end of its script. If the previous message
+  // gets an answer, pass that to OnAnswer() first.
   std::optional<v1::AttachRequest> Next();
   void OnAnswer(const v1::Answer& answer);
 
-  // By handle, the answers that all members must share, in order.
+  // For each group's handle, the answers that must be the same on all members, in order.
   const std::map<std::uint32_t, std::vector<std::string>>& answers() const { return answers_; }
 
  private:
@@ -54,7 +56,7 @@ class ScriptedRank {
   std::uint32_t set_ = 0;
   std::uint64_t plan_version_ = 0;
   std::uint64_t steps_ = 0;
-  std::string used_;  // In its last report.
+  std::string used_;  // The bitmap in the rank's last report.
   std::map<std::uint32_t, std::vector<std::string>> answers_;
 };
 

@@ -1,5 +1,5 @@
-// The same jobs through real links and the real dispatcher, with all their threads, over channels
-// in memory. gRPC itself floods TSan with false reports.
+// Runs the scripted jobs through real coordinator clients and the real dispatcher, with all their
+// threads. The channels are in memory, because gRPC would flood TSan with false reports.
 
 #include <gtest/gtest.h>
 
@@ -29,7 +29,7 @@ namespace {
 using internal::CoordinatorClient;
 using server::Dispatcher;
 
-// From the coordinator to one client.
+// Carries the coordinator's messages to one client.
 class Pipe final : public server::Outbox {
  public:
   void Enqueue(server::Encoded bytes) override {
@@ -44,7 +44,7 @@ class Pipe final : public server::Outbox {
   }
   void Flush() override { changed_.notify_all(); }
 
-  // What has not been read is lost.
+  // Ends the stream with an error, and drops the messages that have not been read.
   void Break() {
     const std::scoped_lock lock(mutex_);
     messages_.clear();
@@ -73,7 +73,8 @@ class Pipe final : public server::Outbox {
   std::optional<absl::Status> end_;
 };
 
-// A test double of the network, and of whatever restarts the daemon.
+// A test double of the network. It breaks streams at random, and sometimes replaces the coordinator
+// with a new one, as a crash and a restart would.
 class Network {
  public:
   explicit Network(std::uint32_t seed) : dice_(seed) {}
@@ -158,7 +159,8 @@ void Play(ScriptedRank& script, CoordinatorClient& link) {
   }
 }
 
-// A test double of a coordinator that welcomes a rank, and reads nothing more until it is told to.
+// A test double of a coordinator that welcomes a rank, and then reads nothing more until `reading`
+// is ready.
 class SlowChannel final : public internal::Channel {
  public:
   explicit SlowChannel(std::shared_future<void> reading) : reading_(std::move(reading)) {}
@@ -226,7 +228,7 @@ TEST(JournalTest, ClosesADisusedGroupOnlyOnceEveryMemberKnowsItsLastPlace) {
   EXPECT_TRUE(heartbeat.marks().empty());
 }
 
-// Returns how many breaks and crashes there were.
+// Runs the job of `seed`, and returns how many broken streams and crashes it went through.
 int RunJob(std::uint32_t seed) {
   constexpr int kRanks = 3;
   Network network(seed);

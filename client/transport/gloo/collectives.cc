@@ -12,29 +12,33 @@
 namespace gradsync::internal {
 namespace {
 
-// An all-reduce receives about this much from all peers together before it adds it up, and keeps
-// this many such rounds in flight.
+// An all-reduce works in rounds. In a round, a member receives about kRoundBytes from all its peers
+// together, and adds that up while the messages of the next round are in flight.
 constexpr std::int64_t kRoundBytes = 1 << 20;
 constexpr std::int64_t kRoundsInFlight = 2;
 constexpr std::int64_t kSmallestPieceBytes = 64 << 10;
 
-// Each member owns one shard of the array. A collective first brings each shard's data to its
-// owner, who then shares the shard with the others.
+// Each member owns one shard of the flat array. A collective first sends each shard's data to the
+// shard's owner, which then sends the finished shard to the other members.
 enum class Phase : std::uint8_t { kToOwner, kFromOwner };
 
-// Members that disagree about a transfer get different tags, and so wait for each other instead of
-// exchanging messages of unequal lengths, on which Gloo aborts. Never one of the Mesh's own tags.
+// The message tag for one phase of `transfer`. Members that disagree about a transfer get different
+// tags, so they wait for each other until the timeout. With equal tags they would exchange messages
+// of unequal lengths, on which Gloo ends the process. The top bit keeps these tags apart from those
+// that Mesh itself uses.
 std::uint64_t TagOf(const Transfer& transfer, Phase phase) {
   return (DigestOf(transfer) * 2) | static_cast<std::uint64_t>(phase) | (std::uint64_t{1} << 63);
 }
 
-// The `index`th stretch of `length` bytes in `whole`; shorter or empty at the end.
+// Cuts `whole` into slices of `length` bytes, and returns slice number `index`. The last slice may
+// be shorter, and those beyond the end are empty.
 std::span<std::byte> Slice(std::span<std::byte> whole, std::int64_t index, std::int64_t length) {
   const std::size_t begin = std::min<std::size_t>(index * length, whole.size());
   return whole.subspan(begin, std::min<std::size_t>(length, whole.size() - begin));
 }
 
-// Starts at the next member, so that not everyone addresses the same peer at once.
+// Opens a channel over `memory` to every peer. The list starts at the next member, so that the
+// members do not all address the same peer at once.
 std::deque<PeerChannel> OpenChannels(Mesh& mesh, std::span<std::byte> memory) {
   std::deque<PeerChannel> channels;
   for (int distance = 1; distance < mesh.size(); ++distance) {
@@ -48,8 +52,8 @@ absl::Status Drain(std::deque<PeerChannel>& channels) {
   return absl::OkStatus();
 }
 
-// Only its owner adds up a shard, which gives every member the same bits. A round handles one
-// piece of each shard.
+// Only a shard's owner adds that shard up, so every member gets the same bits. Each round handles
+// one piece of every shard. `scratch` receives the peers' operands for this member's shard.
 absl::Status AllReduce(Mesh& mesh, const Transfer& transfer, std::span<std::byte> flat,
                        std::vector<std::byte>& scratch) {
   const std::int64_t element = SizeOf(transfer.dtype);
@@ -74,7 +78,8 @@ absl::Status AllReduce(Mesh& mesh, const Transfer& transfer, std::span<std::byte
   const auto open_round = [&](std::int64_t round) {
     for (std::int64_t i = 0; i < peers; ++i) {
       operands[i].Receive(to_owner, operand(i, round));
-      // The result cannot overwrite the piece early: the owner needs all of it first.
+      // The result is received into the memory that is being sent. That is safe, because the owner
+      // cannot send its result before it has received the whole piece.
       results[i].Receive(from_owner, piece(results[i].peer(), round));
       results[i].Send(to_owner, piece(results[i].peer(), round));
     }
@@ -94,7 +99,8 @@ absl::Status AllReduce(Mesh& mesh, const Transfer& transfer, std::span<std::byte
   return Drain(results);
 }
 
-// The root sends each byte at most twice, whatever the number of members.
+// The root sends each member that member's shard, and then the members send their shards to each
+// other. So the root sends each byte at most twice, whatever the number of members.
 absl::Status Broadcast(Mesh& mesh, const Transfer& transfer, std::span<std::byte> flat) {
   const std::int64_t shard_bytes = DivideRoundingUp(transfer.count, mesh.size());
   const std::span<std::byte> own = Slice(flat, mesh.member(), shard_bytes);

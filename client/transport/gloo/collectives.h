@@ -1,7 +1,7 @@
-// The collectives, as messages over a Mesh.
+// All-reduce, broadcast and all-gather, built from point-to-point messages over a Mesh.
 //
-// Gloo's own cannot be interrupted, can sleep through a peer's death, and end the process if the
-// members' sizes differ.
+// Gloo's own collectives are not used, because they cannot be interrupted, can sleep through a
+// peer's death, and end the process if the members' sizes differ.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GLOO_COLLECTIVES_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GLOO_COLLECTIVES_H_
 
@@ -14,10 +14,12 @@
 
 namespace gradsync::internal {
 
-// Runs `transfer` in place on its flat array. `scratch` is working memory, kept for reuse.
+// Runs `transfer` in place on the flat array `flat`, and blocks until this member has the result.
+// `scratch` is working memory, which the caller keeps so that later calls can reuse it.
 //
-// On OK, every message between this member and a peer has been read here or is in the kernel's
-// hands. So closing the connections then resets none that a peer still needs.
+// On OK, this member has read every message that was addressed to it, and has handed every message
+// that it sends to the kernel. So it can close its connections without resetting one that a slower
+// peer still needs.
 absl::Status RunCollective(Mesh& mesh, const Transfer& transfer, std::byte* flat,
                            std::vector<std::byte>& scratch);
 

@@ -1,4 +1,4 @@
-// Uses Gloo's transport layer alone. Its rendezvous API differs between the versions that
+// Uses only Gloo's transport layer. Gloo's rendezvous API differs between the versions that
 // distributions ship, while createPair() and connect() do not.
 #include "client/transport/gloo/mesh.h"
 
@@ -28,7 +28,9 @@ namespace {
 constexpr std::uint64_t kSentinelTag = 0;
 constexpr std::uint64_t kGreetingTag = 1;
 
-// Chooses the network interface as PyTorch does. Of several named ones it takes the first.
+// Chooses the network interface as PyTorch does: the one named in GLOO_SOCKET_IFNAME, or else the
+// one with the address of the host's name, or else loopback. If the variable names several
+// interfaces, only the first is used.
 absl::StatusOr<std::shared_ptr<gloo::transport::Device>> OpenDevice() {
   const char* const setting = std::getenv("GLOO_SOCKET_IFNAME");
   const std::string_view names = setting == nullptr ? "" : setting;
@@ -60,7 +62,8 @@ bool IsSameEndpoint(const sockaddr_storage& a, const sockaddr_storage& b) {
                      &reinterpret_cast<const sockaddr_in6&>(b).sin6_addr, sizeof(in6_addr)) == 0;
 }
 
-// `listing` holds its owner's address for each other member, in order and all of one length.
+// Extracts the address at which member `owner` listens for member `other`. `listing` is the result
+// of the owner's Listen(): an address for each of its peers, in order and all of one length.
 std::vector<char> AddressIn(const std::string& listing, int owner, int other, int size) {
   const std::size_t length = listing.size() / (size - 1);
   const char* const begin = listing.data() + (length * (other < owner ? other : other - 1));
@@ -128,7 +131,8 @@ absl::Status Mesh::Connect(const std::vector<std::string>& addresses) {
           members_[peer], error.what()));
     }
   }
-  // Gloo hides its descriptors, but each connection ends at a port that one of its sides listed.
+  // Gloo hides its descriptors, so find its sockets by address. One end of each connection is a
+  // port that this member or the peer opened in Listen().
   fork_guard_.emplace([&](const sockaddr_storage& local, const sockaddr_storage& remote) {
     for (std::size_t i = 0; i < own_ports.size(); ++i) {
       if (IsSameEndpoint(local, own_ports[i]) || IsSameEndpoint(remote, peer_ports[i])) return true;
@@ -138,7 +142,8 @@ absl::Status Mesh::Connect(const std::vector<std::string>& addresses) {
   return Greet();
 }
 
-// Once greeted, a peer needs nothing more from this member in order to connect.
+// Exchanges one byte with each peer. A peer that has received this member's byte needs nothing more
+// from this member in order to finish connecting.
 absl::Status Mesh::Greet() {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == member_) continue;
@@ -158,7 +163,8 @@ void Mesh::Interrupt() {
   awaited_->abortWaitSend();
 }
 
-// Gloo's closeConnections() would reset them, and discard what the kernel has yet to deliver.
+// Destroys Gloo's objects instead of calling its closeConnections(), which would reset the
+// connections and discard the data that the kernel has yet to deliver.
 void Mesh::Close() {
   sentinels_.clear();
   context_.reset();
@@ -166,6 +172,7 @@ void Mesh::Close() {
   fork_guard_.reset();
 }
 
+// Aborting first makes the wait return at once. The wait throws only if the connection has closed.
 bool Mesh::IsClosed(int peer) {
   try {
     sentinels_[peer]->abortWaitRecv();
@@ -231,7 +238,8 @@ void PeerChannel::Post(Direction direction, std::uint64_t tag, std::span<std::by
 }
 
 absl::Status PeerChannel::Await(Direction direction, std::int64_t count) {
-  // A failure to post on any channel dooms the collective, however slow this one's peer is.
+  // A failed Send() or Receive() on any channel makes the whole collective fail, so report it now
+  // instead of first waiting for this channel's peer.
   for (const PeerChannel* const channel : mesh_.channels_)
     GRADSYNC_RETURN_IF_ERROR(channel->status_);
   const absl::Cleanup not_waiting = [this] { mesh_.SetAwaited(nullptr); };
@@ -240,7 +248,8 @@ absl::Status PeerChannel::Await(Direction direction, std::int64_t count) {
   while (tally.completed < count) {
     mesh_.SetAwaited(buffer_.get());
     GRADSYNC_RETURN_IF_ERROR(mesh_.monitor_.status());
-    // All that a closed peer sent has been delivered, so there is nothing to wait for.
+    // Everything that a closed peer sent has been delivered already, so wait as briefly as Gloo
+    // allows.
     const auto remaining = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
     const std::chrono::milliseconds shortest{1};
     const auto limit = peer_closed_ ? shortest : std::max(remaining, shortest);
@@ -256,7 +265,8 @@ absl::Status PeerChannel::Await(Direction direction, std::int64_t count) {
         return absl::DeadlineExceededError(absl::StrFormat(
             "waited %d ms for member %d", mesh_.timeout_.count(), mesh_.members_[peer_]));
       }
-      // Gloo throws even if the awaited message came just before the close, so look once more.
+      // Gloo throws even if the awaited message arrived just before the connection closed, so try
+      // once more before reporting the peer as lost.
       peer_closed_ = true;
     }
   }

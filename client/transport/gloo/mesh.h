@@ -1,5 +1,6 @@
-// Gloo's TCP connections between all members, behind calls that can be interrupted and that name
-// the peer when they fail. No other file includes Gloo or sees its exceptions.
+// TCP connections between every pair of members, made with Gloo. Unlike Gloo's own calls, these can
+// be interrupted, and their errors name the peer. No other file includes Gloo or sees its
+// exceptions.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GLOO_MESH_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GLOO_MESH_H_
 
@@ -28,29 +29,33 @@ namespace gradsync::internal {
 
 class PeerChannel;
 
-// One thread, made by StartThread(), makes every call but Interrupt().
+// One member's connections to all the others. One thread makes every call except Interrupt(). That
+// thread must come from StartThread(), or a write to a dead peer would raise SIGPIPE.
 class Mesh {
  public:
-  // Among `members` of the group, this one included, which it numbers from 0 but for in errors. A
-  // failure in `monitor` ends waits, once Interrupt() is called.
+  // `members` lists the members of the group that are to be connected, including this one. The mesh
+  // numbers them from 0 in that order; only error messages use their numbers in the group.
+  // `monitor` must outlive the mesh. A failure in `monitor` ends a wait once Interrupt() is called.
   Mesh(const TransportOptions& options, std::vector<int> members, const Monitor& monitor);
   ~Mesh();
 
   [[nodiscard]] int member() const { return member_; }
   [[nodiscard]] int size() const { return size_; }
 
-  // Opens this member's ports, and returns what the others need to reach them.
+  // Opens a port for each peer, and returns the addresses, which the caller gives to all members.
   absl::StatusOr<std::string> Listen();
 
-  // Takes every member's result of Listen(). It cannot be interrupted, and may wait for a dead
-  // peer until the timeout.
+  // Connects to every peer. `addresses` holds each member's result of Listen(). Connecting cannot
+  // be interrupted, and may wait for a dead peer until the timeout.
   absl::Status Connect(const std::vector<std::string>& addresses);
 
-  // Has the current wait check for a failure, and for closed connections: Gloo tells nobody when
-  // one closes in the middle of a message. Never blocks.
+  // Wakes the current wait, which then checks the monitor for a failure and the connections for a
+  // peer that has gone. Call this regularly during a wait, because Gloo wakes nobody when a
+  // connection closes in the middle of a message. Never blocks, and may be called from any thread.
   void Interrupt();
 
-  // Closes the connections behind the data already sent. There must be no PeerChannel.
+  // Closes the connections. Data that was already sent is still delivered. All PeerChannels must
+  // have been destroyed.
   void Close();
 
  private:
@@ -59,7 +64,8 @@ class Mesh {
   absl::Status Greet();
   [[nodiscard]] bool IsClosed(int peer);
   void SetAwaited(gloo::transport::UnboundBuffer* buffer);
-  // Fails if any channel still expects something of a peer that has closed.
+  // Fails if a peer has closed its connection while a channel still has unfinished messages with
+  // that peer.
   absl::Status CheckClosedPeers();
 
   const std::vector<int> members_;
@@ -71,21 +77,25 @@ class Mesh {
   std::optional<ForkGuard> fork_guard_;
   std::shared_ptr<gloo::transport::Device> device_;
   std::shared_ptr<gloo::transport::Context> context_;
-  // By peer, a receive that nobody answers, and so ends only with the connection.
+  // For each peer, a receive that no send ever matches. It ends only when the connection closes,
+  // which is how IsClosed() can tell.
   std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> sentinels_;
   std::byte sentinel_memory_{};
-  std::vector<PeerChannel*> channels_;
+  std::vector<PeerChannel*> channels_;  // Each PeerChannel lists itself here while it lives.
 
   std::mutex awaited_mutex_;
+  // The buffer on which a channel is blocked now, for Interrupt() to wake. Null if there is none.
   gloo::transport::UnboundBuffer* awaited_ = nullptr;
 };
 
-// Messages between one range of memory and one peer. A send goes to the peer's oldest receive with
-// the same tag, which must have the same length. Empty messages are skipped on both sides. An
-// error in Send() or Receive() is returned by the next wait.
+// Sends and receives parts of one range of memory, to and from one peer.
+//
+// A send is matched with the peer's oldest receive that has the same tag, and the two must have the
+// same length. Empty messages are skipped on both sides. Send() and Receive() do not block; if one
+// fails, the next wait returns the error.
 class PeerChannel {
  public:
-  // `memory` is borrowed until destruction.
+  // `mesh` and `memory` must outlive the channel.
   PeerChannel(Mesh& mesh, int peer, std::span<std::byte> memory);
   ~PeerChannel();
 
@@ -94,14 +104,15 @@ class PeerChannel {
 
   [[nodiscard]] int peer() const { return peer_; }
 
-  // `part` lies within the channel's memory.
+  // Each queues one message. `part` must lie within the channel's memory.
   void Send(std::uint64_t tag, std::span<std::byte> part);
   void Receive(std::uint64_t tag, std::span<std::byte> part);
 
-  // Waits until `count` messages have been received since construction.
+  // Waits until this channel has received `count` messages in all.
   absl::Status AwaitReceived(std::int64_t count);
 
-  // Waits until all messages have been received, or handed to the kernel.
+  // Waits until every queued receive is complete, and every queued send has been handed to the
+  // kernel.
   absl::Status Drain();
 
  private:

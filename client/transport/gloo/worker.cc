@@ -14,7 +14,8 @@
 
 namespace gradsync::internal {
 
-// All that the thread uses, so that it can be abandoned.
+// Everything that the worker's thread uses. The thread owns a share of this state, so the
+// destructor of GlooWorker can detach a thread that is stuck.
 class GlooWorker::Shared {
  public:
   Shared(const TransportOptions& options, const std::vector<int>& members,
@@ -110,7 +111,8 @@ GlooWorker::~GlooWorker() {
   shared_->monitor->Abort(absl::CancelledError("the transport was destroyed")).IgnoreError();
   Interrupt();
   if (!thread_.joinable()) return;
-  // Nothing wakes Gloo while it waits for a peer to connect.
+  // Nothing can wake the thread while Gloo waits for a peer to connect, so joining it could take
+  // until the timeout.
   bool may_be_stuck = false;
   shared_->monitor->Update([&] { may_be_stuck = shared_->connecting; });
   if (may_be_stuck) {

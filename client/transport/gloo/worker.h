@@ -1,4 +1,5 @@
-// The thread that runs transfers of host memory over Gloo, one after another.
+// A thread that runs transfers of host memory over Gloo, one after another, while the caller goes
+// on with backward.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GLOO_WORKER_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GLOO_WORKER_H_
 
@@ -16,39 +17,49 @@
 
 namespace gradsync::internal {
 
+// One transfer for a GlooWorker to run.
 struct GlooJob {
   using Collective = absl::FunctionRef<absl::Status()>;
 
   Transfer transfer;
-  // The flat array. Shared, so that its slot may go while the job runs.
+  // The flat array. The task owns a share, so that the slot may be destroyed while the task runs.
   std::shared_ptr<std::byte> flat;
-  // Runs on the worker, and calls the collective once the array is filled. May be empty.
+  // If set, the worker calls this function instead of running the collective itself, and passes the
+  // collective as the argument. The function can thus fill the flat array first and distribute the
+  // result afterwards.
   std::function<absl::Status(Collective)> around;
-  // Set by the worker; read it after Wait().
+  // When the task completed. The worker sets this under the monitor's lock, so read it only after
+  // Wait().
   std::optional<Clock::time_point> arrived_at;
 };
 
-// After a failure in its monitor and a call of Interrupt(), the worker closes its connections, so
-// that peers fail too. It touches no connection while it has no job, and so then never fails.
+// Owns the thread and its Mesh.
+//
+// After a failure is recorded in the monitor and Interrupt() is called, the worker closes its
+// connections, so that peers fail too. An idle worker does not look at its connections, so a peer
+// that exits after the last transfer causes no failure.
 class GlooWorker {
  public:
-  // Connects `members`, which are ascending, and numbers them from 0 in transfers. Every member of
-  // the group makes this call; one that is not among them is left on its own.
+  // Connects `members`, an ascending list of members of the group. Transfers number them from 0 in
+  // that order. Every member of the group must make this call, because it uses `options.exchange`.
+  // A member that is not in the list gets a worker with no peers.
   static absl::StatusOr<std::unique_ptr<GlooWorker>> Connect(const TransportOptions& options,
                                                              std::vector<int> members,
                                                              std::shared_ptr<Monitor> monitor);
+  // Connects all members of the group.
   static absl::StatusOr<std::unique_ptr<GlooWorker>> Connect(const TransportOptions& options,
                                                              std::shared_ptr<Monitor> monitor);
 
-  // Drops unfinished jobs, without waiting for peers.
+  // Drops unfinished tasks, and does not wait for peers.
   ~GlooWorker();
 
+  // Queues `task` and returns at once. Tasks run in the order of submission.
   void Submit(std::shared_ptr<GlooJob> job);
 
-  // Waits for a submitted job, or a failure.
+  // Waits until `task`, which was submitted, is complete or the transport has failed.
   absl::Status Wait(const GlooJob& job);
 
-  // Never blocks, and may be called from any thread.
+  // Calls Mesh::Interrupt(). Never blocks, and may be called from any thread.
   void Interrupt();
 
  private:

@@ -10,7 +10,7 @@
 namespace gradsync::internal {
 namespace {
 
-// An introduction is the version, this, and the unique id if any.
+// An introduction is the NCCL version, this separator, and then, from member 0 only, the unique id.
 constexpr char kSeparator = ' ';
 
 std::string VersionIn(const std::string& introduction) {
@@ -38,8 +38,8 @@ NcclType TypeOf(DType dtype) {
   }
 }
 
-// Averages are scaled while packing. ncclAvg would round the factor to the data type, and rule out
-// the NVLS algorithm.
+// An average is a sum of values that were scaled while packing. ncclAvg is not used, because it
+// would round the factor to the data type, and rule out NCCL's NVLS algorithm.
 NcclOperation OperationOf(Reduction reduction) {
   if (reduction == Reduction::kMin) return NcclOperation::kMin;
   return reduction == Reduction::kMax ? NcclOperation::kMax : NcclOperation::kSum;

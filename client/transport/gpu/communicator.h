@@ -1,4 +1,4 @@
-// A non-blocking NCCL communicator.
+// Wraps a non-blocking NCCL communicator, and turns NCCL's errors into statuses.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_COMMUNICATOR_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_COMMUNICATOR_H_
 
@@ -13,9 +13,11 @@
 
 namespace gradsync::internal {
 
-// One thread makes every call, with the device current. Join(), Launch() and Finalize() only begin
-// their work: until Poll() gives true, nothing but Abort() may follow, and a launched kernel is not
-// yet on its stream.
+// One thread makes every call, with the communicator's GPU as its current device.
+//
+// Init(), Launch() and Finalize() only begin their work. Until Poll() returns true, the only other
+// call allowed is Abort(), and a launched kernel is not yet on its stream. The owner must end with
+// Destroy() or Abort(), because the destructor frees nothing.
 class Communicator {
  public:
   Communicator(const NcclApi& nccl, int member, int size)
@@ -24,22 +26,25 @@ class Communicator {
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  // This member's NCCL version and, from member 0, the unique id.
+  // Returns what this member must tell the others before Init(): its NCCL version and, on member 0,
+  // the unique id of the new communicator.
   absl::StatusOr<std::string> Introduce();
 
-  // Takes every member's introduction.
+  // Begins to create the communicator. `introductions` holds each member's result of Introduce().
+  // Fails with FAILED_PRECONDITION if the members' transports or NCCL versions differ.
   absl::Status Join(const std::vector<std::string>& introductions);
 
-  // Runs `transfer` in place on its flat array.
+  // Begins to queue `transfer` on `stream`. The collective works in place on the flat array `flat`.
   absl::Status Launch(const Transfer& transfer, std::byte* flat, Stream stream);
 
-  // Whether the last call has done its work. Also gives the errors of running collectives.
+  // Returns whether the last Init(), Launch() or Finalize() has done its work. Also returns any
+  // error of a collective that is still running.
   absl::StatusOr<bool> Poll();
 
   absl::Status Finalize();
 
-  // Each frees the communicator, if there is one. Destroy() follows Finalize(). Abort() ends
-  // running kernels, which leave invalid data; it can block.
+  // Both free the communicator, if there is one. Destroy() is the orderly way, after Finalize() has
+  // completed. Abort() ends running kernels, which leaves their results invalid, and it may block.
   void Destroy();
   void Abort();
 

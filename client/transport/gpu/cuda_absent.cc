@@ -1,4 +1,5 @@
-// Takes the place of cuda_api.cu in a build without nvcc.
+// Is compiled instead of cuda_api.cu in a build without nvcc, so that asking for a GPU transport
+// gives a clear error.
 #include "client/transport/gpu/cuda_api.h"
 
 namespace gradsync::internal {

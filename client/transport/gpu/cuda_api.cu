@@ -1,3 +1,4 @@
+// The real CudaApi, and the entry points of the kernels. No other file needs nvcc.
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <dlfcn.h>
@@ -19,7 +20,8 @@ struct Words {
   std::int64_t values[CudaApi::kMaxWordsPerWrite];
 };
 
-// Without a number of blocks per multiprocessor, ptxas spills registers to fit more of them.
+// The second launch bound asks for two blocks on each multiprocessor. Without that bound, ptxas
+// spills registers in order to fit more blocks.
 template <CopyDirection kDirection, typename Scaling>
 __global__ void __launch_bounds__(kThreadsPerTile, 2)
     CopyKernel(const KernelArguments arguments, const Scaling scaling) {

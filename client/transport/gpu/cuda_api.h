@@ -1,6 +1,7 @@
-// Every CUDA call that the transports make. They need no CUDA header, and tests can put a double
-// behind them. Nothing here waits for the device: it may be running a collective whose peer is
-// dead.
+// An interface to every CUDA call that the transports make. Its users need no CUDA header, and
+// tests can substitute a double.
+//
+// No call here waits for the GPU, because the GPU may be stuck in a collective whose peer is dead.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_CUDA_API_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_CUDA_API_H_
 
@@ -20,8 +21,9 @@ namespace gradsync::internal {
 using CudaEvent = struct OpaqueCudaEvent*;
 using CudaContext = struct OpaqueCudaContext*;
 
+// One launch of the kernel that packs or unpacks.
 struct CopyLaunch {
-  // Calls `visit` with the scaling that the kernel is to use.
+  // Calls `visit` with the function object of scalar.h that the kernel applies to each value.
   template <typename Visitor>
   void Visit(const Visitor& visit) const {
     if (narrowed && dtype == DType::kFloat16)
@@ -33,26 +35,26 @@ struct CopyLaunch {
   CopyDirection direction;
   DType dtype;
   double scale;
-  std::int64_t tiles;  // Positive.
+  std::int64_t tiles;  // The number of thread blocks. Must be positive.
   KernelArguments arguments;
-  bool narrowed = false;  // As in Transfer.
+  bool narrowed = false;  // See Transfer::narrowed.
 };
 
-// Methods do what the CUDA calls of similar name do. Thread-safe.
+// A method without a comment does what the CUDA call of similar name does. Thread-safe.
 class CudaApi {
  public:
   static constexpr unsigned kStreamNonBlocking = 1;
-  // What fits among a kernel's arguments.
+  // The most words that LaunchWrite() takes: they must fit in a kernel's 4 KiB of arguments.
   static constexpr int kMaxWordsPerWrite = 500;
 
   virtual ~CudaApi() = default;
 
   virtual absl::StatusOr<std::string> DeviceName(int device) = 0;
   virtual absl::Status SetDevice(int device) = 0;
-  // The calling thread's; null if it has not chosen a device.
+  // Returns the calling thread's context, or null if the thread has not chosen a device.
   virtual CudaContext CurrentContext() = 0;
   virtual void SetCurrentContext(CudaContext context) = 0;
-  // Keeps the calling thread's calls from invalidating another thread's graph capture.
+  // Keeps the calling thread's CUDA calls from invalidating a graph capture on another thread.
   virtual absl::Status RelaxCaptureMode() = 0;
 
   virtual absl::StatusOr<int> HighestStreamPriority() = 0;
@@ -62,7 +64,7 @@ class CudaApi {
 
   virtual absl::StatusOr<CudaEvent> CreateEvent() = 0;
   virtual absl::StatusOr<CudaEvent> CreateTimedEvent() = 0;
-  // Both events are timed, and complete.
+  // Both events must come from CreateTimedEvent(), and be complete.
   virtual absl::StatusOr<float> MillisecondsBetween(CudaEvent start, CudaEvent end) = 0;
   virtual absl::Status DestroyEvent(CudaEvent event) = 0;
   virtual absl::Status RecordEvent(CudaEvent event, Stream stream) = 0;
@@ -71,22 +73,26 @@ class CudaApi {
 
   virtual absl::StatusOr<void*> MallocAsync(std::int64_t bytes, Stream stream) = 0;
   virtual absl::Status FreeAsync(void* memory, Stream stream) = 0;
-  // Host memory that every device can address. Freeing it would synchronise the device.
+  // Allocates host memory that every GPU can address. There is no call to free that memory, because
+  // cudaFreeHost would wait for the GPU.
   virtual absl::StatusOr<void*> MallocPinned(std::int64_t bytes) = 0;
 
-  // Loads our kernels now. Left to their first launch, that may synchronise the device.
+  // Loads all our kernels now. Otherwise CUDA loads each at its first launch, which may wait for
+  // the GPU.
   virtual absl::Status LoadKernels() = 0;
-  // Runs CopyTile() on every tile.
+  // Queues a kernel that runs CopyTile() from kernel.h on every tile.
   virtual absl::Status LaunchCopy(const CopyLaunch& launch, Stream stream) = 0;
-  // Writes `words`, which travel as the kernel's arguments and so have been read on return.
+  // Queues a kernel that stores `words` at the device address `to`. The words travel as the
+  // kernel's arguments, so the caller may free them on return.
   virtual absl::Status LaunchWrite(std::span<const std::int64_t> words, std::int64_t* to,
                                    Stream stream) = 0;
-  // Copies the value that `from` has when the kernel runs.
+  // Queues a kernel that copies `*from` to `*to`. It reads `*from` when it runs, not when it is
+  // queued.
   virtual absl::Status LaunchCopyFlag(const int* from, int* to, Stream stream) = 0;
 };
 
-// The real CUDA, which lives as long as the process. Fails with FAILED_PRECONDITION if the build
-// has no CUDA, or the host no driver or no GPU.
+// Returns the real CUDA, which lives as long as the process. Fails with FAILED_PRECONDITION if this
+// build has no CUDA, or if the host has no driver or no GPU.
 absl::StatusOr<CudaApi*> LoadCuda();
 
 }  // namespace gradsync::internal

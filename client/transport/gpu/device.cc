@@ -13,7 +13,8 @@
 namespace gradsync::internal {
 namespace {
 
-// Pinned memory is reused but never freed, because cudaFreeHost waits for every running kernel.
+// The process's unused blocks of pinned memory. Blocks are reused but never freed, because
+// cudaFreeHost waits for every running kernel.
 class PinnedPool {
  public:
   static PinnedPool& Get() {
@@ -21,6 +22,7 @@ class PinnedPool {
     return *pool;
   }
 
+  // Returns a pooled block of exactly `capacity` bytes that no GPU still uses, or else a new block.
   absl::StatusOr<void*> Take(CudaApi& cuda, std::int64_t capacity) {
     const std::lock_guard lock(mutex_);
     for (auto [it, end] = blocks_.equal_range(capacity); it != end; ++it) {
@@ -34,6 +36,7 @@ class PinnedPool {
     return cuda.MallocPinned(capacity);
   }
 
+  // Adds `buffer` to the pool. It can be taken again once the work now queued on `stream` is done.
   absl::Status Give(CudaApi& cuda, const GpuBuffer& buffer, Stream stream) {
     GRADSYNC_ASSIGN_OR_RETURN(CudaEvent last_use, cuda.CreateEvent());
     GRADSYNC_RETURN_IF_ERROR(cuda.RecordEvent(last_use, stream));
@@ -69,7 +72,8 @@ absl::StatusOr<std::shared_ptr<Device>> Device::Open(CudaApi& cuda, int ordinal)
   return device;
 }
 
-// CUDA keeps both until their queued work is done.
+// The event and the stream can be destroyed at once: CUDA keeps both until their queued work is
+// done.
 Device::~Device() {
   Use([&] {
     if (produced_ != nullptr) GRADSYNC_RETURN_IF_ERROR(cuda_.DestroyEvent(produced_));
@@ -77,8 +81,8 @@ Device::~Device() {
   }).IgnoreError();
 }
 
-// Restores the context, not the ordinal: on a thread that never chose a device, cudaSetDevice(0)
-// would create a context on GPU 0 in every rank.
+// Restores the thread's context instead of its device ordinal. A thread that never chose a device
+// reports ordinal 0, and cudaSetDevice(0) would create a context on GPU 0 in every rank.
 absl::Status Device::Use(absl::FunctionRef<absl::Status()> work) const {
   const absl::Cleanup restore = [this, original = cuda_.CurrentContext()] {
     cuda_.SetCurrentContext(original);
@@ -118,7 +122,7 @@ absl::Status Device::Reserve(GpuBuffer& buffer, std::int64_t bytes, Stream strea
   if (bytes <= buffer.capacity) return absl::OkStatus();
   GRADSYNC_RETURN_IF_ERROR(Release(buffer, stream));
   const bool pinned = buffer.kind == MemoryKind::kPinned;
-  // Few distinct sizes let the pool reuse its blocks.
+  // Rounding up to a power of two leaves few distinct sizes, so the pool can reuse its blocks.
   if (pinned) bytes = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(bytes)));
   GRADSYNC_ASSIGN_OR_RETURN(
       void* data, pinned ? PinnedPool::Get().Take(cuda_, bytes) : cuda_.MallocAsync(bytes, stream));

@@ -1,4 +1,5 @@
-// One GPU, as a transport uses it.
+// A transport's handle on one GPU: it makes the GPU current, owns the stream on which packing runs,
+// and allocates memory without waiting for the GPU.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_DEVICE_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_DEVICE_H_
 
@@ -16,7 +17,8 @@ namespace gradsync::internal {
 
 enum class MemoryKind : std::uint8_t { kDevice, kPinned };
 
-// Must be given back with Device::Release().
+// A block of device memory or pinned host memory. It has no destructor: its owner must pass it to
+// Device::Release().
 struct GpuBuffer {
   MemoryKind kind = MemoryKind::kDevice;
   std::byte* data = nullptr;
@@ -26,9 +28,11 @@ struct GpuBuffer {
 // Shared by a transport, its slots and its thread. Thread-safe, except for AwaitProducers().
 class Device {
  public:
-  // Fails with FAILED_PRECONDITION if there is no such GPU, or our kernels cannot run on it.
+  // Loads the kernels and creates the pack stream. Fails with FAILED_PRECONDITION if there is no
+  // such GPU, or if our kernels cannot run on it.
   static absl::StatusOr<std::shared_ptr<Device>> Open(CudaApi& cuda, int ordinal);
 
+  // Makes a Device without kernels or a pack stream. Transports use Open() instead.
   Device(CudaApi& cuda, int ordinal) : cuda_(cuda), ordinal_(ordinal) {}
   ~Device();
 
@@ -38,24 +42,26 @@ class Device {
   [[nodiscard]] CudaApi& cuda() const { return cuda_; }
   [[nodiscard]] Stream pack_stream() const { return pack_stream_; }
 
-  // Runs `work` with this GPU current, then restores the thread's own choice. The methods below
-  // need this, or AdoptThread().
+  // Runs `work` with this GPU as the thread's current device, and then restores the previous one.
+  // The methods after AdoptThread() must be called inside Use(), or on an adopted thread.
   absl::Status Use(absl::FunctionRef<absl::Status()> work) const;
 
-  // Makes this GPU current for good, on a thread of ours.
+  // Makes this GPU the calling thread's current device permanently. Only for gradsync's own
+  // threads.
   absl::Status AdoptThread() const;
 
-  // A stream of the highest priority that does not synchronise with the default stream.
+  // Creates a stream of the highest priority that does not synchronise with the default stream.
   absl::StatusOr<Stream> CreateStream() const;
 
   // Fails with UNIMPLEMENTED if `stream` is being captured into a CUDA graph.
   absl::Status RefuseCapture(Stream stream) const;
 
-  // Has the pack stream wait for the work now queued on `producers`.
+  // Makes the pack stream wait for the work that is now queued on `producers`.
   absl::Status AwaitProducers(std::span<const Stream> producers);
 
-  // Makes `buffer` hold at least `bytes` for work queued on `stream`. It may lose its contents.
-  // Neither call waits for the GPU; all earlier use of `buffer` must precede the end of `stream`.
+  // Reserve() makes `buffer` at least `bytes` long for work queued on `stream`, and may discard its
+  // contents. Release() gives the memory back. Neither waits for the GPU, so the caller must
+  // already have ordered `stream` after every earlier use of `buffer`.
   absl::Status Reserve(GpuBuffer& buffer, std::int64_t bytes, Stream stream) const;
   absl::Status Release(GpuBuffer& buffer, Stream stream) const;
 
@@ -66,7 +72,8 @@ class Device {
   CudaEvent produced_ = nullptr;
 };
 
-// For Transport::NewAlarms().
+// Implements Transport::NewAlarms() for a GPU. The flags lie in pinned host memory, so a kernel can
+// set them directly and the host can read them without a copy.
 absl::StatusOr<NonFiniteFlags> PinnedAlarms(const std::shared_ptr<Device>& device,
                                             std::size_t count);
 

@@ -1,5 +1,5 @@
-// What one GPU thread does in the pack and unpack kernels. The host compiler builds this too, so
-// that the index arithmetic can be tested without a GPU.
+// What one GPU thread does in the pack and unpack kernels. The host's compiler builds this file
+// too, so that the index arithmetic can be tested without a GPU.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_KERNEL_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_KERNEL_H_
 
@@ -11,22 +11,24 @@
 
 namespace gradsync::internal {
 
-// A block of threads copies one tile: up to this many bytes of one segment.
+// One block of threads copies one *tile*: up to kTileBytes of the flat array, all within one
+// segment. Where alignment allows, a thread loads and stores kVectorBytes at a time.
 inline constexpr int kThreadsPerTile = 256;
 inline constexpr int kTileBytes = 16 << 10;
 inline constexpr int kVectorBytes = 16;
 
 enum class CopyDirection : std::uint8_t { kPack, kUnpack };
 
-// A Segment in units of scalars: a complex number's parts are one more dimension.
+// A Segment as the kernels read it. It counts scalars instead of elements: the two parts of a
+// complex number become one more dimension.
 struct KernelSegment {
   void* data;
   std::int64_t offset;
-  std::int64_t count;  // Positive.
-  std::int64_t first_tile;
-  std::int64_t dims;  // Zero: contiguous.
-  std::int64_t first_dim;
-  std::uint32_t* alarm;  // In pinned memory, or null.
+  std::int64_t count;       // Positive.
+  std::int64_t first_tile;  // The number of tiles in the segments before this one.
+  std::int64_t dims;        // Zero means that the tensor is contiguous.
+  std::int64_t first_dim;   // Where this segment's entries begin in KernelArguments::dims.
+  std::uint32_t* alarm;     // In pinned memory, or null.
 };
 
 struct KernelDim {
@@ -34,16 +36,17 @@ struct KernelDim {
   std::int64_t stride;
 };
 
-// All pointers are the device's.
+// The arguments of a pack or unpack kernel. All pointers are addresses that the GPU can use.
 struct KernelArguments {
   const KernelSegment* segments;
   std::int64_t segment_count;
-  const KernelDim* dims;  // Each segment's, innermost first.
+  const KernelDim* dims;  // The dimensions of all segments, innermost first within each.
   void* flat;
-  // If this points to a non-zero value, the flat array is invalid. Unpacking then sets every bit of
-  // the destinations, which is NaN in each floating-point type. May be null.
+  // If this points to a non-zero value, the collective was aborted and the flat array is invalid.
+  // Unpacking then sets every bit of the destinations, which gives NaN in each floating-point type.
+  // May be null.
   const int* spoiled;
-  std::uint32_t mark;  // For the segments' alarms.
+  std::uint32_t mark;  // See Transfer::mark.
 };
 
 template <typename T>
@@ -52,6 +55,7 @@ struct alignas(kVectorBytes) KernelVector {
   T lanes[kLanes];  // NOLINT(modernize-avoid-c-arrays): std::array is not device code.
 };
 
+// Finds the segment that `tile` belongs to, by binary search.
 GRADSYNC_HOST_DEVICE inline const KernelSegment& SegmentOfTile(const KernelArguments& arguments,
                                                                std::int64_t tile) {
   std::int64_t low = 0;
@@ -63,7 +67,7 @@ GRADSYNC_HOST_DEVICE inline const KernelSegment& SegmentOfTile(const KernelArgum
   return arguments.segments[low];
 }
 
-// Where the segment's `index`th scalar is in its tensor.
+// Returns the offset from the tensor's data of the segment's scalar number `index`, in scalars.
 GRADSYNC_HOST_DEVICE inline std::int64_t PositionInTensor(const KernelSegment& segment,
                                                           const KernelDim* dims,
                                                           std::int64_t index) {
@@ -77,8 +81,8 @@ GRADSYNC_HOST_DEVICE inline std::int64_t PositionInTensor(const KernelSegment& s
   return position + (index * dim->stride);
 }
 
-// A tile's scalars: `count` of the segment's from `first` on, which are at `flat` in the flat
-// array.
+// The scalars of one tile: `count` of the segment's, starting at its scalar number `first`. `flat`
+// points to the first of them in the flat array.
 template <typename T>
 struct KernelTile {
   KernelSegment segment;
@@ -97,8 +101,8 @@ GRADSYNC_HOST_DEVICE KernelTile<T> LocateTile(const KernelArguments& arguments, 
           static_cast<T*>(arguments.flat) + segment.offset + first};
 }
 
-// Copies the vectors that fall to `thread`. It loads all before it stores any, to keep several
-// loads in flight.
+// Copies this thread's share of `count` vectors. It loads the whole share before it stores any of
+// it, so that several loads are in flight at once.
 template <typename Scaling, typename Check, typename Vector>
 GRADSYNC_HOST_DEVICE void CopyVectors(Scaling scaling, Check& check, const Vector* from, Vector* to,
                                       int count, int thread) {
@@ -118,13 +122,14 @@ GRADSYNC_HOST_DEVICE void CopyVectors(Scaling scaling, Check& check, const Vecto
   }
 }
 
-// Threads that race here store the same word. Finite data never touches the host's memory.
+// Several threads may race here, but they all store the same mark. This is called only for a value
+// that is not finite, so a healthy step never makes the GPU touch the flag in host memory.
 GRADSYNC_HOST_DEVICE inline void RaiseAlarm(const KernelSegment& segment, std::uint32_t mark) {
   volatile std::uint32_t* const alarm = segment.alarm;
   if (alarm != nullptr && *alarm == 0) *alarm = mark;
 }
 
-// Does the share of `thread`, below kThreadsPerTile, in `tile`.
+// Copies the scalars of `tile` that fall to `thread`, which is less than kThreadsPerTile.
 template <CopyDirection kDirection, typename Scaling>
 GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling scaling,
                                    std::int64_t tile, int thread) {
@@ -150,10 +155,12 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling sca
     return;
   }
 
+  // A tensor that lies in a borrowed flat array, and needs no scaling, is in position already.
   if (std::is_same_v<Scaling, KeepBits<T>> && segment.dims == 0 && tensor + first == flat) return;
 
   FiniteCheck<std::conditional_t<kPack, Scaling, void>> check;
-  // Scalars from `head` to `tail` go as vectors, if both sides reach a boundary together.
+  // The scalars from `head` to `tail` are copied as vectors, and the rest one by one. Vectors are
+  // possible only if the tensor and the flat array are misaligned by the same amount.
   int head = 0;
   int tail = 0;
   const auto misalignment = [](const T* pointer) {
@@ -182,7 +189,8 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling sca
   if (check.failed()) RaiseAlarm(segment, arguments.mark);
 }
 
-// Converts one vector of the flat array, to or from two of a float32 tensor.
+// Converts between one vector of 16-bit values in the flat array and the two vectors of float32
+// values at `wide`.
 template <bool kPack, typename T, typename Check>
 GRADSYNC_HOST_DEVICE void ConvertVector(Narrowing<T> narrowing, Check& check,
                                         KernelVector<float>* wide, KernelVector<T>& flat) {
@@ -209,7 +217,8 @@ GRADSYNC_HOST_DEVICE void ConvertVector(Narrowing<T> narrowing, Check& check,
   }
 }
 
-// The same for a transfer that is narrowed. A value that overflows `T` raises the alarm too.
+// CopyTile() for a narrowed transfer, whose tensors are float32. A finite value that overflows `T`
+// also sets the non-finite flag.
 template <CopyDirection kDirection, typename T>
 GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Narrowing<T> narrowing,
                                    std::int64_t tile, int thread) {

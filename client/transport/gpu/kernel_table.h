@@ -1,4 +1,4 @@
-// Describes segments to the pack and unpack kernels.
+// Encodes a transfer's segments as the table that the pack and unpack kernels read.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_KERNEL_TABLE_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_KERNEL_TABLE_H_
 
@@ -14,13 +14,13 @@
 namespace gradsync::internal {
 
 struct KernelTable {
-  // Leaves out the segments that need no work.
+  // Leaves out the segments that need no work: empty ones, and destinations with null data.
   static KernelTable Build(CopyDirection direction, DType dtype, std::span<const Segment> segments);
 
-  // The arguments of a launch, given the device's `copy` of `words`.
+  // Returns the arguments of a launch. `copy` is the device address of a copy of `words`.
   [[nodiscard]] KernelArguments Arguments(const void* copy, void* flat, const int* spoiled) const;
 
-  std::vector<std::int64_t> words;  // The KernelSegments, then the KernelDims.
+  std::vector<std::int64_t> words;  // All the KernelSegments, followed by all the KernelDims.
   std::int64_t segment_count = 0;
   std::int64_t tiles = 0;
 };

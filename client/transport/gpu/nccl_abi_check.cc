@@ -1,4 +1,4 @@
-// Fails to compile if nccl_api.h disagrees with the installed nccl.h.
+// Fails to compile if the declarations in nccl/api.h disagree with the installed nccl.h.
 #include <nccl.h>
 
 #include <cstddef>
@@ -43,7 +43,7 @@ static_assert(offsetof(NcclConfig, blocking) == offsetof(ncclConfig_t, blocking)
 static_assert(offsetof(NcclConfig, net_name) == offsetof(ncclConfig_t, netName));
 #endif
 
-// Spells a type of theirs as we do.
+// Ours<T> replaces each of NCCL's types within `T` by the type that nccl/api.h declares for it.
 template <typename T>
 struct Ours : std::type_identity<T> {};
 template <typename T>

@@ -1,5 +1,5 @@
-// The part of NCCL's binary interface that we use. It is declared here so that building needs no
-// nccl.h; nccl_abi_check.cc compares the two wherever that header is installed.
+// The part of NCCL's binary interface that gradsync uses, loaded at run time. It is declared here
+// so that building needs no nccl.h. Where that header is installed, abi_check.cc compares the two.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_NCCL_API_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_NCCL_API_H_
 
@@ -39,7 +39,8 @@ struct NcclUniqueId {
   std::array<char, 128> bytes;
 };
 
-// ncclConfig_t as of 2.17. Later versions read `size` bytes, and default their newer fields.
+// ncclConfig_t as of NCCL 2.17. Later versions read only `size` bytes, and use defaults for their
+// newer fields.
 struct NcclConfig {
   static constexpr int kUnset = std::numeric_limits<int>::min();
 
@@ -53,9 +54,10 @@ struct NcclConfig {
   const char* net_name = nullptr;
 };
 
-// The first with non-blocking communicators.
+// NCCL 2.14 is the first version with non-blocking communicators.
 inline constexpr int kOldestNcclVersion = 21400;
 
+// Pointers to NCCL's functions. Tests fill this with a double.
 struct NcclApi {
   NcclResult (*get_version)(int* version);
   NcclResult (*get_unique_id)(NcclUniqueId* id);
@@ -75,11 +77,12 @@ struct NcclApi {
                            NcclComm comm, Stream stream);
 };
 
-// Uses the copy of `library` that the process has loaded, which is PyTorch's, or else loads one for
-// good. Fails with FAILED_PRECONDITION.
+// Finds NCCL's functions in the copy of `library` that the process has already loaded, which is
+// normally PyTorch's. If there is none, loads the library and never unloads it. Fails with
+// FAILED_PRECONDITION if the library is missing or too old.
 absl::StatusOr<NcclApi> LoadNccl(const char* library = "libnccl.so.2");
 
-// Such as "2.28.9".
+// Formats a version code of NCCL: 22809 becomes "2.28.9".
 std::string NcclVersionText(int version);
 
 }  // namespace gradsync::internal

@@ -17,7 +17,7 @@ struct NcclSlot final : Slot {
   void Borrow(FlatMemory memory) override { staging->Borrow(std::move(memory)); }
 
   std::shared_ptr<Staging> staging;
-  std::shared_ptr<NcclJob> job;  // The last one started.
+  std::shared_ptr<NcclJob> job;  // The task of the transfer that was started last.
 };
 
 class NcclTransport final : public Transport {
@@ -29,8 +29,9 @@ class NcclTransport final : public Transport {
         device_(std::move(device)),
         worker_(std::move(worker)) {}
 
-  // NCCL connects peers at an algorithm's first use, and picks that by kind and size. Doing it now
-  // keeps the wait, and any network error, out of the first step.
+  // Runs a large all-reduce, a small one and a broadcast. NCCL chooses an algorithm by a
+  // collective's kind and size, and connects the peers when an algorithm is first used. Doing that
+  // here keeps the delay, and any network error, out of the first step.
   absl::Status WarmUp() {
     const std::unique_ptr<Slot> slot = NewSlot();
     for (const Transfer& transfer : {Transfer{.dtype = DType::kFloat32, .count = 1 << 20},
@@ -52,8 +53,9 @@ class NcclTransport final : public Transport {
     return slot;
   }
 
-  // Packs on the caller's thread and a stream of its own: that overlaps the collective before, and
-  // leaves no pointer to the caller's tensors in the worker's queue.
+  // Packing is queued by the caller's thread, on the pack stream instead of NCCL's stream. So it
+  // overlaps the previous collective, and the worker's queue holds no pointer to the caller's
+  // tensors.
   absl::Status Start(Slot& any_slot, const Transfer& transfer, std::span<const Segment> sources,
                      double scale, std::span<const Stream> producers) override {
     auto& slot = static_cast<NcclSlot&>(any_slot);
@@ -71,7 +73,8 @@ class NcclTransport final : public Transport {
     return slot.staging->Unpack(destinations, scale, consumer);
   }
 
-  // The monitor has woken the worker already.
+  // Nothing is left to do: recording the failure in the monitor has woken the worker, which aborts
+  // the communicator.
   void Abort(absl::Status /*cause*/) override {}
 
  private:

@@ -1,4 +1,4 @@
-// Moves GPU memory over NCCL.
+// The backend for tensors on a GPU that moves them with NCCL.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_NCCL_TRANSPORT_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_NCCL_TRANSPORT_H_
 
@@ -11,7 +11,8 @@
 
 namespace gradsync::internal {
 
-// `cuda` lives as long as the process.
+// ConnectTransport() for kNccl, with the given CUDA and NCCL. `cuda` must live as long as the
+// process, because the worker's thread may outlive the transport.
 absl::StatusOr<std::unique_ptr<Transport>> ConnectNcclTransport(TransportOptions options,
                                                                 CudaApi& cuda, const NcclApi& nccl);
 

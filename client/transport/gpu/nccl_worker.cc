@@ -16,18 +16,22 @@
 namespace gradsync::internal {
 namespace {
 
-// A launch usually takes microseconds and holds up the next one. Completion is only watched.
+// How often the thread polls NCCL. A launch usually takes microseconds and holds up the next
+// launch, so it is polled often. A running collective is polled only for errors and completion,
+// which is less urgent.
 constexpr std::chrono::microseconds kLaunchPollInterval{20};
 constexpr std::chrono::milliseconds kWatchInterval{1};
 
-// At shutdown: how long unclaimed jobs, and then finalising, may take before we abort instead.
+// At shutdown, how long to wait for unclaimed tasks, and then again for ncclCommFinalize, before
+// aborting the communicator.
 constexpr std::chrono::milliseconds kShutdownGrace{250};
-// How long the destructor waits for the thread.
+// How long the destructor waits for the thread before it detaches the thread.
 constexpr std::chrono::seconds kAbandonAfter{3};
 
 }  // namespace
 
-// All that the thread uses, so that it can be abandoned.
+// Everything that the worker's thread uses. The thread owns a share of this state, so the
+// destructor of NcclWorker can detach a thread that is still busy.
 class NcclWorker::Shared {
  public:
   Shared(const TransportOptions& options, std::shared_ptr<Monitor> shared_monitor,
@@ -100,7 +104,8 @@ class NcclWorker::Shared {
     }
   }
 
-  // Returns OK once the transport is destroyed and nothing is running.
+  // Launches queued tasks and watches running ones. Returns OK once the NcclWorker is being
+  // destroyed and nothing is running.
   absl::Status Serve() {
     while (true) {
       std::shared_ptr<NcclJob> next;
@@ -122,7 +127,8 @@ class NcclWorker::Shared {
     }
   }
 
-  // A slow launch is waiting for peers to connect, and is not worth spinning for.
+  // Polls quickly only at the start of a launch. A launch that takes longer is waiting for peers to
+  // connect, and is not worth spinning for.
   [[nodiscard]] Clock::duration PollInterval() const {
     const bool imminent = launching_ != nullptr && Clock::now() < launch_began_ + kWatchInterval;
     return imminent ? kLaunchPollInterval : kWatchInterval;
@@ -136,8 +142,10 @@ class NcclWorker::Shared {
     return communicator_.Launch(launching_->transfer, launching_->staging->flat(), stream_);
   }
 
-  // An aborted kernel just exits, and its events complete as usual. So the flag is sampled right
-  // behind the kernel, and decides whether the result may be unpacked.
+  // Called once NCCL has put the collective's kernel on the stream. An aborted kernel simply exits,
+  // and the events behind it complete as usual, so nothing would show that its result is invalid.
+  // Therefore a second kernel, queued right behind it, copies the `aborted_` flag for unpacking to
+  // test.
   absl::Status EndLaunch() {
     GRADSYNC_RETURN_IF_ERROR(launching_->staging->SpoilIf(aborted(), stream_));
     GRADSYNC_RETURN_IF_ERROR(launching_->staging->EndUse(stream_));
@@ -164,11 +172,13 @@ class NcclWorker::Shared {
     return absl::OkStatus();
   }
 
-  // A network failure can leave a kernel hanging, so events alone would not do.
+  // Checks on the tasks in flight. This asks NCCL for errors as well as querying the events,
+  // because after a network failure a kernel can hang and never complete its event.
   absl::Status Watch() {
     const absl::StatusOr<bool> ready = communicator_.Poll();
     GRADSYNC_RETURN_IF_ERROR(RetireCompletedJobs());
-    if (!IsBusy()) return absl::OkStatus();  // A peer may leave once our work is done.
+    // Ignore NCCL's error if all tasks are complete: a peer is then free to exit.
+    if (!IsBusy()) return absl::OkStatus();
     GRADSYNC_RETURN_IF_ERROR(ready.status());
     if (*ready && launching_ != nullptr) GRADSYNC_RETURN_IF_ERROR(EndLaunch());
     if (Clock::now() < last_progress_ + timeout_) return absl::OkStatus();
@@ -176,7 +186,9 @@ class NcclWorker::Shared {
         absl::StrFormat("an NCCL collective did not complete in %d ms", timeout_.count()));
   }
 
-  // Peers may never start an unclaimed job. If they have, it is kinder to let it complete.
+  // Fails once only unclaimed tasks have been running for kShutdownGrace. Peers may never start an
+  // unclaimed task, so shutdown cannot wait for it indefinitely. But if they have started it, a
+  // short wait lets it complete instead of failing them.
   absl::Status CheckShutdownGrace() {
     bool any_claimed = false;
     monitor->Update([&] {
@@ -197,7 +209,8 @@ class NcclWorker::Shared {
   void Abort() {
     if (aborted() != nullptr) std::atomic_ref(*aborted()).store(1);
     communicator_.Abort();
-    // Its kernel may have reached the stream, and then must precede the release of its memory.
+    // The kernel of a half-finished launch may already be on the stream. Record that use, so that
+    // the flat array is not released before the kernel ends.
     if (launching_ != nullptr) launching_->staging->EndUse(stream_).IgnoreError();
   }
 
@@ -213,8 +226,9 @@ class NcclWorker::Shared {
   const std::chrono::milliseconds timeout_;
   Communicator communicator_;
   Stream stream_ = nullptr;
+  // A flag in pinned memory, which Abort() sets before it ends the running kernels.
   GpuBuffer aborted_ = {.kind = MemoryKind::kPinned};
-  std::shared_ptr<NcclJob> launching_;
+  std::shared_ptr<NcclJob> launching_;  // The task whose kernel is not yet on the stream.
   std::deque<Running> running_;
   std::vector<CudaEvent> spare_events_;
   Clock::time_point launch_began_;

@@ -1,4 +1,4 @@
-// The one thread that calls NCCL for a transport.
+// The one thread that calls NCCL on behalf of a transport.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_NCCL_WORKER_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_NCCL_WORKER_H_
 
@@ -16,20 +16,24 @@
 
 namespace gradsync::internal {
 
+// One transfer for an NcclWorker to run.
 struct NcclJob {
   Transfer transfer;
-  // Packed already. The worker's alone from Submit() until the job is launched.
+  // The flat array, with its packing already queued. Only the worker may use it from Submit() until
+  // the task is launched.
   std::shared_ptr<Staging> staging;
 
-  // Guarded by the monitor.
-  bool launched = false;
-  bool completed = false;
-  bool claimed = false;
+  // These three are accessed only under the monitor's lock.
+  bool launched = false;   // The collective's kernel is on the stream.
+  bool completed = false;  // The GPU has run that kernel.
+  bool claimed = false;    // The caller relies on the result; see NcclWorker::Claim().
 };
 
-// Launches jobs in order, and watches them for errors and the timeout. After any failure in its
-// monitor it aborts the communicator, and the results still outstanding unpack as NaN. While it has
-// no job it asks NCCL nothing, and so then never fails.
+// Launches tasks in order, and watches them for errors and the timeout.
+//
+// After any failure is recorded in the monitor, the worker aborts the communicator, and results
+// that have not yet arrived unpack as NaN. An idle worker does not poll NCCL, so a peer that exits
+// after the last transfer causes no failure.
 class NcclWorker {
  public:
   static absl::StatusOr<std::unique_ptr<NcclWorker>> Connect(const TransportOptions& options,
@@ -37,19 +41,21 @@ class NcclWorker {
                                                              std::shared_ptr<Device> device,
                                                              const NcclApi& nccl);
 
-  // Has the thread complete the claimed jobs, drop the rest and free the communicator. If that
-  // takes more than a few seconds, it goes on in the background.
+  // Tells the thread to complete the claimed tasks, drop the others and free the communicator. If
+  // that takes more than a few seconds, the destructor returns and the thread goes on by itself.
   ~NcclWorker();
 
   void Submit(std::shared_ptr<NcclJob> job);
 
-  // Waits until the job's kernel is on the stream, and its staging's chain includes it.
+  // Waits until the task's kernel is on the stream. Any later use of the task's Staging is then
+  // ordered after the collective.
   absl::Status AwaitLaunch(const NcclJob& job);
 
-  // AwaitLaunch(), and promises the result to the caller: destruction will not abort the job.
+  // Does AwaitLaunch(), and notes that the caller is about to queue work that reads the result.
+  // Destroying the worker will then let the task complete instead of aborting it.
   absl::Status Claim(NcclJob& job);
 
-  // Waits for the GPU.
+  // Waits until the GPU has run the task.
   absl::Status AwaitCompletion(const NcclJob& job);
 
  private:

@@ -1,4 +1,5 @@
-// The kernels write and read the pinned memory directly, so there is no copy on the device.
+// The kernels write and read the pinned flat array directly, so the GPU holds no second copy of the
+// data.
 #include "client/transport/gpu/staged_transport.h"
 
 #include <functional>
@@ -19,11 +20,11 @@ struct StagedSlot final : Slot {
   [[nodiscard]] std::optional<Clock::time_point> ArrivedAt() const override { return arrived_at; }
 
   std::shared_ptr<Staging> staging;
-  std::shared_ptr<GlooJob> job;  // The last one started.
+  std::shared_ptr<GlooJob> job;  // The task of the transfer that was started last.
   std::optional<Clock::time_point> arrived_at;
 };
 
-// Runs on the Gloo worker.
+// Waits until the GPU has packed the flat array. Runs on the Gloo worker's thread.
 absl::Status AwaitPacked(const Device& device, const Staging& staging, Monitor& monitor,
                          std::chrono::milliseconds timeout) {
   GRADSYNC_RETURN_IF_ERROR(device.AdoptThread());

@@ -1,4 +1,5 @@
-// Moves GPU memory through pinned host memory and Gloo.
+// The backend for tensors on a GPU that moves them without NCCL. It packs them into pinned host
+// memory, and runs the collective there over Gloo.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_STAGED_TRANSPORT_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_STAGED_TRANSPORT_H_
 
@@ -10,7 +11,8 @@
 
 namespace gradsync::internal {
 
-// `cuda` lives as long as the process.
+// ConnectTransport() for kStaged, with the given CUDA. `cuda` must live as long as the process,
+// because the worker's thread may outlive the transport.
 absl::StatusOr<std::unique_ptr<Transport>> ConnectStagedTransport(TransportOptions options,
                                                                   CudaApi& cuda);
 

@@ -75,11 +75,14 @@ absl::Status Staging::Chain(Stream stream, absl::FunctionRef<absl::Status()> wor
     GRADSYNC_RETURN_IF_ERROR(BeginUse(stream));
   }
   absl::Status status = work();
-  status.Update(EndUse(stream));  // Also after a failure, for what was queued before it.
+  // Record the use even after a failure, because `work` may have queued something before it failed.
+  status.Update(EndUse(stream));
   return status;
 }
 
-// A copy from pageable memory may block, and pinned memory would have to outlive the copy.
+// Copies `words` to the GPU, unless `table` already holds them. They travel as kernel arguments
+// instead of by cudaMemcpyAsync: a copy from pageable memory may block, and a pinned source would
+// have to be kept alive until the copy had run.
 absl::Status Staging::Upload(std::vector<std::int64_t> words, Table& table, Stream stream) {
   if (words == table.words) return absl::OkStatus();
   table.words = std::move(words);

@@ -1,4 +1,5 @@
-// A GPU slot's flat array, and the kernels that fill and empty it.
+// The flat array of a slot whose tensors are on a GPU, and the kernel launches that pack and unpack
+// it.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_GPU_STAGING_H_
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_STAGING_H_
 
@@ -17,8 +18,9 @@
 
 namespace gradsync::internal {
 
-// All GPU work on this memory forms one chain, whatever streams it runs on: each use waits for one
-// event, and records it again. So the memory can grow, or be destroyed, without the host waiting.
+// All GPU work on the flat array runs in the order in which it was queued, whichever streams it is
+// on: each use first waits for one event, and afterwards records that event again. So the array can
+// grow, or be destroyed, without the host waiting for the GPU.
 //
 // Calls come from one thread at a time.
 class Staging {
@@ -29,35 +31,40 @@ class Staging {
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
-  // As in Slot.
+  // See Slot::Borrow().
   void Borrow(FlatMemory memory) { borrowed_ = std::move(memory); }
 
-  // Queue the copies that Transport::Start() and Finish() describe, as one kernel each.
+  // Each queues one kernel, which does the copy that Transport::Start() or Finish() describes.
   absl::Status Pack(const Transfer& transfer, std::span<const Segment> sources, double scale,
                     std::span<const Stream> producers);
   absl::Status Unpack(std::span<const Segment> destinations, double scale, Stream consumer);
 
-  // The rest need the device to be current, and an earlier Pack().
+  // The remaining methods require that Pack() has been called, and that the GPU is the thread's
+  // current device.
 
   [[nodiscard]] std::byte* flat() const { return flat_; }
 
-  // Work queued on `stream` between these two is the next link of the chain.
+  // Bracket other work on the flat array, such as a collective. Work that is queued on `stream`
+  // between the two calls runs after all earlier uses, and before all later ones.
   absl::Status BeginUse(Stream stream);
   absl::Status EndUse(Stream stream);
 
-  // Whether the chain has run to its end.
+  // Returns whether the GPU has completed every use so far.
   absl::StatusOr<bool> IsIdle() const;
 
-  // Within a use: the next Unpack() writes NaN if the pinned `flag` is set when `stream` gets here.
+  // Makes the next Unpack() write NaN if `*flag`, in pinned memory, is non-zero at the time when
+  // `stream` reaches this point. Call this between BeginUse() and EndUse().
   absl::Status SpoilIf(const int* flag, Stream stream);
 
  private:
-  // The device's copy of a KernelTable. In steady state it stays the same from step to step.
+  // The GPU's copy of a KernelTable, and the words that the copy holds. A bucket's table is usually
+  // the same in every step, and is then not uploaded again.
   struct Table {
     GpuBuffer buffer;
     std::vector<std::int64_t> words;
   };
 
+  // Runs `work`, which queues kernels on `stream`, as one use of the flat array.
   absl::Status Chain(Stream stream, absl::FunctionRef<absl::Status()> work);
   absl::Status Upload(std::vector<std::int64_t> words, Table& table, Stream stream);
   absl::Status Copy(CopyDirection direction, std::span<const Segment> segments, double scale,
@@ -70,10 +77,10 @@ class Staging {
   std::uint32_t mark_ = 0;
   bool narrowed_ = false;
   CudaEvent last_use_ = nullptr;
-  std::byte* flat_ = nullptr;  // In one of the next two.
+  std::byte* flat_ = nullptr;  // Points into `borrowed_` or `own_`.
   FlatMemory borrowed_;
   GpuBuffer own_;
-  GpuBuffer spoiled_;
+  GpuBuffer spoiled_;  // InvalidateIf() copies its flag here.
   Table pack_table_;
   Table unpack_table_;
 };

@@ -1,3 +1,4 @@
+// Implements DeviceTimeline with timed CUDA events.
 #include "client/transport/timeline.h"
 
 #include <algorithm>
@@ -18,7 +19,8 @@ namespace {
 constexpr std::chrono::milliseconds kPollInterval{5};
 constexpr std::size_t kMaxPoints = 1U << 14U;
 
-// It has a thread to itself, because a query can block behind another thread's CUDA call.
+// Polls the events on a thread of its own, because querying an event can block behind another
+// thread's CUDA call.
 class EventTimeline final : public DeviceTimeline {
  public:
   EventTimeline(CudaApi& cuda, int ordinal)
@@ -72,6 +74,8 @@ class EventTimeline final : public DeviceTimeline {
     while (true) {
       changed_.wait(lock, [&] { return failed_ || !points_.empty(); });
       if (failed_) return absl::OkStatus();
+      // This reference stays valid while the lock is released: only this thread removes points, and
+      // appending to a deque moves no element.
       const Point& point = points_.front();
       lock.unlock();
       GRADSYNC_ASSIGN_OR_RETURN(const bool reached, Report(point));
@@ -93,7 +97,7 @@ class EventTimeline final : public DeviceTimeline {
     if (previous_ != nullptr) {
       GRADSYNC_ASSIGN_OR_RETURN(elapsed, cuda_.MillisecondsBetween(previous_, point.event));
     }
-    // Points on different streams can be reached out of order.
+    // Points on different streams can be reached out of order, which gives a negative time.
     const std::chrono::duration<float, std::milli> since(std::max(elapsed, 0.0F));
     point.reached(std::chrono::duration_cast<std::chrono::nanoseconds>(since));
     return true;
@@ -101,7 +105,8 @@ class EventTimeline final : public DeviceTimeline {
 
   const Device device_;
   CudaApi& cuda_;
-  CudaEvent previous_ = nullptr;  // The thread's own.
+  // The event of the last point that was reported. Only the polling thread uses this while it runs.
+  CudaEvent previous_ = nullptr;
 
   std::mutex mutex_;  // Guards all below.
   std::condition_variable changed_;

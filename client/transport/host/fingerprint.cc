@@ -10,6 +10,7 @@
 namespace gradsync::internal {
 namespace {
 
+// Returns +1 or -1, pseudo-randomly by `position`, and the same on every rank.
 double SignAt(std::uint64_t position) {
   constexpr std::uint64_t kMultiplier = 0x9e3779b97f4a7c15;
   std::uint64_t hash = position * kMultiplier;
@@ -17,7 +18,8 @@ double SignAt(std::uint64_t position) {
   return 1.0 - static_cast<double>(static_cast<int>(hash >> 63U) * 2);
 }
 
-// Calls `visit(position, value)` for each scalar, if `dtype` has numbers.
+// Calls `visit(position, value)` for each scalar of `tensor`. A complex element is two scalars.
+// Does nothing unless `dtype` is floating-point or complex.
 template <typename Visitor>
 void ForEachNumber(DType dtype, const Segment& tensor, const Visitor& visit) {
   if (tensor.count == 0) return;

@@ -25,7 +25,7 @@ void CopyEach(const std::byte* from, std::int64_t from_step, std::byte* to, std:
   }
 }
 
-// Strides are in elements.
+// Copies `count` elements without changing them. Strides are in elements.
 void CopyStrided(int element_bytes, const std::byte* from, std::int64_t from_stride, std::byte* to,
                  std::int64_t to_stride, std::int64_t count) {
   constexpr std::array kBySize = {CopyEach<1>, CopyEach<2>, CopyEach<4>, CopyEach<8>, CopyEach<16>};
@@ -33,7 +33,10 @@ void CopyStrided(int element_bytes, const std::byte* from, std::int64_t from_str
       from, from_stride * element_bytes, to, to_stride * element_bytes, count);
 }
 
-// Copies elements from one array to another. Calls return whether all that they stored is finite.
+// Copies elements from one array to another, multiplied by `scale` and converted to the dtype `to`.
+//
+// Each copy returns false if it stored NaN or infinity. A copy that needs no arithmetic moves bits
+// without looking at them and returns true, unless `as_numbers` forces the arithmetic.
 class Copier {
  public:
   Copier(DType from, DType to, double scale, bool as_numbers)
@@ -51,7 +54,8 @@ class Copier {
     return true;
   }
 
-  // The strided side goes through a block, so that the arithmetic is still vectorised.
+  // At most one of the two strides may differ from 1. The strided side is copied through a small
+  // contiguous block, so that the arithmetic is still vectorised.
   bool Strided(const std::byte* from, std::int64_t from_stride, std::byte* to,
                std::int64_t to_stride, std::int64_t count) const {
     if (from_stride == 1 && to_stride == 1) return Contiguous(from, to, count);
@@ -84,7 +88,8 @@ void RaiseAlarm(const Segment& source, std::uint32_t mark) {
   if (source.alarm != nullptr && *source.alarm == 0) *source.alarm = mark;
 }
 
-// Calls `visit(segment, begin, end)` for each segment's part in the window.
+// Calls `visit(segment, begin, end)` for each segment that overlaps `window`. The overlap runs from
+// element `begin` of the flat array to just before `end`.
 template <typename Visitor>
 void ForEachPart(std::span<const Segment> segments, const Window& window, const Visitor& visit) {
   for (const Segment& segment : segments) {

@@ -19,7 +19,7 @@ T Combine(T a, T b) {
   return static_cast<T>(static_cast<Unsigned>(a) + static_cast<Unsigned>(b));
 }
 
-// Sums of these go to AddVectors().
+// The minimum or maximum of two floating-point values. Their sums are done by AddVectors().
 template <Reduction kReduction, typename T>
 T Combine(T a, T b) {
   const auto wide_a = Widen(a);

@@ -1,4 +1,4 @@
-// Walks a tensor in host memory.
+// Iterates over a strided tensor in host memory, one run of its innermost dimension at a time.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_HOST_ROWS_H_
 #define GRADSYNC_CLIENT_TRANSPORT_HOST_ROWS_H_
 
@@ -11,15 +11,16 @@
 
 namespace gradsync::internal {
 
-// A stretch along a tensor's innermost dimension, in elements.
+// Consecutive elements along a tensor's innermost dimension. All fields count elements.
 struct Row {
-  std::int64_t in_tensor;
-  std::int64_t in_flat;
+  std::int64_t in_tensor;  // The offset of the first element from the tensor's data.
+  std::int64_t in_flat;    // The offset of the first element in the flat array.
   std::int64_t count;
-  std::int64_t stride;
+  std::int64_t stride;  // From one element to the next in the tensor.
 };
 
-// Visits what lies from `begin` to `end` in the flat array, which is within the segment.
+// Calls `visit(row)` for the rows that cover elements `begin` to `end` (exclusive) of the flat
+// array, in order. That range must lie within `segment`.
 template <typename Visitor>
 void ForEachRow(const Segment& segment, std::int64_t begin, std::int64_t end,
                 const Visitor& visit) {

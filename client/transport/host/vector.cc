@@ -13,7 +13,8 @@
 
 #include "client/transport/scalar.h"
 
-// Highway includes this file again for each instruction set.
+// Highway includes this file again for each instruction set, and compiles each copy into its own
+// HWY_NAMESPACE. The part under HWY_ONCE picks the best copy at run time.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "client/transport/host/vector.cc"
 #include <hwy/foreach_target.h>
@@ -24,27 +25,32 @@ namespace gradsync::internal::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Highway's descriptor of a full vector of the type in which arithmetic on `T` is done.
 template <typename T>
 using Tag = hn::ScalableTag<decltype(Widen(T{}))>;
 
-// Where Highway only emulates float16, it does not round to nearest.
+// Whether to use vector instructions for `T`. Highway's emulation of float16 does not round to
+// nearest, so float16 uses the scalar code except on x86 with AVX2 or better.
 template <typename T>
 constexpr bool kHasVectors =
     !std::is_same_v<T, Float16> || (HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX2);
 
-// It may point past the array.
+// Returns `address` plus `bytes`. The sum is done on integers, because the result may lie past the
+// end of the array, where pointer arithmetic is undefined.
 HWY_INLINE const char* Beyond(const void* address, std::uintptr_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(address) + bytes);
 }
 
-// The processor's own prefetching stops at each page, and is slow to take lines from another core.
+// Prefetches by hand, because the processor's own prefetching stops at each page boundary, and is
+// slow to fetch cache lines that another core has written.
 HWY_INLINE void PrefetchToRead(const void* address) { hwy::Prefetch(Beyond(address, 2048)); }
 
-// Takes a line from another core in one trip, where a read and then a write would make two.
+// Fetches a cache line from another core with the right to write it. That takes one round trip
+// between the cores, where a read followed by a write would take two.
 HWY_INLINE void PrefetchToWrite(const void* address) {
   const char* const ahead = Beyond(address, 1024);
-#if HWY_ARCH_X86_64  // There the builtin prefetches to read, unless the whole file has -mprfchw.
+#if HWY_ARCH_X86_64  // On x86 the builtin prefetches only for reading, unless built with -mprfchw.
   asm volatile("prefetchw (%0)" : : "r"(ahead));
 #else
   __builtin_prefetch(ahead, /*rw=*/1);
@@ -71,7 +77,7 @@ HWY_INLINE void Store(hn::Vec<Tag<T>> values, T* to) {
   if constexpr (std::is_same_v<T, Float16>) {
     const hn::Rebind<hwy::float16_t, Tag<T>> half;
     hn::StoreU(hn::DemoteTo(half, values), half, reinterpret_cast<hwy::float16_t*>(to));
-  } else if constexpr (std::is_same_v<T, BFloat16>) {  // Highway's own conversion truncates.
+  } else if constexpr (std::is_same_v<T, BFloat16>) {  // Round by hand: Highway truncates.
     const hn::RebindToUnsigned<Tag<T>> words;
     const hn::Rebind<std::uint16_t, Tag<T>> half;
     const auto bits = hn::BitCast(words, values);
@@ -86,7 +92,7 @@ HWY_INLINE void Store(hn::Vec<Tag<T>> values, T* to) {
   }
 }
 
-// The least magnitude that rounds to infinity.
+// The smallest magnitude that becomes infinity when rounded to `T`.
 template <typename T>
 constexpr double kOverflow = HUGE_VAL;
 template <>

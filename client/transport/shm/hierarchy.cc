@@ -11,6 +11,8 @@
 namespace gradsync::internal {
 namespace {
 
+// Runs `transfer` among the members of this host, on the whole array `flat`. `gives` says whether
+// this member contributes its array, and `takes` whether it receives the result.
 absl::Status RunOnHost(Ring& ring, const Transfer& transfer, std::byte* flat, bool gives,
                        bool takes) {
   const Segment whole = {.data = flat, .count = transfer.count};
@@ -35,7 +37,9 @@ GlooJob Hierarchy::JobFor(const Transfer& transfer, std::shared_ptr<std::byte> f
   const auto [host, seat] = places_[member_];
   const std::int64_t bytes = ResultBytes(transfer, static_cast<int>(places_.size()));
   Transfer across{transfer.kind, transfer.dtype, transfer.count, transfer.reduction};
-  if (hosts_ == 1) {  // The other members may be running the very transfer on the ring themselves.
+  // With one host, run exactly the given transfer on the ring. Other members may be running it
+  // there directly, through Transport::Run(), and the two ways must match.
+  if (hosts_ == 1) {
     const Segment own = {.data = flat.get() + ContributionOffset(transfer, member_),
                          .count = transfer.count};
     const Segment all = {.data = flat.get(), .count = bytes / SizeOf(transfer.dtype)};
@@ -45,12 +49,14 @@ GlooJob Hierarchy::JobFor(const Transfer& transfer, std::shared_ptr<std::byte> f
             }};
   }
   if (transfer.kind == Transfer::Kind::kAllGather) {
-    // Hosts have unequal numbers of members, so the parts are added to zeros.
+    // Hosts may have unequal numbers of members, so an all-gather between hosts would have unequal
+    // parts. Instead each member zeroes the others' parts, and the arrays are summed.
     std::byte* const own = flat.get() + ContributionOffset(transfer, member_);
     std::fill(flat.get(), own, std::byte{});
     std::fill(own + transfer.count, flat.get() + bytes, std::byte{});
     across = {.count = bytes};
   }
+  // `inward` brings this host's data to its first member, and `across` runs between the hosts.
   std::optional<Transfer> inward = across;
   bool gives = true;
   if (transfer.kind == Transfer::Kind::kBroadcast) {

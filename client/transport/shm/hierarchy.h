@@ -1,5 +1,6 @@
-// Collectives across hosts: through shared memory to each host's first member, over Gloo between
-// those, and back. So each host's link carries an array once, however many members it has.
+// Runs a collective across hosts in three stages. The data goes through shared memory to each
+// host's first member, then over Gloo between those members, and then back through shared memory.
+// So the network carries one array for each host, however many members the host has.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_SHM_HIERARCHY_H_
 #define GRADSYNC_CLIENT_TRANSPORT_SHM_HIERARCHY_H_
 
@@ -14,10 +15,12 @@ namespace gradsync::internal {
 
 class Hierarchy {
  public:
-  // `hosts` are as in Hosts, and `ring` is among those of `member`'s.
+  // `hosts` lists the members of each host, as Hosts::members does. `ring` connects `member` to the
+  // other members of its host.
   Hierarchy(const std::vector<std::vector<int>>& hosts, int member, std::shared_ptr<Ring> ring);
 
-  // A job that runs `transfer` on its flat array, for a worker among the hosts' first members.
+  // Returns a task that runs `transfer` in place on the flat array `flat`. Every member submits the
+  // task to its GlooWorker, which must have been connected among the hosts' first members.
   [[nodiscard]] GlooJob JobFor(const Transfer& transfer, std::shared_ptr<std::byte> flat) const;
 
  private:
@@ -26,7 +29,7 @@ class Hierarchy {
     int seat;
   };
 
-  std::vector<Place> places_;  // By member.
+  std::vector<Place> places_;  // Indexed by member.
   int hosts_;
   int member_;
   std::shared_ptr<Ring> ring_;

@@ -1,5 +1,6 @@
-// A host's first member makes the memory, and sends its descriptor to each other member's mailbox:
-// a datagram socket with a random abstract name. The exchanges order all of it, so nothing blocks.
+// A host's first member creates the memory, and sends its descriptors to each other member of the
+// host over a Unix datagram socket with a random abstract name. A call to Exchange() separates each
+// stage from the next, so no socket call ever has to block.
 #include "client/transport/shm/region.h"
 
 #include <fcntl.h>
@@ -38,7 +39,9 @@ absl::Status Failed(const char* call) {
   return absl::UnavailableError(absl::StrCat(call, ": ", std::generic_category().message(errno)));
 }
 
-// Equal for processes that can reach each other's mailboxes, and may.
+// Returns a string that is equal for processes with the same kernel, network namespace, user and
+// host name. Such processes can reach each other's abstract sockets, and are allowed to share
+// memory.
 std::string HostIdentity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -68,7 +71,7 @@ absl::StatusOr<File> OpenMailbox(const std::string& name) {
 }
 
 absl::StatusOr<Files> CreateFiles(std::size_t bytes) {
-  // Exceeding this would raise a signal that ends the process.
+  // Growing a file beyond this limit would raise SIGXFSZ, which ends the process.
   if (rlimit limit = {}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) {
     return absl::UnavailableError(absl::StrCat("ulimit -f allows less than ", bytes, " bytes"));
   }
@@ -76,7 +79,8 @@ absl::StatusOr<Files> CreateFiles(std::size_t bytes) {
               File(memfd_create("gradsync-presence", MFD_CLOEXEC))};
   if (files.memory.get() < 0 || files.presence.get() < 0) return Failed("memfd_create");
   if (fchmod(files.memory.get(), S_IRUSR | S_IWUSR) != 0) return Failed("fchmod");
-  // Memory that runs out at first use would raise SIGBUS.
+  // Allocate all pages now. If memory ran out when a page was first touched, the process would get
+  // SIGBUS.
   if (fallocate(files.memory.get(), 0, 0, static_cast<off_t>(bytes)) != 0) {
     return Failed("fallocate");
   }
@@ -85,6 +89,8 @@ absl::StatusOr<Files> CreateFiles(std::size_t bytes) {
 
 using Descriptors = std::array<int, 2>;
 
+// A message of one byte for sendmsg() and recvmsg(), with room for two descriptors and the sender's
+// credentials. It points into itself, so it cannot be copied.
 struct Letter {
   Letter() = default;
   Letter(const Letter&) = delete;
@@ -114,7 +120,8 @@ absl::Status Send(const File& from, const std::string& to, const Files& files) {
                                                                : absl::OkStatus();
 }
 
-// Passes over what other users have sent.
+// Takes the two descriptors from the socket's queue. Any process can write to an abstract socket,
+// so messages from other users are discarded.
 absl::StatusOr<Files> Receive(const File& mailbox) {
   while (true) {
     Letter letter;
@@ -141,7 +148,7 @@ struct flock SeatLock(int seat) {
   return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = seat, .l_len = 1};
 }
 
-// What one member tells the others first.
+// What each member tells the others in the first exchange.
 struct Card {
   std::string mailbox;
   std::string host;
@@ -168,6 +175,8 @@ Hosts Apart(const TransportOptions& options, std::string obstacle) {
   return hosts;
 }
 
+// `problems` holds an error text for each member, empty if that member succeeded. Describes the
+// first error, or returns an empty string.
 std::string FirstProblem(const std::vector<std::string>& problems) {
   const auto found = std::ranges::find_if_not(problems, &std::string::empty);
   if (found == problems.end()) return "";
@@ -180,7 +189,8 @@ File::~File() {
   if (descriptor_ >= 0) close(descriptor_);
 }
 
-// A process's locks end with it, and are not inherited by a child that it forks.
+// Presence is shown by a POSIX record lock, because such a lock ends when its process does, and a
+// forked child does not inherit it.
 absl::StatusOr<std::unique_ptr<Region>> Region::Map(const File& memory, std::size_t bytes,
                                                     File presence, int seat) {
   struct flock lock = SeatLock(seat);
@@ -195,7 +205,7 @@ absl::StatusOr<std::unique_ptr<Region>> Region::Map(const File& memory, std::siz
 Region::~Region() { munmap(data_, bytes_); }
 
 bool Region::IsPresent(int seat) const {
-  // Unlike F_GETLK, this also sees the lock of a member in the same process.
+  // Unlike F_GETLK, F_OFD_GETLK also sees a lock that another member in this same process holds.
   struct flock lock = SeatLock(seat);
   return fcntl(presence_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
@@ -218,6 +228,7 @@ absl::StatusOr<Hosts> ShareMemory(const TransportOptions& options, Monitor& moni
     text = lines[1];
   }
   Hosts hosts = GroupByHost(cards, options.member);
+  // If each member is alone on its host, there is nothing to share.
   if (options.size > 1 && std::ssize(hosts.members) == options.size) return hosts;
   if (std::string problem = FirstProblem(told); !problem.empty()) return Apart(options, problem);
 

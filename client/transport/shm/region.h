@@ -1,7 +1,8 @@
-// Memory that the members on one host share.
+// A mapping of the memory that the members on one host share, which also tells whether those
+// members are still alive.
 //
-// It has no name, so nothing is left of it once its members have ended, however they end. It is
-// handed over only between processes of one user.
+// The memory has no name in any file system, so nothing is left of it once the members have ended,
+// however they end.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_SHM_REGION_H_
 #define GRADSYNC_CLIENT_TRANSPORT_SHM_REGION_H_
 
@@ -18,7 +19,7 @@
 
 namespace gradsync::internal {
 
-// Owns a descriptor, or none if it is negative.
+// Owns a file descriptor, and closes it on destruction. A negative value means none.
 class File {
  public:
   explicit File(int descriptor = -1) : descriptor_(descriptor) {}
@@ -35,18 +36,21 @@ class File {
   int descriptor_;
 };
 
-// One member's view. It starts as zeros, and a forked child does not get it.
+// One member's mapping of the shared memory. The memory starts as zeros. A forked child does not
+// inherit the mapping.
 class Region {
  public:
-  // `presence` is an empty file that all the members have, in which each locks the byte of its
-  // seat.
+  // Maps `bytes` of the file `memory`. `presence` is an empty file that all members of the host
+  // have open. While a member's Region lives, it holds a lock on the byte of that file whose offset
+  // is its `local_index`.
   static absl::StatusOr<std::unique_ptr<Region>> Map(const File& memory, std::size_t bytes,
                                                      File presence, int seat);
   ~Region();
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
-  // False once that member's process has ended, or has destroyed its Region.
+  // Returns false once the member at `local_index` has destroyed its Region, or its process has
+  // ended.
   [[nodiscard]] bool IsPresent(int seat) const;
 
  private:
@@ -58,18 +62,21 @@ class Region {
   const File presence_;
 };
 
+// How a group's members are spread over hosts, and this member's shared memory.
 struct Hosts {
-  // Each host's members, ascending, in the order of their first. Without shared memory, each
-  // member is a host.
+  // The members of each host, ascending. Hosts are ordered by their first members. Without shared
+  // memory, each member counts as a host of its own.
   std::vector<std::vector<int>> members;
-  int own = 0;
-  int seat = 0;                    // This member's place on its host.
+  int own = 0;                     // The index in `members` of this member's host.
+  int seat = 0;                    // This member's index among the members of its host.
   std::unique_ptr<Region> region;  // Null without shared memory.
-  std::string obstacle;            // As in Route.
+  std::string obstacle;            // See Route::obstacle.
 };
 
-// Finds out which members share a host, and gives each host's `bytes_for(their number)` of memory.
-// If any cannot have it, none does. Every member makes this call.
+// Finds out which members are on the same host, and gives each host `bytes_for(n)` bytes of shared
+// memory, where n is the number of its members. If any member cannot get the memory, no member uses
+// it, and Hosts::obstacle says why. Every member must make this call. It fails only if
+// `options.exchange` does.
 absl::StatusOr<Hosts> ShareMemory(const TransportOptions& options, Monitor& monitor,
                                   const std::function<std::size_t(int)>& bytes_for);
 

@@ -23,26 +23,31 @@ namespace {
 
 constexpr std::int64_t kPageBytes = 4096;
 constexpr std::int64_t kCacheLineBytes = 64;
-// With smaller ones, members wait for each other more often. Larger ones spill from the cache.
+// The usual size of a chunk. Smaller chunks make members wait for each other more often, and larger
+// ones do not stay in the cache.
 constexpr std::int64_t kChunkBytes = 256 << 10;
-// A short transfer's tensors can stay in the cache too, if its chunks leave them room.
+// A transfer of up to kShortTransferBytes fills only kShortChunkBytes of each chunk. That leaves
+// room in the cache for the transfer's tensors as well.
 constexpr std::int64_t kShortTransferBytes = 2 << 20;
 constexpr std::int64_t kShortChunkBytes = 64 << 10;
-// A member packs one round while it reduces the one before and unpacks the one before that. So what
-// it needs of the others was done a round ago, and it seldom waits.
+// A member packs round n, reduces round n - 1 and unpacks round n - 2 in turn. So whatever it needs
+// from the other members was due a whole round earlier, and it seldom has to wait.
 constexpr std::uint64_t kChunksPerSeat = 4;
-// About what it costs to go to sleep and be woken.
+// A waiter spins for this long before it sleeps. That is about what it costs to sleep and be woken.
 constexpr std::chrono::microseconds kLongestSpin{30};
 
 std::int64_t ChunkBytesFor(int seats) { return std::max(kChunkBytes, seats * kPageBytes); }
 
-// The elements that `transfer` puts in a chunk. It depends only on what the members agree about.
+// How many elements of `transfer` go through a chunk in one round. All members must get the same
+// number, so it depends only on fields on which they agree.
 std::int64_t ElementsPerRound(const Transfer& transfer, int seats) {
   const std::int64_t size = SizeOf(transfer.dtype);
   if (transfer.count > kShortTransferBytes / size) return ChunkBytesFor(seats) / size;
   return std::max(kShortChunkBytes, seats * kPageBytes) / size;
 }
 
+// Sleeps on the futex `word` until it is woken, for one poll interval at most. Returns at once if
+// `word` no longer equals `expected`.
 void Sleep(std::atomic<std::uint32_t>& word, std::uint32_t while_it_is) {
   const timespec limit = {.tv_nsec = std::chrono::nanoseconds(kTransportPollInterval).count()};
   syscall(SYS_futex, &word, FUTEX_WAIT, while_it_is, &limit, nullptr, 0);
@@ -53,15 +58,15 @@ void WakeAll(std::atomic<std::uint32_t>& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-// Drops the segments that end before `element`.
+// Drops from the front of `segments` those that lie wholly before `element` of the flat array.
 void SkipTo(std::int64_t element, std::span<const Segment>& segments) {
   while (!segments.empty() && segments.front().offset + segments.front().count <= element) {
     segments = segments.subspan(1);
   }
 }
 
-// Whether a member can add its own share straight from its tensors, and write the result back
-// there.
+// Whether a member can use FusedSumOnHost() for the share that it sums. It then reads that share
+// straight from its tensors and writes the result straight back, without packing it first.
 bool CanFold(const Transfer& transfer, const Ends& ends) {
   const auto same_place = [](const Segment& source, const Segment& destination) {
     return source.offset == destination.offset && source.count == destination.count;
@@ -72,17 +77,25 @@ bool CanFold(const Transfer& transfer, const Ends& ends) {
 
 }  // namespace
 
-// One member's progress, on the page before its chunks.
+// One member's progress. It lies in shared memory, on the page before that member's chunks. Several
+// processes use it, and any of them may die, so it has only atomics and no mutex.
 struct Ring::Lane {
+  // For each stage, how many rounds the member has completed, over all transfers.
   std::array<std::atomic<std::uint64_t>, kStages> rounds_done;
-  std::array<std::uint64_t, kChunksPerSeat> digests;  // Of each chunk's transfer.
-  std::atomic<std::uint32_t> left;
-  alignas(kCacheLineBytes) std::atomic<std::uint32_t> bell;  // Rung if there are sleepers.
+  // For each chunk, DigestOf() the transfer whose data it holds. Written before the round is
+  // published as packed, and read only afterwards.
+  std::array<std::uint64_t, kChunksPerSeat> digests;
+  std::atomic<std::uint32_t> left;  // Set by Leave().
+  // The futex on which other members sleep while they wait for this one, and how many are asleep.
+  // Publish() makes the system call only if there are sleepers.
+  alignas(kCacheLineBytes) std::atomic<std::uint32_t> bell;
   std::atomic<std::uint32_t> sleepers;
 };
 
+// The state of one call of Run().
 struct Ring::Job {
-  // The elements of a round, or of one seat's share in it.
+  // WindowOf() gives the elements of the flat array that a round handles. In an all-reduce, each
+  // member sums one share of those, which ShareOf() gives. Shares begin on cache lines.
   [[nodiscard]] Window WindowOf(std::uint64_t round) const {
     const auto begin = static_cast<std::int64_t>(round - first_round) * chunk;
     return {begin, std::min(begin + chunk, transfer.count), transfer.narrowed};
@@ -94,15 +107,16 @@ struct Ring::Job {
     const std::int64_t begin = std::min(whole.begin + (seat * share), whole.end);
     return {begin, std::min(begin + share, whole.end), transfer.narrowed};
   }
+  // The offset in bytes of `share` within a chunk.
   [[nodiscard]] std::int64_t OffsetOf(const Window& share, std::uint64_t round) const {
     return (share.begin - WindowOf(round).begin) * SizeOf(transfer.dtype);
   }
 
   Transfer transfer;
-  Ends ends;  // Without the segments that are behind.
+  Ends ends;  // Unpack() drops the segments that earlier rounds have completed.
   Thread thread;
   int seats;
-  std::int64_t chunk;  // In elements.
+  std::int64_t chunk;  // Elements in each round.
   std::uint64_t digest;
   std::uint64_t first_round;
   std::uint64_t end_round;
@@ -146,6 +160,7 @@ absl::Status Ring::Run(const Transfer& transfer, const Ends& ends, Thread thread
 }
 
 absl::Status Ring::Pack(const Job& job, std::uint64_t round) {
+  // The chunk can be reused only when every member has unpacked the round that it held before.
   for (int seat = 0; seat < seats() && round >= kChunksPerSeat; ++seat) {
     GRADSYNC_RETURN_IF_ERROR(Await(job, seat, kUnpacked, round - kChunksPerSeat));
   }
@@ -166,8 +181,9 @@ absl::Status Ring::Pack(const Job& job, std::uint64_t round) {
   return absl::OkStatus();
 }
 
-// Only one member adds up a share, which gives every member the same bits. It does so over the next
-// member's values, so that those cache lines cross between the two once each way.
+// Only one member sums each share, so every member gets the same bits. It accumulates the sum in
+// the next member's chunk, on top of that member's values, so those cache lines cross between the
+// two cores only once in each direction.
 absl::Status Ring::Reduce(const Job& job, std::uint64_t round) {
   if (job.transfer.kind != Transfer::Kind::kAllReduce) return absl::OkStatus();
   const Window share = job.ShareOf(seat_, round);

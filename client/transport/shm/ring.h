@@ -1,4 +1,4 @@
-// Collectives among the members on one host, streamed through a small ring of shared memory.
+// Collectives among the members on one host, streamed through shared memory.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_SHM_RING_H_
 #define GRADSYNC_CLIENT_TRANSPORT_SHM_RING_H_
 
@@ -16,27 +16,35 @@
 
 namespace gradsync::internal {
 
-// A transfer goes in rounds of one chunk, which stays in the cache from its packing to its
-// unpacking. So each tensor is read from memory once, and written once.
+// Each member owns a small ring buffer of chunks in the shared memory. A transfer proceeds in
+// rounds of one chunk: every member packs a chunk, sums its share of all members' chunks if the
+// transfer is an all-reduce, and unpacks the result. A chunk stays in the cache from packing to
+// unpacking, so each tensor is read from main memory once and written once.
 //
-// Members are known by their seat. One thread at a time, but any may call Leave().
+// Here a member is identified by its *local index*: its position among the members of its host.
+// Calls come from one thread at a time, except that any thread may call Leave().
 class Ring {
  public:
+  // The size of the Region that a ring of `local_size` members needs.
   static std::size_t BytesFor(int seats);
 
-  // `members` gives each seat's number in the group, for errors.
+  // `members` maps each local index to that member's number in the group, which error messages use.
   Ring(std::unique_ptr<Region> region, std::vector<int> members, int seat,
        std::chrono::milliseconds timeout, std::shared_ptr<Monitor> monitor);
 
   ~Ring() { Leave(); }
 
+  // Which thread calls Run(): the transport's caller, or its worker. Only the caller's thread runs
+  // TransportOptions::poll while it waits.
   enum class Thread : std::uint8_t { kCallers, kOwn };
 
-  // Every seat runs the same transfers, whose root is a seat. A source that is also a destination
-  // must not overlap itself.
+  // Runs `transfer` and blocks until this member's destinations hold the result. All members of the
+  // host must run the same transfers in the same order. The root of a broadcast is given as a local
+  // index. If a tensor is both a source and a destination, no two of its elements may share memory.
   absl::Status Run(const Transfer& transfer, const Ends& ends, Thread thread);
 
-  // Has the members that need more of this one fail, and has its own wait look at the monitor.
+  // Marks this member as gone and wakes all waiters. Peers that still need its data fail, and a
+  // local waiter sees any failure that is recorded in the monitor.
   void Leave();
 
  private:
@@ -52,11 +60,15 @@ class Ring {
   absl::Status Reduce(const Job& job, std::uint64_t round);
   absl::Status Unpack(Job& job, std::uint64_t round);
 
+  // Announces that this member has completed `stage` of `round`.
   void Publish(Stage stage, std::uint64_t round);
-  // Waits until `seat` has done `stage` of `round`.
+  // Waits until the member at `local_index` has completed `stage` of `round`.
   absl::Status Await(const Job& job, int seat, Stage stage, std::uint64_t round);
+  // Await() for kPacked, which also fails if that member packed a different transfer.
   absl::Status AwaitPacked(const Job& job, int seat, std::uint64_t round);
-  // Fails if a member has gone before the end of `job`. Only a `probe` finds one that has died.
+  // Fails if a peer has gone before completing `task`. Without `probe`, this notices only peers
+  // that called Leave(). With `probe`, it makes a system call for each peer, and also notices those
+  // that died.
   [[nodiscard]] absl::Status CheckPeers(const Job& job, bool probe) const;
 
   const std::unique_ptr<Region> region_;
@@ -65,7 +77,7 @@ class Ring {
   const std::int64_t chunk_bytes_;
   const std::chrono::milliseconds timeout_;
   const std::shared_ptr<Monitor> monitor_;
-  std::uint64_t rounds_ = 0;  // Of all transfers so far.
+  std::uint64_t rounds_ = 0;  // The number of rounds in all transfers so far.
 };
 
 }  // namespace gradsync::internal

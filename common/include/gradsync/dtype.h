@@ -1,3 +1,4 @@
+// The element types of tensors, and the ways in which an all-reduce can combine them.
 #ifndef GRADSYNC_DTYPE_H_
 #define GRADSYNC_DTYPE_H_
 
@@ -28,7 +29,7 @@ enum class DType : std::uint8_t {
 // How an all-reduce combines values. Complex numbers have only kSum.
 enum class Reduction : std::uint8_t { kSum, kMin, kMax };
 
-// Bytes per element; zero for a value that is no DType.
+// Returns the bytes in one element, or zero if `dtype` is not one of the enumerators.
 GRADSYNC_EXPORT int SizeOf(DType dtype);
 
 // PyTorch's name for the type, such as "bfloat16".

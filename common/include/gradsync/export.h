@@ -1,7 +1,8 @@
+// Controls which symbols the shared library exports.
 #ifndef GRADSYNC_EXPORT_H_
 #define GRADSYNC_EXPORT_H_
 
-// Marks the functions that the shared library exports. All else in it is hidden.
+// Marks a function that the shared library exports. Every other symbol is hidden.
 #define GRADSYNC_EXPORT __attribute__((visibility("default")))
 
 #endif  // GRADSYNC_EXPORT_H_

@@ -358,7 +358,7 @@ absl::Status CudaDouble::LaunchKernel(Stream stream, std::function<void()> kerne
   return absl::OkStatus();
 }
 
-// Tensors may be ordinary memory, in which case only ASan watches them.
+// A test's tensors may lie in ordinary memory instead of the double's. Only ASan checks those.
 void CudaDouble::RunCopy(const CopyLaunch& launch) {
   const KernelArguments& arguments = launch.arguments;
   const std::span segments(arguments.segments, arguments.segment_count);

@@ -18,29 +18,29 @@
 
 namespace gradsync::internal {
 
-// Ends the process, and so fails the test, unless `rule` was kept.
+// Unless `kept`, prints `rule` and ends the process, which fails the test.
 void Require(bool kept, std::string_view rule);
 
 // Runs one tile of `launch` with the kernels' own per-thread code.
 void RunTileOnHost(const CopyLaunch& launch, std::int64_t tile);
 
-// Each stream runs its work later, on a thread of its own. Vector clocks follow the order that
-// streams and events guarantee, so two unordered uses of an allocation are a breach however the
-// threads happen to run.
+// Each stream runs its work asynchronously, on a thread of its own. Vector clocks track the order
+// that streams and events guarantee. So two uses of an allocation that nothing orders fail the
+// test, however the threads happen to be scheduled.
 class CudaDouble final : public CudaApi {
  public:
   static constexpr int kDevices = 2;
   static constexpr int kHighestPriority = -5;
 
   struct Counts {
-    int streams = 0;  // Not the application's.
+    int streams = 0;  // Not counting those from NewApplicationStream().
     int device_allocations = 0;
     int pinned_allocations = 0;
     int copy_launches = 0;
     int write_launches = 0;
   };
 
-  // The process's. It starts threads, so use it only in a forked child.
+  // Returns the process's only instance. It starts threads, so use it only inside RunMembers().
   static CudaDouble& Get();
 
   absl::StatusOr<std::string> DeviceName(int device) override;
@@ -68,23 +68,24 @@ class CudaDouble final : public CudaApi {
                            Stream stream) override;
   absl::Status LaunchCopyFlag(const int* from, int* to, Stream stream) override;
 
-  // What the application would do through PyTorch.
+  // These four stand for what a training script would do through PyTorch.
   Stream NewApplicationStream(int device);
   void Enqueue(Stream stream, std::function<void()> kernel);
   void Synchronize(Stream stream);
   void BeginCapture(Stream stream);
 
-  // For work that runs on a stream: checks and notes its use of the double's memory.
+  // Called by work that runs on a stream, when it uses memory that the double allocated. Checks
+  // that the use is within bounds and ordered after the previous use.
   void Touch(const void* memory, std::int64_t bytes);
 
-  // For the NCCL double. Between these, queueing other work on `stream` is a breach.
+  // For the NCCL double. Queueing other work on `stream` between these two calls fails the test.
   void BeginNcclLaunch(Stream stream);
   void EndNcclLaunch(Stream stream);
   void RequireCurrentDevice();
 
   Counts counts();
 
-  // What timed events read. Only a test's kernels move it.
+  // The time that timed events record. Only a test's own kernels advance it.
   std::atomic<int> clock_ms = 0;
 
   // Larger allocations fail.
@@ -102,7 +103,8 @@ class CudaDouble final : public CudaApi {
     bool destroyed = false;
     bool capturing = false;
     bool nccl_launching = false;
-    VectorClock clock;  // What precedes the next work; its own entry counts its work.
+    // The work that precedes this queue's next work. The queue's own entry counts its own work.
+    VectorClock clock;
     std::int64_t completed = 0;
     std::deque<Work> work;
   };
@@ -111,7 +113,7 @@ class CudaDouble final : public CudaApi {
     bool destroyed = false;
     bool timed = false;
     int reached_ms = 0;
-    VectorClock recorded;  // Empty: never.
+    VectorClock recorded;  // Empty if the event was never recorded.
   };
   struct Allocation {
     std::vector<std::byte> memory;
@@ -122,7 +124,6 @@ class CudaDouble final : public CudaApi {
 
   CudaDouble() = default;
 
-  // These need `mutex_`.
   Queue& NewQueue(int device);
   Queue& QueueOf(Stream stream);
   Queue& UsableQueue(Stream stream);
@@ -145,7 +146,7 @@ class CudaDouble final : public CudaApi {
   std::deque<Event> events_;
   std::map<int, Queue*> default_queues_;
   std::map<const std::byte*, Allocation> allocations_;  // Kept when freed, to catch later use.
-  VectorClock host_;                                    // What the host has seen complete.
+  VectorClock host_;                                    // The work that the host has seen complete.
   std::atomic<bool> kernels_loaded_ = false;
   Counts counts_;
 };

@@ -1,4 +1,5 @@
-// The doubles are worth only the breaches that they catch.
+// Tests of the CUDA and NCCL doubles themselves. The GPU tests prove something only if the doubles
+// catch the misuse that they claim to.
 #include <unistd.h>
 
 #include <array>

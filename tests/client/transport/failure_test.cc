@@ -26,7 +26,8 @@ using Kind = TransportOptions::Kind;
 using absl::StatusCode;
 using testing::HasSubstr;
 
-// Finish() waits for this on the host even over NCCL, which first has to connect the peers.
+// Finish() blocks on this transfer until all members have started it. That holds even with NCCL,
+// which must connect the peers for its first all-gather.
 constexpr Transfer kGather = {.kind = Transfer::Kind::kAllGather, .count = 8};
 
 absl::Status Move(Member& member, const Transfer& transfer) {
@@ -35,7 +36,8 @@ absl::Status Move(Member& member, const Transfer& transfer) {
   return member.Finish(*slot, {});
 }
 
-// The timeout stays at 30 minutes unless a test sets it, so a test that ends did not rely on it.
+// The timeout is 30 minutes unless a test sets it. So a test that ends at all shows that the
+// failure was noticed without the timeout.
 class FailureTest : public EachKind {};
 INSTANTIATE_TEST_SUITE_P(, FailureTest, EachKind::Kinds(), EachKind::Name);
 
@@ -97,7 +99,7 @@ TEST_P(FailureTest, AbortWakesAWaiterAndFailsPeersWithoutBeingReported) {
       EXPECT_EQ(Move(member, kGather), absl::AbortedError("stop"));
     }
     member.Barrier();
-    // Member 0 is still there, so only its abort can fail this.
+    // Member 0 is still alive, so only its abort can make this fail.
     if (member.index == 1) {
       EXPECT_EQ(Move(member, {.count = 8}).code(), StatusCode::kUnavailable);
     }
@@ -256,8 +258,8 @@ TEST(GlooTest, AMemberThatExitsAfterItsLastTransferNeverFailsASlowerOne) {
   }
 }
 
-// The kill lands at varying points, often inside a message, where Gloo signals nobody. Writes to
-// the dead peer would also raise SIGPIPE.
+// The kill comes at varying points, often in the middle of a message, where Gloo wakes nobody. The
+// survivor also writes to the dead peer, which must not raise SIGPIPE.
 TEST(GlooTest, ADeathInMidTransferIsNoticedAndNamed) {
   for (int round = 0; round < 12; ++round) {
     RunConnected(kGloo, 2, [&](Member& member) {

@@ -1,4 +1,4 @@
-// What is particular to the GPU transports, on the doubles.
+// Tests of what is particular to the NCCL and staged transports. They run on the doubles.
 #include <dlfcn.h>
 
 #include <array>
@@ -28,7 +28,7 @@ constexpr Transfer kFloats = {.dtype = DType::kFloat32, .count = 100};
 
 CudaDouble& Cuda() { return CudaDouble::Get(); }
 
-// Floats whose uses the double checks for order.
+// A tensor of floats in the CUDA double's memory, so that the double checks the order of its uses.
 class WatchedTensor {
  public:
   explicit WatchedTensor(const Member& member) {
@@ -127,7 +127,7 @@ TEST_P(GpuTest, RunsAfterEveryProducerAndInOrderOnTheConsumer) {
     sources[1].offset = 100;
     ASSERT_OK(member.transport->Start(*slot, {.dtype = DType::kFloat32, .count = 200}, sources, 1,
                                       producers));
-    // Only staging may make the host wait for the GPU.
+    // Only the staged transport may make the host wait for the GPU.
     if (member.options.kind == Kind::kStaged) producing.Open();
     std::vector<Segment> destinations = result.segments();
     destinations[0].offset = 100;

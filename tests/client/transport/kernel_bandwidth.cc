@@ -14,7 +14,7 @@
 namespace gradsync::internal {
 namespace {
 
-// Far more than a GPU's cache, in as many tensors as a few buckets have.
+// The data is far larger than a GPU's cache, and is in about as many tensors as a few buckets have.
 constexpr std::int64_t kTensors = 64;
 constexpr std::int64_t kTensorElements = 1 << 20;
 constexpr std::int64_t kElements = kTensors * kTensorElements;

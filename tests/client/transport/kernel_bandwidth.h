@@ -1,3 +1,4 @@
+// Measures the speed of the pack and unpack kernels, for `gradsync_kernel_check --bandwidth`.
 #ifndef GRADSYNC_TESTS_CLIENT_TRANSPORT_KERNEL_BANDWIDTH_H_
 #define GRADSYNC_TESTS_CLIENT_TRANSPORT_KERNEL_BANDWIDTH_H_
 
@@ -8,8 +9,8 @@
 
 namespace gradsync::internal {
 
-// Times packing and unpacking on a real GPU 0, turn by turn with the driver's own copy. Returns a
-// JSON object with the bytes per second that each reads and writes.
+// Times packing, unpacking and the driver's own copy in turns, on the real GPU 0. Returns a JSON
+// object with the bytes per second that each of them reads and writes.
 absl::StatusOr<std::string> MeasureBandwidth(CudaApi& cuda);
 
 }  // namespace gradsync::internal

@@ -22,7 +22,8 @@ namespace {
 
 constexpr std::int64_t kArenaBytes = 1 << 20;
 
-// Adds tensors of several tiles, and enough small ones that their table takes several writes.
+// Returns AwkwardShapes(), and adds tensors that span several tiles, and so many small tensors that
+// their table needs several calls of LaunchWrite().
 std::vector<Shape> Shapes(DType dtype) {
   const std::int64_t tile = kTileBytes / SizeOf(dtype);
   std::vector<Shape> shapes = {{{(2 * tile) + 1}, {1}},  // Aligned on both sides.
@@ -40,7 +41,7 @@ std::vector<Segment> WithOneNull(std::vector<Segment> segments) {
   return segments;
 }
 
-// A GPU's arithmetic gives other NaN payloads than a CPU's.
+// A GPU's arithmetic gives NaNs other payload bits than a CPU's, so those must not be compared.
 bool BothNan(DType dtype, double scale, const std::byte* a, const std::byte* b) {
   bool both = false;
   VisitScaling(dtype, scale, [&]<typename Scaling>(Scaling) {
@@ -98,7 +99,8 @@ class Comparison {
     return Compare("unpacking", own, scale, tensors.storage, arena_);
   }
 
-  // Puts one bad value in each of several tensors, at a tile's end, in a vector and in a tail.
+  // Checks the non-finite flags. Puts one NaN or infinity in each of several tensors: at the end of
+  // a tile, within a vector, or after the last whole vector.
   absl::Status RunAlarms(DType dtype, double scale, std::uint32_t* alarms) {
     TestTensors tensors(dtype, Shapes(dtype));
     std::vector<Segment> sources = tensors.SegmentsIn(arena_);
@@ -125,7 +127,7 @@ class Comparison {
     return absl::OkStatus();
   }
 
-  // Leaves the staging spoiled.
+  // Checks that an invalid result unpacks with every bit set. The Staging stays invalid afterwards.
   absl::Status RunSpoiled(int* flag) {
     TestTensors tensors(DType::kInt32, AwkwardShapes());
     std::memcpy(arena_, tensors.storage.data(), tensors.storage.size());

@@ -1,3 +1,5 @@
+// Checks the pack and unpack kernels against the host's code. It runs on the CUDA double in
+// transport_test, and on a real GPU in gradsync_kernel_check.
 #ifndef GRADSYNC_TESTS_CLIENT_TRANSPORT_KERNEL_COMPARISON_H_
 #define GRADSYNC_TESTS_CLIENT_TRANSPORT_KERNEL_COMPARISON_H_
 
@@ -6,8 +8,9 @@
 
 namespace gradsync::internal {
 
-// Packs and unpacks random bits with the kernels and with the host's code, over all dtypes, awkward
-// layouts and both kinds of staging memory. Gives the number of cases, or the first that differs.
+// Packs and unpacks random bits with the kernels and with the host's code, for all dtypes, awkward
+// layouts and both kinds of staging memory. Returns the number of cases, or an error that describes
+// the first case that differs.
 absl::StatusOr<int> CompareKernelsWithHost(CudaApi& cuda, int ordinal);
 
 }  // namespace gradsync::internal

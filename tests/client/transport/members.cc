@@ -52,7 +52,8 @@ constexpr unsigned kSecondsBeforeHang = 60;
   std::exit(testing::Test::HasFailure() ? 1 : 0);
 }
 
-// Returns once each member has exited or frozen; `pids` keeps the frozen ones.
+// Returns once each member has exited or frozen. Sets the entries of `pids` to zero for those that
+// have exited.
 void Supervise(Member::Board& board, std::vector<pid_t>& pids) {
   for (std::size_t ended = 0; ended < pids.size();) {
     int status = 0;
@@ -168,7 +169,8 @@ std::vector<std::string> Member::Exchange(const std::string& value) {
 }
 
 void RunMembers(Setting setting, int size, const std::function<void(Member&)>& body) {
-  if (testing::Test::HasFailure()) return;  // Members would inherit it, and all fail.
+  // The members would inherit an earlier failure of the test, and would all fail too.
+  if (testing::Test::HasFailure()) return;
   const SharedMemory<Member::Board> board;
   const NcclDouble nccl;
   std::fflush(nullptr);

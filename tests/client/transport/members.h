@@ -1,4 +1,5 @@
-// Runs a test's body in several forked processes.
+// The harness of the transport tests. It runs a test's body in several forked processes, which are
+// the members of one group.
 #ifndef GRADSYNC_TESTS_CLIENT_TRANSPORT_MEMBERS_H_
 #define GRADSYNC_TESTS_CLIENT_TRANSPORT_MEMBERS_H_
 
@@ -18,12 +19,12 @@
 
 namespace gradsync::internal {
 
-// A kind of transport, and for the CPU's, where its members are.
+// The kind of transport that a test uses and, for kCpu, how its members are spread over hosts.
 struct Setting {
   enum class Hosts : std::uint8_t {
     kOne,
     kOneOverGloo,
-    kTwo,  // Member 1 is on the second, and so is member 3.
+    kTwo,  // Even members are on one host, and odd members on another.
   };
 
   // NOLINTNEXTLINE(google-explicit-constructor)
@@ -38,18 +39,19 @@ inline constexpr Setting kSharedMemory{TransportOptions::Kind::kCpu};
 inline constexpr Setting kGloo{TransportOptions::Kind::kCpu, Setting::Hosts::kOneOverGloo};
 inline constexpr Setting kTwoHosts{TransportOptions::Kind::kCpu, Setting::Hosts::kTwo};
 
-// One process of a group. Its GPU transports run on the CUDA and NCCL doubles.
+// One process of a test's group. A GPU transport runs on the CUDA and NCCL doubles.
 class Member {
  public:
+  // Memory that all the members share, for barriers and exchanges.
   struct Board;
 
   Member(Board& board, Setting setting, int index, int size);
 
   const int index;
   const int size;
-  // Change these before connecting. `on_failure` counts in failures().
+  // A test may change these before Connect(). The default `on_failure` counts in failures().
   TransportOptions options;
-  // A stream of the application's; null on the CPU.
+  // A CUDA stream such as PyTorch would own. Null on the CPU.
   Stream stream = nullptr;
   std::unique_ptr<Transport> transport;
 
@@ -58,10 +60,11 @@ class Member {
   absl::Status Start(Slot& slot, const Transfer& transfer, const std::vector<Segment>& sources,
                      double scale = 1);
 
-  // Finishes, waits for the GPU if any, and returns a failure that came meanwhile.
+  // Finishes the transfer, waits for the GPU if there is one, and returns any failure that came
+  // meanwhile.
   absl::Status Finish(Slot& slot, const std::vector<Segment>& destinations, double scale = 1) const;
 
-  // Start() and Finish() as the transport's one call.
+  // Calls Transport::Run() with a new slot, and waits for the GPU if there is one.
   absl::Status Run(const Transfer& transfer, const Ends& ends) const;
 
   // Sums `index + 1` over the members through a new slot, and checks the result.
@@ -73,10 +76,11 @@ class Member {
   [[nodiscard]] int failures() const;
   void AwaitFailure() const;
 
-  // SIGKILL and SIGSTOP. A frozen member is killed once the others have exited.
+  // Die() raises SIGKILL, and Freeze() SIGSTOP. A frozen member is killed once the others have
+  // exited.
   [[noreturn]] void Die();
   [[noreturn]] void Freeze();
-  // Exits at once, destroying nothing.
+  // Exits at once, without running any destructor.
   [[noreturn]] static void Vanish();
 
  private:
@@ -85,16 +89,17 @@ class Member {
   Board& board_;
 };
 
-// Fails the test if an assertion fails in a member, or one crashes or hangs.
+// Runs `body` in `size` forked processes. Fails the test if an assertion fails in a member, or if a
+// member crashes or hangs.
 void RunMembers(Setting setting, int size, const std::function<void(Member&)>& body);
 
-// RunMembers(), with `transport` connected.
+// Like RunMembers(), but each member's `transport` is connected before `body` runs.
 void RunConnected(Setting setting, int size, const std::function<void(Member&)>& body);
 
-// Polls. RunMembers() bounds the wait.
+// Polls until `condition` holds. It needs no limit, because RunMembers() ends a member that hangs.
 void WaitUntil(const std::function<bool()>& condition);
 
-// A suite that runs on each kind of transport.
+// The base of a test suite that runs on each kind of transport.
 class EachKind : public testing::TestWithParam<Setting> {
  public:
   static auto Kinds() {

@@ -24,9 +24,10 @@ namespace {
 
 constexpr std::int64_t kChunkBytes = 1 << 20;
 
-// Members meet by counting, separately for each purpose.
+// The members have a separate barrier for each of these purposes.
 enum Meeting : std::uint8_t { kJoin, kConnect, kKernel, kFinalize, kMeetings };
 
+// One member's state, in the memory that all members share.
 struct Seat {
   std::atomic<pid_t> pid;
   std::atomic<bool> left;
@@ -98,7 +99,7 @@ class Comm {
     ++destroyed_count;
   }
 
-  // Blocks until its kernels have had their turn, as the real one does.
+  // Blocks until the queued kernels have run, as the real ncclCommAbort does.
   void Abort() {
     Enter();
     aborting_ = true;
@@ -120,7 +121,8 @@ class Comm {
     Require(!call_.joinable(), "a call while the last one is in progress");
   }
 
-  // The call counts as in progress until Poll() has said otherwise.
+  // Runs `work` on another thread. The call counts as in progress until Poll() has reported its
+  // end.
   NcclResult Begin(std::function<bool()> work) {
     state_ = NcclResult::kInProgress;
     call_ = std::thread([this, work = std::move(work)] {
@@ -141,7 +143,8 @@ class Comm {
     room_[rank_].left = true;
   }
 
-  // False if aborted, or if a peer is gone. Joining does not notice that.
+  // Waits at `barrier` for all members. Returns false if this member is aborted or a peer is gone.
+  // As in NCCL, a missing peer goes unnoticed during initialisation.
   bool Meet(Meeting meeting) {
     const std::int64_t round = ++room_[rank_].arrivals[meeting];
     for (const Seat& seat : std::span(room_).first(size_)) {
@@ -181,7 +184,7 @@ class Comm {
     const std::byte* const chunk = room_[rank].chunk.data();
     if (transfer.kind == Transfer::Kind::kAllGather) {
       std::memcpy(to + (rank * transfer.count * SizeOf(transfer.dtype)), chunk, length);
-    } else if (rank == transfer.root) {  // An all-reduce's is 0.
+    } else if (rank == transfer.root) {  // An all-reduce has root 0, so it starts here too.
       std::memcpy(to, chunk, length);
     } else if (transfer.kind == Transfer::Kind::kAllReduce) {
       ReduceOnHost(transfer.dtype, transfer.reduction, chunk, to, length / SizeOf(transfer.dtype));
@@ -219,12 +222,13 @@ Transfer TransferOf(Transfer::Kind kind, std::size_t count, NcclType type) {
 }
 
 NcclResult GetUniqueId(NcclUniqueId* id) {
-  id->bytes.fill(' ');  // Also the separator in the transport's introductions.
+  // A space is also the separator in a Communicator's introduction, which must cope with that.
+  id->bytes.fill(' ');
   id->bytes.back() = static_cast<char>((*world)->rooms_taken++);
   return NcclResult::kSuccess;
 }
 
-// Communicators are kept when freed, to catch later use.
+// Freed communicators stay in memory, so that a later use can be caught.
 NcclResult InitRank(NcclComm* comm, int size, NcclUniqueId id, int rank, NcclConfig* config) {
   static std::mutex mutex;
   static auto* const comms = new std::deque<Comm>;

@@ -6,9 +6,10 @@
 
 namespace gradsync::internal {
 
-// Every call gives ncclInProgress and does its work on another thread. The first collective of each
-// kind waits there for the peers. A kernel whose peer is gone sets the asynchronous error and
-// hangs, and one that is aborted exits with its data half done. Misuse ends the process.
+// Models a non-blocking communicator. Every call returns ncclInProgress, and does its work on
+// another thread. The first collective of each kind waits on that thread for the peers, as NCCL
+// does while it connects them. A kernel whose peer is gone sets the asynchronous error and hangs. A
+// kernel that is aborted exits with its data half done. Misuse ends the process.
 class NcclDouble {
  public:
   struct Counts {
@@ -16,7 +17,7 @@ class NcclDouble {
     int aborted = 0;
   };
 
-  // Makes the memory that the members share, so construct one before forking them.
+  // Allocates the memory that the members share, so construct an NcclDouble before forking them.
   NcclDouble();
   ~NcclDouble();
 
@@ -25,7 +26,7 @@ class NcclDouble {
 
   static NcclApi Api();
 
-  // Of this process.
+  // Both apply only to the calling process.
   static void SetVersion(int version);
   static Counts counts();
 };

@@ -1,3 +1,4 @@
+// Memory through which a test's forked members communicate.
 #ifndef GRADSYNC_TESTS_CLIENT_TRANSPORT_SHARED_MEMORY_H_
 #define GRADSYNC_TESTS_CLIENT_TRANSPORT_SHARED_MEMORY_H_
 

@@ -1,4 +1,5 @@
-// When members share memory, who else can reach it, and how its waits end.
+// Tests of the CPU transport's shared memory: when members use it, who else can reach it, and how
+// waits in it end.
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -137,7 +138,8 @@ TEST(SharedMemoryTest, AMemberThatExitsAfterItsLastTransferNeverFailsASlowerOne)
   }
 }
 
-// The two use chunks of different sizes, and one begins while a slower member ends the other.
+// Short and long transfers use chunks of different sizes. A fast member begins one kind while a
+// slower member is still ending the other.
 TEST(SharedMemoryTest, ShortAndLongTransfersFollowEachOther) {
   for (const int size : {2, 3}) {
     RunConnected(kSharedMemory, size, [](Member& member) {

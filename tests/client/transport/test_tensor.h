@@ -1,4 +1,5 @@
-// Tensors for tests, indexed the slow and obvious way.
+// Strided tensors for tests. They are indexed in the slow and obvious way, so that they can serve
+// as a reference for the packing code.
 #ifndef GRADSYNC_TESTS_CLIENT_TRANSPORT_TEST_TENSOR_H_
 #define GRADSYNC_TESTS_CLIENT_TRANSPORT_TEST_TENSOR_H_
 
@@ -24,30 +25,32 @@ struct Shape {
   std::int64_t padding = 0;  // Elements before the tensor, which misalign it.
 };
 
-// Empty, 0-dim, misaligned, transposed, reversed, with holes, and with the most dimensions.
+// Returns shapes that are empty, 0-dim, misaligned, transposed, reversed, with holes, and with the
+// most dimensions that a Layout allows.
 std::vector<Shape> AwkwardShapes();
 
 // Writes a scalar of `dtype`, or one part of a complex one.
 void StoreScalar(DType dtype, double value, std::byte* to);
 
-// Tensors that lie end to end in a transfer, and share one storage.
+// Several tensors that share one storage, and that lie end to end in a transfer's flat array.
 class TestTensors {
  public:
   TestTensors(DType dtype, std::vector<Shape> shapes);
 
   [[nodiscard]] std::int64_t count() const { return std::ssize(positions_); }
 
-  // Sets each scalar from its index in the flat array. Storage between them keeps a filler.
+  // Sets each scalar to `value` of its index in the flat array. The storage between the scalars
+  // keeps a filler.
   void Fill(const std::function<double(std::int64_t)>& value);
 
-  // The segments, in `storage` or in a `copy` of it.
+  // Returns the tensors' segments, which point into `storage` or into a `copy` of it.
   [[nodiscard]] std::vector<Segment> Segments() { return SegmentsIn(storage.data()); }
   [[nodiscard]] std::vector<Segment> SegmentsIn(std::byte* copy) const;
 
   // The same tensors as bytes, with an element's bytes as the innermost dimension.
   [[nodiscard]] std::vector<Segment> ByteSegments();
 
-  // The elements in order.
+  // Returns the elements in the order of the flat array.
   [[nodiscard]] std::vector<std::byte> Flat() const;
 
   std::vector<std::byte> storage;

@@ -22,7 +22,8 @@ using Kind = TransportOptions::Kind;
 using testing::Each;
 using testing::ElementsAre;
 
-// Small enough that every sum is exact in every type. Negative unless the type is unsigned.
+// Returns a test value that is small enough for every sum to be exact in every type. Some values
+// are negative, unless the type is unsigned.
 double ValueOf(DType dtype, int member, std::int64_t index) {
   return static_cast<double>(((index * 7) + (std::int64_t{member} * 5)) % 19) -
          (dtype == DType::kUInt8 ? 0 : 9);
@@ -105,7 +106,8 @@ TEST_P(TransferTest, EveryCollectiveTypeAndLayoutAmongOneToFourMembers) {
   }
 }
 
-// Longer than several rounds of any transport, which end inside its rows.
+// Returns tensors that span several rounds of any transport, with rounds that end in the middle of
+// a row.
 std::vector<Shape> LongShapes() {
   std::vector<Shape> shapes = {{{280'001}, {1}, 1}, {{301, 7, 211}, {1, 63511, 301}}};
   for (Shape& shape : AwkwardShapes()) shapes.push_back(std::move(shape));
@@ -134,7 +136,7 @@ TEST_P(TransferTest, RunsInPlaceAfterWhatHasBeenStarted) {
   });
 }
 
-// Over shared memory, member 1 takes the general path while the others fold their shares.
+// Over shared memory, member 1 takes the general path while the others use FusedSumOnHost().
 TEST_P(TransferTest, RunsContiguousFloat32InPlaceAndSeesNanInAnyShare) {
   for (const int size : {2, 3}) {
     RunConnected(GetParam(), size, [](Member& member) {

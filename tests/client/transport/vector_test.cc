@@ -1,4 +1,5 @@
-// The vectorised arithmetic against the scalar code, in each instruction set that this host has.
+// Compares the vectorised arithmetic with the scalar code, in each instruction set that this host
+// has.
 #include <hwy/targets.h>
 
 #include <algorithm>
@@ -18,7 +19,8 @@ namespace {
 
 constexpr std::int64_t kCount = (1 << 16) + 3;
 
-// Every pattern of a 16-bit type. For float32, those of bfloat16, at and beside the ties of both.
+// With seed 0, returns every bit pattern of a 16-bit type. Wider types get bfloat16's patterns as
+// their upper bits, with lower bits at and beside the rounding ties of both 16-bit types.
 template <typename T>
 std::vector<T> Values(int seed) {
   constexpr std::array<std::uint32_t, 7> kLowBits = {0,      0x0fff, 0x1000, 0x3000,
