@@ -1,3 +1,14 @@
+# The transports, which move tensors between ranks. A folder may include only folders above it in
+# this list, and no folder includes one that shares its line.
+#
+#   (this folder)        The contract. Start with transport.h.
+#   support/             What all implementations share: checks, failure handling, scalar arithmetic.
+#   host/  gpu/          Packing tensors into a flat array, in host memory and on a GPU.
+#   shm/  gloo/  nccl/   Running a collective on a flat array.
+#   backends/            The implementations of Transport, which combine those parts.
+#   factory/             ConnectTransport(), which chooses a backend.
+
+add_subdirectory(../base ../base)
 include(${PROJECT_SOURCE_DIR}/cmake/Cuda.cmake)
 
 find_library(GLOO_LIBRARY gloo REQUIRED)
@@ -7,19 +18,23 @@ find_path(FP16_INCLUDE_DIR fp16.h REQUIRED)
 
 gradsync_library(gradsync_transport
   SOURCES
-    backend.cc cpu_transport.cc ../base/fork_guard.cc host/fingerprint.cc host/pack.cc host/reduce.cc
-    host/vector.cc layout.cc monitor.cc transport.cc
+    layout.cc transport.cc
+    support/backend.cc support/monitor.cc
+    host/fingerprint.cc host/pack.cc host/reduce.cc host/vector.cc
+    gpu/device.cc gpu/event_timeline.cc gpu/kernel_table.cc gpu/staging.cc
+    shm/region.cc shm/ring.cc
     gloo/collectives.cc gloo/mesh.cc gloo/worker.cc
-    gpu/communicator.cc gpu/device.cc gpu/kernel_table.cc gpu/nccl_api.cc gpu/nccl_transport.cc
-    gpu/nccl_worker.cc gpu/staged_transport.cc gpu/staging.cc gpu/timeline.cc
-    shm/hierarchy.cc shm/region.cc shm/ring.cc
-  PUBLIC gradsync_base absl::function_ref
+    nccl/api.cc nccl/communicator.cc nccl/worker.cc
+    backends/cpu_transport.cc backends/hierarchy.cc backends/nccl_transport.cc
+    backends/staged_transport.cc
+  PUBLIC gradsync_base gradsync_client_base absl::function_ref
   PRIVATE absl::cleanup hwy::hwy ${GLOO_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(gradsync_transport SYSTEM
   PUBLIC ${FP16_INCLUDE_DIR} PRIVATE ${GLOO_INCLUDE_DIR})
 
-# Highway is a hundred times as slow unless it is inlined, so sanitizers get it optimised too.
-# It must round as the scalar code does. The last flag lets GCC vectorise that code for float16.
+# Highway is a hundred times as slow unless it is inlined, so this file is optimised even under
+# sanitizers. Contraction is off so that the vector code rounds as the scalar code does. Without
+# trapping math, GCC can vectorise the scalar code for float16.
 set_source_files_properties(host/vector.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "$<$<BOOL:${GRADSYNC_SANITIZE}>:-O1>;-ffp-contract=off;-fno-trapping-math"
@@ -29,7 +44,7 @@ if(GRADSYNC_HAVE_CUDA)
   target_sources(gradsync_transport PRIVATE gpu/cuda_api.cu)
   target_link_libraries(gradsync_transport PRIVATE ${CUDART_ARCHIVE} rt)
   if(NCCL_INCLUDE_DIR)
-    target_sources(gradsync_transport PRIVATE gpu/nccl_abi_check.cc)
+    target_sources(gradsync_transport PRIVATE nccl/abi_check.cc)
     target_include_directories(gradsync_transport SYSTEM
       PRIVATE ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   endif()

@@ -2,11 +2,11 @@
 
 #include <utility>
 
-#include "client/transport/cpu_transport.h"
+#include "client/transport/backends/cpu_transport.h"
+#include "client/transport/backends/nccl_transport.h"
+#include "client/transport/backends/staged_transport.h"
 #include "client/transport/gpu/cuda_api.h"
-#include "client/transport/gpu/nccl_api.h"
-#include "client/transport/gpu/nccl_transport.h"
-#include "client/transport/gpu/staged_transport.h"
+#include "client/transport/nccl/api.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

@@ -5,8 +5,8 @@
 #include <deque>
 #include <span>
 
-#include "client/transport/backend.h"
 #include "client/transport/host/reduce.h"
+#include "client/transport/support/backend.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

@@ -17,7 +17,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/base/fork_guard.h"
-#include "client/transport/monitor.h"
+#include "client/transport/support/monitor.h"
 
 namespace gloo::transport {
 class Context;

@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "client/transport/backend.h"
 #include "client/transport/gloo/collectives.h"
 #include "client/transport/gloo/mesh.h"
+#include "client/transport/support/backend.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

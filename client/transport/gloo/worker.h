@@ -12,7 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/transport/monitor.h"
+#include "client/transport/support/monitor.h"
 #include "client/transport/transport.h"
 
 namespace gradsync::internal {

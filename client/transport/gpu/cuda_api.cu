@@ -8,7 +8,7 @@
 #include <string>
 
 #include "client/transport/gpu/cuda_api.h"
-#include "client/transport/scaling.h"
+#include "client/transport/support/scaling.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

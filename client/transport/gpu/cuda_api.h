@@ -12,7 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/transport/gpu/kernel.h"
-#include "client/transport/scaling.h"
+#include "client/transport/support/scaling.h"
 #include "client/transport/transport.h"
 #include "gradsync/dtype.h"
 

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "client/transport/scalar.h"
+#include "client/transport/support/scalar.h"
 
 namespace gradsync::internal {
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <bit>
 
-#include "client/transport/scaling.h"
+#include "client/transport/support/scaling.h"
 
 namespace gradsync::internal {
 namespace {

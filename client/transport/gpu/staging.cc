@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "client/transport/backend.h"
 #include "client/transport/gpu/kernel_table.h"
+#include "client/transport/support/backend.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

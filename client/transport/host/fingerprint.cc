@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "client/transport/host/rows.h"
-#include "client/transport/scaling.h"
+#include "client/transport/support/scaling.h"
 
 namespace gradsync::internal {
 namespace {

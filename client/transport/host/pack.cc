@@ -9,7 +9,7 @@
 
 #include "client/transport/host/rows.h"
 #include "client/transport/host/vector.h"
-#include "client/transport/scaling.h"
+#include "client/transport/support/scaling.h"
 
 namespace gradsync::internal {
 namespace {

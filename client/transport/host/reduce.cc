@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include "client/transport/host/vector.h"
-#include "client/transport/scaling.h"
+#include "client/transport/support/scaling.h"
 
 namespace gradsync::internal {
 namespace {

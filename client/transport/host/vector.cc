@@ -11,7 +11,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "client/transport/scalar.h"
+#include "client/transport/support/scalar.h"
 
 // Highway includes this file again for each instruction set, and compiles each copy into its own
 // HWY_NAMESPACE. The part under HWY_ONCE picks the best copy at run time.

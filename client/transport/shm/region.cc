@@ -24,7 +24,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "client/transport/backend.h"
+#include "client/transport/support/backend.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

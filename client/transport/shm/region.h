@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/transport/monitor.h"
+#include "client/transport/support/monitor.h"
 #include "client/transport/transport.h"
 
 namespace gradsync::internal {

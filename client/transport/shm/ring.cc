@@ -13,9 +13,9 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "client/transport/backend.h"
 #include "client/transport/host/pack.h"
 #include "client/transport/host/reduce.h"
+#include "client/transport/support/backend.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

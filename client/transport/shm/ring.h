@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "client/transport/monitor.h"
 #include "client/transport/shm/region.h"
+#include "client/transport/support/monitor.h"
 #include "client/transport/transport.h"
 
 namespace gradsync::internal {

@@ -1,16 +1,16 @@
 gradsync_library(gradsync_kernel_comparison
-  SOURCES kernel_comparison.cc test_tensor.cc
+  SOURCES gpu/kernel_comparison.cc harness/test_tensor.cc
   PUBLIC gradsync_transport)
 
 gradsync_test(transport_test
   SOURCES
-    cuda_double.cc members.cc nccl_double.cc
-    doubles_test.cc failure_test.cc gpu_test.cc host_test.cc shm_test.cc transfer_test.cc
-    vector_test.cc watch_test.cc
+    harness/cuda_double.cc harness/doubles_test.cc harness/members.cc harness/nccl_double.cc
+    failure_test.cc host_test.cc transfer_test.cc watch_test.cc
+    backends/gpu_test.cc host/vector_test.cc shm/shm_test.cc
   LIBRARIES gradsync_kernel_comparison gradsync_link hwy::hwy)
 
 if(GRADSYNC_HAVE_CUDA)
-  add_executable(gradsync_kernel_check kernel_bandwidth.cc kernel_check.cc)
+  add_executable(gradsync_kernel_check gpu/kernel_bandwidth.cc gpu/kernel_check.cc)
   target_include_directories(gradsync_kernel_check SYSTEM
     PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(gradsync_kernel_check PRIVATE gradsync_kernel_comparison)

@@ -13,11 +13,11 @@
 #include <thread>
 #include <vector>
 
-#include "client/transport/monitor.h"
+#include "client/transport/support/monitor.h"
 #include "common/status_macros.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/client/transport/members.h"
+#include "tests/client/transport/harness/members.h"
 
 namespace gradsync::internal {
 namespace {

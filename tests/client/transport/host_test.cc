@@ -16,10 +16,10 @@
 #include "client/transport/host/pack.h"
 #include "client/transport/host/reduce.h"
 #include "client/transport/layout.h"
-#include "client/transport/scalar.h"
+#include "client/transport/support/scalar.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/client/transport/test_tensor.h"
+#include "tests/client/transport/harness/test_tensor.h"
 
 namespace gradsync::internal {
 namespace {

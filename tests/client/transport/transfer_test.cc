@@ -8,12 +8,12 @@
 #include <utility>
 #include <vector>
 
-#include "client/transport/monitor.h"
+#include "client/transport/support/monitor.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/client/transport/cuda_double.h"
-#include "tests/client/transport/members.h"
-#include "tests/client/transport/test_tensor.h"
+#include "tests/client/transport/harness/cuda_double.h"
+#include "tests/client/transport/harness/members.h"
+#include "tests/client/transport/harness/test_tensor.h"
 
 namespace gradsync::internal {
 namespace {

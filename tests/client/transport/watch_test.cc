@@ -9,9 +9,9 @@
 #include "client/observe/activity_tracker.h"
 #include "client/transport/host/fingerprint.h"
 #include "gtest/gtest.h"
-#include "tests/client/transport/cuda_double.h"
-#include "tests/client/transport/members.h"
-#include "tests/client/transport/test_tensor.h"
+#include "tests/client/transport/harness/cuda_double.h"
+#include "tests/client/transport/harness/members.h"
+#include "tests/client/transport/harness/test_tensor.h"
 
 namespace gradsync::internal {
 namespace {

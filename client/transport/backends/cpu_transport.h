@@ -1,0 +1,17 @@
+// The backend for tensors in host memory. Members on one host exchange data through shared memory,
+// and hosts exchange it over Gloo. If shared memory cannot be set up, all members use Gloo.
+#ifndef GRADSYNC_CLIENT_TRANSPORT_BACKENDS_CPU_TRANSPORT_H_
+#define GRADSYNC_CLIENT_TRANSPORT_BACKENDS_CPU_TRANSPORT_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "client/transport/transport.h"
+
+namespace gradsync::internal {
+
+absl::StatusOr<std::unique_ptr<Transport>> ConnectCpuTransport(TransportOptions options);
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_TRANSPORT_BACKENDS_CPU_TRANSPORT_H_

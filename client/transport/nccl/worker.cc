@@ -1,0 +1,290 @@
+#include "client/transport/nccl/worker.h"
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "client/transport/nccl/communicator.h"
+#include "client/transport/support/backend.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+namespace {
+
+// How often the thread polls NCCL. A launch usually takes microseconds and holds up the next
+// launch, so it is polled often. A running collective is polled only for errors and completion,
+// which is less urgent.
+constexpr std::chrono::microseconds kLaunchPollInterval{20};
+constexpr std::chrono::milliseconds kWatchInterval{1};
+
+// At shutdown, how long to wait for unclaimed tasks, and then again for ncclCommFinalize, before
+// aborting the communicator.
+constexpr std::chrono::milliseconds kShutdownGrace{250};
+// How long the destructor waits for the thread before it detaches the thread.
+constexpr std::chrono::seconds kAbandonAfter{3};
+
+}  // namespace
+
+// Everything that the worker's thread uses. The thread owns a share of this state, so the
+// destructor of NcclWorker can detach a thread that is still busy.
+class NcclWorker::Shared {
+ public:
+  Shared(const TransportOptions& options, std::shared_ptr<Monitor> shared_monitor,
+         std::shared_ptr<Device> device, const NcclApi& nccl)
+      : monitor(std::move(shared_monitor)),
+        device_(std::move(device)),
+        timeout_(options.timeout),
+        communicator_(nccl, options.member, options.size) {}
+
+  void Run() {
+    absl::Status status = Connect();
+    if (status.ok()) status = Serve();
+    if (status.ok()) status = Finalize();
+    if (status.ok()) {
+      communicator_.Destroy();
+    } else {
+      monitor->Fail(status).IgnoreError();
+      Abort();
+    }
+    ReleaseResources().IgnoreError();
+    exited.set_value();
+  }
+
+  const std::shared_ptr<Monitor> monitor;
+  std::promise<void> exited;
+
+  // Guarded by the monitor.
+  std::optional<std::string> introduction;
+  std::vector<std::string> introductions;
+  bool connected = false;
+  bool closing = false;
+  std::deque<std::shared_ptr<NcclJob>> queued;
+
+ private:
+  struct Running {
+    std::shared_ptr<NcclJob> job;
+    CudaEvent done;
+  };
+
+  [[nodiscard]] CudaApi& cuda() const { return device_->cuda(); }
+  [[nodiscard]] int* aborted() const { return reinterpret_cast<int*>(aborted_.data); }
+  [[nodiscard]] bool IsBusy() const { return launching_ != nullptr || !running_.empty(); }
+
+  absl::Status Connect() {
+    GRADSYNC_RETURN_IF_ERROR(device_->AdoptThread());
+    GRADSYNC_ASSIGN_OR_RETURN(stream_, device_->CreateStream());
+    GRADSYNC_RETURN_IF_ERROR(device_->Reserve(aborted_, sizeof(int), stream_));
+    *aborted() = 0;
+    GRADSYNC_ASSIGN_OR_RETURN(std::string own, communicator_.Introduce());
+    monitor->Update([&] { introduction = std::move(own); });
+    for (bool exchanged = false; !exchanged;) {
+      GRADSYNC_RETURN_IF_ERROR(monitor->Await([&] { return exchanged = !introductions.empty(); }));
+    }
+    GRADSYNC_RETURN_IF_ERROR(communicator_.Join(introductions));
+    GRADSYNC_RETURN_IF_ERROR(AwaitCommunicator(timeout_));
+    monitor->Update([&] { connected = true; });
+    return absl::OkStatus();
+  }
+
+  absl::Status AwaitCommunicator(std::chrono::milliseconds limit) {
+    const Clock::time_point deadline = Clock::now() + limit;
+    while (true) {
+      GRADSYNC_ASSIGN_OR_RETURN(const bool ready, communicator_.Poll());
+      if (ready) return absl::OkStatus();
+      if (Clock::now() >= deadline) {
+        return absl::DeadlineExceededError(
+            absl::StrFormat("NCCL waited %d ms for the other members", limit.count()));
+      }
+      GRADSYNC_RETURN_IF_ERROR(monitor->Pause(kWatchInterval));
+    }
+  }
+
+  // Launches queued tasks and watches running ones. Returns OK once the NcclWorker is being
+  // destroyed and nothing is running.
+  absl::Status Serve() {
+    while (true) {
+      std::shared_ptr<NcclJob> next;
+      bool is_closing = false;
+      const auto take_next = [&] {
+        is_closing = closing;
+        if (closing) return !IsBusy();
+        if (launching_ != nullptr || queued.empty()) return false;
+        next = std::move(queued.front());
+        queued.pop_front();
+        return true;
+      };
+      GRADSYNC_RETURN_IF_ERROR(IsBusy() ? monitor->Await(take_next, PollInterval())
+                                        : monitor->Await(take_next));
+      if (is_closing && !IsBusy()) return absl::OkStatus();
+      if (is_closing) GRADSYNC_RETURN_IF_ERROR(CheckShutdownGrace());
+      if (next != nullptr) GRADSYNC_RETURN_IF_ERROR(BeginLaunch(std::move(next)));
+      if (IsBusy()) GRADSYNC_RETURN_IF_ERROR(Watch());
+    }
+  }
+
+  // Polls quickly only at the start of a launch. A launch that takes longer is waiting for peers to
+  // connect, and is not worth spinning for.
+  [[nodiscard]] Clock::duration PollInterval() const {
+    const bool imminent = launching_ != nullptr && Clock::now() < launch_began_ + kWatchInterval;
+    return imminent ? kLaunchPollInterval : kWatchInterval;
+  }
+
+  absl::Status BeginLaunch(std::shared_ptr<NcclJob> job) {
+    launch_began_ = Clock::now();
+    if (!IsBusy()) last_progress_ = launch_began_;
+    GRADSYNC_RETURN_IF_ERROR(job->staging->BeginUse(stream_));
+    launching_ = std::move(job);
+    return communicator_.Launch(launching_->transfer, launching_->staging->flat(), stream_);
+  }
+
+  // Called once NCCL has put the collective's kernel on the stream. An aborted kernel simply exits,
+  // and the events behind it complete as usual, so nothing would show that its result is invalid.
+  // Therefore a second kernel, queued right behind it, copies the `aborted_` flag for unpacking to
+  // test.
+  absl::Status EndLaunch() {
+    GRADSYNC_RETURN_IF_ERROR(launching_->staging->SpoilIf(aborted(), stream_));
+    GRADSYNC_RETURN_IF_ERROR(launching_->staging->EndUse(stream_));
+    if (spare_events_.empty()) {
+      GRADSYNC_ASSIGN_OR_RETURN(CudaEvent event, cuda().CreateEvent());
+      spare_events_.push_back(event);
+    }
+    GRADSYNC_RETURN_IF_ERROR(cuda().RecordEvent(spare_events_.back(), stream_));
+    running_.push_back({std::move(launching_), spare_events_.back()});
+    spare_events_.pop_back();
+    monitor->Update([&] { running_.back().job->launched = true; });
+    return absl::OkStatus();
+  }
+
+  absl::Status RetireCompletedJobs() {
+    while (!running_.empty()) {
+      GRADSYNC_ASSIGN_OR_RETURN(const bool complete, cuda().IsComplete(running_.front().done));
+      if (!complete) break;
+      monitor->Update([&] { running_.front().job->completed = true; });
+      spare_events_.push_back(running_.front().done);
+      running_.pop_front();
+      last_progress_ = Clock::now();
+    }
+    return absl::OkStatus();
+  }
+
+  // Checks on the tasks in flight. This asks NCCL for errors as well as querying the events,
+  // because after a network failure a kernel can hang and never complete its event.
+  absl::Status Watch() {
+    const absl::StatusOr<bool> ready = communicator_.Poll();
+    GRADSYNC_RETURN_IF_ERROR(RetireCompletedJobs());
+    // Ignore NCCL's error if all tasks are complete: a peer is then free to exit.
+    if (!IsBusy()) return absl::OkStatus();
+    GRADSYNC_RETURN_IF_ERROR(ready.status());
+    if (*ready && launching_ != nullptr) GRADSYNC_RETURN_IF_ERROR(EndLaunch());
+    if (Clock::now() < last_progress_ + timeout_) return absl::OkStatus();
+    return absl::DeadlineExceededError(
+        absl::StrFormat("an NCCL collective did not complete in %d ms", timeout_.count()));
+  }
+
+  // Fails once only unclaimed tasks have been running for kShutdownGrace. Peers may never start an
+  // unclaimed task, so shutdown cannot wait for it indefinitely. But if they have started it, a
+  // short wait lets it complete instead of failing them.
+  absl::Status CheckShutdownGrace() {
+    bool any_claimed = false;
+    monitor->Update([&] {
+      any_claimed = std::any_of(running_.begin(), running_.end(),
+                                [](const Running& running) { return running.job->claimed; });
+    });
+    if (any_claimed || !grace_began_.has_value()) grace_began_ = Clock::now();
+    if (Clock::now() < *grace_began_ + kShutdownGrace) return absl::OkStatus();
+    return absl::CancelledError("the transport was destroyed with transfers in flight");
+  }
+
+  absl::Status Finalize() {
+    GRADSYNC_RETURN_IF_ERROR(communicator_.Poll().status());
+    GRADSYNC_RETURN_IF_ERROR(communicator_.Finalize());
+    return AwaitCommunicator(kShutdownGrace);
+  }
+
+  void Abort() {
+    if (aborted() != nullptr) std::atomic_ref(*aborted()).store(1);
+    communicator_.Abort();
+    // The kernel of a half-finished launch may already be on the stream. Record that use, so that
+    // the flat array is not released before the kernel ends.
+    if (launching_ != nullptr) launching_->staging->EndUse(stream_).IgnoreError();
+  }
+
+  absl::Status ReleaseResources() {
+    if (stream_ == nullptr) return absl::OkStatus();
+    for (const Running& running : running_) spare_events_.push_back(running.done);
+    for (CudaEvent event : spare_events_) GRADSYNC_RETURN_IF_ERROR(cuda().DestroyEvent(event));
+    GRADSYNC_RETURN_IF_ERROR(device_->Release(aborted_, stream_));
+    return cuda().DestroyStream(stream_);
+  }
+
+  const std::shared_ptr<Device> device_;
+  const std::chrono::milliseconds timeout_;
+  Communicator communicator_;
+  Stream stream_ = nullptr;
+  // A flag in pinned memory, which Abort() sets before it ends the running kernels.
+  GpuBuffer aborted_ = {.kind = MemoryKind::kPinned};
+  std::shared_ptr<NcclJob> launching_;  // The task whose kernel is not yet on the stream.
+  std::deque<Running> running_;
+  std::vector<CudaEvent> spare_events_;
+  Clock::time_point launch_began_;
+  Clock::time_point last_progress_;
+  std::optional<Clock::time_point> grace_began_;
+};
+
+absl::StatusOr<std::unique_ptr<NcclWorker>> NcclWorker::Connect(const TransportOptions& options,
+                                                                std::shared_ptr<Monitor> monitor,
+                                                                std::shared_ptr<Device> device,
+                                                                const NcclApi& nccl) {
+  const auto shared =
+      std::make_shared<Shared>(options, std::move(monitor), std::move(device), nccl);
+  std::unique_ptr<NcclWorker> worker(new NcclWorker(shared));
+  GRADSYNC_ASSIGN_OR_RETURN(worker->thread_,
+                            StartThread("gradsync-nccl", [shared] { shared->Run(); }));
+  std::string introduction;
+  GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] {
+    introduction = shared->introduction.value_or("");
+    return shared->introduction.has_value();
+  }));
+  GRADSYNC_ASSIGN_OR_RETURN(std::vector<std::string> introductions,
+                            Exchange(options, *shared->monitor, std::move(introduction)));
+  shared->monitor->Update([&] { shared->introductions = std::move(introductions); });
+  GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] { return shared->connected; }));
+  return worker;
+}
+
+NcclWorker::NcclWorker(std::shared_ptr<Shared> shared)
+    : shared_(std::move(shared)), exited_(shared_->exited.get_future()) {}
+
+NcclWorker::~NcclWorker() {
+  shared_->monitor->StopReporting();
+  if (!thread_.joinable()) return;
+  shared_->monitor->Update([&] { shared_->closing = true; });
+  if (exited_.wait_for(kAbandonAfter) == std::future_status::ready) {
+    thread_.join();
+  } else {
+    thread_.detach();
+  }
+}
+
+void NcclWorker::Submit(std::shared_ptr<NcclJob> job) {
+  shared_->monitor->Update([&] { shared_->queued.push_back(std::move(job)); });
+}
+
+absl::Status NcclWorker::AwaitLaunch(const NcclJob& job) {
+  return shared_->monitor->AwaitPolling([&] { return job.launched; });
+}
+
+absl::Status NcclWorker::Claim(NcclJob& job) {
+  return shared_->monitor->AwaitPolling([&] { return job.claimed = job.launched; });
+}
+
+absl::Status NcclWorker::AwaitCompletion(const NcclJob& job) {
+  return shared_->monitor->AwaitPolling([&] { return job.completed; });
+}
+
+}  // namespace gradsync::internal

@@ -1,0 +1,60 @@
+// How to add a transport.
+//
+// A backend is a class in backends/ that implements Transport and Slot, with a function that
+// connects it through ConnectBackend(). To make it selectable, give it a TransportOptions::Kind and
+// a case in factory/connect_transport.cc. Adding it to `EachKind` in
+// tests/client/transport/harness/members.h runs the shared tests on it.
+#ifndef GRADSYNC_CLIENT_TRANSPORT_SUPPORT_BACKEND_H_
+#define GRADSYNC_CLIENT_TRANSPORT_SUPPORT_BACKEND_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/transport/support/monitor.h"
+#include "client/transport/transport.h"
+
+namespace gradsync::internal {
+
+// Creates a backend and connects it to the other members.
+//
+// A backend is a Transport that may assume that its options and arguments are valid, that each slot
+// it is given came from its own NewSlot(), that nothing has failed before, and that the process is
+// not a forked child. It simply returns errors to its caller, and calls `monitor->Fail()` only for
+// an error on a thread of its own. After any failure its Abort() is called, possibly more than
+// once.
+using BackendConnector = std::function<absl::StatusOr<std::unique_ptr<Transport>>(
+    const TransportOptions& options, const std::shared_ptr<Monitor>& monitor)>;
+
+// Calls `connect`, and wraps the resulting backend in the checks that uphold those assumptions.
+// Fails with INVALID_ARGUMENT if `options` are not valid.
+absl::StatusOr<std::unique_ptr<Transport>> ConnectBackend(TransportOptions options,
+                                                          const BackendConnector& connect);
+
+// Gives `value` to all members through `options.exchange`, and returns every member's value,
+// indexed by member. A failure of the exchange aborts `monitor`. A group of one needs no
+// `options.exchange`.
+absl::StatusOr<std::vector<std::string>> Exchange(const TransportOptions& options, Monitor& monitor,
+                                                  std::string value);
+
+// A hash of the kind, dtype, count and root of `transfer`. Members compare digests to notice that
+// they have started different transfers.
+std::uint64_t DigestOf(const Transfer& transfer);
+
+// The length of the whole flat array of `transfer` in a group of `size` members, in elements and in
+// bytes. Only for an all-gather is that more than `transfer.count` elements.
+std::int64_t ResultCount(const Transfer& transfer, int size);
+std::int64_t ResultBytes(const Transfer& transfer, int size);
+
+// The offset in bytes at which `member` packs its sources into the flat array. It is zero except in
+// an all-gather.
+std::int64_t ContributionOffset(const Transfer& transfer, int member);
+
+inline std::int64_t DivideRoundingUp(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace gradsync::internal
+
+#endif  // GRADSYNC_CLIENT_TRANSPORT_SUPPORT_BACKEND_H_
