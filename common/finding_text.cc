@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/as_span.h"
-#include "common/rank_set.h"
+#include "common/rank_text.h"
 #include "common/text.h"
 
 namespace gradsync {

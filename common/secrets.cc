@@ -13,7 +13,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "common/setting.h"
+#include "common/environment.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 

@@ -7,8 +7,8 @@
 #include <memory>
 
 #include "absl/strings/str_cat.h"
+#include "common/environment.h"
 #include "common/secrets.h"
-#include "common/setting.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 

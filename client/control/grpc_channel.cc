@@ -11,7 +11,7 @@
 #include "absl/time/time.h"
 #include "client/base/fork_guard.h"
 #include "client/control/channel.h"
-#include "common/dialling.h"
+#include "common/grpc_client.h"
 #include "common/secrets.h"
 #include "common/status_macros.h"
 #include "gradsync/v1/worker.grpc.pb.h"

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/setting.h"
+#include "common/environment.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "common/dialling.h"
+#include "common/grpc_client.h"
 #include "common/text.h"
 #include "gradsync/v1/admin.grpc.pb.h"
 

@@ -13,7 +13,7 @@
 #include "common/as_span.h"
 #include "common/averaging.h"
 #include "common/finding_text.h"
-#include "common/rank_set.h"
+#include "common/rank_text.h"
 #include "common/text.h"
 #include "server/core/detectors/missing_gradients.h"
 #include "server/core/status.h"

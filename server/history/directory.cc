@@ -11,7 +11,7 @@
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
-#include "common/setting.h"
+#include "common/environment.h"
 
 namespace gradsync::server {
 namespace {

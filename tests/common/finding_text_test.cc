@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "common/rank_set.h"
+#include "common/rank_text.h"
 #include "common/text.h"
 
 namespace gradsync {

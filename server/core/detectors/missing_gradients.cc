@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/as_span.h"
 #include "common/bitmap.h"
-#include "common/rank_set.h"
+#include "common/rank_text.h"
 #include "server/core/detectors/evidence.h"
 #include "server/core/tensors.h"
 

@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/averaging.h"
-#include "common/rank_set.h"
+#include "common/rank_text.h"
 #include "common/text.h"
 #include "server/core/detectors/evidence.h"
 #include "server/core/tensors.h"

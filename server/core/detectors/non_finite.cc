@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/rank_set.h"
+#include "common/rank_text.h"
 #include "server/core/detectors/evidence.h"
 
 namespace gradsync::server {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "common/rank_set.h"
+#include "common/rank_text.h"
 #include "server/core/detectors/evidence.h"
 #include "server/core/detectors/model_mismatch.h"
 #include "server/core/tensors.h"

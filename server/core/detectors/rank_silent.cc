@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/policy.h"
-#include "common/rank_set.h"
+#include "common/rank_text.h"
 
 namespace gradsync::server {
 namespace {

@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/policy.h"
-#include "common/rank_set.h"
+#include "common/rank_text.h"
 #include "server/core/detectors/evidence.h"
 #include "server/core/detectors/rank_silent.h"
 

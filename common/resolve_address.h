@@ -1,7 +1,7 @@
 // Resolves a coordinator's address with getaddrinfo(), as torchrun resolves its own. gRPC's
 // resolver reads only /etc/hosts and DNS, so it misses names that a cluster serves in other ways.
-#ifndef GRADSYNC_COMMON_RESOLVE_H_
-#define GRADSYNC_COMMON_RESOLVE_H_
+#ifndef GRADSYNC_COMMON_RESOLVE_ADDRESS_H_
+#define GRADSYNC_COMMON_RESOLVE_ADDRESS_H_
 
 #include <string>
 
@@ -15,4 +15,4 @@ absl::StatusOr<std::string> ResolveTarget(const std::string& address);
 
 }  // namespace gradsync
 
-#endif  // GRADSYNC_COMMON_RESOLVE_H_
+#endif  // GRADSYNC_COMMON_RESOLVE_ADDRESS_H_

@@ -1,7 +1,7 @@
 // Formats lists of ranks for people, with runs of consecutive ranks folded into ranges. In every
 // function, `ranks` must be ascending.
-#ifndef GRADSYNC_COMMON_RANK_SET_H_
-#define GRADSYNC_COMMON_RANK_SET_H_
+#ifndef GRADSYNC_COMMON_RANK_TEXT_H_
+#define GRADSYNC_COMMON_RANK_TEXT_H_
 
 #include <cstdint>
 #include <span>
@@ -21,4 +21,4 @@ std::string NameRanks(std::span<const std::uint32_t> ranks);
 
 }  // namespace gradsync
 
-#endif  // GRADSYNC_COMMON_RANK_SET_H_
+#endif  // GRADSYNC_COMMON_RANK_TEXT_H_

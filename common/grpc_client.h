@@ -1,8 +1,8 @@
 // Creates gRPC channels to a coordinator, for ranks, launchers and gradsyncctl alike. All functions
 // are inline, so that the common library need not link gRPC. Include this only from a target that
 // does.
-#ifndef GRADSYNC_COMMON_DIALLING_H_
-#define GRADSYNC_COMMON_DIALLING_H_
+#ifndef GRADSYNC_COMMON_GRPC_CLIENT_H_
+#define GRADSYNC_COMMON_GRPC_CLIENT_H_
 
 #include <grpcpp/client_context.h>
 #include <grpcpp/create_channel.h>
@@ -12,7 +12,7 @@
 #include <string>
 
 #include "common/protocol.h"
-#include "common/resolve.h"
+#include "common/resolve_address.h"
 #include "common/status_macros.h"
 #include "common/tls.h"
 
@@ -61,4 +61,4 @@ inline std::string TlsAdvice(const TlsFiles& files, const std::string& error) {
 
 }  // namespace gradsync
 
-#endif  // GRADSYNC_COMMON_DIALLING_H_
+#endif  // GRADSYNC_COMMON_GRPC_CLIENT_H_

@@ -1,6 +1,6 @@
 // Reads settings from environment variables.
-#ifndef GRADSYNC_COMMON_SETTING_H_
-#define GRADSYNC_COMMON_SETTING_H_
+#ifndef GRADSYNC_COMMON_ENVIRONMENT_H_
+#define GRADSYNC_COMMON_ENVIRONMENT_H_
 
 #include <cstdlib>
 #include <optional>
@@ -30,4 +30,4 @@ inline std::optional<bool> ParseSwitch(const std::string& text) {
 
 }  // namespace gradsync
 
-#endif  // GRADSYNC_COMMON_SETTING_H_
+#endif  // GRADSYNC_COMMON_ENVIRONMENT_H_

@@ -1,4 +1,4 @@
-#include "common/rank_set.h"
+#include "common/rank_text.h"
 
 #include <cstddef>
 

@@ -1,4 +1,4 @@
-#include "common/resolve.h"
+#include "common/resolve_address.h"
 
 #include <netdb.h>
 
