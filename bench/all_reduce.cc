@@ -49,7 +49,7 @@ std::vector<std::string> ExchangeOverMpi(int size, std::string value) {
 
 // One of the implementations that are compared, and its timings. `scale` is the factor by which it
 // multiplies the sum.
-struct Peer {
+struct Contender {
   const char* name;
   std::function<void(std::vector<float>&)> all_reduce;
   float scale;
@@ -57,16 +57,16 @@ struct Peer {
 };
 
 // Runs one all-reduce, checks its result, and returns the seconds that the slowest rank took.
-double Time(const Peer& peer, std::vector<float>& values, int rank, int size) {
+double Time(const Contender& contender, std::vector<float>& values, int rank, int size) {
   std::ranges::fill(values, static_cast<float>(rank + 1));
   MPI_Barrier(MPI_COMM_WORLD);
   const auto began = std::chrono::steady_clock::now();
-  peer.all_reduce(values);
+  contender.all_reduce(values);
   double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
   MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-  const float expected = peer.scale * static_cast<float>(size * (size + 1)) / 2;
+  const float expected = contender.scale * static_cast<float>(size * (size + 1)) / 2;
   if (std::ranges::count(values, expected) != std::ssize(values)) {
-    Require(absl::DataLossError(std::string(peer.name) + " gave a wrong sum"));
+    Require(absl::DataLossError(std::string(contender.name) + " gave a wrong sum"));
   }
   return seconds;
 }
@@ -78,8 +78,8 @@ void Compare(int rank, int size, const std::string& directory) {
   if (!(*transport)->route().is_direct()) Require(absl::UnavailableError("no shared memory"));
   const std::unique_ptr<Slot> slot = (*transport)->NewSlot();
   const auto ours = [&](std::vector<float>& values) {
-    std::uint32_t alarm = 0;
-    const Segment all = {.data = values.data(), .count = std::ssize(values), .alarm = &alarm};
+    std::uint32_t flag = 0;
+    const Segment all = {.data = values.data(), .count = std::ssize(values), .alarm = &flag};
     Require((*transport)
                 ->Run(*slot, {.dtype = DType::kFloat32, .count = all.count, .mark = 1},
                       {{&all, 1}, {&all, 1}, 0.5}, nullptr));
@@ -103,23 +103,24 @@ void Compare(int rank, int size, const std::string& directory) {
 
   for (const std::size_t mebibytes : {1, 25, 100}) {
     std::vector<float> values((mebibytes << 20U) / sizeof(float));
-    std::vector<Peer> peers = {
+    std::vector<Contender> contenders = {
         {"gradsync", ours, 0.5}, {"Open MPI", mpi, 1}, {"Gloo", over_gloo, 1}};
     constexpr int kUntimed = 3;
     for (int round = 0; round < kUntimed + (mebibytes == 1 ? 300 : 30); ++round) {
-      for (std::size_t turn = 0; turn < peers.size(); ++turn) {
-        Peer& peer = peers[(round + turn) % peers.size()];
+      for (std::size_t turn = 0; turn < contenders.size(); ++turn) {
+        Contender& contender = contenders[(round + turn) % contenders.size()];
         // Run once untimed, so that no implementation pays for the state in which the previous one
         // left the caches.
-        Time(peer, values, rank, size);
-        const double seconds = Time(peer, values, rank, size);
-        if (round >= kUntimed) peer.seconds.push_back(seconds);
+        Time(contender, values, rank, size);
+        const double seconds = Time(contender, values, rank, size);
+        if (round >= kUntimed) contender.seconds.push_back(seconds);
       }
     }
     if (rank != 0) continue;
     std::cout << R"({"MiB": )" << mebibytes;
-    for (const Peer& peer : peers) {
-      std::cout << ", \"" << peer.name << "\": [" << absl::StrJoin(peer.seconds, ", ") << "]";
+    for (const Contender& contender : contenders) {
+      std::cout << ", \"" << contender.name << "\": [" << absl::StrJoin(contender.seconds, ", ")
+                << "]";
     }
     std::cout << "}\n" << std::flush;
   }

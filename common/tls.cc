@@ -64,9 +64,9 @@ absl::StatusOr<TlsPems> ReadTlsFiles(const TlsFiles& files) {
         absl::StrCat("the TLS key: ", Quote(files.key),
                      " holds no private key in PEM format without a passphrase"));
   }
-  const bool fits = X509_check_private_key(certificate.get(), key.get()) == 1;
+  const bool matches = X509_check_private_key(certificate.get(), key.get()) == 1;
   ERR_clear_error();
-  if (fits) return pems;
+  if (matches) return pems;
   return absl::InvalidArgumentError(
       absl::StrCat("the TLS key ", Quote(files.key), " is not that of ", Quote(files.certificate)));
 }

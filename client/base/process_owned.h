@@ -13,8 +13,8 @@ namespace gradsync::internal {
 // locked, so the destructor could hang.
 template <typename T>
 std::shared_ptr<T> OwnedByThisProcess(T* object) {
-  return {object, [owner = getpid()](const T* doomed) {
-            if (getpid() == owner) delete doomed;
+  return {object, [owner = getpid()](const T* owned) {
+            if (getpid() == owner) delete owned;
           }};
 }
 

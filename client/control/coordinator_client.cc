@@ -33,18 +33,18 @@ constexpr seconds kExplanationWait{5};
 // How long Close() waits for the coordinator to end the stream. A normal goodbye gets longer,
 // because the coordinator keeps that stream open until the other ranks no longer need this one.
 constexpr seconds kGoodbyeWait{5};
-constexpr seconds kLastWordsWait{2};
+constexpr seconds kErrorGoodbyeWait{2};
 
 constexpr std::size_t kMaxQueuedMessages = 4096;
 
 // The period of TickLoop().
 constexpr milliseconds kTick{100};
 // After the coordinator has been silent for this long, rank 0 prints a warning.
-constexpr seconds kSilenceWorthTelling{5};
+constexpr seconds kWarnAfterSilence{5};
 // After a stream has been silent for this long, it is cancelled and another is opened.
-constexpr seconds kSilenceWorthRedialling{10};
+constexpr seconds kRedialAfterSilence{10};
 // By default, how long a dead coordinator is given to restart.
-constexpr seconds kPatienceForRestart{60};
+constexpr seconds kRestartTimeout{60};
 constexpr seconds kRedialTimeout{1};
 constexpr milliseconds kRedialPause{10};
 
@@ -58,7 +58,7 @@ bool IsRefusal(const absl::Status& end) {
 
 // Whether the rank is in a wait that the coordinator should hear of more often than once a second:
 // a wait for a send or receive, a wait for an operation that may be unmatched, or any long wait.
-bool IsPressing(const v1::Heartbeat& heartbeat) {
+bool HasUrgentWait(const v1::Heartbeat& heartbeat) {
   const v1::Wait& wait = heartbeat.wait();
   return wait.has_transfer() || wait.request() != 0 ||
          milliseconds(wait.waited_ms()) >= kHeartbeatInterval;
@@ -67,8 +67,9 @@ bool IsPressing(const v1::Heartbeat& heartbeat) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForRank(
-    const WorkerOptions& options, LinkHooks hooks) {
-  GRADSYNC_ASSIGN_OR_RETURN(v1::AttachRequest hello, RankHello(options, hooks.stack != nullptr));
+    const WorkerOptions& options, LinkHooks callbacks) {
+  GRADSYNC_ASSIGN_OR_RETURN(v1::AttachRequest hello,
+                            RankHello(options, callbacks.stack != nullptr));
   // Without a launch id, rank 0 checks the findings file. With one, the process that made the id
   // has checked the file already, and a second check would be harmful: if the file system hangs, a
   // second process that touches the file waits for the first in a way that no signal ends, and so
@@ -76,34 +77,34 @@ absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForRank(
   if (options.rank == 0 && options.launch_id == 0) {
     GRADSYNC_RETURN_IF_ERROR(CheckFindingsFile(options));
   }
-  return Open(options, std::move(hello), std::move(hooks));
+  return Open(options, std::move(hello), std::move(callbacks));
 }
 
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForLauncher(
-    const WorkerOptions& options, const std::map<int, int>& pids, LinkHooks hooks) {
-  return Open(options, LauncherHello(options, pids), std::move(hooks));
+    const WorkerOptions& options, const std::map<int, int>& pids, LinkHooks callbacks) {
+  return Open(options, LauncherHello(options, pids), std::move(callbacks));
 }
 
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::Open(
-    const WorkerOptions& options, v1::AttachRequest hello, LinkHooks hooks) {
-  GRADSYNC_ASSIGN_OR_RETURN(auto channel, hooks.dial(options, options.connect_timeout));
-  auto link =
-      OwnedByThisProcess(new CoordinatorClient(options, std::move(hello), std::move(hooks)));
-  std::unique_lock lock(link->mutex_);
-  link->channel_ = std::move(channel);
-  link->Enqueue(link->hello_);
-  link->reader_ = std::thread(&CoordinatorClient::ReadLoop, link.get());
-  link->writer_ = std::thread(&CoordinatorClient::WriteLoop, link.get());
-  link->ticker_ = std::thread(&CoordinatorClient::TickLoop, link.get());
+    const WorkerOptions& options, v1::AttachRequest hello, LinkHooks callbacks) {
+  GRADSYNC_ASSIGN_OR_RETURN(auto channel, callbacks.dial(options, options.connect_timeout));
+  auto client =
+      OwnedByThisProcess(new CoordinatorClient(options, std::move(hello), std::move(callbacks)));
+  std::unique_lock lock(client->mutex_);
+  client->channel_ = std::move(channel);
+  client->Enqueue(client->hello_);
+  client->reader_ = std::thread(&CoordinatorClient::ReadLoop, client.get());
+  client->writer_ = std::thread(&CoordinatorClient::WriteLoop, client.get());
+  client->ticker_ = std::thread(&CoordinatorClient::TickLoop, client.get());
 
-  link->inbox_changed_.wait(lock, [&] { return link->welcomed_ || !link->failure_.ok(); });
-  if (!link->welcomed_) return link->failure_;
-  return link;
+  client->inbox_changed_.wait(lock, [&] { return client->welcomed_ || !client->failure_.ok(); });
+  if (!client->welcomed_) return client->failure_;
+  return client;
 }
 
 CoordinatorClient::CoordinatorClient(WorkerOptions options, v1::AttachRequest hello,
-                                     LinkHooks hooks)
-    : options_(std::move(options)), hooks_(std::move(hooks)), hello_(std::move(hello)) {}
+                                     LinkHooks callbacks)
+    : options_(std::move(options)), callbacks_(std::move(callbacks)), hello_(std::move(hello)) {}
 
 CoordinatorClient::~CoordinatorClient() { Close(); }
 
@@ -125,7 +126,7 @@ v1::Action CoordinatorClient::ActionFor(v1::FindingKind kind) const {
 
 absl::Status CoordinatorClient::CheckInterrupt() {
   GRADSYNC_RETURN_IF_ERROR(status());
-  if (hooks_.interrupt) Fail(hooks_.interrupt());
+  if (callbacks_.interrupt) Fail(callbacks_.interrupt());
   return status();
 }
 
@@ -289,7 +290,8 @@ void CoordinatorClient::Close(std::string_view error, std::string_view device_pr
     // be working on the last step.
     listeners_.clear();
     FailLocked(absl::FailedPreconditionError("this rank has left its job"));
-    inbox_changed_.wait_for(lock, normal ? kGoodbyeWait : kLastWordsWait, [&] { return ended_; });
+    inbox_changed_.wait_for(lock, normal ? kGoodbyeWait : kErrorGoodbyeWait,
+                            [&] { return ended_; });
     GiveUp(absl::OkStatus());
     const bool summarise = normal && options_.summary && !journal_.stop();
     lock.unlock();
@@ -324,18 +326,18 @@ bool CoordinatorClient::Reconnect(const absl::Status& end) {
     GiveUp({end.code(), absl::StrCat("the coordinator at ", options_.coordinator,
                                      " refused this process: ", end.message())});
   } else if (!absl::IsCancelled(end)) {
-    last_loss_ = std::string(end.message());
+    loss_reason_ = std::string(end.message());
   }
   while (!inbox_changed_.wait_for(lock, kRedialPause, [&] { return ended_; })) {
     lock.unlock();
-    auto channel = hooks_.dial(options_, kRedialTimeout);
+    auto channel = callbacks_.dial(options_, kRedialTimeout);
     lock.lock();
     const bool refused = absl::StrContains(channel.status().message(), "Connection refused");
     ticks_refused_ = refused ? std::optional(ticks_refused_.value_or(0)) : std::nullopt;
     if (!channel.ok()) continue;
     channel_ = *std::move(channel);
     if (ended_) channel_->Cancel();
-    ticks_without_news_on_channel_ = 0;
+    silent_ticks_on_channel_ = 0;
     CountAttempt(hello_);
     outbox_ = journal_.Replay(hello_, std::move(outbox_));
     outbox_is_urgent_ = true;
@@ -348,7 +350,7 @@ bool CoordinatorClient::Reconnect(const absl::Status& end) {
 void CoordinatorClient::Receive(v1::AttachResponse response) {
   if (response.has_notice()) ReceiveNotice(response.notice());
   const std::scoped_lock lock(mutex_);
-  ticks_without_news_ = ticks_without_news_on_channel_ = 0;
+  silent_ticks_ = silent_ticks_on_channel_ = 0;
   if (response.has_welcome()) {
     welcomed_ = true;
     inbox_changed_.notify_all();
@@ -358,7 +360,7 @@ void CoordinatorClient::Receive(v1::AttachResponse response) {
     inbox_changed_.notify_all();
   } else if (response.has_pong()) {
     for (v1::AttachRequest& close : journal_.OnPong(response.pong())) Enqueue(std::move(close));
-    if (response.pong().prompt()) EnqueueHeartbeat(progress_.Heartbeat(kTick));
+    if (response.pong().prompt()) EnqueueHeartbeat(activity_.Heartbeat(kTick));
   } else if (response.has_stack_request()) {
     // A request for a mere sample must not replace a pending request that is part of a diagnosis.
     if (!stack_wanted_ || stack_wanted_->sample()) stack_wanted_ = response.stack_request();
@@ -404,26 +406,26 @@ void CoordinatorClient::WriteLoop() {
 
 void CoordinatorClient::TickLoop() {
   Clock::time_point next_heartbeat = Clock::now() + kHeartbeatInterval;
-  bool was_pressing = false;
+  bool was_urgent = false;
   std::unique_lock lock(mutex_);
   for (std::uint64_t tick = 0;; ++tick) {
     tick_wanted_.wait_for(lock, kTick, [&] { return ended_ || stack_wanted_.has_value(); });
     if (ended_) return;
     WatchCoordinator();
 
-    v1::Heartbeat heartbeat = progress_.Heartbeat(kTick);
+    v1::Heartbeat heartbeat = activity_.Heartbeat(kTick);
     // A wait for an answer needs no extra heartbeats, because the coordinator knows that it has not
     // answered.
-    const bool pressing = IsPressing(heartbeat) && !journal_.awaits_answer();
-    const bool news = std::exchange(was_pressing, pressing) != pressing;
-    if (news || (pressing && tick % 2 == 0) || stack_wanted_ || Clock::now() >= next_heartbeat) {
+    const bool urgent = HasUrgentWait(heartbeat) && !journal_.awaits_answer();
+    const bool changed = std::exchange(was_urgent, urgent) != urgent;
+    if (changed || (urgent && tick % 2 == 0) || stack_wanted_ || Clock::now() >= next_heartbeat) {
       next_heartbeat = Clock::now() + kHeartbeatInterval - (kTick / 2);
       EnqueueHeartbeat(std::move(heartbeat));
     }
     const std::optional<v1::StackRequest> wanted = std::exchange(stack_wanted_, std::nullopt);
-    if (!wanted || !hooks_.stack) continue;
+    if (!wanted || !callbacks_.stack) continue;
     lock.unlock();
-    if (std::optional<v1::Stack> stack = hooks_.stack(*wanted)) {
+    if (std::optional<v1::Stack> stack = callbacks_.stack(*wanted)) {
       stack->set_text(PrintableExcerpt(stack->text()));
       v1::AttachRequest request;
       *request.mutable_stack() = *std::move(stack);
@@ -439,25 +441,24 @@ void CoordinatorClient::TickLoop() {
 // PyTorch would wait for that node until its timeout, so this client does too.
 milliseconds CoordinatorClient::ReconnectTimeLeft() const {
   // Even a healthy coordinator is silent between heartbeats, so that interval does not count.
-  const milliseconds silence = (ticks_without_news_ * kTick) - kHeartbeatInterval;
+  const milliseconds silence = (silent_ticks_ * kTick) - kHeartbeatInterval;
   if (options_.reconnect_timeout.count() > 0) return options_.reconnect_timeout - silence;
-  if (ticks_refused_) return kPatienceForRestart - (*ticks_refused_ * kTick);
-  return std::max<milliseconds>(
-             {kPatienceForRestart, options_.timeout, journal_.LongestTimeout()}) -
+  if (ticks_refused_) return kRestartTimeout - (*ticks_refused_ * kTick);
+  return std::max<milliseconds>({kRestartTimeout, options_.timeout, journal_.LongestTimeout()}) -
          silence;
 }
 
 void CoordinatorClient::WatchCoordinator() {
   if (ticks_refused_) ++*ticks_refused_;
-  const milliseconds silence = ++ticks_without_news_ * kTick;
-  if (++ticks_without_news_on_channel_ * kTick == kSilenceWorthRedialling && channel_ != nullptr) {
+  const milliseconds silence = ++silent_ticks_ * kTick;
+  if (++silent_ticks_on_channel_ * kTick == kRedialAfterSilence && channel_ != nullptr) {
     channel_->Cancel();
   }
   if (silence < kHeartbeatInterval) return;
   const milliseconds time_left = ReconnectTimeLeft();
-  if (silence != kSilenceWorthTelling && time_left.count() >= 0) return;
+  if (silence != kWarnAfterSilence && time_left.count() >= 0) return;
   const std::string loss =
-      absl::StrCat("lost the coordinator at ", options_.coordinator, " (", last_loss_, ")");
+      absl::StrCat("lost the coordinator at ", options_.coordinator, " (", loss_reason_, ")");
   if (time_left.count() < 0) {
     GiveUp(absl::UnavailableError(
         absl::StrCat(loss, ", and it has not come back within ",

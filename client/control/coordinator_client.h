@@ -55,11 +55,11 @@ class CoordinatorClient {
  public:
   // Connects as the rank `options.rank`, and blocks until the coordinator has accepted it.
   static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForRank(const WorkerOptions& options,
-                                                                    LinkHooks hooks);
+                                                                    LinkHooks callbacks);
 
   // Connects as a launcher. `pids` maps each rank that the launcher started to its process id.
   static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForLauncher(
-      const WorkerOptions& options, const std::map<int, int>& pids, LinkHooks hooks);
+      const WorkerOptions& options, const std::map<int, int>& pids, LinkHooks callbacks);
 
   ~CoordinatorClient();
 
@@ -68,7 +68,7 @@ class CoordinatorClient {
   [[nodiscard]] v1::Action ActionFor(v1::FindingKind kind) const;
 
   [[nodiscard]] const WorkerOptions& options() const { return options_; }
-  ActivityTracker& progress() { return progress_; }
+  ActivityTracker& progress() { return activity_; }
   RunSummary& summary() { return summary_; }
 
   // Returns OK, or the client's first failure.
@@ -139,8 +139,8 @@ class CoordinatorClient {
  private:
   static absl::StatusOr<std::shared_ptr<CoordinatorClient>> Open(const WorkerOptions& options,
                                                                  v1::AttachRequest hello,
-                                                                 LinkHooks hooks);
-  CoordinatorClient(WorkerOptions options, v1::AttachRequest hello, LinkHooks hooks);
+                                                                 LinkHooks callbacks);
+  CoordinatorClient(WorkerOptions options, v1::AttachRequest hello, LinkHooks callbacks);
 
   // The bodies of the three threads. The reader receives messages, and reconnects when a stream
   // ends. The writer drains `outbox_`. The ticker sends heartbeats and stacks, and notices a silent
@@ -171,8 +171,8 @@ class CoordinatorClient {
   void GiveUp(const absl::Status& cause);
 
   const WorkerOptions options_;
-  const LinkHooks hooks_;
-  ActivityTracker progress_;
+  const LinkHooks callbacks_;
+  ActivityTracker activity_;
   RunSummary summary_;
   std::once_flag close_once_;
 
@@ -197,12 +197,12 @@ class CoordinatorClient {
   // How long nothing has come from the coordinator: over all streams, and on the current stream.
   // This counts ticks instead of reading a clock, so that a job that was suspended as a whole does
   // not take the pause for a lost coordinator.
-  std::int64_t ticks_without_news_ = 0;
-  std::int64_t ticks_without_news_on_channel_ = 0;
+  std::int64_t silent_ticks_ = 0;
+  std::int64_t silent_ticks_on_channel_ = 0;
   // The ticks since the coordinator's port began to refuse connections. Absent unless it does.
   std::optional<std::int64_t> ticks_refused_;
   // Why the coordinator was last lost, for messages.
-  std::string last_loss_ = "it does not answer: it is frozen or cut off";
+  std::string loss_reason_ = "it does not answer: it is frozen or cut off";
   std::optional<v1::StackRequest> stack_wanted_;
   bool welcomed_ = false;
   bool closing_ = false;

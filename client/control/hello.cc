@@ -54,8 +54,8 @@ absl::StatusOr<v1::AttachRequest> RankHello(const WorkerOptions& options, bool h
       options.hang_timeout.count() < 0) {
     return absl::InvalidArgumentError("the timeouts and the stall warning must be positive");
   }
-  if (const DType wire = options.wire_dtype.value_or(DType::kFloat16);
-      wire != DType::kFloat16 && wire != DType::kBFloat16) {
+  if (const DType wire_dtype = options.wire_dtype.value_or(DType::kFloat16);
+      wire_dtype != DType::kFloat16 && wire_dtype != DType::kBFloat16) {
     return absl::InvalidArgumentError("wire_dtype must be float16 or bfloat16");
   }
   v1::AttachRequest request;

@@ -120,7 +120,7 @@ std::vector<v1::AttachRequest> Journal::Replay(v1::AttachRequest hello,
       resumed.set_last_set(group.last_set);
       resumed.mutable_operations()->Add(group.pending.begin(), group.pending.end());
     }
-    for (const auto& [channel, transfer] : transfers_) *resume.add_transfers() = transfer;
+    for (const auto& [key, transfer] : transfers_) *resume.add_transfers() = transfer;
     if (stop_) *resume.mutable_stop() = *stop_;
     resume.set_steps(steps_);
     resume.set_finished(goodbye_ && goodbye_->goodbye().error().empty());

@@ -60,13 +60,13 @@ class Journal {
   };
   // The key by which peer transfers are counted: the group, whether it is a send, the peer, and the
   // tag modulo kTagClasses.
-  using Channel = std::tuple<std::uint32_t, bool, std::optional<std::uint32_t>, std::uint32_t>;
+  using TransferKey = std::tuple<std::uint32_t, bool, std::optional<std::uint32_t>, std::uint32_t>;
 
   void Apply(const v1::Operation& operation, const v1::Answer& answer, Group& group);
 
   std::map<std::uint32_t, Group> groups_;           // By handle.
   std::map<std::uint64_t, std::uint32_t> awaited_;  // The handle of each unanswered request.
-  std::map<Channel, v1::PeerTransfer> transfers_;
+  std::map<TransferKey, v1::PeerTransfer> transfers_;
   std::vector<v1::AttachRequest> repeated_;  // Sent again, unchanged, on each new stream.
   std::optional<v1::AttachRequest> goodbye_;
   std::optional<v1::Finding> stop_;

@@ -40,7 +40,7 @@ void Add(v1::Phase phase, std::uint64_t microseconds, v1::PhaseTimes& times) {
 }
 
 // Returns the phase that is charged for the gap between the phases `before` and `after`.
-v1::Phase OwnerOfGap(v1::Phase before, v1::Phase after) {
+v1::Phase PhaseOfGap(v1::Phase before, v1::Phase after) {
   if (before == v1::PHASE_FORWARD && after == v1::PHASE_BACKWARD) return v1::PHASE_FORWARD;
   if (before == v1::PHASE_BACKWARD && after == v1::PHASE_OPTIMIZER) return v1::PHASE_OPTIMIZER;
   return v1::PHASE_OTHER;
@@ -56,7 +56,7 @@ void PhaseTimer::Enter(v1::Phase next, Clock::duration elapsed) {
   }
   phase_ = next;
   if (next == v1::PHASE_OTHER || next == v1::PHASE_SYNC) return;
-  Add(OwnerOfGap(before_gap_, next), std::exchange(gap_us_, 0), times_);
+  Add(PhaseOfGap(before_gap_, next), std::exchange(gap_us_, 0), times_);
   before_gap_ = next;
 }
 
@@ -67,7 +67,7 @@ v1::PhaseTimes PhaseTimer::Take() {
 
 void ActivityTracker::Track::Enter(v1::Phase phase, Clock::duration elapsed,
                                    std::optional<v1::Wait> next_wait) {
-  ledger.Enter(phase, elapsed);
+  timer.Enter(phase, elapsed);
   entered = Clock::now();
   wait = std::move(next_wait);
 }
@@ -86,19 +86,19 @@ v1::Phase ActivityTracker::Change(v1::Phase phase, std::optional<v1::Wait> wait,
                                   Stream stream) {
   std::unique_lock lock(mutex_);
   ++activity_;
-  const v1::Phase before = host_.ledger.phase();
+  const v1::Phase before = host_.timer.phase();
   DeviceTimeline* const timeline = timeline_.get();
   host_.Enter(phase, Clock::now() - host_.entered, wait);
   if (timeline == nullptr) {
-    if (report) unreported_.emplace(host_.ledger.Take()).set_starved_us(TakeStarvedMicroseconds());
+    if (report) unreported_.emplace(host_.timer.Take()).set_starved_us(TakeStarvedMicroseconds());
     return before;
   }
   lock.unlock();
   if (wait) wait->set_on_device(true);
-  timeline->Mark(stream, [this, phase, wait = std::move(wait), report](Clock::duration elapsed) {
+  timeline->Record(stream, [this, phase, wait = std::move(wait), report](Clock::duration elapsed) {
     const std::scoped_lock reached(mutex_);
     device_.Enter(phase, elapsed, wait);
-    if (report) unreported_ = device_.ledger.Take();
+    if (report) unreported_ = device_.timer.Take();
   });
   return before;
 }
@@ -144,7 +144,7 @@ void ActivityTracker::EndStep(Stream stream) {
 v1::Heartbeat ActivityTracker::Heartbeat(Clock::duration least_wait) const {
   const std::scoped_lock lock(mutex_);
   v1::Heartbeat heartbeat;
-  heartbeat.set_phase(host_.ledger.phase());
+  heartbeat.set_phase(host_.timer.phase());
   heartbeat.set_buckets_launched(launched_);
   heartbeat.set_activity(activity_);
   const Track& track = host_.wait ? host_ : device_;

@@ -83,7 +83,7 @@ class ActivityTracker {
   struct Track {
     void Enter(v1::Phase phase, Clock::duration elapsed, std::optional<v1::Wait> next_wait);
 
-    PhaseTimer ledger;
+    PhaseTimer timer;
     Clock::time_point entered = Clock::now();
     std::optional<v1::Wait> wait;
   };
@@ -109,17 +109,15 @@ class ActivityTracker {
 // phase.
 class ScopedWait {
  public:
-  ScopedWait(ActivityTracker& progress, v1::Wait wait, Stream stream)
-      : progress_(progress),
-        stream_(stream),
-        before_(progress.BeginWait(std::move(wait), stream)) {}
-  ~ScopedWait() { progress_.Enter(before_, stream_); }
+  ScopedWait(ActivityTracker& tracker, v1::Wait wait, Stream stream)
+      : tracker_(tracker), stream_(stream), before_(tracker.BeginWait(std::move(wait), stream)) {}
+  ~ScopedWait() { tracker_.Enter(before_, stream_); }
 
   ScopedWait(const ScopedWait&) = delete;
   ScopedWait& operator=(const ScopedWait&) = delete;
 
  private:
-  ActivityTracker& progress_;
+  ActivityTracker& tracker_;
   Stream stream_;
   const v1::Phase before_;
 };

@@ -16,42 +16,42 @@ namespace gradsync::internal {
 namespace {
 
 // A script may wrap any number of models, so only the latest few are remembered.
-constexpr std::size_t kSetsKept = 8;
+constexpr std::size_t kEntriesKept = 8;
 
 }  // namespace
 
 std::uint64_t RunSummary::AddSet(std::string name, int ranks) {
   const std::scoped_lock lock(mutex_);
-  sets_[++last_key_] = {.name = std::move(name), .ranks = ranks};
-  if (sets_.size() > kSetsKept) sets_.erase(sets_.begin());
+  entries_[++last_key_] = {.name = std::move(name), .ranks = ranks};
+  if (entries_.size() > kEntriesKept) entries_.erase(entries_.begin());
   return last_key_;
 }
 
 void RunSummary::Declare(std::uint64_t key, const v1::Parameters& parameters) {
   const std::scoped_lock lock(mutex_);
-  const auto found = sets_.find(key);
-  if (found == sets_.end()) return;
-  Set& set = found->second;
+  const auto found = entries_.find(key);
+  if (found == entries_.end()) return;
+  Entry& entry = found->second;
   std::set<std::string> trained;
-  ForEachBit(std::exchange(set.used, {}), [&](std::size_t index) {
-    trained.insert(set.parameters.specs(static_cast<int>(index)).name());
+  ForEachBit(std::exchange(entry.used, {}), [&](std::size_t index) {
+    trained.insert(entry.parameters.specs(static_cast<int>(index)).name());
   });
-  set.parameters = parameters;
-  set.always_frozen.reset();
+  entry.parameters = parameters;
+  entry.always_frozen.reset();
   for (int index = 0; index < parameters.specs_size(); ++index) {
-    if (trained.contains(parameters.specs(index).name())) SetBit(set.used, index);
+    if (trained.contains(parameters.specs(index).name())) SetBit(entry.used, index);
   }
 }
 
 void RunSummary::AddStep(std::uint64_t key, const std::string& used, const std::string& frozen) {
   const std::scoped_lock lock(mutex_);
-  const auto found = sets_.find(key);
-  if (found == sets_.end()) return;
-  Set& set = found->second;
-  ++set.steps;
-  AddBits(set.used, used);
-  if (!set.always_frozen) set.always_frozen = frozen;
-  KeepBits(*set.always_frozen, frozen);
+  const auto found = entries_.find(key);
+  if (found == entries_.end()) return;
+  Entry& entry = found->second;
+  ++entry.steps;
+  AddBits(entry.used, used);
+  if (!entry.always_frozen) entry.always_frozen = frozen;
+  KeepBits(*entry.always_frozen, frozen);
   last_step_ = std::chrono::steady_clock::now();
   if (!first_step_) first_step_ = last_step_;
 }
@@ -61,13 +61,13 @@ void RunSummary::AddWait(std::chrono::microseconds wait) {
   waited_ += wait;
 }
 
-std::string RunSummary::DescribeUntrained(const Set& set) {
-  if (!set.always_frozen) return "";
+std::string RunSummary::DescribeUntrained(const Entry& entry) {
+  if (!entry.always_frozen) return "";
   std::vector<std::string> all;
   std::vector<std::string> untrained;
-  for (int index = 0; index < set.parameters.specs_size(); ++index) {
-    all.push_back(set.parameters.specs(index).name());
-    if (!TestBit(set.used, index) && !TestBit(*set.always_frozen, index)) {
+  for (int index = 0; index < entry.parameters.specs_size(); ++index) {
+    all.push_back(entry.parameters.specs(index).name());
+    if (!TestBit(entry.used, index) && !TestBit(*entry.always_frozen, index)) {
       untrained.push_back(all.back());
     }
   }
@@ -79,10 +79,10 @@ std::string RunSummary::DescribeUntrained(const Set& set) {
 std::string RunSummary::Text() const {
   const std::scoped_lock lock(mutex_);
   std::string text;
-  for (const auto& [key, set] : sets_) {
-    if (set.steps == 0) continue;
-    absl::StrAppend(&text, "gradsync: ", Quote(set.name), " took ", Count(set.steps, "step"),
-                    " on ", Count(set.ranks, "rank"), DescribeUntrained(set), "\n");
+  for (const auto& [key, entry] : entries_) {
+    if (entry.steps == 0) continue;
+    absl::StrAppend(&text, "gradsync: ", Quote(entry.name), " took ", Count(entry.steps, "step"),
+                    " on ", Count(entry.ranks, "rank"), DescribeUntrained(entry), "\n");
   }
   if (text.empty() || !first_step_ || last_step_ == *first_step_) return text;
   const std::chrono::nanoseconds span = last_step_ - *first_step_;

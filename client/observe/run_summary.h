@@ -34,7 +34,8 @@ class RunSummary {
   [[nodiscard]] std::string Text() const;
 
  private:
-  struct Set {
+  // What is known of one parameter set.
+  struct Entry {
     std::string name;
     int ranks = 0;
     std::uint64_t steps = 0;
@@ -44,10 +45,10 @@ class RunSummary {
     std::optional<std::string> always_frozen;
   };
 
-  static std::string DescribeUntrained(const Set& set);
+  static std::string DescribeUntrained(const Entry& entry);
 
   mutable std::mutex mutex_;
-  std::map<std::uint64_t, Set> sets_;
+  std::map<std::uint64_t, Entry> entries_;
   std::uint64_t last_key_ = 0;
   std::optional<std::chrono::steady_clock::time_point> first_step_;
   std::chrono::steady_clock::time_point last_step_;

@@ -33,7 +33,7 @@ class DeviceTimeline {
   // `reached` a few milliseconds after the GPU gets there, in the order in which the points were
   // recorded. A point is dropped if `stream` is being captured into a CUDA graph, or if thousands
   // of points are still outstanding.
-  virtual void Mark(Stream stream, Reached reached) = 0;
+  virtual void Record(Stream stream, Reached reached) = 0;
 };
 
 }  // namespace gradsync::internal

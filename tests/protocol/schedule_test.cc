@@ -25,7 +25,7 @@ using server::Coordinator;
 
 // A test double of a stream. `up` holds the messages on their way to the coordinator, and `down`
 // those on their way to the client. Either end may be gone before the other knows.
-struct Wire {
+struct FakeStream {
   std::deque<v1::AttachRequest> up;
   std::deque<v1::AttachResponse> down;
   bool opened = false;
@@ -38,13 +38,13 @@ struct Wire {
 struct Client {
   internal::Journal journal;
   v1::AttachRequest hello;
-  std::optional<std::size_t> wire;
+  std::optional<std::size_t> stream;
   bool started = false;
   bool leaving = false;
   bool gone = false;
 };
 
-struct Hazards {
+struct Faults {
   // The chance, in thousandths, that a stream breaks at each event. A crash is half as likely.
   std::uint32_t per_mille = 0;
   // The coordinator crashes after this many messages, counting both directions.
@@ -53,7 +53,7 @@ struct Hazards {
 
 class Schedule {
  public:
-  Schedule(std::uint32_t seed, Hazards hazards) : dice_(seed), hazards_(hazards) {
+  Schedule(std::uint32_t seed, Faults faults) : dice_(seed), faults_(faults) {
     const std::uint32_t size = 2 + dice_.Below(3);
     WorkerOptions options{
         .job = "job", .launch_id = seed % 2, .world_size = static_cast<int>(size)};
@@ -87,11 +87,12 @@ class Schedule {
   // none.
   bool Move() {
     std::vector<std::pair<bool, std::size_t>> moves;
-    for (std::size_t index = 0; index < wires_.size(); ++index) {
-      const Wire& wire = wires_[index];
+    for (std::size_t index = 0; index < streams_.size(); ++index) {
+      const FakeStream& stream = streams_[index];
       // For every third stream, the coordinator never learns that the client has closed it.
-      const bool notices = !wire.client_attached && index % 3 != 0;
-      if (wire.server_attached && (!wire.up.empty() || notices)) moves.emplace_back(true, index);
+      const bool notices = !stream.client_attached && index % 3 != 0;
+      if (stream.server_attached && (!stream.up.empty() || notices))
+        moves.emplace_back(true, index);
     }
     for (std::size_t index = 0; index < clients_.size(); ++index) {
       if (CanReceive(clients_[index]) || CanAct(index)) moves.emplace_back(false, index);
@@ -116,7 +117,7 @@ class Schedule {
 
   bool CanReceive(const Client& client) const {
     if (client.gone) return false;
-    return !client.wire || !wires_[*client.wire].down.empty() || wires_[*client.wire].end;
+    return !client.stream || !streams_[*client.stream].down.empty() || streams_[*client.stream].end;
   }
 
   void Act(std::size_t rank) {
@@ -128,8 +129,8 @@ class Schedule {
 
   void Send(Client& client, v1::AttachRequest message) {
     client.journal.Record(message);
-    if (!client.wire || wires_[*client.wire].end) return;
-    std::deque<v1::AttachRequest>& up = wires_[*client.wire].up;
+    if (!client.stream || streams_[*client.stream].end) return;
+    std::deque<v1::AttachRequest>& up = streams_[*client.stream].up;
     if (message.has_operation() && dice_.Percent(5)) up.push_back(message);
     up.push_back(std::move(message));
   }
@@ -146,28 +147,28 @@ class Schedule {
       internal::CountAttempt(client.hello);
       opening = client.journal.Replay(client.hello, {});
     }
-    client.wire = wires_.size();
-    wires_.push_back({.up = {opening.begin(), opening.end()}});
+    client.stream = streams_.size();
+    streams_.push_back({.up = {opening.begin(), opening.end()}});
   }
 
   void Receive(std::size_t index) {
     Client& client = clients_[index];
-    if (!client.wire) return Connect(client);
-    Wire& wire = wires_[*client.wire];
-    if (wire.down.empty()) {
-      const absl::Status end = wire.end.value_or(absl::UnknownError(""));
+    if (!client.stream) return Connect(client);
+    FakeStream& stream = streams_[*client.stream];
+    if (stream.down.empty()) {
+      const absl::Status end = stream.end.value_or(absl::UnknownError(""));
       ASSERT_TRUE((end.ok() && client.leaving) || absl::IsUnavailable(end)) << end;
-      wire.client_attached = false;
-      client.wire.reset();
+      stream.client_attached = false;
+      client.stream.reset();
       client.gone = end.ok();
       v1::AttachRequest exit;
       exit.mutable_rank_exit()->set_rank(index);
       if (client.gone) Send(clients_.back(), exit);
       return;
     }
-    const v1::AttachResponse message = wire.down.front();
+    const v1::AttachResponse message = stream.down.front();
     // Sometimes leave the message in the stream, so that it is delivered twice.
-    if (!dice_.Percent(5)) wire.down.pop_front();
+    if (!dice_.Percent(5)) stream.down.pop_front();
     if (message.has_answer() && client.journal.OnAnswer(message.answer())) {
       scripts_[index].OnAnswer(message.answer());
     }
@@ -181,26 +182,26 @@ class Schedule {
   }
 
   void ServerReads(std::size_t index) {
-    Wire& wire = wires_[index];
-    if (!std::exchange(wire.opened, true)) Apply(core_->OnStreamOpened(index, now_));
-    if (wire.up.empty()) {
-      wire.server_attached = false;
+    FakeStream& stream = streams_[index];
+    if (!std::exchange(stream.opened, true)) Apply(core_->OnStreamOpened(index, now_));
+    if (stream.up.empty()) {
+      stream.server_attached = false;
       return Apply(core_->OnStreamBroken(index, now_));
     }
-    v1::AttachRequest message = std::move(wire.up.front());
-    wire.up.pop_front();
+    v1::AttachRequest message = std::move(stream.up.front());
+    stream.up.pop_front();
     Apply(core_->OnMessage(index, std::move(message), now_));
     Count();
   }
 
   void Apply(const server::Effects& effects) {
     for (const server::Send& send : effects.sends) {
-      if (!wires_[send.stream].end) wires_[send.stream].down.push_back(send.Whole());
+      if (!streams_[send.stream].end) streams_[send.stream].down.push_back(send.Whole());
     }
     for (const server::Close& close : effects.closes) {
-      Wire& wire = wires_[close.stream];
-      wire.server_attached = false;
-      if (!wire.end) wire.end = close.status;
+      FakeStream& stream = streams_[close.stream];
+      stream.server_attached = false;
+      if (!stream.end) stream.end = close.status;
     }
   }
 
@@ -213,42 +214,42 @@ class Schedule {
   }
 
   // Breaks a stream. Each end still receives a random prefix of what was on its way.
-  void Break(Wire& wire) {
-    if (!wire.client_attached) return;
-    wire.up.resize(dice_.Below(wire.up.size() + 1));
-    wire.down.resize(dice_.Below(wire.down.size() + 1));
-    wire.end = absl::UnavailableError("broken");
+  void Break(FakeStream& stream) {
+    if (!stream.client_attached) return;
+    stream.up.resize(dice_.Below(stream.up.size() + 1));
+    stream.down.resize(dice_.Below(stream.down.size() + 1));
+    stream.end = absl::UnavailableError("broken");
   }
 
   void Crash() {
     ++crashes_;
     core_ = std::make_unique<Coordinator>("");
-    for (Wire& wire : wires_) {
-      Break(wire);
-      wire.server_attached = false;
+    for (FakeStream& stream : streams_) {
+      Break(stream);
+      stream.server_attached = false;
     }
   }
 
   void Count() {
-    if (++messages_ == hazards_.crash_after) Crash();
+    if (++messages_ == faults_.crash_after) Crash();
   }
 
   void Disturb() {
     if (dice_.Percent(2)) Tick();
     // Stop injecting faults eventually, or the job might never finish.
     if (messages_ > 2000) return;
-    if (dice_.Below(2000) < hazards_.per_mille) Crash();
+    if (dice_.Below(2000) < faults_.per_mille) Crash();
     const Client& client = clients_[dice_.Below(clients_.size())];
-    if (client.wire && dice_.Below(1000) < hazards_.per_mille) Break(wires_[*client.wire]);
+    if (client.stream && dice_.Below(1000) < faults_.per_mille) Break(streams_[*client.stream]);
   }
 
   Dice dice_;
-  Hazards hazards_;
+  Faults faults_;
   std::unique_ptr<Coordinator> core_ = std::make_unique<Coordinator>("");
   server::Time now_;
   std::vector<ScriptedRank> scripts_;
-  std::vector<Client> clients_;  // The ranks, then the launcher.
-  std::deque<Wire> wires_;       // By stream.
+  std::vector<Client> clients_;     // The ranks, then the launcher.
+  std::deque<FakeStream> streams_;  // By stream.
   int messages_ = 0;
   int crashes_ = 0;
 };

@@ -145,15 +145,15 @@ class Network {
   int faults_ = 0;
 };
 
-void Play(ScriptedRank& script, CoordinatorClient& link) {
+void Play(ScriptedRank& script, CoordinatorClient& client) {
   while (std::optional<v1::AttachRequest> message = script.Next()) {
     if (!message->has_operation()) {
-      link.Send(*std::move(message));
+      client.Send(*std::move(message));
       continue;
     }
-    const std::uint64_t request = link.Submit(message->operation());
+    const std::uint64_t request = client.Submit(message->operation());
     if (!IsAnswered(message->operation())) continue;
-    const absl::StatusOr<v1::Answer> answer = link.Await(request);
+    const absl::StatusOr<v1::Answer> answer = client.Await(request);
     ASSERT_EQ(answer.status(), absl::OkStatus());
     script.OnAnswer(*answer);
   }
@@ -189,24 +189,24 @@ class SlowChannel final : public internal::Channel {
   std::atomic<bool> ended_ = false;
 };
 
-TEST(LinkTest, AnnouncementsThatTheCoordinatorDoesNotReadHoldUpTheirSender) {
+TEST(CoordinatorClientTest, AnnouncementsThatTheCoordinatorDoesNotReadHoldUpTheirSender) {
   std::promise<void> reading;
   const auto dial = [future = reading.get_future().share()](const auto&, auto) {
     return std::make_unique<SlowChannel>(future);
   };
-  const auto link = CoordinatorClient::ForRank({.job = "job", .summary = false}, {dial});
-  ASSERT_EQ(link.status(), absl::OkStatus());
+  const auto client = CoordinatorClient::ForRank({.job = "job", .summary = false}, {dial});
+  ASSERT_EQ(client.status(), absl::OkStatus());
   v1::Operation announcement;
   announcement.mutable_framework_collective();
   int sent = 0;
-  for (; !(*link)->is_congested() && sent < 100'000; ++sent) (*link)->Submit(announcement);
+  for (; !(*client)->is_congested() && sent < 100'000; ++sent) (*client)->Submit(announcement);
   EXPECT_LT(sent, 10'000);
   reading.set_value();
-  EXPECT_EQ((*link)->AwaitRoom(), absl::OkStatus());
-  EXPECT_FALSE((*link)->is_congested());
+  EXPECT_EQ((*client)->AwaitRoom(), absl::OkStatus());
+  EXPECT_FALSE((*client)->is_congested());
 }
 
-TEST(JournalTest, ClosesADisusedGroupOnlyOnceEveryMemberKnowsItsLastPlace) {
+TEST(JournalTest, ClosesADisusedGroupOnlyOnceEveryMemberKnowsItsLastOperation) {
   internal::Journal journal;
   v1::AttachRequest message;
   message.mutable_open_group()->set_handle(1);
@@ -237,14 +237,14 @@ int RunJob(std::uint32_t seed) {
       network.Tick();
     }
   });
-  const internal::LinkHooks hooks{
+  const internal::LinkHooks callbacks{
       [&](const auto& /*options*/, auto /*timeout*/) { return network.Dial(); }};
   const WorkerOptions job{.job = "job",
                           .launch_id = 1,
                           .world_size = kRanks,
                           .timeout = std::chrono::seconds(60),
                           .policies = ""};
-  const auto launcher = CoordinatorClient::ForLauncher(job, {{0, 1}, {1, 1}, {2, 1}}, hooks);
+  const auto launcher = CoordinatorClient::ForLauncher(job, {{0, 1}, {1, 1}, {2, 1}}, callbacks);
   EXPECT_EQ(launcher.status(), absl::OkStatus());
 
   std::vector<ScriptedRank> scripts;
@@ -254,11 +254,11 @@ int RunJob(std::uint32_t seed) {
     ranks.emplace_back([&, rank, &script = scripts.emplace_back(seed, rank, kRanks)] {
       WorkerOptions options = job;
       options.rank = rank;
-      const auto link = CoordinatorClient::ForRank(options, hooks);
-      ASSERT_EQ(link.status(), absl::OkStatus());
-      (*link)->SetConcurrent(false);
-      Play(script, **link);
-      (*link)->Close();
+      const auto client = CoordinatorClient::ForRank(options, callbacks);
+      ASSERT_EQ(client.status(), absl::OkStatus());
+      (*client)->SetConcurrent(false);
+      Play(script, **client);
+      (*client)->Close();
       v1::AttachRequest exit;
       exit.mutable_rank_exit()->set_rank(rank);
       (*launcher)->Send(exit);

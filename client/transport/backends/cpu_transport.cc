@@ -50,7 +50,7 @@ struct CpuSlot final : Slot {
   // sources never send this process's old data to peers.
   absl::Status Reserve(std::int64_t bytes) {
     if (bytes <= capacity) return absl::OkStatus();
-    job.reset();
+    task.reset();
     flat.reset();
     flat = ZeroedMemory(bytes);
     if (flat == nullptr) {
@@ -65,7 +65,7 @@ struct CpuSlot final : Slot {
   std::int64_t capacity = 0;
   // The transfer that was started last, and the task that runs it.
   Transfer transfer;
-  std::shared_ptr<GlooJob> job;
+  std::shared_ptr<GlooTask> task;
   std::optional<Clock::time_point> arrived_at;
 };
 
@@ -98,24 +98,24 @@ class CpuTransport final : public Transport {
   absl::Status Start(Slot& any_slot, const Transfer& transfer, std::span<const Segment> sources,
                      double scale, std::span<const Stream> /*producers*/) override {
     auto& slot = static_cast<CpuSlot&>(any_slot);
-    if (slot.job != nullptr) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.job));
+    if (slot.task != nullptr) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.task));
     GRADSYNC_RETURN_IF_ERROR(slot.Reserve(ResultBytes(transfer, size_)));
     PackOnHost(transfer.dtype, sources, scale,
                slot.flat.get() + ContributionOffset(transfer, member_), transfer.mark,
                {.narrowed = transfer.narrowed});
     slot.transfer = transfer;
-    slot.job = std::make_shared<GlooJob>(hierarchy_ ? hierarchy_->JobFor(transfer, slot.flat)
-                                                    : GlooJob{transfer, slot.flat});
-    last_job_ = slot.job;
-    worker_->Submit(slot.job);
+    slot.task = std::make_shared<GlooTask>(hierarchy_ ? hierarchy_->TaskFor(transfer, slot.flat)
+                                                      : GlooTask{transfer, slot.flat});
+    last_task_ = slot.task;
+    worker_->Submit(slot.task);
     return absl::OkStatus();
   }
 
   absl::Status Finish(Slot& any_slot, std::span<const Segment> destinations, double scale,
                       Stream /*consumer*/) override {
     auto& slot = static_cast<CpuSlot&>(any_slot);
-    GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.job));
-    slot.arrived_at = slot.job->arrived_at;
+    GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.task));
+    slot.arrived_at = slot.task->arrived_at;
     UnpackOnHost(slot.transfer.dtype, slot.flat.get(), scale, destinations,
                  {.narrowed = slot.transfer.narrowed});
     return absl::OkStatus();
@@ -131,8 +131,8 @@ class CpuTransport final : public Transport {
     }
     // Only one thread may use the ring at a time, so wait for the worker's last task. If that task
     // no longer exists it is complete, because the worker owns a share of each unfinished task.
-    if (const auto job = last_job_.lock()) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*job));
-    return ring_->Run(transfer, ends, Ring::Thread::kCallers);
+    if (const auto task = last_task_.lock()) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*task));
+    return ring_->Run(transfer, ends, Ring::Thread::kCaller);
   }
 
   [[nodiscard]] Route route() const override { return route_; }
@@ -150,7 +150,7 @@ class CpuTransport final : public Transport {
   const std::shared_ptr<Ring> ring_;  // Null if the members share no memory.
   std::optional<Hierarchy> hierarchy_;
   const std::unique_ptr<GlooWorker> worker_;
-  std::weak_ptr<GlooJob> last_job_;
+  std::weak_ptr<GlooTask> last_task_;
 };
 
 absl::StatusOr<std::unique_ptr<Transport>> Connect(const TransportOptions& options,
@@ -158,14 +158,15 @@ absl::StatusOr<std::unique_ptr<Transport>> Connect(const TransportOptions& optio
   GRADSYNC_ASSIGN_OR_RETURN(Hosts hosts, ShareMemory(options, *monitor, Ring::BytesFor));
   std::shared_ptr<Ring> ring;
   if (hosts.region != nullptr) {
-    ring = std::make_shared<Ring>(std::move(hosts.region), hosts.members[hosts.own], hosts.seat,
-                                  options.timeout, monitor);
+    ring = std::make_shared<Ring>(std::move(hosts.region), hosts.members[hosts.own_host],
+                                  hosts.local_index, options.timeout, monitor);
   }
   // Only the first member of each host takes part in Gloo's connections.
-  std::vector<int> firsts;
-  firsts.reserve(hosts.members.size());
-  for (const std::vector<int>& members : hosts.members) firsts.push_back(members.front());
-  GRADSYNC_ASSIGN_OR_RETURN(auto worker, GlooWorker::Connect(options, std::move(firsts), monitor));
+  std::vector<int> first_members;
+  first_members.reserve(hosts.members.size());
+  for (const std::vector<int>& members : hosts.members) first_members.push_back(members.front());
+  GRADSYNC_ASSIGN_OR_RETURN(auto worker,
+                            GlooWorker::Connect(options, std::move(first_members), monitor));
   return std::make_unique<CpuTransport>(options, hosts, std::move(ring), std::move(worker),
                                         monitor);
 }

@@ -21,16 +21,16 @@ class Hierarchy {
 
   // Returns a task that runs `transfer` in place on the flat array `flat`. Every member submits the
   // task to its GlooWorker, which must have been connected among the hosts' first members.
-  [[nodiscard]] GlooJob JobFor(const Transfer& transfer, std::shared_ptr<std::byte> flat) const;
+  [[nodiscard]] GlooTask TaskFor(const Transfer& transfer, std::shared_ptr<std::byte> flat) const;
 
  private:
-  struct Place {
+  struct Location {
     int host;
-    int seat;
+    int local_index;
   };
 
-  std::vector<Place> places_;  // Indexed by member.
-  int hosts_;
+  std::vector<Location> locations_;  // Indexed by member.
+  int host_count_;
   int member_;
   std::shared_ptr<Ring> ring_;
 };

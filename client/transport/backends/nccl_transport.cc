@@ -17,7 +17,7 @@ struct NcclSlot final : Slot {
   void Borrow(FlatMemory memory) override { staging->Borrow(std::move(memory)); }
 
   std::shared_ptr<Staging> staging;
-  std::shared_ptr<NcclJob> job;  // The task of the transfer that was started last.
+  std::shared_ptr<NcclTask> task;  // The task of the transfer that was started last.
 };
 
 class NcclTransport final : public Transport {
@@ -40,11 +40,11 @@ class NcclTransport final : public Transport {
       const Segment zeros = {.count = transfer.count};
       GRADSYNC_RETURN_IF_ERROR(Start(*slot, transfer, {&zeros, 1}, 1, {}));
     }
-    return worker_->AwaitCompletion(*static_cast<NcclSlot&>(*slot).job);
+    return worker_->AwaitCompletion(*static_cast<NcclSlot&>(*slot).task);
   }
 
   absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) override {
-    return PinnedAlarms(device_, count);
+    return NewPinnedFlags(device_, count);
   }
 
   std::unique_ptr<Slot> NewSlot() override {
@@ -59,17 +59,17 @@ class NcclTransport final : public Transport {
   absl::Status Start(Slot& any_slot, const Transfer& transfer, std::span<const Segment> sources,
                      double scale, std::span<const Stream> producers) override {
     auto& slot = static_cast<NcclSlot&>(any_slot);
-    if (slot.job != nullptr) GRADSYNC_RETURN_IF_ERROR(worker_->AwaitLaunch(*slot.job));
+    if (slot.task != nullptr) GRADSYNC_RETURN_IF_ERROR(worker_->AwaitLaunch(*slot.task));
     GRADSYNC_RETURN_IF_ERROR(slot.staging->Pack(transfer, sources, scale, producers));
-    slot.job = std::make_shared<NcclJob>(NcclJob{.transfer = transfer, .staging = slot.staging});
-    worker_->Submit(slot.job);
+    slot.task = std::make_shared<NcclTask>(NcclTask{.transfer = transfer, .staging = slot.staging});
+    worker_->Submit(slot.task);
     return absl::OkStatus();
   }
 
   absl::Status Finish(Slot& any_slot, std::span<const Segment> destinations, double scale,
                       Stream consumer) override {
     auto& slot = static_cast<NcclSlot&>(any_slot);
-    GRADSYNC_RETURN_IF_ERROR(worker_->Claim(*slot.job));
+    GRADSYNC_RETURN_IF_ERROR(worker_->Claim(*slot.task));
     return slot.staging->Unpack(destinations, scale, consumer);
   }
 

@@ -20,7 +20,7 @@ struct StagedSlot final : Slot {
   [[nodiscard]] std::optional<Clock::time_point> ArrivedAt() const override { return arrived_at; }
 
   std::shared_ptr<Staging> staging;
-  std::shared_ptr<GlooJob> job;  // The task of the transfer that was started last.
+  std::shared_ptr<GlooTask> task;  // The task of the transfer that was started last.
   std::optional<Clock::time_point> arrived_at;
 };
 
@@ -50,7 +50,7 @@ class StagedTransport final : public Transport {
         worker_(std::move(worker)) {}
 
   absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) override {
-    return PinnedAlarms(device_, count);
+    return NewPinnedFlags(device_, count);
   }
 
   std::unique_ptr<Slot> NewSlot() override {
@@ -62,25 +62,25 @@ class StagedTransport final : public Transport {
   absl::Status Start(Slot& any_slot, const Transfer& transfer, std::span<const Segment> sources,
                      double scale, std::span<const Stream> producers) override {
     auto& slot = static_cast<StagedSlot&>(any_slot);
-    if (slot.job != nullptr) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.job));
+    if (slot.task != nullptr) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.task));
     GRADSYNC_RETURN_IF_ERROR(slot.staging->Pack(transfer, sources, scale, producers));
-    slot.job = std::make_shared<GlooJob>(
-        GlooJob{.transfer = transfer,
-                .flat = std::shared_ptr<std::byte>(slot.staging, slot.staging->flat()),
-                .around = [device = device_, staging = slot.staging, monitor = monitor_,
-                           timeout = timeout_](GlooJob::Collective collective) {
-                  GRADSYNC_RETURN_IF_ERROR(AwaitPacked(*device, *staging, *monitor, timeout));
-                  return collective();
-                }});
-    worker_->Submit(slot.job);
+    slot.task = std::make_shared<GlooTask>(
+        GlooTask{.transfer = transfer,
+                 .flat = std::shared_ptr<std::byte>(slot.staging, slot.staging->flat()),
+                 .around = [device = device_, staging = slot.staging, monitor = monitor_,
+                            timeout = timeout_](GlooTask::Collective collective) {
+                   GRADSYNC_RETURN_IF_ERROR(AwaitPacked(*device, *staging, *monitor, timeout));
+                   return collective();
+                 }});
+    worker_->Submit(slot.task);
     return absl::OkStatus();
   }
 
   absl::Status Finish(Slot& any_slot, std::span<const Segment> destinations, double scale,
                       Stream consumer) override {
     auto& slot = static_cast<StagedSlot&>(any_slot);
-    GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.job));
-    slot.arrived_at = slot.job->arrived_at;
+    GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.task));
+    slot.arrived_at = slot.task->arrived_at;
     return slot.staging->Unpack(destinations, scale, consumer);
   }
 

@@ -26,7 +26,7 @@ namespace gradsync::internal {
 namespace {
 
 constexpr std::uint64_t kSentinelTag = 0;
-constexpr std::uint64_t kGreetingTag = 1;
+constexpr std::uint64_t kHandshakeTag = 1;
 
 // Chooses the network interface as PyTorch does: the one named in GLOO_SOCKET_IFNAME, or else the
 // one with the address of the host's name, or else loopback. If the variable names several
@@ -139,18 +139,18 @@ absl::Status Mesh::Connect(const std::vector<std::string>& addresses) {
     }
     return false;
   });
-  return Greet();
+  return Handshake();
 }
 
 // Exchanges one byte with each peer. A peer that has received this member's byte needs nothing more
 // from this member in order to finish connecting.
-absl::Status Mesh::Greet() {
+absl::Status Mesh::Handshake() {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == member_) continue;
-    std::array<std::byte, 2> greetings = {};
-    PeerChannel channel(*this, peer, greetings);
-    channel.Receive(kGreetingTag, std::span(greetings).first(1));
-    channel.Send(kGreetingTag, std::span(greetings).last(1));
+    std::array<std::byte, 2> bytes = {};
+    PeerChannel channel(*this, peer, bytes);
+    channel.Receive(kHandshakeTag, std::span(bytes).first(1));
+    channel.Send(kHandshakeTag, std::span(bytes).last(1));
     GRADSYNC_RETURN_IF_ERROR(channel.Drain());
   }
   return absl::OkStatus();
@@ -231,7 +231,7 @@ void PeerChannel::Post(Direction direction, std::uint64_t tag, std::span<std::by
     } else {
       buffer_->recv(peer_, tag, offset, part.size());
     }
-    ++TallyOf(direction).posted;
+    ++CountsOf(direction).posted;
   } catch (const std::exception& error) {
     status_ = LostPeer(mesh_.members_[peer_], error);
   }
@@ -243,9 +243,9 @@ absl::Status PeerChannel::Await(Direction direction, std::int64_t count) {
   for (const PeerChannel* const channel : mesh_.channels_)
     GRADSYNC_RETURN_IF_ERROR(channel->status_);
   const absl::Cleanup not_waiting = [this] { mesh_.SetAwaited(nullptr); };
-  Tally& tally = TallyOf(direction);
+  MessageCounts& counts = CountsOf(direction);
   const Clock::time_point deadline = Clock::now() + mesh_.timeout_;
-  while (tally.completed < count) {
+  while (counts.completed < count) {
     mesh_.SetAwaited(buffer_.get());
     GRADSYNC_RETURN_IF_ERROR(mesh_.monitor_.status());
     // Everything that a closed peer sent has been delivered already, so wait as briefly as Gloo
@@ -255,7 +255,7 @@ absl::Status PeerChannel::Await(Direction direction, std::int64_t count) {
     const auto limit = peer_closed_ ? shortest : std::max(remaining, shortest);
     try {
       if (direction == Direction::kSend ? buffer_->waitSend(limit) : buffer_->waitRecv(limit)) {
-        ++tally.completed;
+        ++counts.completed;
       } else {
         GRADSYNC_RETURN_IF_ERROR(mesh_.CheckClosedPeers());
       }

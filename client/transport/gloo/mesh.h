@@ -61,7 +61,7 @@ class Mesh {
  private:
   friend class PeerChannel;
 
-  absl::Status Greet();
+  absl::Status Handshake();
   [[nodiscard]] bool IsClosed(int peer);
   void SetAwaited(gloo::transport::UnboundBuffer* buffer);
   // Fails if a peer has closed its connection while a channel still has unfinished messages with
@@ -119,12 +119,14 @@ class PeerChannel {
   friend class Mesh;
 
   enum class Direction : std::uint8_t { kSend, kReceive };
-  struct Tally {
+  struct MessageCounts {
     std::int64_t posted = 0;
     std::int64_t completed = 0;
   };
 
-  Tally& TallyOf(Direction direction) { return direction == Direction::kSend ? sends_ : receives_; }
+  MessageCounts& CountsOf(Direction direction) {
+    return direction == Direction::kSend ? sends_ : receives_;
+  }
   void Post(Direction direction, std::uint64_t tag, std::span<std::byte> part);
   absl::Status Await(Direction direction, std::int64_t count);
 
@@ -132,8 +134,8 @@ class PeerChannel {
   const int peer_;
   const std::span<std::byte> memory_;
   std::unique_ptr<gloo::transport::UnboundBuffer> buffer_;
-  Tally sends_;
-  Tally receives_;
+  MessageCounts sends_;
+  MessageCounts receives_;
   bool peer_closed_ = false;
   absl::Status status_;
 };

@@ -24,7 +24,7 @@ class GlooWorker::Shared {
 
   void Run() {
     absl::Status status = Connect();
-    while (status.ok()) status = RunNextJob();
+    while (status.ok()) status = RunNextTask();
     monitor->Fail(status).IgnoreError();
     mesh.Close();
   }
@@ -37,7 +37,7 @@ class GlooWorker::Shared {
   std::vector<std::string> addresses;
   bool connecting = false;
   bool connected = false;
-  std::deque<std::shared_ptr<GlooJob>> jobs;
+  std::deque<std::shared_ptr<GlooTask>> tasks;
 
  private:
   absl::Status Connect() {
@@ -56,18 +56,20 @@ class GlooWorker::Shared {
     return status;
   }
 
-  absl::Status RunNextJob() {
-    std::shared_ptr<GlooJob> job;
+  absl::Status RunNextTask() {
+    std::shared_ptr<GlooTask> task;
     GRADSYNC_RETURN_IF_ERROR(monitor->Await([&] {
-      if (jobs.empty()) return false;
-      job = std::move(jobs.front());
-      jobs.pop_front();
+      if (tasks.empty()) return false;
+      task = std::move(tasks.front());
+      tasks.pop_front();
       return true;
     }));
-    if (job == nullptr) return absl::OkStatus();
-    const auto run = [&] { return RunCollective(mesh, job->transfer, job->flat.get(), scratch_); };
-    GRADSYNC_RETURN_IF_ERROR(job->around ? job->around(run) : run());
-    monitor->Update([&] { job->arrived_at = Clock::now(); });
+    if (task == nullptr) return absl::OkStatus();
+    const auto run = [&] {
+      return RunCollective(mesh, task->transfer, task->flat.get(), scratch_);
+    };
+    GRADSYNC_RETURN_IF_ERROR(task->around ? task->around(run) : run());
+    monitor->Update([&] { task->arrived_at = Clock::now(); });
     return absl::OkStatus();
   }
 
@@ -122,12 +124,12 @@ GlooWorker::~GlooWorker() {
   }
 }
 
-void GlooWorker::Submit(std::shared_ptr<GlooJob> job) {
-  shared_->monitor->Update([&] { shared_->jobs.push_back(std::move(job)); });
+void GlooWorker::Submit(std::shared_ptr<GlooTask> task) {
+  shared_->monitor->Update([&] { shared_->tasks.push_back(std::move(task)); });
 }
 
-absl::Status GlooWorker::Wait(const GlooJob& job) {
-  return shared_->monitor->AwaitPolling([&] { return job.arrived_at.has_value(); },
+absl::Status GlooWorker::Wait(const GlooTask& task) {
+  return shared_->monitor->AwaitPolling([&] { return task.arrived_at.has_value(); },
                                         [this] { Interrupt(); });
 }
 

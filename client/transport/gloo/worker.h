@@ -18,7 +18,7 @@
 namespace gradsync::internal {
 
 // One transfer for a GlooWorker to run.
-struct GlooJob {
+struct GlooTask {
   using Collective = absl::FunctionRef<absl::Status()>;
 
   Transfer transfer;
@@ -54,10 +54,10 @@ class GlooWorker {
   ~GlooWorker();
 
   // Queues `task` and returns at once. Tasks run in the order of submission.
-  void Submit(std::shared_ptr<GlooJob> job);
+  void Submit(std::shared_ptr<GlooTask> task);
 
   // Waits until `task`, which was submitted, is complete or the transport has failed.
-  absl::Status Wait(const GlooJob& job);
+  absl::Status Wait(const GlooTask& task);
 
   // Calls Mesh::Interrupt(). Never blocks, and may be called from any thread.
   void Interrupt();

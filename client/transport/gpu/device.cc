@@ -138,8 +138,8 @@ absl::Status Device::Release(GpuBuffer& buffer, Stream stream) const {
   return cuda_.FreeAsync(released.data, stream);
 }
 
-absl::StatusOr<NonFiniteFlags> PinnedAlarms(const std::shared_ptr<Device>& device,
-                                            std::size_t count) {
+absl::StatusOr<NonFiniteFlags> NewPinnedFlags(const std::shared_ptr<Device>& device,
+                                              std::size_t count) {
   GpuBuffer buffer{.kind = MemoryKind::kPinned};
   const auto bytes = static_cast<std::int64_t>(count * sizeof(std::uint32_t));
   GRADSYNC_RETURN_IF_ERROR(

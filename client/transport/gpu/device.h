@@ -74,8 +74,8 @@ class Device {
 
 // Implements Transport::NewAlarms() for a GPU. The flags lie in pinned host memory, so a kernel can
 // set them directly and the host can read them without a copy.
-absl::StatusOr<NonFiniteFlags> PinnedAlarms(const std::shared_ptr<Device>& device,
-                                            std::size_t count);
+absl::StatusOr<NonFiniteFlags> NewPinnedFlags(const std::shared_ptr<Device>& device,
+                                              std::size_t count);
 
 }  // namespace gradsync::internal
 

@@ -38,7 +38,7 @@ class EventTimeline final : public DeviceTimeline {
     device_.Use(destroy).IgnoreError();
   }
 
-  void Mark(Stream stream, Reached reached) override {
+  void Record(Stream stream, Reached reached) override {
     Fail(device_.Use([&] {
       GRADSYNC_ASSIGN_OR_RETURN(const bool capturing, cuda_.IsCapturing(stream));
       const std::scoped_lock lock(mutex_);

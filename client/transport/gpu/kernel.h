@@ -24,11 +24,11 @@ enum class CopyDirection : std::uint8_t { kPack, kUnpack };
 struct KernelSegment {
   void* data;
   std::int64_t offset;
-  std::int64_t count;       // Positive.
-  std::int64_t first_tile;  // The number of tiles in the segments before this one.
-  std::int64_t dims;        // Zero means that the tensor is contiguous.
-  std::int64_t first_dim;   // Where this segment's entries begin in KernelArguments::dims.
-  std::uint32_t* alarm;     // In pinned memory, or null.
+  std::int64_t count;              // Positive.
+  std::int64_t first_tile;         // The number of tiles in the segments before this one.
+  std::int64_t dims;               // Zero means that the tensor is contiguous.
+  std::int64_t first_dim;          // Where this segment's entries begin in KernelArguments::dims.
+  std::uint32_t* non_finite_flag;  // In pinned memory, or null.
 };
 
 struct KernelDim {
@@ -45,7 +45,7 @@ struct KernelArguments {
   // If this points to a non-zero value, the collective was aborted and the flat array is invalid.
   // Unpacking then sets every bit of the destinations, which gives NaN in each floating-point type.
   // May be null.
-  const int* spoiled;
+  const int* invalid;
   std::uint32_t mark;  // See Transfer::mark.
 };
 
@@ -107,26 +107,27 @@ template <typename Scaling, typename Check, typename Vector>
 GRADSYNC_HOST_DEVICE void CopyVectors(Scaling scaling, Check& check, const Vector* from, Vector* to,
                                       int count, int thread) {
   constexpr int kPerThread = kTileBytes / kVectorBytes / kThreadsPerTile;
-  Vector held[kPerThread] = {};  // NOLINT(modernize-avoid-c-arrays)
+  Vector loaded[kPerThread] = {};  // NOLINT(modernize-avoid-c-arrays)
   for (int i = 0; i < kPerThread; ++i) {
     const int index = thread + (i * kThreadsPerTile);
-    if (index < count) held[i] = from[index];
+    if (index < count) loaded[i] = from[index];
   }
   for (int i = 0; i < kPerThread; ++i) {
     const int index = thread + (i * kThreadsPerTile);
     for (int lane = 0; lane < Vector::kLanes; ++lane) {
-      check.See(held[i].lanes[lane]);
-      held[i].lanes[lane] = scaling(held[i].lanes[lane]);
+      check.See(loaded[i].lanes[lane]);
+      loaded[i].lanes[lane] = scaling(loaded[i].lanes[lane]);
     }
-    if (index < count) to[index] = held[i];
+    if (index < count) to[index] = loaded[i];
   }
 }
 
 // Several threads may race here, but they all store the same mark. This is called only for a value
 // that is not finite, so a healthy step never makes the GPU touch the flag in host memory.
-GRADSYNC_HOST_DEVICE inline void RaiseAlarm(const KernelSegment& segment, std::uint32_t mark) {
-  volatile std::uint32_t* const alarm = segment.alarm;
-  if (alarm != nullptr && *alarm == 0) *alarm = mark;
+GRADSYNC_HOST_DEVICE inline void SetNonFiniteFlag(const KernelSegment& segment,
+                                                  std::uint32_t mark) {
+  volatile std::uint32_t* const flag = segment.non_finite_flag;
+  if (flag != nullptr && *flag == 0) *flag = mark;
 }
 
 // Copies the scalars of `tile` that fall to `thread`, which is less than kThreadsPerTile.
@@ -148,7 +149,7 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling sca
     for (int i = thread; i < count; i += kThreadsPerTile) flat[i] = T{};
     return;
   }
-  if (!kPack && arguments.spoiled != nullptr && *arguments.spoiled != 0) {
+  if (!kPack && arguments.invalid != nullptr && *arguments.invalid != 0) {
     T all_bits;
     std::memset(&all_bits, 0xff, sizeof(T));
     for (int i = thread; i < count; i += kThreadsPerTile) in_tensor(i) = all_bits;
@@ -186,7 +187,7 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling sca
       in_tensor(i) = scaling(flat[i]);
     }
   }
-  if (check.failed()) RaiseAlarm(segment, arguments.mark);
+  if (check.failed()) SetNonFiniteFlag(segment, arguments.mark);
 }
 
 // Converts between one vector of 16-bit values in the flat array and the two vectors of float32
@@ -232,11 +233,11 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Narrowing<T
     return;
   }
 
-  const bool is_spoiled = !kPack && arguments.spoiled != nullptr && *arguments.spoiled != 0;
+  const bool is_invalid = !kPack && arguments.invalid != nullptr && *arguments.invalid != 0;
   const auto addresses =
       reinterpret_cast<std::uintptr_t>(flat) | reinterpret_cast<std::uintptr_t>(tensor);
   const bool is_aligned = segment.dims == 0 && addresses % kVectorBytes == 0;
-  const int vectors = is_aligned && !is_spoiled ? count / Vector::kLanes : 0;
+  const int vectors = is_aligned && !is_invalid ? count / Vector::kLanes : 0;
   FiniteCheck<Multiply<T>> check;
   for (int i = thread; i < vectors; i += kThreadsPerTile) {
     ConvertVector<kPack>(
@@ -249,10 +250,10 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Narrowing<T
     if constexpr (kPack) {
       check.See(flat[i] = narrowing(value));
     } else {
-      value = narrowing(is_spoiled ? T{0xffff} : flat[i]);
+      value = narrowing(is_invalid ? T{0xffff} : flat[i]);
     }
   }
-  if (check.failed()) RaiseAlarm(segment, arguments.mark);
+  if (check.failed()) SetNonFiniteFlag(segment, arguments.mark);
 }
 
 }  // namespace gradsync::internal

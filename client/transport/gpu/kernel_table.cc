@@ -37,7 +37,7 @@ KernelTable KernelTable::Build(CopyDirection direction, DType dtype,
                               .first_tile = table.tiles,
                               .dims = std::ssize(dims) - first_dim,
                               .first_dim = first_dim,
-                              .alarm = segment.alarm},
+                              .non_finite_flag = segment.alarm},
                 table.words);
     ++table.segment_count;
     table.tiles += ((segment.count * SizeOf(dtype)) + kTileBytes - 1) / kTileBytes;
@@ -46,13 +46,13 @@ KernelTable KernelTable::Build(CopyDirection direction, DType dtype,
   return table;
 }
 
-KernelArguments KernelTable::Arguments(const void* copy, void* flat, const int* spoiled) const {
+KernelArguments KernelTable::Arguments(const void* copy, void* flat, const int* invalid) const {
   const auto* const segments = static_cast<const KernelSegment*>(copy);
   return {.segments = segments,
           .segment_count = segment_count,
           .dims = reinterpret_cast<const KernelDim*>(segments + segment_count),
           .flat = flat,
-          .spoiled = spoiled};
+          .invalid = invalid};
 }
 
 }  // namespace gradsync::internal

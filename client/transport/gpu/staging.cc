@@ -16,7 +16,7 @@ Staging::~Staging() {
   if (last_use_ == nullptr) return;
   const auto release = [&] {
     GRADSYNC_RETURN_IF_ERROR(BeginUse(device_->pack_stream()));
-    for (GpuBuffer* buffer : {&own_, &spoiled_, &pack_table_.buffer, &unpack_table_.buffer}) {
+    for (GpuBuffer* buffer : {&own_, &invalid_, &pack_table_.buffer, &unpack_table_.buffer}) {
       GRADSYNC_RETURN_IF_ERROR(device_->Release(*buffer, device_->pack_stream()));
     }
     return device_->cuda().DestroyEvent(last_use_);
@@ -32,7 +32,7 @@ absl::Status Staging::Pack(const Transfer& transfer, std::span<const Segment> so
   Stream stream = device_->pack_stream();
   return device_->Use([&] {
     GRADSYNC_RETURN_IF_ERROR(device_->AwaitProducers(producers));
-    return Chain(stream, [&] {
+    return RunAsOneUse(stream, [&] {
       flat_ = borrowed_.data.get();
       if (const std::int64_t bytes = ResultBytes(transfer, size_); bytes > borrowed_.bytes) {
         GRADSYNC_RETURN_IF_ERROR(device_->Reserve(own_, bytes, stream));
@@ -47,7 +47,7 @@ absl::Status Staging::Pack(const Transfer& transfer, std::span<const Segment> so
 absl::Status Staging::Unpack(std::span<const Segment> destinations, double scale, Stream consumer) {
   return device_->Use([&] {
     GRADSYNC_RETURN_IF_ERROR(device_->RefuseCapture(consumer));
-    return Chain(consumer, [&] {
+    return RunAsOneUse(consumer, [&] {
       return Copy(CopyDirection::kUnpack, destinations, scale, flat_, consumer);
     });
   });
@@ -63,12 +63,12 @@ absl::Status Staging::EndUse(Stream stream) {
 
 absl::StatusOr<bool> Staging::IsIdle() const { return device_->cuda().IsComplete(last_use_); }
 
-absl::Status Staging::SpoilIf(const int* flag, Stream stream) {
-  GRADSYNC_RETURN_IF_ERROR(device_->Reserve(spoiled_, sizeof(int), stream));
-  return device_->cuda().LaunchCopyFlag(flag, reinterpret_cast<int*>(spoiled_.data), stream);
+absl::Status Staging::InvalidateIf(const int* flag, Stream stream) {
+  GRADSYNC_RETURN_IF_ERROR(device_->Reserve(invalid_, sizeof(int), stream));
+  return device_->cuda().LaunchCopyFlag(flag, reinterpret_cast<int*>(invalid_.data), stream);
 }
 
-absl::Status Staging::Chain(Stream stream, absl::FunctionRef<absl::Status()> work) {
+absl::Status Staging::RunAsOneUse(Stream stream, absl::FunctionRef<absl::Status()> work) {
   if (last_use_ == nullptr) {
     GRADSYNC_ASSIGN_OR_RETURN(last_use_, device_->cuda().CreateEvent());
   } else {
@@ -104,7 +104,7 @@ absl::Status Staging::Copy(CopyDirection direction, std::span<const Segment> seg
   Table& table = direction == CopyDirection::kPack ? pack_table_ : unpack_table_;
   GRADSYNC_RETURN_IF_ERROR(Upload(std::move(built.words), table, stream));
   KernelArguments arguments =
-      built.Arguments(table.buffer.data, flat, reinterpret_cast<const int*>(spoiled_.data));
+      built.Arguments(table.buffer.data, flat, reinterpret_cast<const int*>(invalid_.data));
   if (direction == CopyDirection::kPack) arguments.mark = mark_;
   return device_->cuda().LaunchCopy({direction, dtype_, scale, built.tiles, arguments, narrowed_},
                                     stream);

@@ -54,7 +54,7 @@ class Staging {
 
   // Makes the next Unpack() write NaN if `*flag`, in pinned memory, is non-zero at the time when
   // `stream` reaches this point. Call this between BeginUse() and EndUse().
-  absl::Status SpoilIf(const int* flag, Stream stream);
+  absl::Status InvalidateIf(const int* flag, Stream stream);
 
  private:
   // The GPU's copy of a KernelTable, and the words that the copy holds. A bucket's table is usually
@@ -65,7 +65,7 @@ class Staging {
   };
 
   // Runs `work`, which queues kernels on `stream`, as one use of the flat array.
-  absl::Status Chain(Stream stream, absl::FunctionRef<absl::Status()> work);
+  absl::Status RunAsOneUse(Stream stream, absl::FunctionRef<absl::Status()> work);
   absl::Status Upload(std::vector<std::int64_t> words, Table& table, Stream stream);
   absl::Status Copy(CopyDirection direction, std::span<const Segment> segments, double scale,
                     std::byte* flat, Stream stream);
@@ -80,7 +80,7 @@ class Staging {
   std::byte* flat_ = nullptr;  // Points into `borrowed_` or `own_`.
   FlatMemory borrowed_;
   GpuBuffer own_;
-  GpuBuffer spoiled_;  // InvalidateIf() copies its flag here.
+  GpuBuffer invalid_;  // InvalidateIf() copies its flag here.
   Table pack_table_;
   Table unpack_table_;
 };

@@ -84,7 +84,7 @@ class Copier {
   const bool keeps_bits_;
 };
 
-void RaiseAlarm(const Segment& source, std::uint32_t mark) {
+void SetNonFiniteFlag(const Segment& source, std::uint32_t mark) {
   if (source.alarm != nullptr && *source.alarm == 0) *source.alarm = mark;
 }
 
@@ -105,8 +105,8 @@ void ForEachPart(std::span<const Segment> segments, const Window& window, const 
 
 void PackOnHost(DType dtype, std::span<const Segment> sources, double scale, void* flat,
                 std::uint32_t mark, const Window& window) {
-  const DType own = window.narrowed ? DType::kFloat32 : dtype;
-  const Copier copier(own, dtype, scale, /*as_numbers=*/mark != 0);
+  const DType tensor_dtype = window.narrowed ? DType::kFloat32 : dtype;
+  const Copier copier(tensor_dtype, dtype, scale, /*as_numbers=*/mark != 0);
   const auto in_flat = [&](std::int64_t element) {
     return static_cast<std::byte*>(flat) + ((element - window.begin) * SizeOf(dtype));
   };
@@ -118,38 +118,39 @@ void PackOnHost(DType dtype, std::span<const Segment> sources, double scale, voi
     }
     bool finite = true;
     ForEachRow(source, begin, end, [&](const Row& row) {
-      finite &= copier.Strided(from + (row.in_tensor * SizeOf(own)), row.stride,
+      finite &= copier.Strided(from + (row.in_tensor * SizeOf(tensor_dtype)), row.stride,
                                in_flat(row.in_flat), 1, row.count);
     });
-    if (!finite) RaiseAlarm(source, mark);
+    if (!finite) SetNonFiniteFlag(source, mark);
   });
 }
 
 void UnpackOnHost(DType dtype, const void* flat, double scale,
                   std::span<const Segment> destinations, const Window& window) {
-  const DType own = window.narrowed ? DType::kFloat32 : dtype;
-  const Copier copier(dtype, own, scale, /*as_numbers=*/false);
-  ForEachPart(destinations, window,
-              [&](const Segment& place, std::int64_t begin, std::int64_t end) {
-                auto* const to = static_cast<std::byte*>(place.data);
-                if (to == nullptr) return;
-                ForEachRow(place, begin, end, [&](const Row& row) {
-                  const std::int64_t at = (row.in_flat - window.begin) * SizeOf(dtype);
-                  copier.Strided(static_cast<const std::byte*>(flat) + at, 1,
-                                 to + (row.in_tensor * SizeOf(own)), row.stride, row.count);
-                });
-              });
+  const DType tensor_dtype = window.narrowed ? DType::kFloat32 : dtype;
+  const Copier copier(dtype, tensor_dtype, scale, /*as_numbers=*/false);
+  ForEachPart(
+      destinations, window, [&](const Segment& destination, std::int64_t begin, std::int64_t end) {
+        auto* const to = static_cast<std::byte*>(destination.data);
+        if (to == nullptr) return;
+        ForEachRow(destination, begin, end, [&](const Row& row) {
+          const std::int64_t at = (row.in_flat - window.begin) * SizeOf(dtype);
+          copier.Strided(static_cast<const std::byte*>(flat) + at, 1,
+                         to + (row.in_tensor * SizeOf(tensor_dtype)), row.stride, row.count);
+        });
+      });
 }
 
-void FoldOnHost(std::span<const Segment> sources, std::span<const Segment> destinations,
-                double scale, void* flat, void* scratch, std::uint32_t mark, const Window& window) {
+void FusedSumOnHost(std::span<const Segment> sources, std::span<const Segment> destinations,
+                    double scale, void* flat, void* scratch, std::uint32_t mark,
+                    const Window& window) {
   ForEachPart(sources, window, [&](const Segment& source, std::int64_t begin, std::int64_t end) {
     const Segment& destination = destinations[&source - sources.data()];
     float* const sums = static_cast<float*>(flat) + (begin - window.begin);
     if (source.data != nullptr && source.data == destination.data && source.layout.dims == 0 &&
         destination.layout.dims == 0) {
       float* const values = static_cast<float*>(source.data) + (begin - source.offset);
-      if (!FoldVectors(values, scale, sums, end - begin)) RaiseAlarm(source, mark);
+      if (!FusedSumVectors(values, scale, sums, end - begin)) SetNonFiniteFlag(source, mark);
       return;
     }
     if (source.data != nullptr) {

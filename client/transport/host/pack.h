@@ -35,8 +35,9 @@ void UnpackOnHost(DType dtype, const void* flat, double scale,
 // Everything is float32, and each destination has the same offset and count as its source. A
 // contiguous tensor that is both source and destination is handled in a single pass. Other tensors
 // go through `scratch`, which must be as long as the window.
-void FoldOnHost(std::span<const Segment> sources, std::span<const Segment> destinations,
-                double scale, void* flat, void* scratch, std::uint32_t mark, const Window& window);
+void FusedSumOnHost(std::span<const Segment> sources, std::span<const Segment> destinations,
+                    double scale, void* flat, void* scratch, std::uint32_t mark,
+                    const Window& window);
 
 }  // namespace gradsync::internal
 

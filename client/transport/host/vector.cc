@@ -176,7 +176,7 @@ void AddAll(DType type, const void* operand, void* sum, std::int64_t count) {
   AddUntyped<double>(operand, sum, count);
 }
 
-bool FoldAll(float* values, double scale, float* sums, std::int64_t count) {
+bool FusedSumAll(float* values, double scale, float* sums, std::int64_t count) {
   const Tag<float> wide;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(wide));
   auto fits = hn::FirstN(wide, lanes);
@@ -215,7 +215,7 @@ namespace gradsync::internal {
 HWY_EXPORT(ScaleAll);
 HWY_EXPORT(AddAll);
 HWY_EXPORT(CopyAll);
-HWY_EXPORT(FoldAll);
+HWY_EXPORT(FusedSumAll);
 
 bool ScaleVectors(DType from_type, const void* from, double scale, DType to_type, void* to,
                   std::int64_t count) {
@@ -227,8 +227,8 @@ void CopyBytes(const void* from, void* to, std::int64_t bytes) {
                                 static_cast<std::uint8_t*>(to), bytes);
 }
 
-bool FoldVectors(float* values, double scale, float* sums, std::int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(FoldAll)(values, scale, sums, count);
+bool FusedSumVectors(float* values, double scale, float* sums, std::int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(FusedSumAll)(values, scale, sums, count);
 }
 
 void AddVectors(DType type, const void* operand, void* accumulator, std::int64_t count) {

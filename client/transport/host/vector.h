@@ -26,7 +26,7 @@ void AddVectors(DType type, const void* operand, void* accumulator, std::int64_t
 
 // Computes `values` times `scale` plus `sums`, and stores the result in both arrays. Returns
 // whether every product was finite.
-bool FoldVectors(float* values, double scale, float* sums, std::int64_t count);
+bool FusedSumVectors(float* values, double scale, float* sums, std::int64_t count);
 
 }  // namespace gradsync::internal
 

@@ -59,7 +59,7 @@ absl::StatusOr<std::string> Communicator::Introduce() {
   return introduction;
 }
 
-absl::Status Communicator::Join(const std::vector<std::string>& introductions) {
+absl::Status Communicator::Init(const std::vector<std::string>& introductions) {
   const std::string version = VersionIn(introductions[0]);
   NcclUniqueId id = {};
   if (introductions[0].size() != version.size() + 1 + id.bytes.size()) {

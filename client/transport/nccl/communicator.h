@@ -32,7 +32,7 @@ class Communicator {
 
   // Begins to create the communicator. `introductions` holds each member's result of Introduce().
   // Fails with FAILED_PRECONDITION if the members' transports or NCCL versions differ.
-  absl::Status Join(const std::vector<std::string>& introductions);
+  absl::Status Init(const std::vector<std::string>& introductions);
 
   // Begins to queue `transfer` on `stream`. The collective works in place on the flat array `flat`.
   absl::Status Launch(const Transfer& transfer, std::byte* flat, Stream stream);

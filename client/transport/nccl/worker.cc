@@ -63,11 +63,11 @@ class NcclWorker::Shared {
   std::vector<std::string> introductions;
   bool connected = false;
   bool closing = false;
-  std::deque<std::shared_ptr<NcclJob>> queued;
+  std::deque<std::shared_ptr<NcclTask>> queued;
 
  private:
   struct Running {
-    std::shared_ptr<NcclJob> job;
+    std::shared_ptr<NcclTask> task;
     CudaEvent done;
   };
 
@@ -85,7 +85,7 @@ class NcclWorker::Shared {
     for (bool exchanged = false; !exchanged;) {
       GRADSYNC_RETURN_IF_ERROR(monitor->Await([&] { return exchanged = !introductions.empty(); }));
     }
-    GRADSYNC_RETURN_IF_ERROR(communicator_.Join(introductions));
+    GRADSYNC_RETURN_IF_ERROR(communicator_.Init(introductions));
     GRADSYNC_RETURN_IF_ERROR(AwaitCommunicator(timeout_));
     monitor->Update([&] { connected = true; });
     return absl::OkStatus();
@@ -108,7 +108,7 @@ class NcclWorker::Shared {
   // destroyed and nothing is running.
   absl::Status Serve() {
     while (true) {
-      std::shared_ptr<NcclJob> next;
+      std::shared_ptr<NcclTask> next;
       bool is_closing = false;
       const auto take_next = [&] {
         is_closing = closing;
@@ -134,11 +134,11 @@ class NcclWorker::Shared {
     return imminent ? kLaunchPollInterval : kWatchInterval;
   }
 
-  absl::Status BeginLaunch(std::shared_ptr<NcclJob> job) {
+  absl::Status BeginLaunch(std::shared_ptr<NcclTask> task) {
     launch_began_ = Clock::now();
     if (!IsBusy()) last_progress_ = launch_began_;
-    GRADSYNC_RETURN_IF_ERROR(job->staging->BeginUse(stream_));
-    launching_ = std::move(job);
+    GRADSYNC_RETURN_IF_ERROR(task->staging->BeginUse(stream_));
+    launching_ = std::move(task);
     return communicator_.Launch(launching_->transfer, launching_->staging->flat(), stream_);
   }
 
@@ -147,7 +147,7 @@ class NcclWorker::Shared {
   // Therefore a second kernel, queued right behind it, copies the `aborted_` flag for unpacking to
   // test.
   absl::Status EndLaunch() {
-    GRADSYNC_RETURN_IF_ERROR(launching_->staging->SpoilIf(aborted(), stream_));
+    GRADSYNC_RETURN_IF_ERROR(launching_->staging->InvalidateIf(aborted(), stream_));
     GRADSYNC_RETURN_IF_ERROR(launching_->staging->EndUse(stream_));
     if (spare_events_.empty()) {
       GRADSYNC_ASSIGN_OR_RETURN(CudaEvent event, cuda().CreateEvent());
@@ -156,15 +156,15 @@ class NcclWorker::Shared {
     GRADSYNC_RETURN_IF_ERROR(cuda().RecordEvent(spare_events_.back(), stream_));
     running_.push_back({std::move(launching_), spare_events_.back()});
     spare_events_.pop_back();
-    monitor->Update([&] { running_.back().job->launched = true; });
+    monitor->Update([&] { running_.back().task->launched = true; });
     return absl::OkStatus();
   }
 
-  absl::Status RetireCompletedJobs() {
+  absl::Status RetireCompletedTasks() {
     while (!running_.empty()) {
       GRADSYNC_ASSIGN_OR_RETURN(const bool complete, cuda().IsComplete(running_.front().done));
       if (!complete) break;
-      monitor->Update([&] { running_.front().job->completed = true; });
+      monitor->Update([&] { running_.front().task->completed = true; });
       spare_events_.push_back(running_.front().done);
       running_.pop_front();
       last_progress_ = Clock::now();
@@ -176,7 +176,7 @@ class NcclWorker::Shared {
   // because after a network failure a kernel can hang and never complete its event.
   absl::Status Watch() {
     const absl::StatusOr<bool> ready = communicator_.Poll();
-    GRADSYNC_RETURN_IF_ERROR(RetireCompletedJobs());
+    GRADSYNC_RETURN_IF_ERROR(RetireCompletedTasks());
     // Ignore NCCL's error if all tasks are complete: a peer is then free to exit.
     if (!IsBusy()) return absl::OkStatus();
     GRADSYNC_RETURN_IF_ERROR(ready.status());
@@ -193,7 +193,7 @@ class NcclWorker::Shared {
     bool any_claimed = false;
     monitor->Update([&] {
       any_claimed = std::any_of(running_.begin(), running_.end(),
-                                [](const Running& running) { return running.job->claimed; });
+                                [](const Running& running) { return running.task->claimed; });
     });
     if (any_claimed || !grace_began_.has_value()) grace_began_ = Clock::now();
     if (Clock::now() < *grace_began_ + kShutdownGrace) return absl::OkStatus();
@@ -228,7 +228,7 @@ class NcclWorker::Shared {
   Stream stream_ = nullptr;
   // A flag in pinned memory, which Abort() sets before it ends the running kernels.
   GpuBuffer aborted_ = {.kind = MemoryKind::kPinned};
-  std::shared_ptr<NcclJob> launching_;  // The task whose kernel is not yet on the stream.
+  std::shared_ptr<NcclTask> launching_;  // The task whose kernel is not yet on the stream.
   std::deque<Running> running_;
   std::vector<CudaEvent> spare_events_;
   Clock::time_point launch_began_;
@@ -271,20 +271,20 @@ NcclWorker::~NcclWorker() {
   }
 }
 
-void NcclWorker::Submit(std::shared_ptr<NcclJob> job) {
-  shared_->monitor->Update([&] { shared_->queued.push_back(std::move(job)); });
+void NcclWorker::Submit(std::shared_ptr<NcclTask> task) {
+  shared_->monitor->Update([&] { shared_->queued.push_back(std::move(task)); });
 }
 
-absl::Status NcclWorker::AwaitLaunch(const NcclJob& job) {
-  return shared_->monitor->AwaitPolling([&] { return job.launched; });
+absl::Status NcclWorker::AwaitLaunch(const NcclTask& task) {
+  return shared_->monitor->AwaitPolling([&] { return task.launched; });
 }
 
-absl::Status NcclWorker::Claim(NcclJob& job) {
-  return shared_->monitor->AwaitPolling([&] { return job.claimed = job.launched; });
+absl::Status NcclWorker::Claim(NcclTask& task) {
+  return shared_->monitor->AwaitPolling([&] { return task.claimed = task.launched; });
 }
 
-absl::Status NcclWorker::AwaitCompletion(const NcclJob& job) {
-  return shared_->monitor->AwaitPolling([&] { return job.completed; });
+absl::Status NcclWorker::AwaitCompletion(const NcclTask& task) {
+  return shared_->monitor->AwaitPolling([&] { return task.completed; });
 }
 
 }  // namespace gradsync::internal

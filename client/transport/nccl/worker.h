@@ -17,7 +17,7 @@
 namespace gradsync::internal {
 
 // One transfer for an NcclWorker to run.
-struct NcclJob {
+struct NcclTask {
   Transfer transfer;
   // The flat array, with its packing already queued. Only the worker may use it from Submit() until
   // the task is launched.
@@ -45,18 +45,18 @@ class NcclWorker {
   // that takes more than a few seconds, the destructor returns and the thread goes on by itself.
   ~NcclWorker();
 
-  void Submit(std::shared_ptr<NcclJob> job);
+  void Submit(std::shared_ptr<NcclTask> task);
 
   // Waits until the task's kernel is on the stream. Any later use of the task's Staging is then
   // ordered after the collective.
-  absl::Status AwaitLaunch(const NcclJob& job);
+  absl::Status AwaitLaunch(const NcclTask& task);
 
   // Does AwaitLaunch(), and notes that the caller is about to queue work that reads the result.
   // Destroying the worker will then let the task complete instead of aborting it.
-  absl::Status Claim(NcclJob& job);
+  absl::Status Claim(NcclTask& task);
 
   // Waits until the GPU has run the task.
-  absl::Status AwaitCompletion(const NcclJob& job);
+  absl::Status AwaitCompletion(const NcclTask& task);
 
  private:
   class Shared;

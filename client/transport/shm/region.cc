@@ -30,12 +30,12 @@
 namespace gradsync::internal {
 namespace {
 
-struct Files {
-  File memory;
-  File presence;
+struct RegionFiles {
+  FileDescriptor memory;
+  FileDescriptor presence;
 };
 
-absl::Status Failed(const char* call) {
+absl::Status ErrorFromErrno(const char* call) {
   return absl::UnavailableError(absl::StrCat(call, ": ", std::generic_category().message(errno)));
 }
 
@@ -52,37 +52,37 @@ std::string HostIdentity() {
   return absl::StrCat(boot, "/", network.st_ino, "/", geteuid(), "/", name.data());
 }
 
-sockaddr_un AddressOf(const std::string& mailbox) {
+sockaddr_un AddressOf(const std::string& name) {
   sockaddr_un address = {.sun_family = AF_UNIX};
-  mailbox.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
   return address;
 }
 
-absl::StatusOr<File> OpenMailbox(const std::string& name) {
-  File mailbox(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (mailbox.get() < 0) return Failed("socket");
+absl::StatusOr<FileDescriptor> OpenSocket(const std::string& name) {
+  FileDescriptor local_socket(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (local_socket.get() < 0) return ErrorFromErrno("socket");
   const int on = 1;
   const sockaddr_un address = AddressOf(name);
-  if (setsockopt(mailbox.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof(on)) != 0 ||
-      bind(mailbox.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
-    return Failed("bind");
+  if (setsockopt(local_socket.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof(on)) != 0 ||
+      bind(local_socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
+    return ErrorFromErrno("bind");
   }
-  return mailbox;
+  return local_socket;
 }
 
-absl::StatusOr<Files> CreateFiles(std::size_t bytes) {
+absl::StatusOr<RegionFiles> CreateFiles(std::size_t bytes) {
   // Growing a file beyond this limit would raise SIGXFSZ, which ends the process.
   if (rlimit limit = {}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) {
     return absl::UnavailableError(absl::StrCat("ulimit -f allows less than ", bytes, " bytes"));
   }
-  Files files{File(memfd_create("gradsync", MFD_CLOEXEC)),
-              File(memfd_create("gradsync-presence", MFD_CLOEXEC))};
-  if (files.memory.get() < 0 || files.presence.get() < 0) return Failed("memfd_create");
-  if (fchmod(files.memory.get(), S_IRUSR | S_IWUSR) != 0) return Failed("fchmod");
+  RegionFiles files{FileDescriptor(memfd_create("gradsync", MFD_CLOEXEC)),
+                    FileDescriptor(memfd_create("gradsync-presence", MFD_CLOEXEC))};
+  if (files.memory.get() < 0 || files.presence.get() < 0) return ErrorFromErrno("memfd_create");
+  if (fchmod(files.memory.get(), S_IRUSR | S_IWUSR) != 0) return ErrorFromErrno("fchmod");
   // Allocate all pages now. If memory ran out when a page was first touched, the process would get
   // SIGBUS.
   if (fallocate(files.memory.get(), 0, 0, static_cast<off_t>(bytes)) != 0) {
-    return Failed("fallocate");
+    return ErrorFromErrno("fallocate");
   }
   return files;
 }
@@ -91,10 +91,10 @@ using Descriptors = std::array<int, 2>;
 
 // A message of one byte for sendmsg() and recvmsg(), with room for two descriptors and the sender's
 // credentials. It points into itself, so it cannot be copied.
-struct Letter {
-  Letter() = default;
-  Letter(const Letter&) = delete;
-  Letter& operator=(const Letter&) = delete;
+struct DescriptorMessage {
+  DescriptorMessage() = default;
+  DescriptorMessage(const DescriptorMessage&) = delete;
+  DescriptorMessage& operator=(const DescriptorMessage&) = delete;
 
   alignas(cmsghdr)
       std::array<char, CMSG_SPACE(sizeof(Descriptors)) + CMSG_SPACE(sizeof(ucred))> control = {};
@@ -106,30 +106,32 @@ struct Letter {
                    .msg_controllen = control.size()};
 };
 
-absl::Status Send(const File& from, const std::string& to, const Files& files) {
-  Letter letter;
+absl::Status SendFiles(const FileDescriptor& from, const std::string& to,
+                       const RegionFiles& files) {
+  DescriptorMessage message;
   sockaddr_un address = AddressOf(to);
-  letter.header.msg_name = &address;
-  letter.header.msg_namelen = sizeof(address);
-  letter.header.msg_controllen = CMSG_SPACE(sizeof(Descriptors));
+  message.header.msg_name = &address;
+  message.header.msg_namelen = sizeof(address);
+  message.header.msg_controllen = CMSG_SPACE(sizeof(Descriptors));
   const cmsghdr rights = {CMSG_LEN(sizeof(Descriptors)), SOL_SOCKET, SCM_RIGHTS};
   const Descriptors descriptors = {files.memory.get(), files.presence.get()};
-  std::memcpy(letter.control.data(), &rights, sizeof(rights));
-  std::memcpy(&letter.control[CMSG_LEN(0)], descriptors.data(), sizeof(descriptors));
-  return sendmsg(from.get(), &letter.header, MSG_NOSIGNAL) < 0 ? Failed("sendmsg")
-                                                               : absl::OkStatus();
+  std::memcpy(message.control.data(), &rights, sizeof(rights));
+  std::memcpy(&message.control[CMSG_LEN(0)], descriptors.data(), sizeof(descriptors));
+  return sendmsg(from.get(), &message.header, MSG_NOSIGNAL) < 0 ? ErrorFromErrno("sendmsg")
+                                                                : absl::OkStatus();
 }
 
 // Takes the two descriptors from the socket's queue. Any process can write to an abstract socket,
 // so messages from other users are discarded.
-absl::StatusOr<Files> Receive(const File& mailbox) {
+absl::StatusOr<RegionFiles> ReceiveFiles(const FileDescriptor& local_socket) {
   while (true) {
-    Letter letter;
-    if (recvmsg(mailbox.get(), &letter.header, MSG_CMSG_CLOEXEC) < 0) return Failed("recvmsg");
-    std::vector<File> files;
+    DescriptorMessage message;
+    if (recvmsg(local_socket.get(), &message.header, MSG_CMSG_CLOEXEC) < 0)
+      return ErrorFromErrno("recvmsg");
+    std::vector<FileDescriptor> files;
     ucred sender = {.uid = static_cast<uid_t>(-1)};
-    for (cmsghdr* part = CMSG_FIRSTHDR(&letter.header); part != nullptr;
-         part = CMSG_NXTHDR(&letter.header, part)) {
+    for (cmsghdr* part = CMSG_FIRSTHDR(&message.header); part != nullptr;
+         part = CMSG_NXTHDR(&message.header, part)) {
       if (part->cmsg_type == SCM_CREDENTIALS) std::memcpy(&sender, CMSG_DATA(part), sizeof(sender));
       if (part->cmsg_type != SCM_RIGHTS) continue;
       for (std::size_t at = 0; CMSG_LEN(at) < part->cmsg_len; at += sizeof(int)) {
@@ -139,38 +141,38 @@ absl::StatusOr<Files> Receive(const File& mailbox) {
       }
     }
     if (sender.uid == getuid() && files.size() == 2) {
-      return Files{std::move(files[0]), std::move(files[1])};
+      return RegionFiles{std::move(files[0]), std::move(files[1])};
     }
   }
 }
 
-struct flock SeatLock(int seat) {
-  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = seat, .l_len = 1};
+struct flock PresenceLock(int local_index) {
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = local_index, .l_len = 1};
 }
 
 // What each member tells the others in the first exchange.
-struct Card {
-  std::string mailbox;
+struct Contact {
+  std::string socket_name;
   std::string host;
 };
 
-Hosts GroupByHost(const std::vector<Card>& cards, int member) {
+Hosts GroupByHost(const std::vector<Contact>& contacts, int member) {
   Hosts hosts;
   std::map<std::string, int> known;
-  for (int other = 0; other < std::ssize(cards); ++other) {
-    const auto [entry, is_new] = known.try_emplace(cards[other].host, hosts.members.size());
+  for (int other = 0; other < std::ssize(contacts); ++other) {
+    const auto [entry, is_new] = known.try_emplace(contacts[other].host, hosts.members.size());
     if (is_new) hosts.members.emplace_back();
     if (other == member) {
-      hosts.own = entry->second;
-      hosts.seat = static_cast<int>(hosts.members[hosts.own].size());
+      hosts.own_host = entry->second;
+      hosts.local_index = static_cast<int>(hosts.members[hosts.own_host].size());
     }
     hosts.members[entry->second].push_back(other);
   }
   return hosts;
 }
 
-Hosts Apart(const TransportOptions& options, std::string obstacle) {
-  Hosts hosts{.own = options.member, .obstacle = std::move(obstacle)};
+Hosts WithoutSharedMemory(const TransportOptions& options, std::string obstacle) {
+  Hosts hosts{.own_host = options.member, .obstacle = std::move(obstacle)};
   for (int member = 0; member < options.size; ++member) hosts.members.push_back({member});
   return hosts;
 }
@@ -185,18 +187,18 @@ std::string FirstProblem(const std::vector<std::string>& problems) {
 
 }  // namespace
 
-File::~File() {
+FileDescriptor::~FileDescriptor() {
   if (descriptor_ >= 0) close(descriptor_);
 }
 
 // Presence is shown by a POSIX record lock, because such a lock ends when its process does, and a
 // forked child does not inherit it.
-absl::StatusOr<std::unique_ptr<Region>> Region::Map(const File& memory, std::size_t bytes,
-                                                    File presence, int seat) {
-  struct flock lock = SeatLock(seat);
-  if (fcntl(presence.get(), F_SETLK, &lock) != 0) return Failed("fcntl");
+absl::StatusOr<std::unique_ptr<Region>> Region::Map(const FileDescriptor& memory, std::size_t bytes,
+                                                    FileDescriptor presence, int local_index) {
+  struct flock lock = PresenceLock(local_index);
+  if (fcntl(presence.get(), F_SETLK, &lock) != 0) return ErrorFromErrno("fcntl");
   void* const data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
-  if (data == MAP_FAILED) return Failed("mmap");
+  if (data == MAP_FAILED) return ErrorFromErrno("mmap");
   madvise(data, bytes, MADV_DONTFORK);
   return std::unique_ptr<Region>(
       new Region(static_cast<std::byte*>(data), bytes, std::move(presence)));
@@ -204,9 +206,9 @@ absl::StatusOr<std::unique_ptr<Region>> Region::Map(const File& memory, std::siz
 
 Region::~Region() { munmap(data_, bytes_); }
 
-bool Region::IsPresent(int seat) const {
+bool Region::IsPresent(int local_index) const {
   // Unlike F_GETLK, F_OFD_GETLK also sees a lock that another member in this same process holds.
-  struct flock lock = SeatLock(seat);
+  struct flock lock = PresenceLock(local_index);
   return fcntl(presence_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
@@ -214,42 +216,48 @@ absl::StatusOr<Hosts> ShareMemory(const TransportOptions& options, Monitor& moni
                                   const std::function<std::size_t(int)>& bytes_for) {
   std::random_device random;
   const std::string name = absl::StrFormat("gradsync-%08x%08x%08x", random(), random(), random());
-  const absl::StatusOr<File> mailbox =
-      options.shared_memory ? OpenMailbox(name) : absl::CancelledError("it is turned off");
+  const absl::StatusOr<FileDescriptor> local_socket =
+      options.shared_memory ? OpenSocket(name) : absl::CancelledError("it is turned off");
   const std::string host = options.host.empty() ? HostIdentity() : options.host;
   GRADSYNC_ASSIGN_OR_RETURN(
-      std::vector<std::string> told,
-      Exchange(options, monitor, absl::StrCat(name, "\n", mailbox.status().message(), "\n", host)));
-  std::vector<Card> cards;
-  for (std::string& text : told) {
+      std::vector<std::string> replies,
+      Exchange(options, monitor,
+               absl::StrCat(name, "\n", local_socket.status().message(), "\n", host)));
+  std::vector<Contact> contacts;
+  for (std::string& text : replies) {
     std::vector<std::string> lines = absl::StrSplit(text, absl::MaxSplits('\n', 2));
     lines.resize(3);
-    cards.push_back({lines[0], lines[2]});
+    contacts.push_back({lines[0], lines[2]});
     text = lines[1];
   }
-  Hosts hosts = GroupByHost(cards, options.member);
+  Hosts hosts = GroupByHost(contacts, options.member);
   // If each member is alone on its host, there is nothing to share.
   if (options.size > 1 && std::ssize(hosts.members) == options.size) return hosts;
-  if (std::string problem = FirstProblem(told); !problem.empty()) return Apart(options, problem);
+  if (std::string problem = FirstProblem(replies); !problem.empty())
+    return WithoutSharedMemory(options, problem);
 
-  const std::vector<int>& neighbours = hosts.members[hosts.own];
+  const std::vector<int>& neighbours = hosts.members[hosts.own_host];
   const std::size_t bytes = bytes_for(static_cast<int>(neighbours.size()));
-  absl::StatusOr<Files> files = hosts.seat == 0 ? CreateFiles(bytes) : Files();
-  for (std::size_t seat = 1; hosts.seat == 0 && seat < neighbours.size() && files.ok(); ++seat) {
-    const absl::Status sent = Send(*mailbox, cards[neighbours[seat]].mailbox, *files);
+  absl::StatusOr<RegionFiles> files = hosts.local_index == 0 ? CreateFiles(bytes) : RegionFiles();
+  for (std::size_t local_index = 1;
+       hosts.local_index == 0 && local_index < neighbours.size() && files.ok(); ++local_index) {
+    const absl::Status sent =
+        SendFiles(*local_socket, contacts[neighbours[local_index]].socket_name, *files);
     if (!sent.ok()) files = sent;
   }
-  GRADSYNC_ASSIGN_OR_RETURN(told,
+  GRADSYNC_ASSIGN_OR_RETURN(replies,
                             Exchange(options, monitor, std::string(files.status().message())));
-  if (std::string problem = FirstProblem(told); !problem.empty()) return Apart(options, problem);
+  if (std::string problem = FirstProblem(replies); !problem.empty())
+    return WithoutSharedMemory(options, problem);
 
-  if (hosts.seat != 0) files = Receive(*mailbox);
-  auto region = files.ok()
-                    ? Region::Map(files->memory, bytes, std::move(files->presence), hosts.seat)
-                    : files.status();
-  GRADSYNC_ASSIGN_OR_RETURN(told,
+  if (hosts.local_index != 0) files = ReceiveFiles(*local_socket);
+  auto region =
+      files.ok() ? Region::Map(files->memory, bytes, std::move(files->presence), hosts.local_index)
+                 : files.status();
+  GRADSYNC_ASSIGN_OR_RETURN(replies,
                             Exchange(options, monitor, std::string(region.status().message())));
-  if (std::string problem = FirstProblem(told); !problem.empty()) return Apart(options, problem);
+  if (std::string problem = FirstProblem(replies); !problem.empty())
+    return WithoutSharedMemory(options, problem);
   hosts.region = *std::move(region);
   return hosts;
 }

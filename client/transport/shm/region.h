@@ -20,15 +20,16 @@
 namespace gradsync::internal {
 
 // Owns a file descriptor, and closes it on destruction. A negative value means none.
-class File {
+class FileDescriptor {
  public:
-  explicit File(int descriptor = -1) : descriptor_(descriptor) {}
-  File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  File& operator=(File&& other) noexcept {
+  explicit FileDescriptor(int descriptor = -1) : descriptor_(descriptor) {}
+  FileDescriptor(FileDescriptor&& other) noexcept
+      : descriptor_(std::exchange(other.descriptor_, -1)) {}
+  FileDescriptor& operator=(FileDescriptor&& other) noexcept {
     std::swap(descriptor_, other.descriptor_);
     return *this;
   }
-  ~File();
+  ~FileDescriptor();
 
   [[nodiscard]] int get() const { return descriptor_; }
 
@@ -43,23 +44,24 @@ class Region {
   // Maps `bytes` of the file `memory`. `presence` is an empty file that all members of the host
   // have open. While a member's Region lives, it holds a lock on the byte of that file whose offset
   // is its `local_index`.
-  static absl::StatusOr<std::unique_ptr<Region>> Map(const File& memory, std::size_t bytes,
-                                                     File presence, int seat);
+  static absl::StatusOr<std::unique_ptr<Region>> Map(const FileDescriptor& memory,
+                                                     std::size_t bytes, FileDescriptor presence,
+                                                     int local_index);
   ~Region();
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
   // Returns false once the member at `local_index` has destroyed its Region, or its process has
   // ended.
-  [[nodiscard]] bool IsPresent(int seat) const;
+  [[nodiscard]] bool IsPresent(int local_index) const;
 
  private:
-  Region(std::byte* data, std::size_t bytes, File presence)
+  Region(std::byte* data, std::size_t bytes, FileDescriptor presence)
       : data_(data), bytes_(bytes), presence_(std::move(presence)) {}
 
   std::byte* const data_;
   const std::size_t bytes_;
-  const File presence_;
+  const FileDescriptor presence_;
 };
 
 // How a group's members are spread over hosts, and this member's shared memory.
@@ -67,8 +69,8 @@ struct Hosts {
   // The members of each host, ascending. Hosts are ordered by their first members. Without shared
   // memory, each member counts as a host of its own.
   std::vector<std::vector<int>> members;
-  int own = 0;                     // The index in `members` of this member's host.
-  int seat = 0;                    // This member's index among the members of its host.
+  int own_host = 0;                // The index in `members` of this member's host.
+  int local_index = 0;             // This member's index among the members of its host.
   std::unique_ptr<Region> region;  // Null without shared memory.
   std::string obstacle;            // See Route::obstacle.
 };

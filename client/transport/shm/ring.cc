@@ -32,25 +32,27 @@ constexpr std::int64_t kShortTransferBytes = 2 << 20;
 constexpr std::int64_t kShortChunkBytes = 64 << 10;
 // A member packs round n, reduces round n - 1 and unpacks round n - 2 in turn. So whatever it needs
 // from the other members was due a whole round earlier, and it seldom has to wait.
-constexpr std::uint64_t kChunksPerSeat = 4;
+constexpr std::uint64_t kChunksPerMember = 4;
 // A waiter spins for this long before it sleeps. That is about what it costs to sleep and be woken.
 constexpr std::chrono::microseconds kLongestSpin{30};
 
-std::int64_t ChunkBytesFor(int seats) { return std::max(kChunkBytes, seats * kPageBytes); }
+std::int64_t ChunkBytesFor(int local_size) {
+  return std::max(kChunkBytes, local_size * kPageBytes);
+}
 
 // How many elements of `transfer` go through a chunk in one round. All members must get the same
 // number, so it depends only on fields on which they agree.
-std::int64_t ElementsPerRound(const Transfer& transfer, int seats) {
+std::int64_t ElementsPerRound(const Transfer& transfer, int local_size) {
   const std::int64_t size = SizeOf(transfer.dtype);
-  if (transfer.count > kShortTransferBytes / size) return ChunkBytesFor(seats) / size;
-  return std::max(kShortChunkBytes, seats * kPageBytes) / size;
+  if (transfer.count > kShortTransferBytes / size) return ChunkBytesFor(local_size) / size;
+  return std::max(kShortChunkBytes, local_size * kPageBytes) / size;
 }
 
 // Sleeps on the futex `word` until it is woken, for one poll interval at most. Returns at once if
 // `word` no longer equals `expected`.
-void Sleep(std::atomic<std::uint32_t>& word, std::uint32_t while_it_is) {
+void Sleep(std::atomic<std::uint32_t>& word, std::uint32_t expected) {
   const timespec limit = {.tv_nsec = std::chrono::nanoseconds(kTransportPollInterval).count()};
-  syscall(SYS_futex, &word, FUTEX_WAIT, while_it_is, &limit, nullptr, 0);
+  syscall(SYS_futex, &word, FUTEX_WAIT, expected, &limit, nullptr, 0);
 }
 
 void WakeAll(std::atomic<std::uint32_t>& word) {
@@ -67,44 +69,44 @@ void SkipTo(std::int64_t element, std::span<const Segment>& segments) {
 
 // Whether a member can use FusedSumOnHost() for the share that it sums. It then reads that share
 // straight from its tensors and writes the result straight back, without packing it first.
-bool CanFold(const Transfer& transfer, const Ends& ends) {
-  const auto same_place = [](const Segment& source, const Segment& destination) {
+bool CanFuse(const Transfer& transfer, const Ends& ends) {
+  const auto same_range = [](const Segment& source, const Segment& destination) {
     return source.offset == destination.offset && source.count == destination.count;
   };
   return transfer.dtype == DType::kFloat32 && transfer.reduction == Reduction::kSum &&
-         ends.unpack_scale == 1 && std::ranges::equal(ends.sources, ends.destinations, same_place);
+         ends.unpack_scale == 1 && std::ranges::equal(ends.sources, ends.destinations, same_range);
 }
 
 }  // namespace
 
 // One member's progress. It lies in shared memory, on the page before that member's chunks. Several
 // processes use it, and any of them may die, so it has only atomics and no mutex.
-struct Ring::Lane {
+struct Ring::MemberState {
   // For each stage, how many rounds the member has completed, over all transfers.
   std::array<std::atomic<std::uint64_t>, kStages> rounds_done;
   // For each chunk, DigestOf() the transfer whose data it holds. Written before the round is
   // published as packed, and read only afterwards.
-  std::array<std::uint64_t, kChunksPerSeat> digests;
-  std::atomic<std::uint32_t> left;  // Set by Leave().
+  std::array<std::uint64_t, kChunksPerMember> digests;
+  std::atomic<std::uint32_t> has_left;  // Set by Leave().
   // The futex on which other members sleep while they wait for this one, and how many are asleep.
   // Publish() makes the system call only if there are sleepers.
-  alignas(kCacheLineBytes) std::atomic<std::uint32_t> bell;
+  alignas(kCacheLineBytes) std::atomic<std::uint32_t> futex;
   std::atomic<std::uint32_t> sleepers;
 };
 
 // The state of one call of Run().
-struct Ring::Job {
+struct Ring::Task {
   // WindowOf() gives the elements of the flat array that a round handles. In an all-reduce, each
   // member sums one share of those, which ShareOf() gives. Shares begin on cache lines.
   [[nodiscard]] Window WindowOf(std::uint64_t round) const {
     const auto begin = static_cast<std::int64_t>(round - first_round) * chunk;
     return {begin, std::min(begin + chunk, transfer.count), transfer.narrowed};
   }
-  [[nodiscard]] Window ShareOf(int seat, std::uint64_t round) const {
+  [[nodiscard]] Window ShareOf(int local_index, std::uint64_t round) const {
     const Window whole = WindowOf(round);
     const std::int64_t line = kCacheLineBytes / SizeOf(transfer.dtype);
-    const std::int64_t share = DivideRoundingUp(whole.end - whole.begin, seats * line) * line;
-    const std::int64_t begin = std::min(whole.begin + (seat * share), whole.end);
+    const std::int64_t share = DivideRoundingUp(whole.end - whole.begin, local_size * line) * line;
+    const std::int64_t begin = std::min(whole.begin + (local_index * share), whole.end);
     return {begin, std::min(begin + share, whole.end), transfer.narrowed};
   }
   // The offset in bytes of `share` within a chunk.
@@ -115,68 +117,69 @@ struct Ring::Job {
   Transfer transfer;
   Ends ends;  // Unpack() drops the segments that earlier rounds have completed.
   Thread thread;
-  int seats;
+  int local_size;
   std::int64_t chunk;  // Elements in each round.
   std::uint64_t digest;
   std::uint64_t first_round;
   std::uint64_t end_round;
-  bool folds = seats > 1 && CanFold(transfer, ends);
+  bool is_fused = local_size > 1 && CanFuse(transfer, ends);
 };
 
-std::size_t Ring::BytesFor(int seats) {
-  return seats * (kPageBytes + (kChunksPerSeat * ChunkBytesFor(seats)));
+std::size_t Ring::BytesFor(int local_size) {
+  return local_size * (kPageBytes + (kChunksPerMember * ChunkBytesFor(local_size)));
 }
 
-Ring::Ring(std::unique_ptr<Region> region, std::vector<int> members, int seat,
+Ring::Ring(std::unique_ptr<Region> region, std::vector<int> members, int local_index,
            std::chrono::milliseconds timeout, std::shared_ptr<Monitor> monitor)
     : region_(std::move(region)),
       members_(std::move(members)),
-      seat_(seat),
-      chunk_bytes_(ChunkBytesFor(seats())),
+      local_index_(local_index),
+      chunk_bytes_(ChunkBytesFor(local_size())),
       timeout_(timeout),
       monitor_(std::move(monitor)) {}
 
-Ring::Lane& Ring::LaneOf(int seat) const {
-  const std::size_t offset = seat * (kPageBytes + (kChunksPerSeat * chunk_bytes_));
-  return *reinterpret_cast<Lane*>(region_->data() + offset);
+Ring::MemberState& Ring::StateOf(int local_index) const {
+  const std::size_t offset = local_index * (kPageBytes + (kChunksPerMember * chunk_bytes_));
+  return *reinterpret_cast<MemberState*>(region_->data() + offset);
 }
 
-std::byte* Ring::ChunkOf(int seat, std::uint64_t round) const {
-  auto* const lane = reinterpret_cast<std::byte*>(&LaneOf(seat));
-  return lane + kPageBytes + (round % kChunksPerSeat * chunk_bytes_);
+std::byte* Ring::ChunkOf(int local_index, std::uint64_t round) const {
+  auto* const state = reinterpret_cast<std::byte*>(&StateOf(local_index));
+  return state + kPageBytes + (round % kChunksPerMember * chunk_bytes_);
 }
 
 absl::Status Ring::Run(const Transfer& transfer, const Ends& ends, Thread thread) {
-  const std::int64_t chunk = ElementsPerRound(transfer, seats());
+  const std::int64_t chunk = ElementsPerRound(transfer, local_size());
   const std::uint64_t first = rounds_;
   rounds_ += DivideRoundingUp(transfer.count, chunk);
-  Job job{transfer, ends, thread, seats(), chunk, DigestOf(transfer), first, rounds_};
+  Task task{transfer, ends, thread, local_size(), chunk, DigestOf(transfer), first, rounds_};
   for (std::uint64_t round = first; round < rounds_ + 2; ++round) {
-    if (round < rounds_) GRADSYNC_RETURN_IF_ERROR(Pack(job, round));
-    if (round > first && round <= rounds_) GRADSYNC_RETURN_IF_ERROR(Reduce(job, round - 1));
-    if (round > first + 1) GRADSYNC_RETURN_IF_ERROR(Unpack(job, round - 2));
+    if (round < rounds_) GRADSYNC_RETURN_IF_ERROR(Pack(task, round));
+    if (round > first && round <= rounds_) GRADSYNC_RETURN_IF_ERROR(Reduce(task, round - 1));
+    if (round > first + 1) GRADSYNC_RETURN_IF_ERROR(Unpack(task, round - 2));
   }
   return absl::OkStatus();
 }
 
-absl::Status Ring::Pack(const Job& job, std::uint64_t round) {
+absl::Status Ring::Pack(const Task& task, std::uint64_t round) {
   // The chunk can be reused only when every member has unpacked the round that it held before.
-  for (int seat = 0; seat < seats() && round >= kChunksPerSeat; ++seat) {
-    GRADSYNC_RETURN_IF_ERROR(Await(job, seat, kUnpacked, round - kChunksPerSeat));
+  for (int local_index = 0; local_index < local_size() && round >= kChunksPerMember;
+       ++local_index) {
+    GRADSYNC_RETURN_IF_ERROR(Await(task, local_index, kUnpacked, round - kChunksPerMember));
   }
-  const Window window = job.WindowOf(round);
+  const Window window = task.WindowOf(round);
   const auto pack = [&](const Window& part) {
-    PackOnHost(job.transfer.dtype, job.ends.sources, job.ends.pack_scale,
-               ChunkOf(seat_, round) + job.OffsetOf(part, round), job.transfer.mark, part);
+    PackOnHost(task.transfer.dtype, task.ends.sources, task.ends.pack_scale,
+               ChunkOf(local_index_, round) + task.OffsetOf(part, round), task.transfer.mark, part);
   };
-  if (job.folds) {
-    const Window own = job.ShareOf(seat_, round);
+  if (task.is_fused) {
+    const Window own = task.ShareOf(local_index_, round);
     pack({window.begin, own.begin});
     pack({own.end, window.end});
   } else {
     pack(window);
   }
-  LaneOf(seat_).digests[round % kChunksPerSeat] = job.digest;
+  StateOf(local_index_).digests[round % kChunksPerMember] = task.digest;
   Publish(kPacked, round);
   return absl::OkStatus();
 }
@@ -184,74 +187,77 @@ absl::Status Ring::Pack(const Job& job, std::uint64_t round) {
 // Only one member sums each share, so every member gets the same bits. It accumulates the sum in
 // the next member's chunk, on top of that member's values, so those cache lines cross between the
 // two cores only once in each direction.
-absl::Status Ring::Reduce(const Job& job, std::uint64_t round) {
-  if (job.transfer.kind != Transfer::Kind::kAllReduce) return absl::OkStatus();
-  const Window share = job.ShareOf(seat_, round);
-  const std::int64_t offset = job.OffsetOf(share, round);
-  const int next = (seat_ + 1) % seats();
-  GRADSYNC_RETURN_IF_ERROR(AwaitPacked(job, next, round));
-  for (int distance = 1; distance < seats() - (job.folds ? 1 : 0); ++distance) {
-    const int seat = (next + distance) % seats();
-    GRADSYNC_RETURN_IF_ERROR(AwaitPacked(job, seat, round));
-    ReduceOnHost(job.transfer.dtype, job.transfer.reduction, ChunkOf(seat, round) + offset,
+absl::Status Ring::Reduce(const Task& task, std::uint64_t round) {
+  if (task.transfer.kind != Transfer::Kind::kAllReduce) return absl::OkStatus();
+  const Window share = task.ShareOf(local_index_, round);
+  const std::int64_t offset = task.OffsetOf(share, round);
+  const int next = (local_index_ + 1) % local_size();
+  GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, next, round));
+  for (int distance = 1; distance < local_size() - (task.is_fused ? 1 : 0); ++distance) {
+    const int local_index = (next + distance) % local_size();
+    GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, local_index, round));
+    ReduceOnHost(task.transfer.dtype, task.transfer.reduction, ChunkOf(local_index, round) + offset,
                  ChunkOf(next, round) + offset, share.end - share.begin);
   }
-  if (job.folds) {
-    FoldOnHost(job.ends.sources, job.ends.destinations, job.ends.pack_scale,
-               ChunkOf(next, round) + offset, ChunkOf(seat_, round) + offset, job.transfer.mark,
-               share);
+  if (task.is_fused) {
+    FusedSumOnHost(task.ends.sources, task.ends.destinations, task.ends.pack_scale,
+                   ChunkOf(next, round) + offset, ChunkOf(local_index_, round) + offset,
+                   task.transfer.mark, share);
   }
   Publish(kReduced, round);
   return absl::OkStatus();
 }
 
-absl::Status Ring::Unpack(Job& job, std::uint64_t round) {
-  const Transfer& transfer = job.transfer;
-  SkipTo(job.WindowOf(round).begin, job.ends.sources);
-  SkipTo(job.WindowOf(round).begin, job.ends.destinations);
-  for (int distance = job.folds ? 1 : 0; distance < seats(); ++distance) {
-    const int seat = (seat_ + distance) % seats();
-    Window part = job.WindowOf(round);
-    const std::byte* from = ChunkOf(seat, round);
+absl::Status Ring::Unpack(Task& task, std::uint64_t round) {
+  const Transfer& transfer = task.transfer;
+  SkipTo(task.WindowOf(round).begin, task.ends.sources);
+  SkipTo(task.WindowOf(round).begin, task.ends.destinations);
+  for (int distance = task.is_fused ? 1 : 0; distance < local_size(); ++distance) {
+    const int local_index = (local_index_ + distance) % local_size();
+    Window part = task.WindowOf(round);
+    const std::byte* from = ChunkOf(local_index, round);
     if (transfer.kind == Transfer::Kind::kAllReduce) {
-      GRADSYNC_RETURN_IF_ERROR(Await(job, seat, kReduced, round));
-      part = job.ShareOf(seat, round);
-      from = ChunkOf((seat + 1) % seats(), round) + job.OffsetOf(part, round);
+      GRADSYNC_RETURN_IF_ERROR(Await(task, local_index, kReduced, round));
+      part = task.ShareOf(local_index, round);
+      from = ChunkOf((local_index + 1) % local_size(), round) + task.OffsetOf(part, round);
     } else if (transfer.kind == Transfer::Kind::kAllGather) {
-      GRADSYNC_RETURN_IF_ERROR(AwaitPacked(job, seat, round));
-      part = {part.begin + (seat * transfer.count), part.end + (seat * transfer.count)};
-    } else if (seat == transfer.root) {
-      GRADSYNC_RETURN_IF_ERROR(AwaitPacked(job, seat, round));
+      GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, local_index, round));
+      part = {part.begin + (local_index * transfer.count),
+              part.end + (local_index * transfer.count)};
+    } else if (local_index == transfer.root) {
+      GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, local_index, round));
     } else {
       continue;
     }
-    UnpackOnHost(transfer.dtype, from, job.ends.unpack_scale, job.ends.destinations, part);
+    UnpackOnHost(transfer.dtype, from, task.ends.unpack_scale, task.ends.destinations, part);
   }
   Publish(kUnpacked, round);
   return absl::OkStatus();
 }
 
 void Ring::Publish(Stage stage, std::uint64_t round) {
-  Lane& own = LaneOf(seat_);
+  MemberState& own = StateOf(local_index_);
   own.rounds_done[stage] = round + 1;
-  if (own.sleepers > 0) WakeAll(own.bell);
+  if (own.sleepers > 0) WakeAll(own.futex);
 }
 
 void Ring::Leave() {
-  LaneOf(seat_).left = 1;
-  for (int seat = 0; seat < seats(); ++seat) WakeAll(LaneOf(seat).bell);
+  StateOf(local_index_).has_left = 1;
+  for (int local_index = 0; local_index < local_size(); ++local_index)
+    WakeAll(StateOf(local_index).futex);
 }
 
-absl::Status Ring::AwaitPacked(const Job& job, int seat, std::uint64_t round) {
-  GRADSYNC_RETURN_IF_ERROR(Await(job, seat, kPacked, round));
-  if (LaneOf(seat).digests[round % kChunksPerSeat] == job.digest) return absl::OkStatus();
+absl::Status Ring::AwaitPacked(const Task& task, int local_index, std::uint64_t round) {
+  GRADSYNC_RETURN_IF_ERROR(Await(task, local_index, kPacked, round));
+  if (StateOf(local_index).digests[round % kChunksPerMember] == task.digest)
+    return absl::OkStatus();
   return absl::UnavailableError(
-      absl::StrFormat("member %d is at a different transfer", members_[seat]));
+      absl::StrFormat("member %d is at a different transfer", members_[local_index]));
 }
 
-absl::Status Ring::Await(const Job& job, int seat, Stage stage, std::uint64_t round) {
-  Lane& lane = LaneOf(seat);
-  const auto is_done = [&] { return lane.rounds_done[stage] > round; };
+absl::Status Ring::Await(const Task& task, int local_index, Stage stage, std::uint64_t round) {
+  MemberState& state = StateOf(local_index);
+  const auto is_done = [&] { return state.rounds_done[stage] > round; };
   if (is_done()) return absl::OkStatus();
   const Clock::time_point began = Clock::now();
   while (Clock::now() - began < kLongestSpin) {
@@ -260,34 +266,35 @@ absl::Status Ring::Await(const Job& job, int seat, Stage stage, std::uint64_t ro
   }
 
   for (Clock::time_point next_poll = began + kTransportPollInterval;;) {
-    ++lane.sleepers;
-    const std::uint32_t bell = lane.bell;
+    ++state.sleepers;
+    const std::uint32_t futex = state.futex;
     absl::Status status = monitor_->status();
-    if (status.ok()) status = CheckPeers(job, /*probe=*/false);
-    if (status.ok() && !is_done()) Sleep(lane.bell, bell);
-    --lane.sleepers;
+    if (status.ok()) status = CheckPeers(task, /*probe=*/false);
+    if (status.ok() && !is_done()) Sleep(state.futex, futex);
+    --state.sleepers;
     if (is_done()) return absl::OkStatus();
     GRADSYNC_RETURN_IF_ERROR(status);
 
     const Clock::time_point now = Clock::now();
     if (now < next_poll) continue;
     next_poll = now + kTransportPollInterval;
-    if (job.thread == Thread::kCallers) GRADSYNC_RETURN_IF_ERROR(monitor_->Poll());
-    GRADSYNC_RETURN_IF_ERROR(CheckPeers(job, /*probe=*/true));
+    if (task.thread == Thread::kCaller) GRADSYNC_RETURN_IF_ERROR(monitor_->Poll());
+    GRADSYNC_RETURN_IF_ERROR(CheckPeers(task, /*probe=*/true));
     if (now - began >= timeout_) {
       return absl::DeadlineExceededError(
-          absl::StrFormat("waited %d ms for member %d", timeout_.count(), members_[seat]));
+          absl::StrFormat("waited %d ms for member %d", timeout_.count(), members_[local_index]));
     }
   }
 }
 
-absl::Status Ring::CheckPeers(const Job& job, bool probe) const {
-  for (int seat = 0; seat < seats(); ++seat) {
-    const Lane& lane = LaneOf(seat);
-    const bool is_gone = seat != seat_ && (lane.left != 0 || (probe && !region_->IsPresent(seat)));
-    if (is_gone && lane.rounds_done[kUnpacked] < job.end_round) {
-      return absl::UnavailableError(
-          absl::StrFormat("lost the connection to member %d (shared memory)", members_[seat]));
+absl::Status Ring::CheckPeers(const Task& task, bool probe) const {
+  for (int local_index = 0; local_index < local_size(); ++local_index) {
+    const MemberState& state = StateOf(local_index);
+    const bool is_gone = local_index != local_index_ &&
+                         (state.has_left != 0 || (probe && !region_->IsPresent(local_index)));
+    if (is_gone && state.rounds_done[kUnpacked] < task.end_round) {
+      return absl::UnavailableError(absl::StrFormat(
+          "lost the connection to member %d (shared memory)", members_[local_index]));
     }
   }
   return absl::OkStatus();

@@ -26,17 +26,17 @@ namespace gradsync::internal {
 class Ring {
  public:
   // The size of the Region that a ring of `local_size` members needs.
-  static std::size_t BytesFor(int seats);
+  static std::size_t BytesFor(int local_size);
 
   // `members` maps each local index to that member's number in the group, which error messages use.
-  Ring(std::unique_ptr<Region> region, std::vector<int> members, int seat,
+  Ring(std::unique_ptr<Region> region, std::vector<int> members, int local_index,
        std::chrono::milliseconds timeout, std::shared_ptr<Monitor> monitor);
 
   ~Ring() { Leave(); }
 
   // Which thread calls Run(): the transport's caller, or its worker. Only the caller's thread runs
   // TransportOptions::poll while it waits.
-  enum class Thread : std::uint8_t { kCallers, kOwn };
+  enum class Thread : std::uint8_t { kCaller, kWorker };
 
   // Runs `transfer` and blocks until this member's destinations hold the result. All members of the
   // host must run the same transfers in the same order. The root of a broadcast is given as a local
@@ -49,31 +49,31 @@ class Ring {
 
  private:
   enum Stage : std::uint8_t { kPacked, kReduced, kUnpacked, kStages };
-  struct Lane;
-  struct Job;
+  struct MemberState;
+  struct Task;
 
-  [[nodiscard]] int seats() const { return static_cast<int>(members_.size()); }
-  [[nodiscard]] Lane& LaneOf(int seat) const;
-  [[nodiscard]] std::byte* ChunkOf(int seat, std::uint64_t round) const;
+  [[nodiscard]] int local_size() const { return static_cast<int>(members_.size()); }
+  [[nodiscard]] MemberState& StateOf(int local_index) const;
+  [[nodiscard]] std::byte* ChunkOf(int local_index, std::uint64_t round) const;
 
-  absl::Status Pack(const Job& job, std::uint64_t round);
-  absl::Status Reduce(const Job& job, std::uint64_t round);
-  absl::Status Unpack(Job& job, std::uint64_t round);
+  absl::Status Pack(const Task& task, std::uint64_t round);
+  absl::Status Reduce(const Task& task, std::uint64_t round);
+  absl::Status Unpack(Task& task, std::uint64_t round);
 
   // Announces that this member has completed `stage` of `round`.
   void Publish(Stage stage, std::uint64_t round);
   // Waits until the member at `local_index` has completed `stage` of `round`.
-  absl::Status Await(const Job& job, int seat, Stage stage, std::uint64_t round);
+  absl::Status Await(const Task& task, int local_index, Stage stage, std::uint64_t round);
   // Await() for kPacked, which also fails if that member packed a different transfer.
-  absl::Status AwaitPacked(const Job& job, int seat, std::uint64_t round);
+  absl::Status AwaitPacked(const Task& task, int local_index, std::uint64_t round);
   // Fails if a peer has gone before completing `task`. Without `probe`, this notices only peers
   // that called Leave(). With `probe`, it makes a system call for each peer, and also notices those
   // that died.
-  [[nodiscard]] absl::Status CheckPeers(const Job& job, bool probe) const;
+  [[nodiscard]] absl::Status CheckPeers(const Task& task, bool probe) const;
 
   const std::unique_ptr<Region> region_;
   const std::vector<int> members_;
-  const int seat_;
+  const int local_index_;
   const std::int64_t chunk_bytes_;
   const std::chrono::milliseconds timeout_;
   const std::shared_ptr<Monitor> monitor_;

@@ -46,7 +46,7 @@ absl::Status CheckTransfer(const Transfer& transfer, int size) {
 }
 
 // Whether `layout` is well formed and describes exactly `count` elements.
-bool LayoutHolds(const Layout& layout, std::int64_t count) {
+bool LayoutHasCount(const Layout& layout, std::int64_t count) {
   if (layout.dims < 0 || layout.dims > Layout::kMaxDims) return false;
   if (layout.dims == 0 || count == 0) return true;
   for (const std::int64_t size : std::span(layout.sizes, layout.dims)) {
@@ -71,7 +71,7 @@ absl::Status CheckSegments(std::span<const Segment> segments, std::int64_t limit
           absl::StrFormat("a segment of %d elements at %d is outside the free range [%d, %d)",
                           segment.count, segment.offset, end, limit));
     }
-    if (segment.data != nullptr && !LayoutHolds(segment.layout, segment.count)) {
+    if (segment.data != nullptr && !LayoutHasCount(segment.layout, segment.count)) {
       return absl::InvalidArgumentError(
           absl::StrFormat("a segment's layout does not have its %d elements", segment.count));
     }

@@ -253,7 +253,7 @@ TEST(GlooTest, AMemberThatExitsAfterItsLastTransferNeverFailsASlowerOne) {
         unmatched.reset();
         member.transport.reset();
       }
-      Member::Vanish();
+      Member::ExitAtOnce();
     });
   }
 }

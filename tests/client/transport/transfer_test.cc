@@ -118,19 +118,21 @@ std::vector<Shape> LongShapes() {
 TEST_P(TransferTest, RunsInPlaceAfterWhatHasBeenStarted) {
   RunConnected(GetParam(), 3, [](Member& member) {
     const std::unique_ptr<Slot> earlier = member.transport->NewSlot();
-    for (const DType wire : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+    for (const DType wire_dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
       TestTensors tensors(DType::kFloat32, LongShapes());
       TestTensors expected = tensors;
-      tensors.Fill([&](std::int64_t i) { return ValueOf(wire, member.index, i); });
+      tensors.Fill([&](std::int64_t i) { return ValueOf(wire_dtype, member.index, i); });
       expected.Fill([&](std::int64_t i) {
-        return 2 * (ValueOf(wire, 0, i) + ValueOf(wire, 1, i) + ValueOf(wire, 2, i));
+        return 2 *
+               (ValueOf(wire_dtype, 0, i) + ValueOf(wire_dtype, 1, i) + ValueOf(wire_dtype, 2, i));
       });
       const std::vector<Segment> segments = tensors.Segments();
       ASSERT_OK(member.Start(*earlier, {.count = 300'000}, {}));
-      ASSERT_OK(
-          member.Run({.dtype = wire, .count = tensors.count(), .narrowed = wire != DType::kFloat32},
-                     {segments, segments, 0.25, 8}));
-      EXPECT_TRUE(tensors.storage == expected.storage) << NameOf(wire);
+      ASSERT_OK(member.Run({.dtype = wire_dtype,
+                            .count = tensors.count(),
+                            .narrowed = wire_dtype != DType::kFloat32},
+                           {segments, segments, 0.25, 8}));
+      EXPECT_TRUE(tensors.storage == expected.storage) << NameOf(wire_dtype);
     }
     ASSERT_OK(member.Finish(*earlier, {}));
   });
@@ -142,7 +144,7 @@ TEST_P(TransferTest, RunsContiguousFloat32InPlaceAndSeesNanInAnyShare) {
     RunConnected(GetParam(), size, [](Member& member) {
       constexpr std::int64_t kFirst = 200'003;
       constexpr std::int64_t kSecond = 9;
-      const NonFiniteFlags alarms = member.transport->NewAlarms(2).value();
+      const NonFiniteFlags flags = member.transport->NewAlarms(2).value();
       for (const std::int64_t bad :
            {std::int64_t{0}, kFirst / 4, kFirst - 1, kFirst + kSecond - 1}) {
         std::vector<float> values(kFirst + kSecond);
@@ -154,15 +156,15 @@ TEST_P(TransferTest, RunsContiguousFloat32InPlaceAndSeesNanInAnyShare) {
         expected[bad] = HUGE_VALF;
         if (member.index == 0) values[bad] = HUGE_VALF;
         const std::vector<Segment> both = {
-            {values.data(), 0, kFirst, {}, alarms.get()},
-            {&values[kFirst], kFirst + 1, kSecond, {}, alarms.get() + 1}};
+            {values.data(), 0, kFirst, {}, flags.get()},
+            {&values[kFirst], kFirst + 1, kSecond, {}, flags.get() + 1}};
         std::vector<Segment> destinations = both;
         if (member.index == 1) destinations.emplace_back();
         ASSERT_OK(member.Run({.dtype = DType::kFloat32, .count = kFirst + kSecond + 1, .mark = 1},
                              {both, destinations, 0.5}));
         EXPECT_TRUE(values == expected);
-        EXPECT_EQ(std::exchange(alarms.get()[0], 0), member.index == 0 && bad < kFirst);
-        EXPECT_EQ(std::exchange(alarms.get()[1], 0), member.index == 0 && bad >= kFirst);
+        EXPECT_EQ(std::exchange(flags.get()[0], 0), member.index == 0 && bad < kFirst);
+        EXPECT_EQ(std::exchange(flags.get()[1], 0), member.index == 0 && bad >= kFirst);
       }
     });
   }

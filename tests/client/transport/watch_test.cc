@@ -16,9 +16,9 @@
 namespace gradsync::internal {
 namespace {
 
-class AlarmTest : public EachKind {};
+class NonFiniteFlagTest : public EachKind {};
 
-TEST_P(AlarmTest, SoundsOnlyOnTheMemberAndTensorWithTheValue) {
+TEST_P(NonFiniteFlagTest, IsSetOnlyOnTheMemberAndTensorWithTheValue) {
   RunConnected(GetParam(), 2, [](Member& member) {
     const std::unique_ptr<Slot> slot = member.transport->NewSlot();
     for (const DType dtype : kReducibleTypes) {
@@ -28,32 +28,32 @@ TEST_P(AlarmTest, SoundsOnlyOnTheMemberAndTensorWithTheValue) {
       const std::int64_t bad = member.index == 0 ? (parts * 40) - 1 : parts * 47;
       const double value = member.index == 0 ? INFINITY : NAN;
       tensors.Fill([&](std::int64_t i) { return i == bad ? value : 65000; });
-      const NonFiniteFlags alarms = member.transport->NewAlarms(3).value();
+      const NonFiniteFlags flags = member.transport->NewAlarms(3).value();
       std::vector<Segment> segments = tensors.Segments();
-      for (int i = 0; i < 3; ++i) segments[i].alarm = alarms.get() + i;
+      for (int i = 0; i < 3; ++i) segments[i].alarm = flags.get() + i;
       ASSERT_OK(member.Start(*slot, {.dtype = dtype, .count = tensors.count(), .mark = 9}, segments,
                              member.index == 0 ? 1 : 0.5));
       ASSERT_OK(member.Finish(*slot, segments));
       for (int i = 0; i < 3; ++i) {
-        EXPECT_EQ(alarms.get()[i], i == member.index ? 9 : 0) << NameOf(dtype) << ", tensor " << i;
+        EXPECT_EQ(flags.get()[i], i == member.index ? 9 : 0) << NameOf(dtype) << ", tensor " << i;
       }
     }
   });
 }
 
-TEST_P(AlarmTest, SoundsForAValueThatOverflowsTheNarrowType) {
+TEST_P(NonFiniteFlagTest, IsSetForAValueThatOverflowsTheNarrowType) {
   RunConnected(GetParam(), 2, [](Member& member) {
     std::vector<float> values(64, 65519);
     values[20] = member.index == 1 ? 65520 : 0;
-    const NonFiniteFlags alarm = member.transport->NewAlarms(1).value();
-    const Segment all = {.data = values.data(), .count = 64, .alarm = alarm.get()};
+    const NonFiniteFlags flag = member.transport->NewAlarms(1).value();
+    const Segment all = {.data = values.data(), .count = 64, .alarm = flag.get()};
     ASSERT_OK(member.Run({.dtype = DType::kFloat16, .count = 64, .mark = 9, .narrowed = true},
                          {{&all, 1}}));
-    EXPECT_EQ(*alarm, member.index * 9);
+    EXPECT_EQ(*flag, member.index * 9);
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Transports, AlarmTest, EachKind::Kinds(), EachKind::Name);
+INSTANTIATE_TEST_SUITE_P(Transports, NonFiniteFlagTest, EachKind::Kinds(), EachKind::Name);
 
 TEST(FingerprintTest, SeesASwapButNotTheStrides) {
   const auto of = [](const Shape& shape, bool swapped) {
@@ -70,10 +70,10 @@ TEST(FingerprintTest, SeesASwapButNotTheStrides) {
 TEST(TimelineTest, PhasesAndWaitsAreTheGpusAlthoughTheHostRunsAhead) {
   RunMembers(TransportOptions::Kind::kNccl, 1, [](Member& member) {
     CudaDouble& cuda = CudaDouble::Get();
-    ActivityTracker progress;
-    progress.UseTimeline(DeviceTimeline::Open(member.options.device, &cuda).value());
+    ActivityTracker tracker;
+    tracker.UseTimeline(DeviceTimeline::Open(member.options.device, &cuda).value());
     const auto work = [&](v1::Phase phase, int milliseconds) {
-      progress.Enter(phase, member.stream);
+      tracker.Enter(phase, member.stream);
       cuda.Enqueue(member.stream, [&cuda, milliseconds] { cuda.clock_ms += milliseconds; });
     };
     std::atomic<int> gate = 0;
@@ -81,7 +81,7 @@ TEST(TimelineTest, PhasesAndWaitsAreTheGpusAlthoughTheHostRunsAhead) {
       cuda.Enqueue(member.stream, [&gate, until] { WaitUntil([&] { return gate >= until; }); });
     };
     const auto waits_at = [&](const std::string& description) {
-      const v1::Wait wait = progress.Heartbeat({}).wait();
+      const v1::Wait wait = tracker.Heartbeat({}).wait();
       return wait.on_device() && wait.description() == description;
     };
     v1::Wait wait;
@@ -92,25 +92,25 @@ TEST(TimelineTest, PhasesAndWaitsAreTheGpusAlthoughTheHostRunsAhead) {
     work(v1::PHASE_FORWARD, 20);
     work(v1::PHASE_OTHER, 2);
     work(v1::PHASE_BACKWARD, 40);
-    EXPECT_FALSE(progress.EndBackward(wait, member.stream).has_value());
+    EXPECT_FALSE(tracker.EndBackward(wait, member.stream).has_value());
     hold(2);
     cuda.Enqueue(member.stream, [&cuda] { cuda.clock_ms += 500; });
-    progress.EndStep(member.stream);
-    EXPECT_FALSE(progress.Heartbeat({}).has_wait());
+    tracker.EndStep(member.stream);
+    EXPECT_FALSE(tracker.Heartbeat({}).has_wait());
     gate = 1;
     WaitUntil([&] { return waits_at("first"); });
 
     work(v1::PHASE_OPTIMIZER, 5);
     wait.set_description("second");
     EXPECT_EQ(
-        progress.EndBackward(wait, member.stream).value_or(v1::PhaseTimes()).ShortDebugString(),
+        tracker.EndBackward(wait, member.stream).value_or(v1::PhaseTimes()).ShortDebugString(),
         "input_us: 1000 forward_us: 22000 backward_us: 40000");
     hold(3);
-    progress.EndStep(member.stream);
+    tracker.EndStep(member.stream);
     gate = 2;
     WaitUntil([&] { return waits_at("second"); });
     EXPECT_EQ(
-        progress.EndBackward(wait, member.stream).value_or(v1::PhaseTimes()).ShortDebugString(),
+        tracker.EndBackward(wait, member.stream).value_or(v1::PhaseTimes()).ShortDebugString(),
         "optimizer_us: 5000");
     gate = 3;
     cuda.Synchronize(member.stream);

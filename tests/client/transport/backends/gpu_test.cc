@@ -220,7 +220,7 @@ TEST(StagedTest, ReusesThePinnedMemoryOfDestroyedSlots) {
   });
 }
 
-TEST(NcclTest, AnAbortSpoilsOutstandingResultsButNotCompletedOnes) {
+TEST(NcclTest, AnAbortInvalidatesOutstandingResultsButNotCompletedOnes) {
   RunConnected(Kind::kNccl, 2, [](Member& member) {
     const WatchedTensor completed(member);
     const WatchedTensor outstanding(member);
@@ -244,7 +244,7 @@ TEST(NcclTest, AnAbortSpoilsOutstandingResultsButNotCompletedOnes) {
   });
 }
 
-TEST(NcclTest, DestructionNeitherHangsOnNorSpoilsAFinishedTransfer) {
+TEST(NcclTest, DestructionNeitherHangsOnNorInvalidatesAFinishedTransfer) {
   RunConnected(Kind::kNccl, 2, [](Member& member) {
     const WatchedTensor tensor(member);
     tensor.Fill(member.stream, 1);

@@ -101,13 +101,13 @@ class Comparison {
 
   // Checks the non-finite flags. Puts one NaN or infinity in each of several tensors: at the end of
   // a tile, within a vector, or after the last whole vector.
-  absl::Status RunAlarms(DType dtype, double scale, std::uint32_t* alarms) {
+  absl::Status RunNonFiniteFlags(DType dtype, double scale, std::uint32_t* flags) {
     TestTensors tensors(dtype, Shapes(dtype));
     std::vector<Segment> sources = tensors.SegmentsIn(arena_);
     std::map<std::int64_t, double> bad;
     for (std::size_t i = 0; i < sources.size(); ++i) {
-      alarms[i] = i == 3 ? 5 : 0;
-      sources[i].alarm = &alarms[i];
+      flags[i] = i == 3 ? 5 : 0;
+      sources[i].alarm = &flags[i];
       if (i % 3 == 1 || sources[i].count == 0) continue;
       const std::int64_t element =
           sources[i].offset + (i % 2 == 0 ? sources[i].count - 1 : sources[i].count / 2);
@@ -120,22 +120,22 @@ class Comparison {
     GRADSYNC_RETURN_IF_ERROR(AwaitIdle());
     for (std::size_t i = 0; i < sources.size(); ++i) {
       const std::uint32_t expected = i % 3 == 1 || sources[i].count == 0 ? 0 : 7;
-      if (alarms[i] == (i == 3 ? 5 : expected)) continue;
-      return absl::DataLossError(absl::StrFormat("packing %s left %d in the alarm of tensor %d",
-                                                 std::string(NameOf(dtype)), alarms[i], i));
+      if (flags[i] == (i == 3 ? 5 : expected)) continue;
+      return absl::DataLossError(absl::StrFormat("packing %s left %d in the flag of tensor %d",
+                                                 std::string(NameOf(dtype)), flags[i], i));
     }
     return absl::OkStatus();
   }
 
   // Checks that an invalid result unpacks with every bit set. The Staging stays invalid afterwards.
-  absl::Status RunSpoiled(int* flag) {
+  absl::Status RunInvalidated(int* flag) {
     TestTensors tensors(DType::kInt32, AwkwardShapes());
     std::memcpy(arena_, tensors.storage.data(), tensors.storage.size());
     tensors.Fill([](std::int64_t) { return -1; });
     *flag = 1;
     GRADSYNC_RETURN_IF_ERROR(
         staging_.Pack({.dtype = DType::kInt32, .count = tensors.count()}, {}, 1, {}));
-    GRADSYNC_RETURN_IF_ERROR(staging_.SpoilIf(flag, device_->pack_stream()));
+    GRADSYNC_RETURN_IF_ERROR(staging_.InvalidateIf(flag, device_->pack_stream()));
     GRADSYNC_RETURN_IF_ERROR(staging_.EndUse(device_->pack_stream()));
     GRADSYNC_RETURN_IF_ERROR(staging_.Unpack(tensors.SegmentsIn(arena_), 1, nullptr));
     GRADSYNC_RETURN_IF_ERROR(AwaitIdle());
@@ -165,7 +165,7 @@ absl::StatusOr<int> CompareKernelsWithHost(CudaApi& cuda, int ordinal) {
   GRADSYNC_RETURN_IF_ERROR(device->AdoptThread());
   GRADSYNC_ASSIGN_OR_RETURN(void* const arena, cuda.MallocPinned(kArenaBytes));
   GRADSYNC_ASSIGN_OR_RETURN(void* const flag, cuda.MallocPinned(sizeof(int)));
-  GRADSYNC_ASSIGN_OR_RETURN(void* const alarms, cuda.MallocPinned(kArenaBytes));
+  GRADSYNC_ASSIGN_OR_RETURN(void* const flags, cuda.MallocPinned(kArenaBytes));
   int cases = 0;
   for (const MemoryKind kind : {MemoryKind::kPinned, MemoryKind::kDevice}) {
     Comparison comparison(device, kind, static_cast<std::byte*>(arena));
@@ -176,15 +176,15 @@ absl::StatusOr<int> CompareKernelsWithHost(CudaApi& cuda, int ordinal) {
         ++cases;
         if (scale > 1 || !IsDifferentiable(dtype) || kind == MemoryKind::kPinned) continue;
         GRADSYNC_RETURN_IF_ERROR(
-            comparison.RunAlarms(dtype, scale, static_cast<std::uint32_t*>(alarms)));
+            comparison.RunNonFiniteFlags(dtype, scale, static_cast<std::uint32_t*>(flags)));
         ++cases;
       }
     }
-    for (const DType wire : {DType::kFloat16, DType::kBFloat16}) {
-      GRADSYNC_RETURN_IF_ERROR(comparison.Run(wire, 1.0 / 3, /*narrowed=*/true));
+    for (const DType wire_dtype : {DType::kFloat16, DType::kBFloat16}) {
+      GRADSYNC_RETURN_IF_ERROR(comparison.Run(wire_dtype, 1.0 / 3, /*narrowed=*/true));
       ++cases;
     }
-    GRADSYNC_RETURN_IF_ERROR(comparison.RunSpoiled(static_cast<int*>(flag)));
+    GRADSYNC_RETURN_IF_ERROR(comparison.RunInvalidated(static_cast<int*>(flag)));
     ++cases;
   }
   return cases;

@@ -365,7 +365,7 @@ void CudaDouble::RunCopy(const CopyLaunch& launch) {
   Touch(segments.data(), std::ssize(std::as_bytes(segments)));
   Touch(arguments.flat,
         (segments.back().offset + segments.back().count) * SizeOf(ScalarTypeOf(launch.dtype)));
-  if (arguments.spoiled != nullptr) Touch(arguments.spoiled, sizeof(int));
+  if (arguments.invalid != nullptr) Touch(arguments.invalid, sizeof(int));
   for (const KernelSegment& segment : segments) {
     std::unique_lock lock(mutex_);
     if (Find(segment.data) == nullptr) continue;

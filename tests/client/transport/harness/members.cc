@@ -23,7 +23,7 @@ namespace gradsync::internal {
 
 using Kind = TransportOptions::Kind;
 
-struct Member::Board {
+struct Member::SharedState {
   struct Entry {
     std::array<char, 2048> value;
     std::size_t value_size;
@@ -39,14 +39,14 @@ namespace {
 
 constexpr unsigned kSecondsBeforeHang = 60;
 
-[[noreturn]] void RunMember(Member::Board& board, Setting setting, int index, int size,
+[[noreturn]] void RunMember(Member::SharedState& shared, Setting setting, int index, int size,
                             const std::function<void(Member&)>& body) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   alarm(kSecondsBeforeHang);
   setenv("GLOO_SOCKET_IFNAME", "lo", 1);
   {
     SCOPED_TRACE(testing::Message() << "member " << index << " of " << size);
-    Member member(board, setting, index, size);
+    Member member(shared, setting, index, size);
     body(member);
   }
   std::exit(testing::Test::HasFailure() ? 1 : 0);
@@ -54,12 +54,12 @@ constexpr unsigned kSecondsBeforeHang = 60;
 
 // Returns once each member has exited or frozen. Sets the entries of `pids` to zero for those that
 // have exited.
-void Supervise(Member::Board& board, std::vector<pid_t>& pids) {
+void Supervise(Member::SharedState& shared, std::vector<pid_t>& pids) {
   for (std::size_t ended = 0; ended < pids.size();) {
     int status = 0;
     const auto pid = std::find(pids.begin(), pids.end(), waitpid(-1, &status, WUNTRACED));
     if (pid == pids.end()) continue;
-    Member::Board::Entry& entry = board.entries[pid - pids.begin()];
+    Member::SharedState::Entry& entry = shared.entries[pid - pids.begin()];
     entry.ended = true;
     ++ended;
     if (WIFSTOPPED(status)) continue;
@@ -73,16 +73,17 @@ void Supervise(Member::Board& board, std::vector<pid_t>& pids) {
 
 }  // namespace
 
-Member::Member(Board& board, Setting setting, int index, int size)
-    : index(index), size(size), board_(board) {
-  options = {.kind = setting.kind,
-             .device = index % CudaDouble::kDevices,
-             .member = index,
-             .size = size,
-             .shared_memory = setting.hosts != Setting::Hosts::kOneOverGloo,
-             .host = setting.hosts == Setting::Hosts::kTwo ? std::to_string(index % 2) : "",
-             .exchange = [this](const std::string& value) { return Exchange(value); },
-             .on_failure = [this](const absl::Status&) { ++board_.entries[this->index].failures; }};
+Member::Member(SharedState& shared, Setting setting, int index, int size)
+    : index(index), size(size), shared_(shared) {
+  options = {
+      .kind = setting.kind,
+      .device = index % CudaDouble::kDevices,
+      .member = index,
+      .size = size,
+      .shared_memory = setting.hosts != Setting::Hosts::kOneOverGloo,
+      .host = setting.hosts == Setting::Hosts::kTwo ? std::to_string(index % 2) : "",
+      .exchange = [this](const std::string& value) { return Exchange(value); },
+      .on_failure = [this](const absl::Status&) { ++shared_.entries[this->index].failures; }};
   if (setting.kind != Kind::kCpu) stream = CudaDouble::Get().NewApplicationStream(options.device);
 }
 
@@ -125,44 +126,44 @@ absl::Status Member::SumIndices() {
 }
 
 void Member::Barrier() {
-  const int round = ++board_.entries[index].barriers;
+  const int round = ++shared_.entries[index].barriers;
   for (int other = 0; other < size; ++other) {
-    WaitUntil([&] { return board_.entries[other].barriers >= round; });
+    WaitUntil([&] { return shared_.entries[other].barriers >= round; });
   }
 }
 
 void Member::AwaitEnd(int other) const {
-  WaitUntil([&] { return board_.entries[other].ended.load(); });
+  WaitUntil([&] { return shared_.entries[other].ended.load(); });
 }
 
-int Member::failures() const { return board_.entries[index].failures; }
+int Member::failures() const { return shared_.entries[index].failures; }
 
 void Member::AwaitFailure() const {
   WaitUntil([&] { return failures() > 0; });
 }
 
 void Member::Die() {
-  board_.entries[index].meant_to_die = !testing::Test::HasFailure();
+  shared_.entries[index].meant_to_die = !testing::Test::HasFailure();
   while (true) raise(SIGKILL);
 }
 
 void Member::Freeze() {
   while (!testing::Test::HasFailure()) raise(SIGSTOP);
-  Vanish();
+  ExitAtOnce();
 }
 
-void Member::Vanish() {
+void Member::ExitAtOnce() {
   std::fflush(nullptr);
   _exit(testing::Test::HasFailure() ? 1 : 0);
 }
 
 std::vector<std::string> Member::Exchange(const std::string& value) {
-  Board::Entry& own = board_.entries[index];
+  SharedState::Entry& own = shared_.entries[index];
   own.value_size = value.copy(own.value.data(), own.value.size());
   Barrier();
   std::vector<std::string> values(size);
   for (int i = 0; i < size; ++i) {
-    values[i].assign(board_.entries[i].value.data(), board_.entries[i].value_size);
+    values[i].assign(shared_.entries[i].value.data(), shared_.entries[i].value_size);
   }
   Barrier();
   return values;
@@ -171,16 +172,16 @@ std::vector<std::string> Member::Exchange(const std::string& value) {
 void RunMembers(Setting setting, int size, const std::function<void(Member&)>& body) {
   // The members would inherit an earlier failure of the test, and would all fail too.
   if (testing::Test::HasFailure()) return;
-  const SharedMemory<Member::Board> board;
+  const SharedMemory<Member::SharedState> shared;
   const NcclDouble nccl;
   std::fflush(nullptr);
   std::vector<pid_t> pids(size);
   for (int index = 0; index < size; ++index) {
     pids[index] = fork();
     ASSERT_GE(pids[index], 0);
-    if (pids[index] == 0) RunMember(*board, setting, index, size, body);
+    if (pids[index] == 0) RunMember(*shared, setting, index, size, body);
   }
-  Supervise(*board, pids);
+  Supervise(*shared, pids);
   for (const pid_t pid : pids) {
     if (pid == 0) continue;
     kill(pid, SIGKILL);

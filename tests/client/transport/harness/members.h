@@ -43,9 +43,9 @@ inline constexpr Setting kTwoHosts{TransportOptions::Kind::kCpu, Setting::Hosts:
 class Member {
  public:
   // Memory that all the members share, for barriers and exchanges.
-  struct Board;
+  struct SharedState;
 
-  Member(Board& board, Setting setting, int index, int size);
+  Member(SharedState& shared, Setting setting, int index, int size);
 
   const int index;
   const int size;
@@ -81,12 +81,12 @@ class Member {
   [[noreturn]] void Die();
   [[noreturn]] void Freeze();
   // Exits at once, without running any destructor.
-  [[noreturn]] static void Vanish();
+  [[noreturn]] static void ExitAtOnce();
 
  private:
   std::vector<std::string> Exchange(const std::string& value);
 
-  Board& board_;
+  SharedState& shared_;
 };
 
 // Runs `body` in `size` forked processes. Fails the test if an assertion fails in a member, or if a

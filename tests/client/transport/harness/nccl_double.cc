@@ -25,21 +25,21 @@ namespace {
 constexpr std::int64_t kChunkBytes = 1 << 20;
 
 // The members have a separate barrier for each of these purposes.
-enum Meeting : std::uint8_t { kJoin, kConnect, kKernel, kFinalize, kMeetings };
+enum Purpose : std::uint8_t { kInit, kConnect, kKernel, kFinalize, kPurposes };
 
 // One member's state, in the memory that all members share.
-struct Seat {
+struct RankState {
   std::atomic<pid_t> pid;
   std::atomic<bool> left;
-  std::array<std::atomic<std::int64_t>, kMeetings> arrivals;
+  std::array<std::atomic<std::int64_t>, kPurposes> arrivals;
   Transfer transfer;
   alignas(16) std::array<std::byte, kChunkBytes> chunk;
 };
-using Room = std::array<Seat, 4>;
+using CommState = std::array<RankState, 4>;
 
 struct World {
-  std::atomic<int> rooms_taken;
-  std::array<Room, 32> rooms;
+  std::atomic<int> comms_taken;
+  std::array<CommState, 32> comms;
 };
 
 SharedMemory<World>* world = nullptr;  // Not freed at exit, when threads may still use it.
@@ -47,13 +47,13 @@ std::atomic<int> version = 22809;
 std::atomic<int> destroyed_count = 0;
 std::atomic<int> aborted_count = 0;
 
-void Nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
+void SleepBriefly() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
 
 class Comm {
  public:
-  Comm(Room& room, int size, int rank) : room_(room), size_(size), rank_(rank) {
-    room_[rank_].pid = getpid();
-    Begin([this] { return Meet(kJoin); });
+  Comm(CommState& ranks, int size, int rank) : ranks_(ranks), size_(size), rank_(rank) {
+    ranks_[rank_].pid = getpid();
+    Begin([this] { return Barrier(kInit); });
   }
 
   NcclResult Poll() {
@@ -70,12 +70,12 @@ class Comm {
     launch_stream_ = stream;
     const bool first_of_kind = connected_.insert(transfer.kind).second;
     return Begin([=, this] {
-      if (first_of_kind && !Meet(kConnect)) return false;
+      if (first_of_kind && !Barrier(kConnect)) return false;
       ++kernels_;
       CudaDouble::Get().Enqueue(stream, [=, this] {
         if (!RunKernel(transfer, static_cast<const std::byte*>(from),
                        static_cast<std::byte*>(to))) {
-          while (!aborting_) Nap();
+          while (!aborting_) SleepBriefly();
         }
         --kernels_;
       });
@@ -87,8 +87,8 @@ class Comm {
     EnterIdle();
     finalizing_ = true;
     return Begin([this] {
-      while (kernels_ > 0 && !aborting_) Nap();
-      return Meet(kFinalize);
+      while (kernels_ > 0 && !aborting_) SleepBriefly();
+      return Barrier(kFinalize);
     });
   }
 
@@ -104,7 +104,7 @@ class Comm {
     Enter();
     aborting_ = true;
     EndCall();
-    while (kernels_ > 0) Nap();
+    while (kernels_ > 0) SleepBriefly();
     Leave();
     ++aborted_count;
   }
@@ -126,7 +126,7 @@ class Comm {
   NcclResult Begin(std::function<bool()> work) {
     state_ = NcclResult::kInProgress;
     call_ = std::thread([this, work = std::move(work)] {
-      Nap();
+      SleepBriefly();
       if (work()) state_ = NcclResult::kSuccess;
     });
     return NcclResult::kInProgress;
@@ -140,20 +140,20 @@ class Comm {
 
   void Leave() {
     freed_ = true;
-    room_[rank_].left = true;
+    ranks_[rank_].left = true;
   }
 
-  // Waits at `barrier` for all members. Returns false if this member is aborted or a peer is gone.
-  // As in NCCL, a missing peer goes unnoticed during initialisation.
-  bool Meet(Meeting meeting) {
-    const std::int64_t round = ++room_[rank_].arrivals[meeting];
-    for (const Seat& seat : std::span(room_).first(size_)) {
+  // Waits for all members at the barrier for `purpose`. Returns false if this member is aborted or
+  // a peer is gone. As in NCCL, a missing peer goes unnoticed during initialisation.
+  bool Barrier(Purpose purpose) {
+    const std::int64_t round = ++ranks_[rank_].arrivals[purpose];
+    for (const RankState& state : std::span(ranks_).first(size_)) {
       while (true) {
-        const bool gone = meeting != kJoin && (seat.left || kill(seat.pid, 0) != 0);
-        if (seat.arrivals[meeting] >= round) break;
+        const bool gone = purpose != kInit && (state.left || kill(state.pid, 0) != 0);
+        if (state.arrivals[purpose] >= round) break;
         if (gone) error_ = NcclResult::kRemoteError;
         if (gone || aborting_) return false;
-        Nap();
+        SleepBriefly();
       }
     }
     return true;
@@ -167,11 +167,11 @@ class Comm {
     for (std::int64_t done = 0; done < bytes; done += kChunkBytes) {
       if (aborting_) return false;
       const std::int64_t length = std::min(kChunkBytes, bytes - done);
-      room_[rank_].transfer = transfer;
-      std::memcpy(room_[rank_].chunk.data(), from + done, length);
-      if (!Meet(kKernel)) return false;
+      ranks_[rank_].transfer = transfer;
+      std::memcpy(ranks_[rank_].chunk.data(), from + done, length);
+      if (!Barrier(kKernel)) return false;
       for (int rank = 0; rank < size_; ++rank) TakeChunk(transfer, rank, to + done, length);
-      if (!Meet(kKernel)) return false;
+      if (!Barrier(kKernel)) return false;
     }
     return true;
   }
@@ -180,8 +180,8 @@ class Comm {
     const auto fields = [](const Transfer& t) {
       return std::tie(t.kind, t.dtype, t.count, t.reduction, t.root);
     };
-    Require(fields(room_[rank].transfer) == fields(transfer), "ranks at different collectives");
-    const std::byte* const chunk = room_[rank].chunk.data();
+    Require(fields(ranks_[rank].transfer) == fields(transfer), "ranks at different collectives");
+    const std::byte* const chunk = ranks_[rank].chunk.data();
     if (transfer.kind == Transfer::Kind::kAllGather) {
       std::memcpy(to + (rank * transfer.count * SizeOf(transfer.dtype)), chunk, length);
     } else if (rank == transfer.root) {  // An all-reduce has root 0, so it starts here too.
@@ -191,7 +191,7 @@ class Comm {
     }
   }
 
-  Room& room_;
+  CommState& ranks_;
   const int size_;
   const int rank_;
   const std::thread::id owner_ = std::this_thread::get_id();
@@ -224,7 +224,7 @@ Transfer TransferOf(Transfer::Kind kind, std::size_t count, NcclType type) {
 NcclResult GetUniqueId(NcclUniqueId* id) {
   // A space is also the separator in a Communicator's introduction, which must cope with that.
   id->bytes.fill(' ');
-  id->bytes.back() = static_cast<char>((*world)->rooms_taken++);
+  id->bytes.back() = static_cast<char>((*world)->comms_taken++);
   return NcclResult::kSuccess;
 }
 
@@ -237,8 +237,8 @@ NcclResult InitRank(NcclComm* comm, int size, NcclUniqueId id, int rank, NcclCon
   Require(config->blocking == 0, "a blocking communicator");
   CudaDouble::Get().RequireCurrentDevice();
   const std::lock_guard lock(mutex);
-  Room& room = (*world)->rooms.at(id.bytes.back());
-  *comm = reinterpret_cast<NcclComm>(&comms->emplace_back(room, size, rank));
+  CommState& ranks = (*world)->comms.at(id.bytes.back());
+  *comm = reinterpret_cast<NcclComm>(&comms->emplace_back(ranks, size, rank));
   return NcclResult::kInProgress;
 }
 

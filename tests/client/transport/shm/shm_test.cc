@@ -73,7 +73,7 @@ TEST(RouteTest, MemoryIsNotSharedWithAnotherUser) {
       EXPECT_FALSE(member.transport->route().shared_memory);
       EXPECT_THAT(Contents("/proc/self/maps"), Not(HasSubstr(kMapping)));
       EXPECT_OK(member.SumIndices());
-      Member::Vanish();  // The leak checker cannot inspect a process that has changed its user.
+      Member::ExitAtOnce();  // The leak checker cannot inspect a process that has changed its user.
     });
   }
 }
@@ -133,7 +133,7 @@ TEST(SharedMemoryTest, AMemberThatExitsAfterItsLastTransferNeverFailsASlowerOne)
     RunConnected(round % 2 == 0 ? kSharedMemory : kTwoHosts, 4, [&](Member& member) {
       EXPECT_OK(member.Run({.kind = static_cast<Transfer::Kind>(round % 3), .count = 1 << 22}, {}));
       if (round % 4 >= 2) member.transport.reset();
-      Member::Vanish();
+      Member::ExitAtOnce();
     });
   }
 }
