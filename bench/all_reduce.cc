@@ -20,6 +20,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "client/transport/factory/connect_transport.h"
 #include "client/transport/transport.h"
 
 namespace gradsync::internal {

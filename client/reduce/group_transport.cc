@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "client/reduce/tensors.h"
+#include "client/transport/factory/connect_transport.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

@@ -19,14 +19,15 @@ find_path(FP16_INCLUDE_DIR fp16.h REQUIRED)
 gradsync_library(gradsync_transport
   SOURCES
     layout.cc transport.cc
-    support/backend.cc support/monitor.cc
+    support/backend.cc support/flat_array.cc support/monitor.cc support/thread.cc
     host/fingerprint.cc host/pack.cc host/reduce.cc host/vector.cc
     gpu/device.cc gpu/event_timeline.cc gpu/kernel_table.cc gpu/staging.cc
-    shm/region.cc shm/ring.cc
+    shm/hosts.cc shm/region.cc shm/ring.cc
     gloo/collectives.cc gloo/mesh.cc gloo/worker.cc
     nccl/api.cc nccl/communicator.cc nccl/worker.cc
     backends/cpu_transport.cc backends/hierarchy.cc backends/nccl_transport.cc
     backends/staged_transport.cc
+    factory/connect_transport.cc
   PUBLIC gradsync_base gradsync_client_base absl::function_ref
   PRIVATE absl::cleanup hwy::hwy ${GLOO_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(gradsync_transport SYSTEM

@@ -198,11 +198,6 @@ struct TransportOptions {
   std::function<void(const absl::Status&)> on_failure;
 };
 
-// Creates a transport and connects it to the other members, which must make the same call. Blocks
-// until they have. Fails with FAILED_PRECONDITION, naming what is missing, if this build or this
-// host cannot provide `options.kind`.
-absl::StatusOr<std::unique_ptr<Transport>> ConnectTransport(TransportOptions options);
-
 }  // namespace gradsync::internal
 
 #endif  // GRADSYNC_CLIENT_TRANSPORT_TRANSPORT_H_

@@ -12,7 +12,9 @@
 #include "client/transport/backends/hierarchy.h"
 #include "client/transport/gloo/worker.h"
 #include "client/transport/host/pack.h"
+#include "client/transport/shm/hosts.h"
 #include "client/transport/support/backend.h"
+#include "client/transport/support/flat_array.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

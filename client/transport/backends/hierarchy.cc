@@ -5,7 +5,7 @@
 #include <span>
 #include <utility>
 
-#include "client/transport/support/backend.h"
+#include "client/transport/support/flat_array.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

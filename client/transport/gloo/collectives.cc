@@ -6,7 +6,7 @@
 #include <span>
 
 #include "client/transport/host/reduce.h"
-#include "client/transport/support/backend.h"
+#include "client/transport/support/flat_array.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

@@ -10,6 +10,7 @@
 #include "client/transport/gloo/collectives.h"
 #include "client/transport/gloo/mesh.h"
 #include "client/transport/support/backend.h"
+#include "client/transport/support/thread.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

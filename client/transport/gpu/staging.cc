@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "client/transport/gpu/kernel_table.h"
-#include "client/transport/support/backend.h"
+#include "client/transport/support/flat_array.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

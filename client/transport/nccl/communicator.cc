@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "client/transport/support/backend.h"
+#include "client/transport/support/flat_array.h"
 #include "client/transport/support/scaling.h"
 #include "common/status_macros.h"
 

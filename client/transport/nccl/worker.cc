@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "client/transport/nccl/communicator.h"
 #include "client/transport/support/backend.h"
+#include "client/transport/support/thread.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

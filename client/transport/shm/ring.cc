@@ -15,7 +15,7 @@
 #include "absl/strings/str_format.h"
 #include "client/transport/host/pack.h"
 #include "client/transport/host/reduce.h"
-#include "client/transport/support/backend.h"
+#include "client/transport/support/flat_array.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {

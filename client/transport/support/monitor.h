@@ -6,11 +6,9 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
-#include <thread>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "client/transport/transport.h"
 
 namespace gradsync::internal {
@@ -77,11 +75,6 @@ class Monitor {
   std::condition_variable changed_;
   absl::Status status_;
 };
-
-// Starts a thread called `name` in which asynchronous signals are blocked. Threads that it starts
-// inherit the mask. Signals therefore go to the application's threads, and a write to a closed
-// socket fails without raising SIGPIPE. Fails with RESOURCE_EXHAUSTED.
-absl::StatusOr<std::thread> StartThread(const char* name, std::function<void()> body);
 
 }  // namespace gradsync::internal
 

@@ -1,3 +1,6 @@
+# The tests in this folder run on every kind of transport, or need none. harness/ has what they
+# share, and the other folders mirror client/transport.
+
 gradsync_library(gradsync_kernel_comparison
   SOURCES gpu/kernel_comparison.cc harness/test_tensor.cc
   PUBLIC gradsync_transport)
@@ -5,8 +8,10 @@ gradsync_library(gradsync_kernel_comparison
 gradsync_test(transport_test
   SOURCES
     harness/cuda_double.cc harness/doubles_test.cc harness/members.cc harness/nccl_double.cc
-    failure_test.cc host_test.cc transfer_test.cc watch_test.cc
-    backends/gpu_test.cc host/vector_test.cc shm/shm_test.cc
+    failure_test.cc layout_test.cc non_finite_test.cc transfer_test.cc
+    backends/gpu_test.cc gloo/gloo_test.cc gpu/event_timeline_test.cc shm/shm_test.cc
+    host/fingerprint_test.cc host/pack_test.cc host/reduce_test.cc host/vector_test.cc
+    support/scalar_test.cc ../base/fork_guard_test.cc
   LIBRARIES gradsync_kernel_comparison gradsync_link hwy::hwy)
 
 if(GRADSYNC_HAVE_CUDA)
@@ -26,7 +31,8 @@ if(GRADSYNC_HAVE_CUDA)
       PASS_REGULAR_EXPRESSION "CopyKernel" FAIL_REGULAR_EXPRESSION "(STACK|LOCAL):[1-9]")
   endif()
 
-  # The doubles cannot see this breach, because CudaApi has no call that waits for the device.
+  # The transports must never wait for the GPU. The doubles cannot catch a call that does, because
+  # they implement only CudaApi, so this looks at the symbols that the library imports.
   add_test(NAME CudaApi.ImportsNoCallThatSynchronises
     COMMAND ${CMAKE_NM} --undefined-only $<TARGET_FILE:gradsync_transport>)
   set_tests_properties(CudaApi.ImportsNoCallThatSynchronises PROPERTIES

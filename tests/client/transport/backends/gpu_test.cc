@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "client/transport/factory/connect_transport.h"
 #include "client/transport/gpu/kernel_table.h"
 #include "client/transport/nccl/api.h"
 #include "gmock/gmock.h"

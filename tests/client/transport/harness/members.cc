@@ -14,6 +14,7 @@
 
 #include "client/transport/backends/nccl_transport.h"
 #include "client/transport/backends/staged_transport.h"
+#include "client/transport/factory/connect_transport.h"
 #include "common/status_macros.h"
 #include "tests/client/transport/harness/cuda_double.h"
 #include "tests/client/transport/harness/nccl_double.h"
@@ -167,6 +168,12 @@ std::vector<std::string> Member::Exchange(const std::string& value) {
   }
   Barrier();
   return values;
+}
+
+absl::Status Move(Member& member, const Transfer& transfer) {
+  const std::unique_ptr<Slot> slot = member.transport->NewSlot();
+  GRADSYNC_RETURN_IF_ERROR(member.Start(*slot, transfer, {}));
+  return member.Finish(*slot, {});
 }
 
 void RunMembers(Setting setting, int size, const std::function<void(Member&)>& body) {

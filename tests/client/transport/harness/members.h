@@ -89,6 +89,13 @@ class Member {
   SharedState& shared_;
 };
 
+// Finish() blocks on this transfer until all members have started it. That holds even with NCCL,
+// which must connect the peers for its first all-gather.
+inline constexpr Transfer kGather = {.kind = Transfer::Kind::kAllGather, .count = 8};
+
+// Starts and finishes `transfer` in a new slot, with no sources and no destinations.
+absl::Status Move(Member& member, const Transfer& transfer);
+
 // Runs `body` in `size` forked processes. Fails the test if an assertion fails in a member, or if a
 // member crashes or hangs.
 void RunMembers(Setting setting, int size, const std::function<void(Member&)>& body);

@@ -1,0 +1,24 @@
+#include "client/transport/factory/connect_transport.h"
+
+#include <utility>
+
+#include "client/transport/backends/cpu_transport.h"
+#include "client/transport/backends/nccl_transport.h"
+#include "client/transport/backends/staged_transport.h"
+#include "client/transport/gpu/cuda_api.h"
+#include "client/transport/nccl/api.h"
+#include "common/status_macros.h"
+
+namespace gradsync::internal {
+
+absl::StatusOr<std::unique_ptr<Transport>> ConnectTransport(TransportOptions options) {
+  if (options.kind == TransportOptions::Kind::kCpu) return ConnectCpuTransport(std::move(options));
+  GRADSYNC_ASSIGN_OR_RETURN(CudaApi* const cuda, LoadCuda());
+  if (options.kind == TransportOptions::Kind::kStaged) {
+    return ConnectStagedTransport(std::move(options), *cuda);
+  }
+  GRADSYNC_ASSIGN_OR_RETURN(const NcclApi nccl, LoadNccl());
+  return ConnectNcclTransport(std::move(options), *cuda, nccl);
+}
+
+}  // namespace gradsync::internal
