@@ -12,6 +12,13 @@
 
 #include "absl/base/thread_annotations.h"
 
+// With ABSL_UNLOCK_FUNCTION on a constructor, Clang does not see that the destructor locks again.
+#ifdef __clang__
+#define GRADSYNC_RELEASES(mutex) __attribute__((release_capability(mutex)))
+#else
+#define GRADSYNC_RELEASES(mutex)
+#endif
+
 namespace gradsync {
 
 class ABSL_LOCKABLE Mutex {
@@ -42,8 +49,21 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
   Mutex& mutex_;
 };
 
-// Each wait releases the mutex while it sleeps, and may return with no notification. So call it in
-// a loop that tests the condition.
+// The inverse of MutexLock: releases a mutex that the caller holds, until the end of the scope.
+class ABSL_SCOPED_LOCKABLE MutexUnlock {
+ public:
+  explicit MutexUnlock(Mutex& mutex) GRADSYNC_RELEASES(mutex) : mutex_(mutex) { mutex_.Unlock(); }
+  MutexUnlock(const MutexUnlock&) = delete;
+  MutexUnlock& operator=(const MutexUnlock&) = delete;
+  // On a scoped class, this annotation means "undoes what the constructor did".
+  ~MutexUnlock() ABSL_UNLOCK_FUNCTION() { mutex_.Lock(); }
+
+ private:
+  Mutex& mutex_;
+};
+
+// Each wait releases the mutex while it sleeps. Wait() and WaitUntil() may return with no
+// notification, so call them in a loop that tests the condition.
 class ConditionVariable {
  public:
   void Wait(Mutex& mutex) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
@@ -59,6 +79,18 @@ class ConditionVariable {
     const bool in_time = variable_.wait_until(lock, deadline) == std::cv_status::no_timeout;
     lock.release();
     return in_time;
+  }
+
+  // Waits until `condition()` is true or `limit` has passed, and returns the condition's last
+  // value. `condition` runs with the mutex held.
+  template <typename Condition>
+  bool WaitFor(Mutex& mutex, std::chrono::steady_clock::duration limit, const Condition& condition)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    const auto deadline = std::chrono::steady_clock::now() + limit;
+    while (!condition()) {
+      if (!WaitUntil(mutex, deadline)) return condition();
+    }
+    return true;
   }
 
   void NotifyOne() { variable_.notify_one(); }

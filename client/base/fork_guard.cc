@@ -7,10 +7,10 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <mutex>
 #include <system_error>
 
 #include "absl/strings/numbers.h"
+#include "common/mutex.h"
 
 namespace gradsync::internal {
 namespace {
@@ -25,16 +25,21 @@ struct GuardedSocket {
 
 struct Registry {
   // The fork handlers hold this across fork(), so that the child gets a consistent list.
-  std::mutex mutex;
-  std::vector<GuardedSocket> sockets;
+  Mutex mutex;
+  std::vector<GuardedSocket> sockets ABSL_GUARDED_BY(mutex);
 };
 
 Registry& TheRegistry();
 
+// The three fork handlers. The first takes the mutex and one of the others releases it, which the
+// thread-safety analysis cannot follow.
+void LockBeforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.Lock(); }
+void UnlockInParent() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.Unlock(); }
+
 // Runs in the child after fork(), and so makes only async-signal-safe calls. It replaces each
 // socket instead of closing it. A closed descriptor could be reused for another file, which the
 // child's copy of the socket's owner might then close or write to.
-void ReplaceSocketsInChild() {
+void ReplaceSocketsInChild() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   Registry& registry = TheRegistry();
   const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
   for (const GuardedSocket& socket : registry.sockets) {
@@ -45,13 +50,12 @@ void ReplaceSocketsInChild() {
   }
   if (null >= 0) close(null);
   registry.sockets.clear();
-  registry.mutex.unlock();
+  registry.mutex.Unlock();
 }
 
 Registry& TheRegistry() {
   static Registry* const registry = [] {
-    pthread_atfork([] { TheRegistry().mutex.lock(); }, [] { TheRegistry().mutex.unlock(); },
-                   ReplaceSocketsInChild);
+    pthread_atfork(LockBeforeFork, UnlockInParent, ReplaceSocketsInChild);
     return new Registry;
   }();
   return *registry;
@@ -89,14 +93,14 @@ ForkGuard::ForkGuard(const Filter& filter) {
     if (fstat(descriptor, &identity) != 0 || !IsAccepted(descriptor, filter)) continue;
     // posix_spawn() and vfork() run no fork handlers, so close the socket on exec as well.
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
-    const std::lock_guard lock(registry.mutex);
+    const MutexLock lock(registry.mutex);
     registry.sockets.push_back({this, descriptor, identity.st_dev, identity.st_ino});
   }
 }
 
 ForkGuard::~ForkGuard() {
   Registry& registry = TheRegistry();
-  const std::lock_guard lock(registry.mutex);
+  const MutexLock lock(registry.mutex);
   std::erase_if(registry.sockets,
                 [this](const GuardedSocket& socket) { return socket.guard == this; });
 }

@@ -90,14 +90,14 @@ absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::Open(
   GRADSYNC_ASSIGN_OR_RETURN(auto channel, callbacks.dial(options, options.connect_timeout));
   auto client =
       OwnedByThisProcess(new CoordinatorClient(options, std::move(hello), std::move(callbacks)));
-  std::unique_lock lock(client->mutex_);
+  const MutexLock lock(client->mutex_);
   client->channel_ = std::move(channel);
   client->Enqueue(client->hello_);
   client->reader_ = std::thread(&CoordinatorClient::ReadLoop, client.get());
   client->writer_ = std::thread(&CoordinatorClient::WriteLoop, client.get());
   client->ticker_ = std::thread(&CoordinatorClient::TickLoop, client.get());
 
-  client->inbox_changed_.wait(lock, [&] { return client->welcomed_ || !client->failure_.ok(); });
+  while (!client->welcomed_ && client->failure_.ok()) client->inbox_changed_.Wait(client->mutex_);
   if (!client->welcomed_) return client->failure_;
   return client;
 }
@@ -109,18 +109,18 @@ CoordinatorClient::CoordinatorClient(WorkerOptions options, v1::AttachRequest he
 CoordinatorClient::~CoordinatorClient() { Close(); }
 
 absl::Status CoordinatorClient::status() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return failure_;
 }
 
 std::optional<Finding> CoordinatorClient::stop() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::optional<v1::Finding>& stop = journal_.stop();
   return stop ? std::optional(PublicFinding(*stop)) : std::nullopt;
 }
 
 v1::Action CoordinatorClient::ActionFor(v1::FindingKind kind) const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return gradsync::ActionFor(hello_.hello().settings(), kind);
 }
 
@@ -131,12 +131,12 @@ absl::Status CoordinatorClient::CheckInterrupt() {
 }
 
 void CoordinatorClient::SetConcurrent(bool concurrent) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   declared_concurrent_ = concurrent;
 }
 
 bool CoordinatorClient::concurrent() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return declared_concurrent_.value_or(used_off_main_thread_);
 }
 
@@ -145,7 +145,7 @@ void CoordinatorClient::Enqueue(v1::AttachRequest request, bool urgent) {
   const bool wakes = outbox_.empty() || (urgent && !outbox_is_urgent_);
   outbox_.push_back(std::move(request));
   outbox_is_urgent_ |= urgent;
-  if (wakes) outbox_changed_.notify_one();
+  if (wakes) outbox_changed_.NotifyOne();
 }
 
 void CoordinatorClient::EnqueueHeartbeat(v1::Heartbeat heartbeat) {
@@ -157,7 +157,7 @@ void CoordinatorClient::EnqueueHeartbeat(v1::Heartbeat heartbeat) {
 }
 
 void CoordinatorClient::Send(v1::AttachRequest request) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closing_) return;
   journal_.Record(request);
   Enqueue(std::move(request));
@@ -166,14 +166,14 @@ void CoordinatorClient::Send(v1::AttachRequest request) {
 v1::PeerTransfer CoordinatorClient::NoteTransfer(v1::PeerTransfer transfer) {
   v1::AttachRequest request;
   *request.mutable_peer_transfer() = std::move(transfer);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   journal_.Record(request);
   if (!closing_) Enqueue(request);
   return request.peer_transfer();
 }
 
 std::uint64_t CoordinatorClient::Submit(v1::Operation operation) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   // A rank that has failed will move no data, so its peers must not be told that it has reached the
   // operation.
   if (!failure_.ok()) return 0;
@@ -189,12 +189,15 @@ std::uint64_t CoordinatorClient::Submit(v1::Operation operation) {
 }
 
 bool CoordinatorClient::is_congested() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return outbox_.size() >= kMaxQueuedMessages;
 }
 
 absl::Status CoordinatorClient::AwaitRoom() {
-  return AwaitCondition([&] { return outbox_.size() < kMaxQueuedMessages; });
+  return AwaitCondition([&] {
+    mutex_.AssumeHeld();
+    return outbox_.size() < kMaxQueuedMessages;
+  });
 }
 
 absl::Status CoordinatorClient::RequestStop(v1::AttachRequest request) {
@@ -205,28 +208,29 @@ absl::Status CoordinatorClient::RequestStop(v1::AttachRequest request) {
 absl::Status CoordinatorClient::AwaitCondition(const std::function<bool()>& condition) {
   while (true) {
     {
-      std::unique_lock lock(mutex_);
-      if (written_.wait_for(lock, kPollInterval, condition)) return failure_;
+      const MutexLock lock(mutex_);
+      if (written_.WaitFor(mutex_, kPollInterval, condition)) return failure_;
     }
     GRADSYNC_RETURN_IF_ERROR(CheckInterrupt());
   }
 }
 
 void CoordinatorClient::Flush() {
-  std::unique_lock lock(mutex_);
-  if (!outbox_.empty() && !std::exchange(outbox_is_urgent_, true)) outbox_changed_.notify_one();
-  written_.wait_for(lock, kPollInterval, [&] {
+  const MutexLock lock(mutex_);
+  if (!outbox_.empty() && !std::exchange(outbox_is_urgent_, true)) outbox_changed_.NotifyOne();
+  written_.WaitFor(mutex_, kPollInterval, [&] {
+    mutex_.AssumeHeld();
     return ended_ || channel_ == nullptr || (outbox_.empty() && !writing_);
   });
 }
 
 std::uint32_t CoordinatorClient::NewHandle() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return ++last_handle_;
 }
 
 void CoordinatorClient::ReleaseHandle(std::uint32_t handle) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!closing_) journal_.Disuse(handle);
 }
 
@@ -234,9 +238,11 @@ absl::StatusOr<v1::Answer> CoordinatorClient::Await(std::uint64_t request,
                                                     const Poll& transport_health) {
   while (true) {
     {
-      std::unique_lock lock(mutex_);
-      inbox_changed_.wait_for(lock, kPollInterval,
-                              [&] { return answers_.contains(request) || !failure_.ok(); });
+      const MutexLock lock(mutex_);
+      inbox_changed_.WaitFor(mutex_, kPollInterval, [&] {
+        mutex_.AssumeHeld();
+        return answers_.contains(request) || !failure_.ok();
+      });
       if (!failure_.ok()) return failure_;
       if (auto answer = answers_.extract(request)) return std::move(answer.mapped());
     }
@@ -258,21 +264,24 @@ absl::Status CoordinatorClient::ExplainFailure(const absl::Status& transport_err
   request.mutable_transport_failure()->set_call(PrintableExcerpt(call));
   Send(std::move(request));
 
-  std::unique_lock lock(mutex_);
-  inbox_changed_.wait_for(lock, kExplanationWait, [&] { return !failure_.ok(); });
+  const MutexLock lock(mutex_);
+  inbox_changed_.WaitFor(mutex_, kExplanationWait, [&] {
+    mutex_.AssumeHeld();
+    return !failure_.ok();
+  });
   FailLocked(transport_error);
   return failure_;
 }
 
 void CoordinatorClient::Subscribe(const void* key,
                                   std::function<void(const absl::Status&)> listener) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!failure_.ok()) listener(failure_);
   listeners_[key] = std::move(listener);
 }
 
 void CoordinatorClient::Unsubscribe(const void* key) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   listeners_.erase(key);
 }
 
@@ -281,20 +290,24 @@ void CoordinatorClient::Close(std::string_view error, std::string_view device_pr
     v1::AttachRequest request;
     request.mutable_goodbye()->set_error(PrintableExcerpt(error));
     request.mutable_goodbye()->set_device_problem(PrintableExcerpt(device_problem));
-    std::unique_lock lock(mutex_);
-    const bool normal = error.empty() && failure_.ok();
-    journal_.Record(request);
-    Enqueue(std::move(request));
-    closing_ = true;
-    // Drop the listeners before failing, so that they do not abort the transports. A GPU may still
-    // be working on the last step.
-    listeners_.clear();
-    FailLocked(absl::FailedPreconditionError("this rank has left its job"));
-    inbox_changed_.wait_for(lock, normal ? kGoodbyeWait : kErrorGoodbyeWait,
-                            [&] { return ended_; });
-    GiveUp(absl::OkStatus());
-    const bool summarise = normal && options_.summary && !journal_.stop();
-    lock.unlock();
+    bool summarise = false;
+    {
+      const MutexLock lock(mutex_);
+      const bool normal = error.empty() && failure_.ok();
+      journal_.Record(request);
+      Enqueue(std::move(request));
+      closing_ = true;
+      // Drop the listeners before failing, so that they do not abort the transports. A GPU may
+      // still be working on the last step.
+      listeners_.clear();
+      FailLocked(absl::FailedPreconditionError("this rank has left its job"));
+      inbox_changed_.WaitFor(mutex_, normal ? kGoodbyeWait : kErrorGoodbyeWait, [&] {
+        mutex_.AssumeHeld();
+        return ended_;
+      });
+      GiveUp(absl::OkStatus());
+      summarise = normal && options_.summary && !journal_.stop();
+    }
     reader_.join();
     writer_.join();
     ticker_.join();
@@ -304,9 +317,11 @@ void CoordinatorClient::Close(std::string_view error, std::string_view device_pr
 
 void CoordinatorClient::ReadLoop() {
   while (true) {
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<Channel> channel = channel_;
-    lock.unlock();
+    std::shared_ptr<Channel> channel;
+    {
+      const MutexLock lock(mutex_);
+      channel = channel_;
+    }
     for (v1::AttachResponse response; channel->Read(response); response = {}) {
       Receive(std::move(response));
     }
@@ -315,7 +330,7 @@ void CoordinatorClient::ReadLoop() {
 }
 
 bool CoordinatorClient::Reconnect(const absl::Status& end) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   channel_.reset();
   if (end.ok() && closing_) {
     GiveUp(end);
@@ -328,10 +343,15 @@ bool CoordinatorClient::Reconnect(const absl::Status& end) {
   } else if (!absl::IsCancelled(end)) {
     loss_reason_ = std::string(end.message());
   }
-  while (!inbox_changed_.wait_for(lock, kRedialPause, [&] { return ended_; })) {
-    lock.unlock();
-    auto channel = callbacks_.dial(options_, kRedialTimeout);
-    lock.lock();
+  while (!inbox_changed_.WaitFor(mutex_, kRedialPause, [&] {
+    mutex_.AssumeHeld();
+    return ended_;
+  })) {
+    absl::StatusOr<std::unique_ptr<Channel>> channel;
+    {
+      const MutexUnlock unlock(mutex_);
+      channel = callbacks_.dial(options_, kRedialTimeout);
+    }
     const bool refused = absl::StrContains(channel.status().message(), "Connection refused");
     ticks_refused_ = refused ? std::optional(ticks_refused_.value_or(0)) : std::nullopt;
     if (!channel.ok()) continue;
@@ -341,7 +361,7 @@ bool CoordinatorClient::Reconnect(const absl::Status& end) {
     CountAttempt(hello_);
     outbox_ = journal_.Replay(hello_, std::move(outbox_));
     outbox_is_urgent_ = true;
-    outbox_changed_.notify_one();
+    outbox_changed_.NotifyOne();
     return true;
   }
   return false;
@@ -349,22 +369,22 @@ bool CoordinatorClient::Reconnect(const absl::Status& end) {
 
 void CoordinatorClient::Receive(v1::AttachResponse response) {
   if (response.has_notice()) ReceiveNotice(response.notice());
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   silent_ticks_ = silent_ticks_on_channel_ = 0;
   if (response.has_welcome()) {
     welcomed_ = true;
-    inbox_changed_.notify_all();
+    inbox_changed_.NotifyAll();
   } else if (response.has_answer() && journal_.OnAnswer(response.answer())) {
     const std::uint64_t request = response.answer().request();
     answers_[request] = std::move(*response.mutable_answer());
-    inbox_changed_.notify_all();
+    inbox_changed_.NotifyAll();
   } else if (response.has_pong()) {
     for (v1::AttachRequest& close : journal_.OnPong(response.pong())) Enqueue(std::move(close));
     if (response.pong().prompt()) EnqueueHeartbeat(activity_.Heartbeat(kTick));
   } else if (response.has_stack_request()) {
     // A request for a mere sample must not replace a pending request that is part of a diagnosis.
     if (!stack_wanted_ || stack_wanted_->sample()) stack_wanted_ = response.stack_request();
-    tick_wanted_.notify_one();
+    tick_wanted_.NotifyOne();
   }
 }
 
@@ -377,39 +397,46 @@ void CoordinatorClient::ReceiveNotice(const v1::Notice& notice) {
   if (notice.print()) ShowFinding(notice, options_);
   if (options_.on_finding) options_.on_finding(PublicFinding(finding));
   if (!stops) return;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   journal_.OnStop(finding);
   FailLocked(StatusOf(finding));
 }
 
 void CoordinatorClient::WriteLoop() {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (true) {
-    outbox_changed_.wait(lock, [&] { return ended_ || (channel_ != nullptr && !outbox_.empty()); });
-    outbox_changed_.wait_for(lock, kBatchDelay, [&] { return ended_ || outbox_is_urgent_; });
+    while (!ended_ && (channel_ == nullptr || outbox_.empty())) outbox_changed_.Wait(mutex_);
+    outbox_changed_.WaitFor(mutex_, kBatchDelay, [&] {
+      mutex_.AssumeHeld();
+      return ended_ || outbox_is_urgent_;
+    });
     if (ended_) return;
     if (channel_ == nullptr) continue;
     std::shared_ptr<Channel> channel = channel_;
     const std::vector<v1::AttachRequest> batch = std::exchange(outbox_, {});
     outbox_is_urgent_ = false;
     writing_ = true;
-    lock.unlock();
-    for (const v1::AttachRequest& request : batch) {
-      if (!channel->Write(request, &request != &batch.back())) break;
+    {
+      const MutexUnlock unlock(mutex_);
+      for (const v1::AttachRequest& request : batch) {
+        if (!channel->Write(request, &request != &batch.back())) break;
+      }
+      channel.reset();
     }
-    channel.reset();
-    lock.lock();
     writing_ = false;
-    written_.notify_all();
+    written_.NotifyAll();
   }
 }
 
 void CoordinatorClient::TickLoop() {
   Clock::time_point next_heartbeat = Clock::now() + kHeartbeatInterval;
   bool was_urgent = false;
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (std::uint64_t tick = 0;; ++tick) {
-    tick_wanted_.wait_for(lock, kTick, [&] { return ended_ || stack_wanted_.has_value(); });
+    tick_wanted_.WaitFor(mutex_, kTick, [&] {
+      mutex_.AssumeHeld();
+      return ended_ || stack_wanted_.has_value();
+    });
     if (ended_) return;
     WatchCoordinator();
 
@@ -424,14 +451,13 @@ void CoordinatorClient::TickLoop() {
     }
     const std::optional<v1::StackRequest> wanted = std::exchange(stack_wanted_, std::nullopt);
     if (!wanted || !callbacks_.stack) continue;
-    lock.unlock();
+    const MutexUnlock unlock(mutex_);
     if (std::optional<v1::Stack> stack = callbacks_.stack(*wanted)) {
       stack->set_text(PrintableExcerpt(stack->text()));
       v1::AttachRequest request;
       *request.mutable_stack() = *std::move(stack);
       Send(std::move(request));
     }
-    lock.lock();
   }
 }
 
@@ -474,13 +500,13 @@ void CoordinatorClient::GiveUp(const absl::Status& cause) {
   FailLocked(cause);
   ended_ = true;
   if (channel_ != nullptr) channel_->Cancel();
-  inbox_changed_.notify_all();
-  outbox_changed_.notify_one();
-  tick_wanted_.notify_one();
+  inbox_changed_.NotifyAll();
+  outbox_changed_.NotifyOne();
+  tick_wanted_.NotifyOne();
 }
 
 void CoordinatorClient::Fail(const absl::Status& cause) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   FailLocked(cause);
 }
 
@@ -488,7 +514,7 @@ void CoordinatorClient::FailLocked(const absl::Status& cause) {
   if (cause.ok() || !failure_.ok()) return;
   failure_ = cause;
   for (const auto& [key, listener] : listeners_) listener(cause);
-  inbox_changed_.notify_all();
+  inbox_changed_.NotifyAll();
 }
 
 }  // namespace gradsync::internal

@@ -3,7 +3,6 @@
 #define GRADSYNC_CLIENT_CONTROL_COORDINATOR_CLIENT_H_
 
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -21,6 +20,7 @@
 #include "client/control/journal.h"
 #include "client/observe/activity_tracker.h"
 #include "client/observe/run_summary.h"
+#include "common/mutex.h"
 #include "gradsync/v1/worker.pb.h"
 #include "gradsync/worker.h"
 
@@ -161,14 +161,15 @@ class CoordinatorClient {
   void Fail(const absl::Status& cause);
 
   // Adds `request` to the outbox. The writer sends an `urgent` message without waiting for a batch.
-  void Enqueue(v1::AttachRequest request, bool urgent = true);
-  void EnqueueHeartbeat(v1::Heartbeat heartbeat);
-  [[nodiscard]] std::chrono::milliseconds ReconnectTimeLeft() const;
+  void Enqueue(v1::AttachRequest request, bool urgent = true) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EnqueueHeartbeat(v1::Heartbeat heartbeat) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  [[nodiscard]] std::chrono::milliseconds ReconnectTimeLeft() const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Runs on every tick. Counts the coordinator's silence, and warns, redials or gives up.
-  void WatchCoordinator();
-  void FailLocked(const absl::Status& cause);
+  void WatchCoordinator() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FailLocked(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Fails with `cause` unless that is OK, ends the stream for good, and tells the threads to exit.
-  void GiveUp(const absl::Status& cause);
+  void GiveUp(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const WorkerOptions options_;
   const LinkHooks callbacks_;
@@ -176,37 +177,38 @@ class CoordinatorClient {
   RunSummary summary_;
   std::once_flag close_once_;
 
-  mutable std::mutex mutex_;
-  std::condition_variable outbox_changed_;  // Wakes the writer.
-  std::condition_variable inbox_changed_;   // Signals a welcome, an answer, a failure or the end.
-  std::condition_variable tick_wanted_;     // Wakes the ticker early.
-  std::condition_variable written_;         // Signals that the writer has sent a batch.
-  v1::AttachRequest hello_;
-  Journal journal_;
-  std::shared_ptr<Channel> channel_;  // Null between streams.
-  std::vector<v1::AttachRequest> outbox_;
-  bool outbox_is_urgent_ = false;
-  bool writing_ = false;
+  mutable Mutex mutex_;
+  ConditionVariable outbox_changed_;  // Wakes the writer.
+  ConditionVariable inbox_changed_;   // Signals a welcome, an answer, a failure or the end.
+  ConditionVariable tick_wanted_;     // Wakes the ticker early.
+  ConditionVariable written_;         // Signals that the writer has sent a batch.
+  v1::AttachRequest hello_ ABSL_GUARDED_BY(mutex_);
+  Journal journal_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Channel> channel_ ABSL_GUARDED_BY(mutex_);  // Null between streams.
+  std::vector<v1::AttachRequest> outbox_ ABSL_GUARDED_BY(mutex_);
+  bool outbox_is_urgent_ ABSL_GUARDED_BY(mutex_) = false;
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
   // The answers that Await() has not yet taken, by request number.
-  std::map<std::uint64_t, v1::Answer> answers_;
-  std::map<const void*, std::function<void(const absl::Status&)>> listeners_;
-  absl::Status failure_;
-  std::uint32_t last_handle_ = 0;
-  std::optional<bool> declared_concurrent_;
-  bool used_off_main_thread_ = false;
+  std::map<std::uint64_t, v1::Answer> answers_ ABSL_GUARDED_BY(mutex_);
+  std::map<const void*, std::function<void(const absl::Status&)>> listeners_
+      ABSL_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  std::uint32_t last_handle_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<bool> declared_concurrent_ ABSL_GUARDED_BY(mutex_);
+  bool used_off_main_thread_ ABSL_GUARDED_BY(mutex_) = false;
   // How long nothing has come from the coordinator: over all streams, and on the current stream.
   // This counts ticks instead of reading a clock, so that a job that was suspended as a whole does
   // not take the pause for a lost coordinator.
-  std::int64_t silent_ticks_ = 0;
-  std::int64_t silent_ticks_on_channel_ = 0;
+  std::int64_t silent_ticks_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::int64_t silent_ticks_on_channel_ ABSL_GUARDED_BY(mutex_) = 0;
   // The ticks since the coordinator's port began to refuse connections. Absent unless it does.
-  std::optional<std::int64_t> ticks_refused_;
+  std::optional<std::int64_t> ticks_refused_ ABSL_GUARDED_BY(mutex_);
   // Why the coordinator was last lost, for messages.
-  std::string loss_reason_ = "it does not answer: it is frozen or cut off";
-  std::optional<v1::StackRequest> stack_wanted_;
-  bool welcomed_ = false;
-  bool closing_ = false;
-  bool ended_ = false;  // There will be no further stream.
+  std::string loss_reason_ ABSL_GUARDED_BY(mutex_) = "it does not answer: it is frozen or cut off";
+  std::optional<v1::StackRequest> stack_wanted_ ABSL_GUARDED_BY(mutex_);
+  bool welcomed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool ended_ ABSL_GUARDED_BY(mutex_) = false;  // There will be no further stream.
 
   std::thread reader_;
   std::thread writer_;

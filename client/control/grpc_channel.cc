@@ -2,7 +2,6 @@
 #include <grpcpp/client_context.h>
 
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 
@@ -12,6 +11,7 @@
 #include "client/base/fork_guard.h"
 #include "client/control/channel.h"
 #include "common/grpc_client.h"
+#include "common/mutex.h"
 #include "common/secrets.h"
 #include "common/status_macros.h"
 #include "gradsync/v1/worker.grpc.pb.h"
@@ -33,7 +33,7 @@ class GrpcChannel final : public Channel {
   }
 
   bool Write(const v1::AttachRequest& request, bool more) override {
-    const std::scoped_lock lock(write_mutex_);
+    const MutexLock lock(write_mutex_);
     grpc::WriteOptions options;
     if (more) options.set_buffer_hint();
     return !finished_ && stream_->Write(request, options);
@@ -42,7 +42,7 @@ class GrpcChannel final : public Channel {
   bool Read(v1::AttachResponse& response) override { return stream_->Read(&response); }
 
   absl::Status Finish() override {
-    const std::scoped_lock lock(write_mutex_);
+    const MutexLock lock(write_mutex_);
     finished_ = true;
     const grpc::Status status = stream_->Finish();
     return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
@@ -55,8 +55,8 @@ class GrpcChannel final : public Channel {
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientReaderWriter<v1::AttachRequest, v1::AttachResponse>> stream_;
   ForkGuard fork_guard_;
-  std::mutex write_mutex_;  // gRPC allows no write during or after Finish().
-  bool finished_ = false;
+  Mutex write_mutex_;  // gRPC allows no write during or after Finish().
+  bool finished_ ABSL_GUARDED_BY(write_mutex_) = false;
 };
 
 // Returns the reason why `channel` does not connect. gRPC reveals that only by failing a call, so

@@ -73,30 +73,33 @@ void ActivityTracker::Track::Enter(v1::Phase phase, Clock::duration elapsed,
 }
 
 void ActivityTracker::UseTimeline(std::unique_ptr<DeviceTimeline> timeline) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (timeline_ == nullptr) timeline_ = std::move(timeline);
 }
 
 bool ActivityTracker::has_timeline() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return timeline_ != nullptr;
 }
 
 v1::Phase ActivityTracker::Change(v1::Phase phase, std::optional<v1::Wait> wait, bool report,
                                   Stream stream) {
-  std::unique_lock lock(mutex_);
-  ++activity_;
-  const v1::Phase before = host_.timer.phase();
-  DeviceTimeline* const timeline = timeline_.get();
-  host_.Enter(phase, Clock::now() - host_.entered, wait);
-  if (timeline == nullptr) {
-    if (report) unreported_.emplace(host_.timer.Take()).set_starved_us(TakeStarvedMicroseconds());
-    return before;
+  v1::Phase before = v1::PHASE_UNSPECIFIED;
+  DeviceTimeline* timeline = nullptr;
+  {
+    const MutexLock lock(mutex_);
+    ++activity_;
+    before = host_.timer.phase();
+    timeline = timeline_.get();
+    host_.Enter(phase, Clock::now() - host_.entered, wait);
+    if (timeline == nullptr) {
+      if (report) unreported_.emplace(host_.timer.Take()).set_starved_us(TakeStarvedMicroseconds());
+      return before;
+    }
   }
-  lock.unlock();
   if (wait) wait->set_on_device(true);
   timeline->Record(stream, [this, phase, wait = std::move(wait), report](Clock::duration elapsed) {
-    const std::scoped_lock reached(mutex_);
+    const MutexLock reached(mutex_);
     device_.Enter(phase, elapsed, wait);
     if (report) unreported_ = device_.timer.Take();
   });
@@ -112,13 +115,13 @@ v1::Phase ActivityTracker::BeginWait(v1::Wait wait, Stream stream) {
 }
 
 void ActivityTracker::CountLaunch() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   ++launched_;
 }
 
 void ActivityTracker::NoteBatch(std::chrono::microseconds waited,
                                 std::chrono::microseconds needed) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   ++activity_;
   loader_waited_ += waited;
   loader_needed_ += needed;
@@ -126,7 +129,7 @@ void ActivityTracker::NoteBatch(std::chrono::microseconds waited,
 
 std::optional<v1::PhaseTimes> ActivityTracker::EndBackward(v1::Wait wait, Stream stream) {
   Change(v1::PHASE_SYNC, std::move(wait), true, stream);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (unreported_) {
     unreported_->set_loader_wait_us(loader_waited_.count());
     unreported_->set_loader_us(loader_needed_.count());
@@ -137,12 +140,12 @@ std::optional<v1::PhaseTimes> ActivityTracker::EndBackward(v1::Wait wait, Stream
 
 void ActivityTracker::EndStep(Stream stream) {
   Enter(v1::PHASE_OTHER, stream);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   launched_ = 0;
 }
 
 v1::Heartbeat ActivityTracker::Heartbeat(Clock::duration least_wait) const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   v1::Heartbeat heartbeat;
   heartbeat.set_phase(host_.timer.phase());
   heartbeat.set_buckets_launched(launched_);

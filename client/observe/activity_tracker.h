@@ -6,11 +6,11 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <utility>
 
 #include "client/transport/timeline.h"
+#include "common/mutex.h"
 #include "gradsync/v1/worker.pb.h"
 
 namespace gradsync::internal {
@@ -92,17 +92,17 @@ class ActivityTracker {
   // up to this point become those of the next report.
   v1::Phase Change(v1::Phase phase, std::optional<v1::Wait> wait, bool report, Stream stream);
 
-  mutable std::mutex mutex_;
-  Track host_;
-  Track device_;
-  std::optional<v1::PhaseTimes> unreported_;
-  std::uint32_t launched_ = 0;
-  std::uint64_t activity_ = 0;
+  mutable Mutex mutex_;
+  Track host_ ABSL_GUARDED_BY(mutex_);
+  Track device_ ABSL_GUARDED_BY(mutex_);
+  std::optional<v1::PhaseTimes> unreported_ ABSL_GUARDED_BY(mutex_);
+  std::uint32_t launched_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::uint64_t activity_ ABSL_GUARDED_BY(mutex_) = 0;
   // The sums of NoteBatch()'s arguments since the last report.
-  std::chrono::microseconds loader_waited_{};
-  std::chrono::microseconds loader_needed_{};
+  std::chrono::microseconds loader_waited_ ABSL_GUARDED_BY(mutex_){};
+  std::chrono::microseconds loader_needed_ ABSL_GUARDED_BY(mutex_){};
   // Declared last so that it is destroyed first, because its thread uses the other fields.
-  std::unique_ptr<DeviceTimeline> timeline_;
+  std::unique_ptr<DeviceTimeline> timeline_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Marks the rank as waiting for other ranks while this object lives, and then restores the previous

@@ -21,14 +21,14 @@ constexpr std::size_t kEntriesKept = 8;
 }  // namespace
 
 std::uint64_t RunSummary::AddSet(std::string name, int ranks) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   entries_[++last_key_] = {.name = std::move(name), .ranks = ranks};
   if (entries_.size() > kEntriesKept) entries_.erase(entries_.begin());
   return last_key_;
 }
 
 void RunSummary::Declare(std::uint64_t key, const v1::Parameters& parameters) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = entries_.find(key);
   if (found == entries_.end()) return;
   Entry& entry = found->second;
@@ -44,7 +44,7 @@ void RunSummary::Declare(std::uint64_t key, const v1::Parameters& parameters) {
 }
 
 void RunSummary::AddStep(std::uint64_t key, const std::string& used, const std::string& frozen) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = entries_.find(key);
   if (found == entries_.end()) return;
   Entry& entry = found->second;
@@ -57,7 +57,7 @@ void RunSummary::AddStep(std::uint64_t key, const std::string& used, const std::
 }
 
 void RunSummary::AddWait(std::chrono::microseconds wait) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   waited_ += wait;
 }
 
@@ -77,7 +77,7 @@ std::string RunSummary::DescribeUntrained(const Entry& entry) {
 }
 
 std::string RunSummary::Text() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::string text;
   for (const auto& [key, entry] : entries_) {
     if (entry.steps == 0) continue;

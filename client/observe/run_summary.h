@@ -6,10 +6,10 @@
 #include <chrono>
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 
+#include "common/mutex.h"
 #include "gradsync/v1/model.pb.h"
 
 namespace gradsync::internal {
@@ -47,12 +47,12 @@ class RunSummary {
 
   static std::string DescribeUntrained(const Entry& entry);
 
-  mutable std::mutex mutex_;
-  std::map<std::uint64_t, Entry> entries_;
-  std::uint64_t last_key_ = 0;
-  std::optional<std::chrono::steady_clock::time_point> first_step_;
-  std::chrono::steady_clock::time_point last_step_;
-  std::chrono::microseconds waited_{};
+  mutable Mutex mutex_;
+  std::map<std::uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::uint64_t last_key_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<std::chrono::steady_clock::time_point> first_step_ ABSL_GUARDED_BY(mutex_);
+  std::chrono::steady_clock::time_point last_step_ ABSL_GUARDED_BY(mutex_);
+  std::chrono::microseconds waited_ ABSL_GUARDED_BY(mutex_){};
 };
 
 }  // namespace gradsync::internal

@@ -1,3 +1,4 @@
+// Tests of how policies are parsed, and of how lists of parameters are shortened.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 

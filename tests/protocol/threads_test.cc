@@ -4,14 +4,11 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
-#include <future>
-
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <future>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
@@ -19,6 +16,7 @@
 #include <vector>
 
 #include "client/control/coordinator_client.h"
+#include "common/mutex.h"
 #include "common/protocol.h"
 #include "server/service/dispatcher.h"
 #include "tests/protocol/scripted_job.h"
@@ -35,26 +33,26 @@ class Pipe final : public server::Outbox {
   void Enqueue(server::Encoded bytes) override {
     v1::AttachResponse message;
     EXPECT_TRUE(message.ParseFromString(bytes.own + (bytes.shared ? *bytes.shared : "")));
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!end_) messages_.push_back(std::move(message));
   }
   void EnqueueClose(absl::Status status) override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!end_) end_ = std::move(status);
   }
-  void Flush() override { changed_.notify_all(); }
+  void Flush() override { changed_.NotifyAll(); }
 
   // Ends the stream with an error, and drops the messages that have not been read.
   void Break() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     messages_.clear();
     end_ = absl::UnavailableError("broken");
-    changed_.notify_all();
+    changed_.NotifyAll();
   }
 
   bool Read(v1::AttachResponse& message) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return end_ || !messages_.empty(); });
+    const MutexLock lock(mutex_);
+    while (!end_ && messages_.empty()) changed_.Wait(mutex_);
     if (messages_.empty()) return false;
     message = std::move(messages_.front());
     messages_.pop_front();
@@ -62,15 +60,15 @@ class Pipe final : public server::Outbox {
   }
 
   std::optional<absl::Status> end() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return end_;
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<v1::AttachResponse> messages_;
-  std::optional<absl::Status> end_;
+  Mutex mutex_;
+  ConditionVariable changed_;
+  std::deque<v1::AttachResponse> messages_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::Status> end_ ABSL_GUARDED_BY(mutex_);
 };
 
 // A test double of the network. It breaks streams at random, and sometimes replaces the coordinator
@@ -80,20 +78,22 @@ class Network {
   explicit Network(std::uint32_t seed) : dice_(seed) {}
 
   std::unique_ptr<internal::Channel> Dial() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::make_unique<MemoryChannel>(*this, coordinator_,
                                            pipes_.emplace_back(std::make_shared<Pipe>()));
   }
 
   void Tick() {
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<Dispatcher> coordinator = coordinator_;
-    lock.unlock();
+    std::shared_ptr<Dispatcher> coordinator;
+    {
+      const MutexLock lock(mutex_);
+      coordinator = coordinator_;
+    }
     coordinator->Tick();
   }
 
   int faults() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return faults_;
   }
 
@@ -130,7 +130,7 @@ class Network {
   }
 
   void Disturb(Pipe& pipe) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (faults_ >= 6 || !dice_.Percent(8)) return;
     ++faults_;
     if (dice_.Percent(50)) return pipe.Break();
@@ -138,11 +138,11 @@ class Network {
     coordinator_ = NewCoordinator();
   }
 
-  std::mutex mutex_;
-  Dice dice_;
-  std::shared_ptr<Dispatcher> coordinator_ = NewCoordinator();
-  std::vector<std::shared_ptr<Pipe>> pipes_;
-  int faults_ = 0;
+  Mutex mutex_;
+  Dice dice_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Dispatcher> coordinator_ ABSL_GUARDED_BY(mutex_) = NewCoordinator();
+  std::vector<std::shared_ptr<Pipe>> pipes_ ABSL_GUARDED_BY(mutex_);
+  int faults_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 void Play(ScriptedRank& script, CoordinatorClient& client) {

@@ -157,7 +157,7 @@ absl::Status Mesh::Handshake() {
 }
 
 void Mesh::Interrupt() {
-  const std::lock_guard lock(awaited_mutex_);
+  const MutexLock lock(awaited_mutex_);
   if (awaited_ == nullptr) return;
   awaited_->abortWaitRecv();
   awaited_->abortWaitSend();
@@ -184,7 +184,7 @@ bool Mesh::IsClosed(int peer) {
 }
 
 void Mesh::SetAwaited(gloo::transport::UnboundBuffer* buffer) {
-  const std::lock_guard lock(awaited_mutex_);
+  const MutexLock lock(awaited_mutex_);
   awaited_ = buffer;
 }
 

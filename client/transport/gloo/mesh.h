@@ -8,7 +8,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,6 +17,7 @@
 #include "absl/status/statusor.h"
 #include "client/base/fork_guard.h"
 #include "client/transport/support/monitor.h"
+#include "common/mutex.h"
 
 namespace gloo::transport {
 class Context;
@@ -83,9 +83,9 @@ class Mesh {
   std::byte sentinel_memory_{};
   std::vector<PeerChannel*> channels_;  // Each PeerChannel lists itself here while it lives.
 
-  std::mutex awaited_mutex_;
+  Mutex awaited_mutex_;
   // The buffer on which a channel is blocked now, for Interrupt() to wake. Null if there is none.
-  gloo::transport::UnboundBuffer* awaited_ = nullptr;
+  gloo::transport::UnboundBuffer* awaited_ ABSL_GUARDED_BY(awaited_mutex_) = nullptr;
 };
 
 // Sends and receives parts of one range of memory, to and from one peer.

@@ -33,24 +33,30 @@ class GlooWorker::Shared {
   const std::shared_ptr<Monitor> monitor;
   Mesh mesh;
 
-  // Guarded by the monitor.
-  std::optional<std::string> own_address;
-  std::vector<std::string> addresses;
-  bool connecting = false;
-  bool connected = false;
-  std::deque<std::shared_ptr<GlooTask>> tasks;
+  std::optional<std::string> own_address ABSL_GUARDED_BY(monitor->mutex());
+  std::vector<std::string> addresses ABSL_GUARDED_BY(monitor->mutex());
+  bool connecting ABSL_GUARDED_BY(monitor->mutex()) = false;
+  bool connected ABSL_GUARDED_BY(monitor->mutex()) = false;
+  std::deque<std::shared_ptr<GlooTask>> tasks ABSL_GUARDED_BY(monitor->mutex());
 
  private:
   absl::Status Connect() {
     GRADSYNC_ASSIGN_OR_RETURN(std::string address, mesh.Listen());
-    monitor->Update([&] { own_address = std::move(address); });
-    bool exchanged = false;
-    while (!exchanged) {
-      GRADSYNC_RETURN_IF_ERROR(
-          monitor->Await([&] { return exchanged = connecting = !addresses.empty(); }));
-    }
-    absl::Status status = mesh.Connect(addresses);
     monitor->Update([&] {
+      monitor->AssumeHeld();
+      own_address = std::move(address);
+    });
+    std::vector<std::string> exchanged;
+    while (exchanged.empty()) {
+      GRADSYNC_RETURN_IF_ERROR(monitor->Await([&] {
+        monitor->AssumeHeld();
+        exchanged = addresses;
+        return connecting = !exchanged.empty();
+      }));
+    }
+    absl::Status status = mesh.Connect(exchanged);
+    monitor->Update([&] {
+      monitor->AssumeHeld();
       connecting = false;
       connected = status.ok();
     });
@@ -60,6 +66,7 @@ class GlooWorker::Shared {
   absl::Status RunNextTask() {
     std::shared_ptr<GlooTask> task;
     GRADSYNC_RETURN_IF_ERROR(monitor->Await([&] {
+      monitor->AssumeHeld();
       if (tasks.empty()) return false;
       task = std::move(tasks.front());
       tasks.pop_front();
@@ -94,16 +101,22 @@ absl::StatusOr<std::unique_ptr<GlooWorker>> GlooWorker::Connect(const TransportO
                             StartThread("gradsync-gloo", [shared] { shared->Run(); }));
   std::string own_address;
   GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] {
+    shared->monitor->AssumeHeld();
     own_address = shared->own_address.value_or("");
     return shared->own_address.has_value();
   }));
   GRADSYNC_ASSIGN_OR_RETURN(std::vector<std::string> addresses,
                             Exchange(options, *shared->monitor, std::move(own_address)));
   shared->monitor->Update([&] {
+    shared->monitor->AssumeHeld();
     for (const int member : members) shared->addresses.push_back(std::move(addresses[member]));
   });
-  GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] { return shared->connected; },
-                                                         [&] { worker->Interrupt(); }));
+  GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling(
+      [&] {
+        shared->monitor->AssumeHeld();
+        return shared->connected;
+      },
+      [&] { worker->Interrupt(); }));
   return worker;
 }
 
@@ -117,7 +130,10 @@ GlooWorker::~GlooWorker() {
   // Nothing can wake the thread while Gloo waits for a peer to connect, so joining it could take
   // until the timeout.
   bool may_be_stuck = false;
-  shared_->monitor->Update([&] { may_be_stuck = shared_->connecting; });
+  shared_->monitor->Update([&] {
+    shared_->monitor->AssumeHeld();
+    may_be_stuck = shared_->connecting;
+  });
   if (may_be_stuck) {
     thread_.detach();
   } else {
@@ -126,7 +142,10 @@ GlooWorker::~GlooWorker() {
 }
 
 void GlooWorker::Submit(std::shared_ptr<GlooTask> task) {
-  shared_->monitor->Update([&] { shared_->tasks.push_back(std::move(task)); });
+  shared_->monitor->Update([&] {
+    shared_->monitor->AssumeHeld();
+    shared_->tasks.push_back(std::move(task));
+  });
 }
 
 absl::Status GlooWorker::Wait(const GlooTask& task) {

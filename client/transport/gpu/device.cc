@@ -3,11 +3,11 @@
 #include <bit>
 #include <cstring>
 #include <map>
-#include <mutex>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "common/mutex.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {
@@ -24,7 +24,7 @@ class PinnedPool {
 
   // Returns a pooled block of exactly `capacity` bytes that no GPU still uses, or else a new block.
   absl::StatusOr<void*> Take(CudaApi& cuda, std::int64_t capacity) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (auto [it, end] = blocks_.equal_range(capacity); it != end; ++it) {
       const Block block = it->second;
       GRADSYNC_ASSIGN_OR_RETURN(const bool unused, cuda.IsComplete(block.last_use));
@@ -40,7 +40,7 @@ class PinnedPool {
   absl::Status Give(CudaApi& cuda, const GpuBuffer& buffer, Stream stream) {
     GRADSYNC_ASSIGN_OR_RETURN(CudaEvent last_use, cuda.CreateEvent());
     GRADSYNC_RETURN_IF_ERROR(cuda.RecordEvent(last_use, stream));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     blocks_.emplace(buffer.capacity, Block{buffer.data, last_use});
     return absl::OkStatus();
   }
@@ -51,8 +51,8 @@ class PinnedPool {
     CudaEvent last_use;
   };
 
-  std::mutex mutex_;
-  std::multimap<std::int64_t, Block> blocks_;  // By capacity.
+  Mutex mutex_;
+  std::multimap<std::int64_t, Block> blocks_ ABSL_GUARDED_BY(mutex_);  // By capacity.
 };
 
 }  // namespace

@@ -2,15 +2,14 @@
 #include "client/transport/timeline.h"
 
 #include <algorithm>
-#include <condition_variable>
 #include <cstddef>
 #include <deque>
-#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "client/transport/gpu/device.h"
+#include "common/mutex.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {
@@ -30,6 +29,7 @@ class EventTimeline final : public DeviceTimeline {
     Fail(absl::CancelledError());
     thread_.join();
     const auto destroy = [&] {
+      const MutexLock lock(mutex_);
       for (const Point& point : points_) spare_.push_back(point.event);
       if (previous_ != nullptr) spare_.push_back(previous_);
       for (CudaEvent event : spare_) GRADSYNC_RETURN_IF_ERROR(cuda_.DestroyEvent(event));
@@ -41,7 +41,7 @@ class EventTimeline final : public DeviceTimeline {
   void Record(Stream stream, Reached reached) override {
     Fail(device_.Use([&] {
       GRADSYNC_ASSIGN_OR_RETURN(const bool capturing, cuda_.IsCapturing(stream));
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       if (capturing || failed_ || points_.size() >= kMaxPoints) return absl::OkStatus();
       if (spare_.empty()) {
         GRADSYNC_ASSIGN_OR_RETURN(CudaEvent created, cuda_.CreateTimedEvent());
@@ -50,7 +50,7 @@ class EventTimeline final : public DeviceTimeline {
       GRADSYNC_RETURN_IF_ERROR(cuda_.RecordEvent(spare_.back(), stream));
       points_.push_back({spare_.back(), std::move(reached)});
       spare_.pop_back();
-      if (points_.size() == 1) changed_.notify_one();
+      if (points_.size() == 1) changed_.NotifyOne();
       return absl::OkStatus();
     }));
   }
@@ -63,25 +63,30 @@ class EventTimeline final : public DeviceTimeline {
 
   void Fail(const absl::Status& status) {
     if (status.ok()) return;
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     failed_ = true;
-    changed_.notify_one();
+    changed_.NotifyOne();
   }
 
   absl::Status Watch() {
     GRADSYNC_RETURN_IF_ERROR(device_.AdoptThread());
-    std::unique_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     while (true) {
-      changed_.wait(lock, [&] { return failed_ || !points_.empty(); });
+      while (!failed_ && points_.empty()) changed_.Wait(mutex_);
       if (failed_) return absl::OkStatus();
       // This reference stays valid while the lock is released: only this thread removes points, and
       // appending to a deque moves no element.
       const Point& point = points_.front();
-      lock.unlock();
-      GRADSYNC_ASSIGN_OR_RETURN(const bool reached, Report(point));
-      lock.lock();
+      bool reached = false;
+      {
+        const MutexUnlock unlock(mutex_);
+        GRADSYNC_ASSIGN_OR_RETURN(reached, Report(point));
+      }
       if (!reached) {
-        changed_.wait_for(lock, kPollInterval, [&] { return failed_; });
+        changed_.WaitFor(mutex_, kPollInterval, [&] {
+          mutex_.AssumeHeld();
+          return failed_;
+        });
         continue;
       }
       if (previous_ != nullptr) spare_.push_back(previous_);
@@ -108,12 +113,13 @@ class EventTimeline final : public DeviceTimeline {
   // The event of the last point that was reported. Only the polling thread uses this while it runs.
   CudaEvent previous_ = nullptr;
 
-  std::mutex mutex_;  // Guards all below.
-  std::condition_variable changed_;
-  std::deque<Point> points_;
-  std::vector<CudaEvent> spare_;
-  bool failed_ = false;
-  std::thread thread_;
+  Mutex mutex_;
+  ConditionVariable changed_;
+  std::deque<Point> points_ ABSL_GUARDED_BY(mutex_);
+  std::vector<CudaEvent> spare_ ABSL_GUARDED_BY(mutex_);
+  bool failed_ ABSL_GUARDED_BY(mutex_) = false;
+
+  std::thread thread_;  // Declared last, because it starts running in the constructor.
 };
 
 }  // namespace

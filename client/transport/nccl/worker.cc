@@ -59,12 +59,11 @@ class NcclWorker::Shared {
   const std::shared_ptr<Monitor> monitor;
   std::promise<void> exited;
 
-  // Guarded by the monitor.
-  std::optional<std::string> introduction;
-  std::vector<std::string> introductions;
-  bool connected = false;
-  bool closing = false;
-  std::deque<std::shared_ptr<NcclTask>> queued;
+  std::optional<std::string> introduction ABSL_GUARDED_BY(monitor->mutex());
+  std::vector<std::string> introductions ABSL_GUARDED_BY(monitor->mutex());
+  bool connected ABSL_GUARDED_BY(monitor->mutex()) = false;
+  bool closing ABSL_GUARDED_BY(monitor->mutex()) = false;
+  std::deque<std::shared_ptr<NcclTask>> queued ABSL_GUARDED_BY(monitor->mutex());
 
  private:
   struct Running {
@@ -82,13 +81,24 @@ class NcclWorker::Shared {
     GRADSYNC_RETURN_IF_ERROR(device_->Reserve(aborted_, sizeof(int), stream_));
     *aborted() = 0;
     GRADSYNC_ASSIGN_OR_RETURN(std::string own, communicator_.Introduce());
-    monitor->Update([&] { introduction = std::move(own); });
-    for (bool exchanged = false; !exchanged;) {
-      GRADSYNC_RETURN_IF_ERROR(monitor->Await([&] { return exchanged = !introductions.empty(); }));
+    monitor->Update([&] {
+      monitor->AssumeHeld();
+      introduction = std::move(own);
+    });
+    std::vector<std::string> exchanged;
+    while (exchanged.empty()) {
+      GRADSYNC_RETURN_IF_ERROR(monitor->Await([&] {
+        monitor->AssumeHeld();
+        exchanged = introductions;
+        return !exchanged.empty();
+      }));
     }
-    GRADSYNC_RETURN_IF_ERROR(communicator_.Init(introductions));
+    GRADSYNC_RETURN_IF_ERROR(communicator_.Init(exchanged));
     GRADSYNC_RETURN_IF_ERROR(AwaitCommunicator(timeout_));
-    monitor->Update([&] { connected = true; });
+    monitor->Update([&] {
+      monitor->AssumeHeld();
+      connected = true;
+    });
     return absl::OkStatus();
   }
 
@@ -112,6 +122,7 @@ class NcclWorker::Shared {
       std::shared_ptr<NcclTask> next;
       bool is_closing = false;
       const auto take_next = [&] {
+        monitor->AssumeHeld();
         is_closing = closing;
         if (closing) return !IsBusy();
         if (launching_ != nullptr || queued.empty()) return false;
@@ -248,13 +259,20 @@ absl::StatusOr<std::unique_ptr<NcclWorker>> NcclWorker::Connect(const TransportO
                             StartThread("gradsync-nccl", [shared] { shared->Run(); }));
   std::string introduction;
   GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] {
+    shared->monitor->AssumeHeld();
     introduction = shared->introduction.value_or("");
     return shared->introduction.has_value();
   }));
   GRADSYNC_ASSIGN_OR_RETURN(std::vector<std::string> introductions,
                             Exchange(options, *shared->monitor, std::move(introduction)));
-  shared->monitor->Update([&] { shared->introductions = std::move(introductions); });
-  GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] { return shared->connected; }));
+  shared->monitor->Update([&] {
+    shared->monitor->AssumeHeld();
+    shared->introductions = std::move(introductions);
+  });
+  GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] {
+    shared->monitor->AssumeHeld();
+    return shared->connected;
+  }));
   return worker;
 }
 
@@ -264,7 +282,10 @@ NcclWorker::NcclWorker(std::shared_ptr<Shared> shared)
 NcclWorker::~NcclWorker() {
   shared_->monitor->StopReporting();
   if (!thread_.joinable()) return;
-  shared_->monitor->Update([&] { shared_->closing = true; });
+  shared_->monitor->Update([&] {
+    shared_->monitor->AssumeHeld();
+    shared_->closing = true;
+  });
   if (exited_.wait_for(kAbandonAfter) == std::future_status::ready) {
     thread_.join();
   } else {
@@ -273,7 +294,10 @@ NcclWorker::~NcclWorker() {
 }
 
 void NcclWorker::Submit(std::shared_ptr<NcclTask> task) {
-  shared_->monitor->Update([&] { shared_->queued.push_back(std::move(task)); });
+  shared_->monitor->Update([&] {
+    shared_->monitor->AssumeHeld();
+    shared_->queued.push_back(std::move(task));
+  });
 }
 
 absl::Status NcclWorker::AwaitLaunch(const NcclTask& task) {

@@ -8,42 +8,42 @@ Monitor::Monitor(const TransportOptions& options)
     : poll_(options.poll), on_failure_(options.on_failure) {}
 
 absl::Status Monitor::status() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return status_;
 }
 
 bool Monitor::Record(absl::Status cause) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!status_.ok()) return false;
   status_ = cause.ok() ? absl::AbortedError("the transport was aborted") : std::move(cause);
   return true;
 }
 
 absl::Status Monitor::Abort(absl::Status cause) {
-  if (Record(std::move(cause))) changed_.notify_all();
+  if (Record(std::move(cause))) changed_.NotifyAll();
   return status();
 }
 
 absl::Status Monitor::Fail(absl::Status cause) {
-  const std::lock_guard lock(report_mutex_);
+  const MutexLock lock(report_mutex_);
   if (Record(std::move(cause))) {
     if (on_failure_) on_failure_(status());
-    changed_.notify_all();
+    changed_.NotifyAll();
   }
   return status();
 }
 
 void Monitor::StopReporting() {
-  const std::lock_guard lock(report_mutex_);
+  const MutexLock lock(report_mutex_);
   on_failure_ = nullptr;
 }
 
 void Monitor::Update(absl::FunctionRef<void()> change) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     change();
   }
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
 absl::Status Monitor::Poll() {
@@ -55,9 +55,11 @@ absl::Status Monitor::AwaitPolling(absl::FunctionRef<bool()> condition,
                                    absl::FunctionRef<void()> on_poll) {
   while (true) {
     {
-      std::unique_lock lock(mutex_);
-      if (changed_.wait_for(lock, kTransportPollInterval,
-                            [&] { return !status_.ok() || condition(); })) {
+      const MutexLock lock(mutex_);
+      if (changed_.WaitFor(mutex_, kTransportPollInterval, [&] {
+            mutex_.AssumeHeld();
+            return !status_.ok() || condition();
+          })) {
         return status_;
       }
     }
@@ -67,8 +69,11 @@ absl::Status Monitor::AwaitPolling(absl::FunctionRef<bool()> condition,
 }
 
 absl::Status Monitor::Await(absl::FunctionRef<bool()> condition, Clock::duration limit) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, limit, [&] { return !status_.ok() || condition(); });
+  const MutexLock lock(mutex_);
+  changed_.WaitFor(mutex_, limit, [&] {
+    mutex_.AssumeHeld();
+    return !status_.ok() || condition();
+  });
   return status_;
 }
 

@@ -3,13 +3,12 @@
 #define GRADSYNC_CLIENT_TRANSPORT_SUPPORT_MONITOR_H_
 
 #include <chrono>
-#include <condition_variable>
 #include <functional>
-#include <mutex>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "client/transport/transport.h"
+#include "common/mutex.h"
 
 namespace gradsync::internal {
 
@@ -26,6 +25,11 @@ inline constexpr std::chrono::milliseconds kTransportPollInterval{50};
 class Monitor {
  public:
   explicit Monitor(const TransportOptions& options);
+
+  // For annotations only. Mark shared state with ABSL_GUARDED_BY(monitor->mutex()), and call
+  // AssumeHeld() at the start of each function that is passed to Update() or as a condition.
+  [[nodiscard]] const Mutex& mutex() const ABSL_LOCK_RETURNED(mutex_) { return mutex_; }
+  void AssumeHeld() const ABSL_ASSERT_EXCLUSIVE_LOCK(mutex_) {}
 
   // Returns OK, or the first failure.
   [[nodiscard]] absl::Status status() const;
@@ -68,12 +72,12 @@ class Monitor {
 
   const std::function<absl::Status()> poll_;
 
-  std::mutex report_mutex_;  // Held while `on_failure_` runs.
-  std::function<void(const absl::Status&)> on_failure_;
+  Mutex report_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);  // Held while `on_failure_` runs.
+  std::function<void(const absl::Status&)> on_failure_ ABSL_GUARDED_BY(report_mutex_);
 
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  absl::Status status_;
+  mutable Mutex mutex_;
+  ConditionVariable changed_;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradsync::internal

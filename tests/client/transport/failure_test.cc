@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "client/transport/support/monitor.h"
-#include "common/status_macros.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/client/transport/harness/members.h"

@@ -139,7 +139,7 @@ class Comparison {
     GRADSYNC_RETURN_IF_ERROR(staging_.EndUse(device_->pack_stream()));
     GRADSYNC_RETURN_IF_ERROR(staging_.Unpack(tensors.SegmentsIn(arena_), 1, nullptr));
     GRADSYNC_RETURN_IF_ERROR(AwaitIdle());
-    return Compare("unpacking spoiled", DType::kInt32, 1, tensors.storage, arena_);
+    return Compare("unpacking an invalid result", DType::kInt32, 1, tensors.storage, arena_);
   }
 
  private:

@@ -75,38 +75,38 @@ void CudaDouble::SetCurrentContext(CudaContext context) {
 absl::StatusOr<Stream> CudaDouble::CreateStream(unsigned flags, int priority) {
   Require(flags == kStreamNonBlocking, "a blocking stream");
   Require(priority == kHighestPriority, "a stream of low priority");
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++counts_.streams;
   return static_cast<Stream>(&NewQueue(CurrentDevice()));
 }
 
 absl::Status CudaDouble::DestroyStream(Stream stream) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   UsableQueue(stream).destroyed = true;
   --counts_.streams;
-  changed_.notify_all();
+  changed_.NotifyAll();
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> CudaDouble::IsCapturing(Stream stream) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return QueueOf(stream).capturing;
 }
 
 absl::StatusOr<CudaEvent> CudaDouble::CreateEvent() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return reinterpret_cast<CudaEvent>(&events_.emplace_back(Event{.device = CurrentDevice()}));
 }
 
 absl::StatusOr<CudaEvent> CudaDouble::CreateTimedEvent() {
   GRADSYNC_ASSIGN_OR_RETURN(CudaEvent event, CreateEvent());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   EventOf(event).timed = true;
   return event;
 }
 
 absl::StatusOr<float> CudaDouble::MillisecondsBetween(CudaEvent start, CudaEvent end) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (CudaEvent event : {start, end}) {
     const Event& state = EventOf(event);
     Require(state.timed && !state.recorded.empty() && HasPassed(state.recorded),
@@ -116,17 +116,17 @@ absl::StatusOr<float> CudaDouble::MillisecondsBetween(CudaEvent start, CudaEvent
 }
 
 absl::Status CudaDouble::DestroyEvent(CudaEvent event) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   EventOf(event).destroyed = true;
   return absl::OkStatus();
 }
 
 absl::Status CudaDouble::RecordEvent(CudaEvent event, Stream stream) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Queue& queue = UsableQueue(stream);
   Require(EventOf(event).device == queue.device, "an event recorded on another device");
   Push(queue, [this, &state = EventOf(event)] {
-    const std::lock_guard reached(mutex_);
+    const MutexLock reached(mutex_);
     state.reached_ms = clock_ms;
   });
   EventOf(event).recorded = queue.clock;
@@ -134,20 +134,20 @@ absl::Status CudaDouble::RecordEvent(CudaEvent event, Stream stream) {
 }
 
 absl::Status CudaDouble::StreamWaitEvent(Stream stream, CudaEvent event) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Queue& queue = UsableQueue(stream);
   const VectorClock& recorded = EventOf(event).recorded;
   Require(!recorded.empty(), "a wait for an event that was never recorded");
   Merge(recorded, queue.clock);
   Push(queue, [this, recorded] {
-    std::unique_lock waiting(mutex_);
-    changed_.wait(waiting, [&] { return HasPassed(recorded); });
+    const MutexLock waiting(mutex_);
+    while (!HasPassed(recorded)) changed_.Wait(mutex_);
   });
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> CudaDouble::IsComplete(CudaEvent event) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const VectorClock& recorded = EventOf(event).recorded;
   Require(!recorded.empty(), "a query of an event that was never recorded");
   if (!HasPassed(recorded)) return false;
@@ -157,18 +157,18 @@ absl::StatusOr<bool> CudaDouble::IsComplete(CudaEvent event) {
 
 absl::StatusOr<void*> CudaDouble::MallocAsync(std::int64_t bytes, Stream stream) {
   GRADSYNC_ASSIGN_OR_RETURN(void* memory, Allocate(bytes));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++counts_.device_allocations;
   Push(UsableQueue(stream), [this, memory] { Touch(memory, 1); });
   return memory;
 }
 
 absl::Status CudaDouble::FreeAsync(void* memory, Stream stream) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   --counts_.device_allocations;
   Push(UsableQueue(stream), [this, memory] {
     Touch(memory, 1);
-    const std::lock_guard freeing(mutex_);
+    const MutexLock freeing(mutex_);
     Find(memory)->freed = true;
   });
   return absl::OkStatus();
@@ -176,7 +176,7 @@ absl::Status CudaDouble::FreeAsync(void* memory, Stream stream) {
 
 absl::StatusOr<void*> CudaDouble::MallocPinned(std::int64_t bytes) {
   GRADSYNC_ASSIGN_OR_RETURN(void* memory, Allocate(bytes));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++counts_.pinned_allocations;
   return memory;
 }
@@ -190,7 +190,7 @@ absl::Status CudaDouble::LoadKernels() {
 absl::Status CudaDouble::LaunchCopy(const CopyLaunch& launch, Stream stream) {
   Require(launch.tiles > 0, "an empty grid");
   GRADSYNC_RETURN_IF_ERROR(LaunchKernel(stream, [this, launch] { RunCopy(launch); }));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++counts_.copy_launches;
   return absl::OkStatus();
 }
@@ -203,7 +203,7 @@ absl::Status CudaDouble::LaunchWrite(std::span<const std::int64_t> words, std::i
     std::copy(copy.begin(), copy.end(), to);
   };
   GRADSYNC_RETURN_IF_ERROR(LaunchKernel(stream, write));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++counts_.write_launches;
   return absl::OkStatus();
 }
@@ -217,29 +217,29 @@ absl::Status CudaDouble::LaunchCopyFlag(const int* from, int* to, Stream stream)
 }
 
 Stream CudaDouble::NewApplicationStream(int device) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return &NewQueue(device);
 }
 
 void CudaDouble::Enqueue(Stream stream, std::function<void()> kernel) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Push(QueueOf(stream), std::move(kernel));
 }
 
 void CudaDouble::Synchronize(Stream stream) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const VectorClock clock = QueueOf(stream).clock;
-  changed_.wait(lock, [&] { return HasPassed(clock); });
+  while (!HasPassed(clock)) changed_.Wait(mutex_);
   Merge(clock, host_);
 }
 
 void CudaDouble::BeginCapture(Stream stream) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   QueueOf(stream).capturing = true;
 }
 
 void CudaDouble::Touch(const void* memory, std::int64_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Allocation* const allocation = Find(memory);
   Require(allocation != nullptr, "a use of memory that the device cannot address");
   Require(!allocation->freed, "memory freed while in use");
@@ -255,19 +255,19 @@ void CudaDouble::Touch(const void* memory, std::int64_t bytes) {
 }
 
 void CudaDouble::BeginNcclLaunch(Stream stream) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   UsableQueue(stream).nccl_launching = true;
 }
 
 void CudaDouble::EndNcclLaunch(Stream stream) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   QueueOf(stream).nccl_launching = false;
 }
 
 void CudaDouble::RequireCurrentDevice() { CurrentDevice(); }
 
 CudaDouble::Counts CudaDouble::counts() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return counts_;
 }
 
@@ -316,7 +316,7 @@ void CudaDouble::Push(Queue& queue, std::function<void()> run) {
   Merge(host_, queue.clock);
   ++queue.clock[&queue];
   queue.work.push_back({std::move(run), queue.clock});
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
 bool CudaDouble::HasPassed(const VectorClock& clock) {
@@ -326,18 +326,19 @@ bool CudaDouble::HasPassed(const VectorClock& clock) {
 
 void CudaDouble::Serve(Queue& queue) {
   running_queue_ = &queue;
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [&] { return queue.destroyed || !queue.work.empty(); });
+    while (!queue.destroyed && queue.work.empty()) changed_.Wait(mutex_);
     if (queue.work.empty()) return;
     const Work& work = queue.work.front();
     running_after_ = &work.after;
-    lock.unlock();
-    work.run();
-    lock.lock();
+    {
+      const MutexUnlock unlock(mutex_);
+      work.run();
+    }
     queue.work.pop_front();
     ++queue.completed;
-    changed_.notify_all();
+    changed_.NotifyAll();
   }
 }
 
@@ -346,14 +347,14 @@ absl::StatusOr<void*> CudaDouble::Allocate(std::int64_t bytes) {
   if (bytes > allocation_limit) return absl::ResourceExhaustedError("out of memory");
   std::vector<std::byte> memory(bytes, std::byte{0xa5});
   std::byte* const address = memory.data();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   allocations_[address].memory = std::move(memory);
   return static_cast<void*>(address);
 }
 
 absl::Status CudaDouble::LaunchKernel(Stream stream, std::function<void()> kernel) {
   Require(kernels_loaded_, "a kernel loaded at its launch, which may synchronise the device");
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Push(UsableQueue(stream), std::move(kernel));
   return absl::OkStatus();
 }
@@ -367,9 +368,9 @@ void CudaDouble::RunCopy(const CopyLaunch& launch) {
         (segments.back().offset + segments.back().count) * SizeOf(ScalarTypeOf(launch.dtype)));
   if (arguments.invalid != nullptr) Touch(arguments.invalid, sizeof(int));
   for (const KernelSegment& segment : segments) {
-    std::unique_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (Find(segment.data) == nullptr) continue;
-    lock.unlock();
+    const MutexUnlock unlock(mutex_);
     Touch(segment.data, 1);
   }
   for (std::int64_t tile = 0; tile < launch.tiles; ++tile) RunTileOnHost(launch, tile);

@@ -4,17 +4,16 @@
 #define GRADSYNC_TESTS_CLIENT_TRANSPORT_HARNESS_CUDA_DOUBLE_H_
 
 #include <atomic>
-#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <string_view>
 #include <vector>
 
 #include "client/transport/gpu/cuda_api.h"
+#include "common/mutex.h"
 
 namespace gradsync::internal {
 
@@ -124,12 +123,12 @@ class CudaDouble final : public CudaApi {
 
   CudaDouble() = default;
 
-  Queue& NewQueue(int device);
-  Queue& QueueOf(Stream stream);
-  Queue& UsableQueue(Stream stream);
-  Event& EventOf(CudaEvent event);
-  Allocation* Find(const void* memory);
-  void Push(Queue& queue, std::function<void()> run);
+  Queue& NewQueue(int device) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Queue& QueueOf(Stream stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Queue& UsableQueue(Stream stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Event& EventOf(CudaEvent event) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Allocation* Find(const void* memory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Push(Queue& queue, std::function<void()> run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   static bool HasPassed(const VectorClock& clock);
 
   void Serve(Queue& queue);
@@ -140,15 +139,16 @@ class CudaDouble final : public CudaApi {
   static thread_local const Queue* running_queue_;
   static thread_local const VectorClock* running_after_;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Queue> queues_;
-  std::deque<Event> events_;
-  std::map<int, Queue*> default_queues_;
-  std::map<const std::byte*, Allocation> allocations_;  // Kept when freed, to catch later use.
-  VectorClock host_;                                    // The work that the host has seen complete.
+  Mutex mutex_;
+  ConditionVariable changed_;
+  std::deque<Queue> queues_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Event> events_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, Queue*> default_queues_ ABSL_GUARDED_BY(mutex_);
+  std::map<const std::byte*, Allocation> allocations_
+      ABSL_GUARDED_BY(mutex_);                // Kept when freed, to catch later use.
+  VectorClock host_ ABSL_GUARDED_BY(mutex_);  // The work that the host has seen complete.
   std::atomic<bool> kernels_loaded_ = false;
-  Counts counts_;
+  Counts counts_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradsync::internal

@@ -9,13 +9,13 @@
 #include <cstring>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <set>
 #include <thread>
 #include <tuple>
 #include <utility>
 
 #include "client/transport/host/reduce.h"
+#include "common/mutex.h"
 #include "tests/client/transport/harness/cuda_double.h"
 #include "tests/client/transport/harness/shared_memory.h"
 
@@ -230,15 +230,15 @@ NcclResult GetUniqueId(NcclUniqueId* id) {
 
 // Freed communicators stay in memory, so that a later use can be caught.
 NcclResult InitRank(NcclComm* comm, int size, NcclUniqueId id, int rank, NcclConfig* config) {
-  static std::mutex mutex;
-  static auto* const comms = new std::deque<Comm>;
+  static Mutex mutex;
+  static auto* const communicators = new std::deque<Comm>;
   Require(config->size == sizeof(NcclConfig) && config->magic == NcclConfig{}.magic,
           "a configuration that was not initialised");
   Require(config->blocking == 0, "a blocking communicator");
   CudaDouble::Get().RequireCurrentDevice();
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   CommState& ranks = (*world)->comms.at(id.bytes.back());
-  *comm = reinterpret_cast<NcclComm>(&comms->emplace_back(ranks, size, rank));
+  *comm = reinterpret_cast<NcclComm>(&communicators->emplace_back(ranks, size, rank));
   return NcclResult::kInProgress;
 }
 
