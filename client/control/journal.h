@@ -43,8 +43,8 @@ class Journal {
   [[nodiscard]] const std::optional<v1::Finding>& stop() const { return stop_; }
 
   // Returns the messages that open a new stream, which stand for everything recorded so far.
-  // `hello` is a rank's or a launcher's. `unsent` is the outbox of the lost stream; those of its
-  // messages that the journal does not record are included too.
+  // `hello` is a rank's or a launcher's. `unsent` is the outbox of the lost stream; the evidence
+  // in it, which the journal does not record, is included too.
   [[nodiscard]] std::vector<v1::AttachRequest> Replay(v1::AttachRequest hello,
                                                       std::vector<v1::AttachRequest> unsent) const;
 

@@ -1,5 +1,5 @@
-// Tracks what this rank is doing now, which heartbeats tell the coordinator, and how its time
-// divides among the phases of a step, which reports do.
+// Tracks what this rank is doing now, for its heartbeats, and how its time divides among the phases
+// of a step, for its reports.
 #ifndef GRADSYNC_CLIENT_OBSERVE_ACTIVITY_TRACKER_H_
 #define GRADSYNC_CLIENT_OBSERVE_ACTIVITY_TRACKER_H_
 

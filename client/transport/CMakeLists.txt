@@ -2,7 +2,7 @@
 # this list, and no folder includes one that shares its line.
 #
 #   (this folder)        The contract. Start with transport.h.
-#   support/             What all implementations share: checks, failure handling, scalar arithmetic.
+#   support/             What all backends share: checks, failure handling, scalar arithmetic.
 #   host/  gpu/          Packing tensors into a flat array, in host memory and on a GPU.
 #   shm/  gloo/  nccl/   Running a collective on a flat array.
 #   backends/            The implementations of Transport, which combine those parts.

@@ -80,7 +80,7 @@ bool CanFuse(const Transfer& transfer, const Ends& ends) {
 }  // namespace
 
 // One member's progress. It lies in shared memory, on the page before that member's chunks. Several
-// processes use it, and any of them may die, so it has only atomics and no mutex.
+// processes use it, and any of them may die, so they synchronise through atomics, with no mutex.
 struct Ring::MemberState {
   // For each stage, how many rounds the member has completed, over all transfers.
   std::array<std::atomic<std::uint64_t>, kStages> rounds_done;
@@ -163,9 +163,8 @@ absl::Status Ring::Run(const Transfer& transfer, const Ends& ends, Thread thread
 
 absl::Status Ring::Pack(const Task& task, std::uint64_t round) {
   // The chunk can be reused only when every member has unpacked the round that it held before.
-  for (int local_index = 0; local_index < local_size() && round >= kChunksPerMember;
-       ++local_index) {
-    GRADSYNC_RETURN_IF_ERROR(Await(task, local_index, kUnpacked, round - kChunksPerMember));
+  for (int index = 0; index < local_size() && round >= kChunksPerMember; ++index) {
+    GRADSYNC_RETURN_IF_ERROR(Await(task, index, kUnpacked, round - kChunksPerMember));
   }
   const Window window = task.WindowOf(round);
   const auto pack = [&](const Window& part) {
@@ -194,9 +193,9 @@ absl::Status Ring::Reduce(const Task& task, std::uint64_t round) {
   const int next = (local_index_ + 1) % local_size();
   GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, next, round));
   for (int distance = 1; distance < local_size() - (task.is_fused ? 1 : 0); ++distance) {
-    const int local_index = (next + distance) % local_size();
-    GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, local_index, round));
-    ReduceOnHost(task.transfer.dtype, task.transfer.reduction, ChunkOf(local_index, round) + offset,
+    const int index = (next + distance) % local_size();
+    GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, index, round));
+    ReduceOnHost(task.transfer.dtype, task.transfer.reduction, ChunkOf(index, round) + offset,
                  ChunkOf(next, round) + offset, share.end - share.begin);
   }
   if (task.is_fused) {
@@ -213,19 +212,18 @@ absl::Status Ring::Unpack(Task& task, std::uint64_t round) {
   SkipTo(task.WindowOf(round).begin, task.ends.sources);
   SkipTo(task.WindowOf(round).begin, task.ends.destinations);
   for (int distance = task.is_fused ? 1 : 0; distance < local_size(); ++distance) {
-    const int local_index = (local_index_ + distance) % local_size();
+    const int index = (local_index_ + distance) % local_size();
     Window part = task.WindowOf(round);
-    const std::byte* from = ChunkOf(local_index, round);
+    const std::byte* from = ChunkOf(index, round);
     if (transfer.kind == Transfer::Kind::kAllReduce) {
-      GRADSYNC_RETURN_IF_ERROR(Await(task, local_index, kReduced, round));
-      part = task.ShareOf(local_index, round);
-      from = ChunkOf((local_index + 1) % local_size(), round) + task.OffsetOf(part, round);
+      GRADSYNC_RETURN_IF_ERROR(Await(task, index, kReduced, round));
+      part = task.ShareOf(index, round);
+      from = ChunkOf((index + 1) % local_size(), round) + task.OffsetOf(part, round);
     } else if (transfer.kind == Transfer::Kind::kAllGather) {
-      GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, local_index, round));
-      part = {part.begin + (local_index * transfer.count),
-              part.end + (local_index * transfer.count)};
-    } else if (local_index == transfer.root) {
-      GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, local_index, round));
+      GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, index, round));
+      part = {part.begin + (index * transfer.count), part.end + (index * transfer.count)};
+    } else if (index == transfer.root) {
+      GRADSYNC_RETURN_IF_ERROR(AwaitPacked(task, index, round));
     } else {
       continue;
     }
@@ -243,14 +241,14 @@ void Ring::Publish(Stage stage, std::uint64_t round) {
 
 void Ring::Leave() {
   StateOf(local_index_).has_left = 1;
-  for (int local_index = 0; local_index < local_size(); ++local_index)
-    WakeAll(StateOf(local_index).futex);
+  for (int index = 0; index < local_size(); ++index) WakeAll(StateOf(index).futex);
 }
 
 absl::Status Ring::AwaitPacked(const Task& task, int local_index, std::uint64_t round) {
   GRADSYNC_RETURN_IF_ERROR(Await(task, local_index, kPacked, round));
-  if (StateOf(local_index).digests[round % kChunksPerMember] == task.digest)
+  if (StateOf(local_index).digests[round % kChunksPerMember] == task.digest) {
     return absl::OkStatus();
+  }
   return absl::UnavailableError(
       absl::StrFormat("member %d is at a different transfer", members_[local_index]));
 }
@@ -288,13 +286,13 @@ absl::Status Ring::Await(const Task& task, int local_index, Stage stage, std::ui
 }
 
 absl::Status Ring::CheckPeers(const Task& task, bool probe) const {
-  for (int local_index = 0; local_index < local_size(); ++local_index) {
-    const MemberState& state = StateOf(local_index);
-    const bool is_gone = local_index != local_index_ &&
-                         (state.has_left != 0 || (probe && !region_->IsPresent(local_index)));
+  for (int index = 0; index < local_size(); ++index) {
+    const MemberState& state = StateOf(index);
+    const bool is_gone =
+        index != local_index_ && (state.has_left != 0 || (probe && !region_->IsPresent(index)));
     if (is_gone && state.rounds_done[kUnpacked] < task.end_round) {
-      return absl::UnavailableError(absl::StrFormat(
-          "lost the connection to member %d (shared memory)", members_[local_index]));
+      return absl::UnavailableError(
+          absl::StrFormat("lost the connection to member %d (shared memory)", members_[index]));
     }
   }
   return absl::OkStatus();
