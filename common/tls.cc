@@ -7,8 +7,8 @@
 #include <memory>
 
 #include "absl/strings/str_cat.h"
+#include "common/environment.h"
 #include "common/secrets.h"
-#include "common/setting.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 
@@ -18,7 +18,8 @@ namespace {
 using Certificate = std::unique_ptr<X509, decltype(&X509_free)>;
 using PrivateKey = std::unique_ptr<EVP_PKEY, decltype(&EVP_PKEY_free)>;
 
-// Null if `pem` holds none. Never asks for a passphrase.
+// Parses `pem` with OpenSSL's function `read`. Returns null if `pem` holds no object of that kind.
+// An encrypted key also gives null, instead of a prompt for its passphrase.
 template <typename Owner, typename Reader>
 Owner ParsePem(const std::string& pem, Reader read, typename Owner::deleter_type free) {
   const std::unique_ptr<BIO, decltype(&BIO_free)> text(
@@ -63,9 +64,9 @@ absl::StatusOr<TlsPems> ReadTlsFiles(const TlsFiles& files) {
         absl::StrCat("the TLS key: ", Quote(files.key),
                      " holds no private key in PEM format without a passphrase"));
   }
-  const bool fits = X509_check_private_key(certificate.get(), key.get()) == 1;
+  const bool matches = X509_check_private_key(certificate.get(), key.get()) == 1;
   ERR_clear_error();
-  if (fits) return pems;
+  if (matches) return pems;
   return absl::InvalidArgumentError(
       absl::StrCat("the TLS key ", Quote(files.key), " is not that of ", Quote(files.certificate)));
 }

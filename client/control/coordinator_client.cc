@@ -24,31 +24,41 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::seconds;
 
+// How often a blocked caller checks for an interrupt.
 constexpr milliseconds kPollInterval{50};
+// How long a message that is not urgent waits for others to be written with it.
 constexpr milliseconds kBatchDelay{2};
+// How long ExplainFailure() waits for the coordinator's finding.
 constexpr seconds kExplanationWait{5};
-// A normal goodbye is answered only once the other ranks no longer need this one.
+// How long Close() waits for the coordinator to end the stream. A normal goodbye gets longer,
+// because the coordinator keeps that stream open until the other ranks no longer need this one.
 constexpr seconds kGoodbyeWait{5};
-constexpr seconds kLastWordsWait{2};
+constexpr seconds kErrorGoodbyeWait{2};
 
 constexpr std::size_t kMaxQueuedMessages = 4096;
 
+// The period of TickLoop().
 constexpr milliseconds kTick{100};
-constexpr seconds kSilenceWorthTelling{5};
-constexpr seconds kSilenceWorthRedialling{10};
-constexpr seconds kPatienceForRestart{60};
+// After the coordinator has been silent for this long, rank 0 prints a warning.
+constexpr seconds kWarnAfterSilence{5};
+// After a stream has been silent for this long, it is cancelled and another is opened.
+constexpr seconds kRedialAfterSilence{10};
+// By default, how long a dead coordinator is given to restart.
+constexpr seconds kRestartTimeout{60};
 constexpr seconds kRedialTimeout{1};
 constexpr milliseconds kRedialPause{10};
 
-// Whether the coordinator ended a stream on purpose, so that another would fare no better.
+// Whether the coordinator ended a stream on purpose, in which case it would refuse a new stream
+// too.
 bool IsRefusal(const absl::Status& end) {
   return absl::IsInvalidArgument(end) || absl::IsAlreadyExists(end) ||
          absl::IsFailedPrecondition(end) || absl::IsResourceExhausted(end) ||
          absl::IsUnauthenticated(end);
 }
 
-// Whether the coordinator should hear of a wait sooner than heartbeats would tell it.
-bool IsPressing(const v1::Heartbeat& heartbeat) {
+// Whether the rank is in a wait that the coordinator should hear of more often than once a second:
+// a wait for a send or receive, a wait for an operation that may be unmatched, or any long wait.
+bool HasUrgentWait(const v1::Heartbeat& heartbeat) {
   const v1::Wait& wait = heartbeat.wait();
   return wait.has_transfer() || wait.request() != 0 ||
          milliseconds(wait.waited_ms()) >= kHeartbeatInterval;
@@ -57,73 +67,76 @@ bool IsPressing(const v1::Heartbeat& heartbeat) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForRank(
-    const WorkerOptions& options, LinkHooks hooks) {
-  GRADSYNC_ASSIGN_OR_RETURN(v1::AttachRequest hello, RankHello(options, hooks.stack != nullptr));
-  // Whoever made the launch id has checked the file. If its file system hangs, a second process
-  // that touches it waits for the first in a way that no signal ends, and so can never exit.
+    const WorkerOptions& options, LinkHooks callbacks) {
+  GRADSYNC_ASSIGN_OR_RETURN(v1::AttachRequest hello,
+                            RankHello(options, callbacks.stack != nullptr));
+  // Without a launch id, rank 0 checks the findings file. With one, the process that made the id
+  // has checked the file already, and a second check would be harmful: if the file system hangs, a
+  // second process that touches the file waits for the first in a way that no signal ends, and so
+  // can never exit.
   if (options.rank == 0 && options.launch_id == 0) {
     GRADSYNC_RETURN_IF_ERROR(CheckFindingsFile(options));
   }
-  return Open(options, std::move(hello), std::move(hooks));
+  return Open(options, std::move(hello), std::move(callbacks));
 }
 
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForLauncher(
-    const WorkerOptions& options, const std::map<int, int>& pids, LinkHooks hooks) {
-  return Open(options, LauncherHello(options, pids), std::move(hooks));
+    const WorkerOptions& options, const std::map<int, int>& pids, LinkHooks callbacks) {
+  return Open(options, LauncherHello(options, pids), std::move(callbacks));
 }
 
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::Open(
-    const WorkerOptions& options, v1::AttachRequest hello, LinkHooks hooks) {
-  GRADSYNC_ASSIGN_OR_RETURN(auto channel, hooks.dial(options, options.connect_timeout));
-  auto link =
-      OwnedByThisProcess(new CoordinatorClient(options, std::move(hello), std::move(hooks)));
-  std::unique_lock lock(link->mutex_);
-  link->channel_ = std::move(channel);
-  link->Enqueue(link->hello_);
-  link->reader_ = std::thread(&CoordinatorClient::ReadLoop, link.get());
-  link->writer_ = std::thread(&CoordinatorClient::WriteLoop, link.get());
-  link->ticker_ = std::thread(&CoordinatorClient::TickLoop, link.get());
+    const WorkerOptions& options, v1::AttachRequest hello, LinkHooks callbacks) {
+  GRADSYNC_ASSIGN_OR_RETURN(auto channel, callbacks.dial(options, options.connect_timeout));
+  auto client =
+      OwnedByThisProcess(new CoordinatorClient(options, std::move(hello), std::move(callbacks)));
+  const MutexLock lock(client->mutex_);
+  client->channel_ = std::move(channel);
+  client->Enqueue(client->hello_);
+  client->reader_ = std::thread(&CoordinatorClient::ReadLoop, client.get());
+  client->writer_ = std::thread(&CoordinatorClient::WriteLoop, client.get());
+  client->ticker_ = std::thread(&CoordinatorClient::TickLoop, client.get());
 
-  link->inbox_changed_.wait(lock, [&] { return link->welcomed_ || !link->failure_.ok(); });
-  if (!link->welcomed_) return link->failure_;
-  return link;
+  while (!client->welcomed_ && client->failure_.ok()) client->inbox_changed_.Wait(client->mutex_);
+  if (!client->welcomed_) return client->failure_;
+  return client;
 }
 
 CoordinatorClient::CoordinatorClient(WorkerOptions options, v1::AttachRequest hello,
-                                     LinkHooks hooks)
-    : options_(std::move(options)), hooks_(std::move(hooks)), hello_(std::move(hello)) {}
+                                     LinkHooks callbacks)
+    : options_(std::move(options)), callbacks_(std::move(callbacks)), hello_(std::move(hello)) {}
 
 CoordinatorClient::~CoordinatorClient() { Close(); }
 
 absl::Status CoordinatorClient::status() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return failure_;
 }
 
 std::optional<Finding> CoordinatorClient::stop() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::optional<v1::Finding>& stop = journal_.stop();
   return stop ? std::optional(PublicFinding(*stop)) : std::nullopt;
 }
 
 v1::Action CoordinatorClient::ActionFor(v1::FindingKind kind) const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return gradsync::ActionFor(hello_.hello().settings(), kind);
 }
 
 absl::Status CoordinatorClient::CheckInterrupt() {
   GRADSYNC_RETURN_IF_ERROR(status());
-  if (hooks_.interrupt) Fail(hooks_.interrupt());
+  if (callbacks_.interrupt) Fail(callbacks_.interrupt());
   return status();
 }
 
 void CoordinatorClient::SetConcurrent(bool concurrent) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   declared_concurrent_ = concurrent;
 }
 
 bool CoordinatorClient::concurrent() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return declared_concurrent_.value_or(used_off_main_thread_);
 }
 
@@ -132,7 +145,7 @@ void CoordinatorClient::Enqueue(v1::AttachRequest request, bool urgent) {
   const bool wakes = outbox_.empty() || (urgent && !outbox_is_urgent_);
   outbox_.push_back(std::move(request));
   outbox_is_urgent_ |= urgent;
-  if (wakes) outbox_changed_.notify_one();
+  if (wakes) outbox_changed_.NotifyOne();
 }
 
 void CoordinatorClient::EnqueueHeartbeat(v1::Heartbeat heartbeat) {
@@ -144,7 +157,7 @@ void CoordinatorClient::EnqueueHeartbeat(v1::Heartbeat heartbeat) {
 }
 
 void CoordinatorClient::Send(v1::AttachRequest request) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closing_) return;
   journal_.Record(request);
   Enqueue(std::move(request));
@@ -153,15 +166,16 @@ void CoordinatorClient::Send(v1::AttachRequest request) {
 v1::PeerTransfer CoordinatorClient::NoteTransfer(v1::PeerTransfer transfer) {
   v1::AttachRequest request;
   *request.mutable_peer_transfer() = std::move(transfer);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   journal_.Record(request);
   if (!closing_) Enqueue(request);
   return request.peer_transfer();
 }
 
 std::uint64_t CoordinatorClient::Submit(v1::Operation operation) {
-  const std::scoped_lock lock(mutex_);
-  // A failed rank will move no data, so its peers must not be told that it has arrived.
+  const MutexLock lock(mutex_);
+  // A rank that has failed will move no data, so its peers must not be told that it has reached the
+  // operation.
   if (!failure_.ok()) return 0;
   if (!declared_concurrent_) used_off_main_thread_ |= gettid() != getpid();
   operation.set_concurrent(declared_concurrent_.value_or(used_off_main_thread_));
@@ -175,12 +189,15 @@ std::uint64_t CoordinatorClient::Submit(v1::Operation operation) {
 }
 
 bool CoordinatorClient::is_congested() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return outbox_.size() >= kMaxQueuedMessages;
 }
 
 absl::Status CoordinatorClient::AwaitRoom() {
-  return AwaitCondition([&] { return outbox_.size() < kMaxQueuedMessages; });
+  return AwaitCondition([&] {
+    mutex_.AssumeHeld();
+    return outbox_.size() < kMaxQueuedMessages;
+  });
 }
 
 absl::Status CoordinatorClient::RequestStop(v1::AttachRequest request) {
@@ -191,28 +208,29 @@ absl::Status CoordinatorClient::RequestStop(v1::AttachRequest request) {
 absl::Status CoordinatorClient::AwaitCondition(const std::function<bool()>& condition) {
   while (true) {
     {
-      std::unique_lock lock(mutex_);
-      if (written_.wait_for(lock, kPollInterval, condition)) return failure_;
+      const MutexLock lock(mutex_);
+      if (written_.WaitFor(mutex_, kPollInterval, condition)) return failure_;
     }
     GRADSYNC_RETURN_IF_ERROR(CheckInterrupt());
   }
 }
 
 void CoordinatorClient::Flush() {
-  std::unique_lock lock(mutex_);
-  if (!outbox_.empty() && !std::exchange(outbox_is_urgent_, true)) outbox_changed_.notify_one();
-  written_.wait_for(lock, kPollInterval, [&] {
+  const MutexLock lock(mutex_);
+  if (!outbox_.empty() && !std::exchange(outbox_is_urgent_, true)) outbox_changed_.NotifyOne();
+  written_.WaitFor(mutex_, kPollInterval, [&] {
+    mutex_.AssumeHeld();
     return ended_ || channel_ == nullptr || (outbox_.empty() && !writing_);
   });
 }
 
 std::uint32_t CoordinatorClient::NewHandle() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return ++last_handle_;
 }
 
 void CoordinatorClient::ReleaseHandle(std::uint32_t handle) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!closing_) journal_.Disuse(handle);
 }
 
@@ -220,9 +238,11 @@ absl::StatusOr<v1::Answer> CoordinatorClient::Await(std::uint64_t request,
                                                     const Poll& transport_health) {
   while (true) {
     {
-      std::unique_lock lock(mutex_);
-      inbox_changed_.wait_for(lock, kPollInterval,
-                              [&] { return answers_.contains(request) || !failure_.ok(); });
+      const MutexLock lock(mutex_);
+      inbox_changed_.WaitFor(mutex_, kPollInterval, [&] {
+        mutex_.AssumeHeld();
+        return answers_.contains(request) || !failure_.ok();
+      });
       if (!failure_.ok()) return failure_;
       if (auto answer = answers_.extract(request)) return std::move(answer.mapped());
     }
@@ -244,21 +264,24 @@ absl::Status CoordinatorClient::ExplainFailure(const absl::Status& transport_err
   request.mutable_transport_failure()->set_call(PrintableExcerpt(call));
   Send(std::move(request));
 
-  std::unique_lock lock(mutex_);
-  inbox_changed_.wait_for(lock, kExplanationWait, [&] { return !failure_.ok(); });
+  const MutexLock lock(mutex_);
+  inbox_changed_.WaitFor(mutex_, kExplanationWait, [&] {
+    mutex_.AssumeHeld();
+    return !failure_.ok();
+  });
   FailLocked(transport_error);
   return failure_;
 }
 
 void CoordinatorClient::Subscribe(const void* key,
                                   std::function<void(const absl::Status&)> listener) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!failure_.ok()) listener(failure_);
   listeners_[key] = std::move(listener);
 }
 
 void CoordinatorClient::Unsubscribe(const void* key) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   listeners_.erase(key);
 }
 
@@ -267,18 +290,24 @@ void CoordinatorClient::Close(std::string_view error, std::string_view device_pr
     v1::AttachRequest request;
     request.mutable_goodbye()->set_error(PrintableExcerpt(error));
     request.mutable_goodbye()->set_device_problem(PrintableExcerpt(device_problem));
-    std::unique_lock lock(mutex_);
-    const bool normal = error.empty() && failure_.ok();
-    journal_.Record(request);
-    Enqueue(std::move(request));
-    closing_ = true;
-    // Leaving is no reason to abort transports: a GPU may still be working on the last step.
-    listeners_.clear();
-    FailLocked(absl::FailedPreconditionError("this rank has left its job"));
-    inbox_changed_.wait_for(lock, normal ? kGoodbyeWait : kLastWordsWait, [&] { return ended_; });
-    GiveUp(absl::OkStatus());
-    const bool summarise = normal && options_.summary && !journal_.stop();
-    lock.unlock();
+    bool summarise = false;
+    {
+      const MutexLock lock(mutex_);
+      const bool normal = error.empty() && failure_.ok();
+      journal_.Record(request);
+      Enqueue(std::move(request));
+      closing_ = true;
+      // Drop the listeners before failing, so that they do not abort the transports. A GPU may
+      // still be working on the last step.
+      listeners_.clear();
+      FailLocked(absl::FailedPreconditionError("this rank has left its job"));
+      inbox_changed_.WaitFor(mutex_, normal ? kGoodbyeWait : kErrorGoodbyeWait, [&] {
+        mutex_.AssumeHeld();
+        return ended_;
+      });
+      GiveUp(absl::OkStatus());
+      summarise = normal && options_.summary && !journal_.stop();
+    }
     reader_.join();
     writer_.join();
     ticker_.join();
@@ -288,9 +317,11 @@ void CoordinatorClient::Close(std::string_view error, std::string_view device_pr
 
 void CoordinatorClient::ReadLoop() {
   while (true) {
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<Channel> channel = channel_;
-    lock.unlock();
+    std::shared_ptr<Channel> channel;
+    {
+      const MutexLock lock(mutex_);
+      channel = channel_;
+    }
     for (v1::AttachResponse response; channel->Read(response); response = {}) {
       Receive(std::move(response));
     }
@@ -299,7 +330,7 @@ void CoordinatorClient::ReadLoop() {
 }
 
 bool CoordinatorClient::Reconnect(const absl::Status& end) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   channel_.reset();
   if (end.ok() && closing_) {
     GiveUp(end);
@@ -310,22 +341,27 @@ bool CoordinatorClient::Reconnect(const absl::Status& end) {
     GiveUp({end.code(), absl::StrCat("the coordinator at ", options_.coordinator,
                                      " refused this process: ", end.message())});
   } else if (!absl::IsCancelled(end)) {
-    last_loss_ = std::string(end.message());
+    loss_reason_ = std::string(end.message());
   }
-  while (!inbox_changed_.wait_for(lock, kRedialPause, [&] { return ended_; })) {
-    lock.unlock();
-    auto channel = hooks_.dial(options_, kRedialTimeout);
-    lock.lock();
+  while (!inbox_changed_.WaitFor(mutex_, kRedialPause, [&] {
+    mutex_.AssumeHeld();
+    return ended_;
+  })) {
+    absl::StatusOr<std::unique_ptr<Channel>> channel;
+    {
+      const MutexUnlock unlock(mutex_);
+      channel = callbacks_.dial(options_, kRedialTimeout);
+    }
     const bool refused = absl::StrContains(channel.status().message(), "Connection refused");
     ticks_refused_ = refused ? std::optional(ticks_refused_.value_or(0)) : std::nullopt;
     if (!channel.ok()) continue;
     channel_ = *std::move(channel);
     if (ended_) channel_->Cancel();
-    ticks_without_news_on_channel_ = 0;
+    silent_ticks_on_channel_ = 0;
     CountAttempt(hello_);
     outbox_ = journal_.Replay(hello_, std::move(outbox_));
     outbox_is_urgent_ = true;
-    outbox_changed_.notify_one();
+    outbox_changed_.NotifyOne();
     return true;
   }
   return false;
@@ -333,113 +369,122 @@ bool CoordinatorClient::Reconnect(const absl::Status& end) {
 
 void CoordinatorClient::Receive(v1::AttachResponse response) {
   if (response.has_notice()) ReceiveNotice(response.notice());
-  const std::scoped_lock lock(mutex_);
-  ticks_without_news_ = ticks_without_news_on_channel_ = 0;
+  const MutexLock lock(mutex_);
+  silent_ticks_ = silent_ticks_on_channel_ = 0;
   if (response.has_welcome()) {
     welcomed_ = true;
-    inbox_changed_.notify_all();
+    inbox_changed_.NotifyAll();
   } else if (response.has_answer() && journal_.OnAnswer(response.answer())) {
     const std::uint64_t request = response.answer().request();
     answers_[request] = std::move(*response.mutable_answer());
-    inbox_changed_.notify_all();
+    inbox_changed_.NotifyAll();
   } else if (response.has_pong()) {
     for (v1::AttachRequest& close : journal_.OnPong(response.pong())) Enqueue(std::move(close));
-    if (response.pong().prompt()) EnqueueHeartbeat(progress_.Heartbeat(kTick));
+    if (response.pong().prompt()) EnqueueHeartbeat(activity_.Heartbeat(kTick));
   } else if (response.has_stack_request()) {
-    // A sample must not take the place of a request that is in earnest.
+    // A request for a mere sample must not replace a pending request that is part of a diagnosis.
     if (!stack_wanted_ || stack_wanted_->sample()) stack_wanted_ = response.stack_request();
-    tick_wanted_.notify_one();
+    tick_wanted_.NotifyOne();
   }
 }
 
 void CoordinatorClient::ReceiveNotice(const v1::Notice& notice) {
   const v1::Finding& finding = notice.finding();
   const bool stops = finding.severity() == v1::SEVERITY_STOP;
-  if (stops && stop().has_value()) return;  // Told again, on a new stream.
-  // Before any waiter wakes, as its process may then exit.
+  // The coordinator repeats a stop on each new stream. Show it only once.
+  if (stops && stop().has_value()) return;
+  // Show the finding before any waiter wakes, because the waiter may then end the process.
   if (notice.print()) ShowFinding(notice, options_);
   if (options_.on_finding) options_.on_finding(PublicFinding(finding));
   if (!stops) return;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   journal_.OnStop(finding);
   FailLocked(StatusOf(finding));
 }
 
 void CoordinatorClient::WriteLoop() {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (true) {
-    outbox_changed_.wait(lock, [&] { return ended_ || (channel_ != nullptr && !outbox_.empty()); });
-    outbox_changed_.wait_for(lock, kBatchDelay, [&] { return ended_ || outbox_is_urgent_; });
+    while (!ended_ && (channel_ == nullptr || outbox_.empty())) outbox_changed_.Wait(mutex_);
+    outbox_changed_.WaitFor(mutex_, kBatchDelay, [&] {
+      mutex_.AssumeHeld();
+      return ended_ || outbox_is_urgent_;
+    });
     if (ended_) return;
     if (channel_ == nullptr) continue;
     std::shared_ptr<Channel> channel = channel_;
     const std::vector<v1::AttachRequest> batch = std::exchange(outbox_, {});
     outbox_is_urgent_ = false;
     writing_ = true;
-    lock.unlock();
-    for (const v1::AttachRequest& request : batch) {
-      if (!channel->Write(request, &request != &batch.back())) break;
+    {
+      const MutexUnlock unlock(mutex_);
+      for (const v1::AttachRequest& request : batch) {
+        if (!channel->Write(request, &request != &batch.back())) break;
+      }
+      channel.reset();
     }
-    channel.reset();
-    lock.lock();
     writing_ = false;
-    written_.notify_all();
+    written_.NotifyAll();
   }
 }
 
 void CoordinatorClient::TickLoop() {
   Clock::time_point next_heartbeat = Clock::now() + kHeartbeatInterval;
-  bool was_pressing = false;
-  std::unique_lock lock(mutex_);
+  bool was_urgent = false;
+  const MutexLock lock(mutex_);
   for (std::uint64_t tick = 0;; ++tick) {
-    tick_wanted_.wait_for(lock, kTick, [&] { return ended_ || stack_wanted_.has_value(); });
+    tick_wanted_.WaitFor(mutex_, kTick, [&] {
+      mutex_.AssumeHeld();
+      return ended_ || stack_wanted_.has_value();
+    });
     if (ended_) return;
     WatchCoordinator();
 
-    v1::Heartbeat heartbeat = progress_.Heartbeat(kTick);
-    // The coordinator knows of a wait for its own answer.
-    const bool pressing = IsPressing(heartbeat) && !journal_.awaits_answer();
-    const bool news = std::exchange(was_pressing, pressing) != pressing;
-    if (news || (pressing && tick % 2 == 0) || stack_wanted_ || Clock::now() >= next_heartbeat) {
+    v1::Heartbeat heartbeat = activity_.Heartbeat(kTick);
+    // A wait for an answer needs no extra heartbeats, because the coordinator knows that it has not
+    // answered.
+    const bool urgent = HasUrgentWait(heartbeat) && !journal_.awaits_answer();
+    const bool changed = std::exchange(was_urgent, urgent) != urgent;
+    if (changed || (urgent && tick % 2 == 0) || stack_wanted_ || Clock::now() >= next_heartbeat) {
       next_heartbeat = Clock::now() + kHeartbeatInterval - (kTick / 2);
       EnqueueHeartbeat(std::move(heartbeat));
     }
     const std::optional<v1::StackRequest> wanted = std::exchange(stack_wanted_, std::nullopt);
-    if (!wanted || !hooks_.stack) continue;
-    lock.unlock();
-    if (std::optional<v1::Stack> stack = hooks_.stack(*wanted)) {
+    if (!wanted || !callbacks_.stack) continue;
+    const MutexUnlock unlock(mutex_);
+    if (std::optional<v1::Stack> stack = callbacks_.stack(*wanted)) {
       stack->set_text(PrintableExcerpt(stack->text()));
       v1::AttachRequest request;
       *request.mutable_stack() = *std::move(stack);
       Send(std::move(request));
     }
-    lock.lock();
   }
 }
 
-// A coordinator that refuses connections has died. One that is only silent may be suspended with
-// its node, and PyTorch would wait for that node until its timeout.
+// Returns how much longer to wait for a silent coordinator; negative once the time is up. The
+// default depends on what is wrong. A coordinator whose port refuses connections has died, and gets
+// a short time to restart. One that is merely silent may be suspended along with its node, and
+// PyTorch would wait for that node until its timeout, so this client does too.
 milliseconds CoordinatorClient::ReconnectTimeLeft() const {
-  // A healthy coordinator is silent from one heartbeat to the next.
-  const milliseconds silence = (ticks_without_news_ * kTick) - kHeartbeatInterval;
+  // Even a healthy coordinator is silent between heartbeats, so that interval does not count.
+  const milliseconds silence = (silent_ticks_ * kTick) - kHeartbeatInterval;
   if (options_.reconnect_timeout.count() > 0) return options_.reconnect_timeout - silence;
-  if (ticks_refused_) return kPatienceForRestart - (*ticks_refused_ * kTick);
-  return std::max<milliseconds>(
-             {kPatienceForRestart, options_.timeout, journal_.LongestTimeout()}) -
+  if (ticks_refused_) return kRestartTimeout - (*ticks_refused_ * kTick);
+  return std::max<milliseconds>({kRestartTimeout, options_.timeout, journal_.LongestTimeout()}) -
          silence;
 }
 
 void CoordinatorClient::WatchCoordinator() {
   if (ticks_refused_) ++*ticks_refused_;
-  const milliseconds silence = ++ticks_without_news_ * kTick;
-  if (++ticks_without_news_on_channel_ * kTick == kSilenceWorthRedialling && channel_ != nullptr) {
+  const milliseconds silence = ++silent_ticks_ * kTick;
+  if (++silent_ticks_on_channel_ * kTick == kRedialAfterSilence && channel_ != nullptr) {
     channel_->Cancel();
   }
   if (silence < kHeartbeatInterval) return;
   const milliseconds time_left = ReconnectTimeLeft();
-  if (silence != kSilenceWorthTelling && time_left.count() >= 0) return;
+  if (silence != kWarnAfterSilence && time_left.count() >= 0) return;
   const std::string loss =
-      absl::StrCat("lost the coordinator at ", options_.coordinator, " (", last_loss_, ")");
+      absl::StrCat("lost the coordinator at ", options_.coordinator, " (", loss_reason_, ")");
   if (time_left.count() < 0) {
     GiveUp(absl::UnavailableError(
         absl::StrCat(loss, ", and it has not come back within ",
@@ -455,13 +500,13 @@ void CoordinatorClient::GiveUp(const absl::Status& cause) {
   FailLocked(cause);
   ended_ = true;
   if (channel_ != nullptr) channel_->Cancel();
-  inbox_changed_.notify_all();
-  outbox_changed_.notify_one();
-  tick_wanted_.notify_one();
+  inbox_changed_.NotifyAll();
+  outbox_changed_.NotifyOne();
+  tick_wanted_.NotifyOne();
 }
 
 void CoordinatorClient::Fail(const absl::Status& cause) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   FailLocked(cause);
 }
 
@@ -469,7 +514,7 @@ void CoordinatorClient::FailLocked(const absl::Status& cause) {
   if (cause.ok() || !failure_.ok()) return;
   failure_ = cause;
   for (const auto& [key, listener] : listeners_) listener(cause);
-  inbox_changed_.notify_all();
+  inbox_changed_.NotifyAll();
 }
 
 }  // namespace gradsync::internal

@@ -1,7 +1,7 @@
+// Implements Channel and DialCoordinator() with gRPC. No other file of the client includes gRPC.
 #include <grpcpp/client_context.h>
 
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 
@@ -10,7 +10,8 @@
 #include "absl/time/time.h"
 #include "client/base/fork_guard.h"
 #include "client/control/channel.h"
-#include "common/dialling.h"
+#include "common/grpc_client.h"
+#include "common/mutex.h"
 #include "common/secrets.h"
 #include "common/status_macros.h"
 #include "gradsync/v1/worker.grpc.pb.h"
@@ -32,7 +33,7 @@ class GrpcChannel final : public Channel {
   }
 
   bool Write(const v1::AttachRequest& request, bool more) override {
-    const std::scoped_lock lock(write_mutex_);
+    const MutexLock lock(write_mutex_);
     grpc::WriteOptions options;
     if (more) options.set_buffer_hint();
     return !finished_ && stream_->Write(request, options);
@@ -41,7 +42,7 @@ class GrpcChannel final : public Channel {
   bool Read(v1::AttachResponse& response) override { return stream_->Read(&response); }
 
   absl::Status Finish() override {
-    const std::scoped_lock lock(write_mutex_);
+    const MutexLock lock(write_mutex_);
     finished_ = true;
     const grpc::Status status = stream_->Finish();
     return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
@@ -54,11 +55,12 @@ class GrpcChannel final : public Channel {
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientReaderWriter<v1::AttachRequest, v1::AttachResponse>> stream_;
   ForkGuard fork_guard_;
-  std::mutex write_mutex_;  // gRPC allows no write during or after Finish().
-  bool finished_ = false;
+  Mutex write_mutex_;  // gRPC allows no write during or after Finish().
+  bool finished_ ABSL_GUARDED_BY(write_mutex_) = false;
 };
 
-// gRPC tells why a channel does not connect only by failing a call on it.
+// Returns the reason why `channel` does not connect. gRPC reveals that only by failing a call, so
+// this makes one.
 std::string WhyUnreachable(const std::shared_ptr<grpc::Channel>& channel) {
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + std::chrono::milliseconds(200));

@@ -42,7 +42,8 @@ bool Journal::OnAnswer(const v1::Answer& answer) {
   const auto awaited = awaited_.extract(answer.request());
   if (!awaited) return false;
   Group& group = groups_[awaited.mapped()];
-  // A group completes its operations in order.
+  // A group completes its operations in order, so the earlier ones that get no answer are complete
+  // too.
   while (!group.pending.empty() && group.pending.front().request() < answer.request()) {
     group.pending.pop_front();
     ++group.known;
@@ -119,7 +120,7 @@ std::vector<v1::AttachRequest> Journal::Replay(v1::AttachRequest hello,
       resumed.set_last_set(group.last_set);
       resumed.mutable_operations()->Add(group.pending.begin(), group.pending.end());
     }
-    for (const auto& [channel, transfer] : transfers_) *resume.add_transfers() = transfer;
+    for (const auto& [key, transfer] : transfers_) *resume.add_transfers() = transfer;
     if (stop_) *resume.mutable_stop() = *stop_;
     resume.set_steps(steps_);
     resume.set_finished(goodbye_ && goodbye_->goodbye().error().empty());

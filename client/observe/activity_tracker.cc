@@ -9,8 +9,8 @@
 namespace gradsync::internal {
 namespace {
 
-// How long the calling thread has been ready to run but without a CPU, since it last asked. Zero if
-// the kernel does not say.
+// Returns how long the calling thread has waited for a CPU while it was ready to run, since its
+// last call of this function. Returns zero if the kernel does not provide that.
 std::uint64_t TakeStarvedMicroseconds() {
   struct Source {
     ~Source() { close(file); }
@@ -39,7 +39,8 @@ void Add(v1::Phase phase, std::uint64_t microseconds, v1::PhaseTimes& times) {
   }
 }
 
-v1::Phase OwnerOfGap(v1::Phase before, v1::Phase after) {
+// Returns the phase that is charged for the gap between the phases `before` and `after`.
+v1::Phase PhaseOfGap(v1::Phase before, v1::Phase after) {
   if (before == v1::PHASE_FORWARD && after == v1::PHASE_BACKWARD) return v1::PHASE_FORWARD;
   if (before == v1::PHASE_BACKWARD && after == v1::PHASE_OPTIMIZER) return v1::PHASE_OPTIMIZER;
   return v1::PHASE_OTHER;
@@ -55,7 +56,7 @@ void PhaseTimer::Enter(v1::Phase next, Clock::duration elapsed) {
   }
   phase_ = next;
   if (next == v1::PHASE_OTHER || next == v1::PHASE_SYNC) return;
-  Add(OwnerOfGap(before_gap_, next), std::exchange(gap_us_, 0), times_);
+  Add(PhaseOfGap(before_gap_, next), std::exchange(gap_us_, 0), times_);
   before_gap_ = next;
 }
 
@@ -66,38 +67,41 @@ v1::PhaseTimes PhaseTimer::Take() {
 
 void ActivityTracker::Track::Enter(v1::Phase phase, Clock::duration elapsed,
                                    std::optional<v1::Wait> next_wait) {
-  ledger.Enter(phase, elapsed);
+  timer.Enter(phase, elapsed);
   entered = Clock::now();
   wait = std::move(next_wait);
 }
 
 void ActivityTracker::UseTimeline(std::unique_ptr<DeviceTimeline> timeline) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (timeline_ == nullptr) timeline_ = std::move(timeline);
 }
 
 bool ActivityTracker::has_timeline() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return timeline_ != nullptr;
 }
 
 v1::Phase ActivityTracker::Change(v1::Phase phase, std::optional<v1::Wait> wait, bool report,
                                   Stream stream) {
-  std::unique_lock lock(mutex_);
-  ++activity_;
-  const v1::Phase before = host_.ledger.phase();
-  DeviceTimeline* const timeline = timeline_.get();
-  host_.Enter(phase, Clock::now() - host_.entered, wait);
-  if (timeline == nullptr) {
-    if (report) unreported_.emplace(host_.ledger.Take()).set_starved_us(TakeStarvedMicroseconds());
-    return before;
+  v1::Phase before = v1::PHASE_UNSPECIFIED;
+  DeviceTimeline* timeline = nullptr;
+  {
+    const MutexLock lock(mutex_);
+    ++activity_;
+    before = host_.timer.phase();
+    timeline = timeline_.get();
+    host_.Enter(phase, Clock::now() - host_.entered, wait);
+    if (timeline == nullptr) {
+      if (report) unreported_.emplace(host_.timer.Take()).set_starved_us(TakeStarvedMicroseconds());
+      return before;
+    }
   }
-  lock.unlock();
   if (wait) wait->set_on_device(true);
-  timeline->Mark(stream, [this, phase, wait = std::move(wait), report](Clock::duration elapsed) {
-    const std::scoped_lock reached(mutex_);
+  timeline->Record(stream, [this, phase, wait = std::move(wait), report](Clock::duration elapsed) {
+    const MutexLock reached(mutex_);
     device_.Enter(phase, elapsed, wait);
-    if (report) unreported_ = device_.ledger.Take();
+    if (report) unreported_ = device_.timer.Take();
   });
   return before;
 }
@@ -111,13 +115,13 @@ v1::Phase ActivityTracker::BeginWait(v1::Wait wait, Stream stream) {
 }
 
 void ActivityTracker::CountLaunch() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   ++launched_;
 }
 
 void ActivityTracker::NoteBatch(std::chrono::microseconds waited,
                                 std::chrono::microseconds needed) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   ++activity_;
   loader_waited_ += waited;
   loader_needed_ += needed;
@@ -125,7 +129,7 @@ void ActivityTracker::NoteBatch(std::chrono::microseconds waited,
 
 std::optional<v1::PhaseTimes> ActivityTracker::EndBackward(v1::Wait wait, Stream stream) {
   Change(v1::PHASE_SYNC, std::move(wait), true, stream);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (unreported_) {
     unreported_->set_loader_wait_us(loader_waited_.count());
     unreported_->set_loader_us(loader_needed_.count());
@@ -136,14 +140,14 @@ std::optional<v1::PhaseTimes> ActivityTracker::EndBackward(v1::Wait wait, Stream
 
 void ActivityTracker::EndStep(Stream stream) {
   Enter(v1::PHASE_OTHER, stream);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   launched_ = 0;
 }
 
 v1::Heartbeat ActivityTracker::Heartbeat(Clock::duration least_wait) const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   v1::Heartbeat heartbeat;
-  heartbeat.set_phase(host_.ledger.phase());
+  heartbeat.set_phase(host_.timer.phase());
   heartbeat.set_buckets_launched(launched_);
   heartbeat.set_activity(activity_);
   const Track& track = host_.wait ? host_ : device_;

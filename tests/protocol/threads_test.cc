@@ -1,17 +1,14 @@
-// The same jobs through real links and the real dispatcher, with all their threads, over channels
-// in memory. gRPC itself floods TSan with false reports.
+// Runs the scripted jobs through real coordinator clients and the real dispatcher, with all their
+// threads. The channels are in memory, because gRPC would flood TSan with false reports.
 
 #include <gtest/gtest.h>
 
 #include <atomic>
-#include <future>
-
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <future>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
@@ -19,6 +16,7 @@
 #include <vector>
 
 #include "client/control/coordinator_client.h"
+#include "common/mutex.h"
 #include "common/protocol.h"
 #include "server/service/dispatcher.h"
 #include "tests/protocol/scripted_job.h"
@@ -29,32 +27,32 @@ namespace {
 using internal::CoordinatorClient;
 using server::Dispatcher;
 
-// From the coordinator to one client.
+// Carries the coordinator's messages to one client.
 class Pipe final : public server::Outbox {
  public:
   void Enqueue(server::Encoded bytes) override {
     v1::AttachResponse message;
     EXPECT_TRUE(message.ParseFromString(bytes.own + (bytes.shared ? *bytes.shared : "")));
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!end_) messages_.push_back(std::move(message));
   }
   void EnqueueClose(absl::Status status) override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!end_) end_ = std::move(status);
   }
-  void Flush() override { changed_.notify_all(); }
+  void Flush() override { changed_.NotifyAll(); }
 
-  // What has not been read is lost.
+  // Ends the stream with an error, and drops the messages that have not been read.
   void Break() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     messages_.clear();
     end_ = absl::UnavailableError("broken");
-    changed_.notify_all();
+    changed_.NotifyAll();
   }
 
   bool Read(v1::AttachResponse& message) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return end_ || !messages_.empty(); });
+    const MutexLock lock(mutex_);
+    while (!end_ && messages_.empty()) changed_.Wait(mutex_);
     if (messages_.empty()) return false;
     message = std::move(messages_.front());
     messages_.pop_front();
@@ -62,37 +60,40 @@ class Pipe final : public server::Outbox {
   }
 
   std::optional<absl::Status> end() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return end_;
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<v1::AttachResponse> messages_;
-  std::optional<absl::Status> end_;
+  Mutex mutex_;
+  ConditionVariable changed_;
+  std::deque<v1::AttachResponse> messages_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::Status> end_ ABSL_GUARDED_BY(mutex_);
 };
 
-// A test double of the network, and of whatever restarts the daemon.
+// A test double of the network. It breaks streams at random, and sometimes replaces the coordinator
+// with a new one, as a crash and a restart would.
 class Network {
  public:
   explicit Network(std::uint32_t seed) : dice_(seed) {}
 
   std::unique_ptr<internal::Channel> Dial() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::make_unique<MemoryChannel>(*this, coordinator_,
                                            pipes_.emplace_back(std::make_shared<Pipe>()));
   }
 
   void Tick() {
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<Dispatcher> coordinator = coordinator_;
-    lock.unlock();
+    std::shared_ptr<Dispatcher> coordinator;
+    {
+      const MutexLock lock(mutex_);
+      coordinator = coordinator_;
+    }
     coordinator->Tick();
   }
 
   int faults() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return faults_;
   }
 
@@ -129,7 +130,7 @@ class Network {
   }
 
   void Disturb(Pipe& pipe) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (faults_ >= 6 || !dice_.Percent(8)) return;
     ++faults_;
     if (dice_.Percent(50)) return pipe.Break();
@@ -137,28 +138,29 @@ class Network {
     coordinator_ = NewCoordinator();
   }
 
-  std::mutex mutex_;
-  Dice dice_;
-  std::shared_ptr<Dispatcher> coordinator_ = NewCoordinator();
-  std::vector<std::shared_ptr<Pipe>> pipes_;
-  int faults_ = 0;
+  Mutex mutex_;
+  Dice dice_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Dispatcher> coordinator_ ABSL_GUARDED_BY(mutex_) = NewCoordinator();
+  std::vector<std::shared_ptr<Pipe>> pipes_ ABSL_GUARDED_BY(mutex_);
+  int faults_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-void Play(ScriptedRank& script, CoordinatorClient& link) {
+void Play(ScriptedRank& script, CoordinatorClient& client) {
   while (std::optional<v1::AttachRequest> message = script.Next()) {
     if (!message->has_operation()) {
-      link.Send(*std::move(message));
+      client.Send(*std::move(message));
       continue;
     }
-    const std::uint64_t request = link.Submit(message->operation());
+    const std::uint64_t request = client.Submit(message->operation());
     if (!IsAnswered(message->operation())) continue;
-    const absl::StatusOr<v1::Answer> answer = link.Await(request);
+    const absl::StatusOr<v1::Answer> answer = client.Await(request);
     ASSERT_EQ(answer.status(), absl::OkStatus());
     script.OnAnswer(*answer);
   }
 }
 
-// A test double of a coordinator that welcomes a rank, and reads nothing more until it is told to.
+// A test double of a coordinator that welcomes a rank, and then reads nothing more until `reading`
+// is ready.
 class SlowChannel final : public internal::Channel {
  public:
   explicit SlowChannel(std::shared_future<void> reading) : reading_(std::move(reading)) {}
@@ -187,24 +189,24 @@ class SlowChannel final : public internal::Channel {
   std::atomic<bool> ended_ = false;
 };
 
-TEST(LinkTest, AnnouncementsThatTheCoordinatorDoesNotReadHoldUpTheirSender) {
+TEST(CoordinatorClientTest, AnnouncementsThatTheCoordinatorDoesNotReadHoldUpTheirSender) {
   std::promise<void> reading;
   const auto dial = [future = reading.get_future().share()](const auto&, auto) {
     return std::make_unique<SlowChannel>(future);
   };
-  const auto link = CoordinatorClient::ForRank({.job = "job", .summary = false}, {dial});
-  ASSERT_EQ(link.status(), absl::OkStatus());
+  const auto client = CoordinatorClient::ForRank({.job = "job", .summary = false}, {dial});
+  ASSERT_EQ(client.status(), absl::OkStatus());
   v1::Operation announcement;
   announcement.mutable_framework_collective();
   int sent = 0;
-  for (; !(*link)->is_congested() && sent < 100'000; ++sent) (*link)->Submit(announcement);
+  for (; !(*client)->is_congested() && sent < 100'000; ++sent) (*client)->Submit(announcement);
   EXPECT_LT(sent, 10'000);
   reading.set_value();
-  EXPECT_EQ((*link)->AwaitRoom(), absl::OkStatus());
-  EXPECT_FALSE((*link)->is_congested());
+  EXPECT_EQ((*client)->AwaitRoom(), absl::OkStatus());
+  EXPECT_FALSE((*client)->is_congested());
 }
 
-TEST(JournalTest, ClosesADisusedGroupOnlyOnceEveryMemberKnowsItsLastPlace) {
+TEST(JournalTest, ClosesADisusedGroupOnlyOnceEveryMemberKnowsItsLastOperation) {
   internal::Journal journal;
   v1::AttachRequest message;
   message.mutable_open_group()->set_handle(1);
@@ -226,7 +228,7 @@ TEST(JournalTest, ClosesADisusedGroupOnlyOnceEveryMemberKnowsItsLastPlace) {
   EXPECT_TRUE(heartbeat.marks().empty());
 }
 
-// Returns how many breaks and crashes there were.
+// Runs the job of `seed`, and returns how many broken streams and crashes it went through.
 int RunJob(std::uint32_t seed) {
   constexpr int kRanks = 3;
   Network network(seed);
@@ -235,14 +237,14 @@ int RunJob(std::uint32_t seed) {
       network.Tick();
     }
   });
-  const internal::LinkHooks hooks{
+  const internal::LinkHooks callbacks{
       [&](const auto& /*options*/, auto /*timeout*/) { return network.Dial(); }};
   const WorkerOptions job{.job = "job",
                           .launch_id = 1,
                           .world_size = kRanks,
                           .timeout = std::chrono::seconds(60),
                           .policies = ""};
-  const auto launcher = CoordinatorClient::ForLauncher(job, {{0, 1}, {1, 1}, {2, 1}}, hooks);
+  const auto launcher = CoordinatorClient::ForLauncher(job, {{0, 1}, {1, 1}, {2, 1}}, callbacks);
   EXPECT_EQ(launcher.status(), absl::OkStatus());
 
   std::vector<ScriptedRank> scripts;
@@ -252,11 +254,11 @@ int RunJob(std::uint32_t seed) {
     ranks.emplace_back([&, rank, &script = scripts.emplace_back(seed, rank, kRanks)] {
       WorkerOptions options = job;
       options.rank = rank;
-      const auto link = CoordinatorClient::ForRank(options, hooks);
-      ASSERT_EQ(link.status(), absl::OkStatus());
-      (*link)->SetConcurrent(false);
-      Play(script, **link);
-      (*link)->Close();
+      const auto client = CoordinatorClient::ForRank(options, callbacks);
+      ASSERT_EQ(client.status(), absl::OkStatus());
+      (*client)->SetConcurrent(false);
+      Play(script, **client);
+      (*client)->Close();
       v1::AttachRequest exit;
       exit.mutable_rank_exit()->set_rank(rank);
       (*launcher)->Send(exit);

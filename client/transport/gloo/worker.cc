@@ -7,14 +7,16 @@
 #include <utility>
 #include <vector>
 
-#include "client/transport/backend.h"
 #include "client/transport/gloo/collectives.h"
 #include "client/transport/gloo/mesh.h"
+#include "client/transport/support/backend.h"
+#include "client/transport/support/thread.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {
 
-// All that the thread uses, so that it can be abandoned.
+// Everything that the worker's thread uses. The thread owns a share of this state, so the
+// destructor of GlooWorker can detach a thread that is stuck.
 class GlooWorker::Shared {
  public:
   Shared(const TransportOptions& options, const std::vector<int>& members,
@@ -23,7 +25,7 @@ class GlooWorker::Shared {
 
   void Run() {
     absl::Status status = Connect();
-    while (status.ok()) status = RunNextJob();
+    while (status.ok()) status = RunNextTask();
     monitor->Fail(status).IgnoreError();
     mesh.Close();
   }
@@ -31,42 +33,51 @@ class GlooWorker::Shared {
   const std::shared_ptr<Monitor> monitor;
   Mesh mesh;
 
-  // Guarded by the monitor.
-  std::optional<std::string> own_address;
-  std::vector<std::string> addresses;
-  bool connecting = false;
-  bool connected = false;
-  std::deque<std::shared_ptr<GlooJob>> jobs;
+  std::optional<std::string> own_address ABSL_GUARDED_BY(monitor->mutex());
+  std::vector<std::string> addresses ABSL_GUARDED_BY(monitor->mutex());
+  bool connecting ABSL_GUARDED_BY(monitor->mutex()) = false;
+  bool connected ABSL_GUARDED_BY(monitor->mutex()) = false;
+  std::deque<std::shared_ptr<GlooTask>> tasks ABSL_GUARDED_BY(monitor->mutex());
 
  private:
   absl::Status Connect() {
     GRADSYNC_ASSIGN_OR_RETURN(std::string address, mesh.Listen());
-    monitor->Update([&] { own_address = std::move(address); });
-    bool exchanged = false;
-    while (!exchanged) {
-      GRADSYNC_RETURN_IF_ERROR(
-          monitor->Await([&] { return exchanged = connecting = !addresses.empty(); }));
-    }
-    absl::Status status = mesh.Connect(addresses);
     monitor->Update([&] {
+      monitor->AssumeHeld();
+      own_address = std::move(address);
+    });
+    std::vector<std::string> exchanged;
+    while (exchanged.empty()) {
+      GRADSYNC_RETURN_IF_ERROR(monitor->Await([&] {
+        monitor->AssumeHeld();
+        exchanged = addresses;
+        return connecting = !exchanged.empty();
+      }));
+    }
+    absl::Status status = mesh.Connect(exchanged);
+    monitor->Update([&] {
+      monitor->AssumeHeld();
       connecting = false;
       connected = status.ok();
     });
     return status;
   }
 
-  absl::Status RunNextJob() {
-    std::shared_ptr<GlooJob> job;
+  absl::Status RunNextTask() {
+    std::shared_ptr<GlooTask> task;
     GRADSYNC_RETURN_IF_ERROR(monitor->Await([&] {
-      if (jobs.empty()) return false;
-      job = std::move(jobs.front());
-      jobs.pop_front();
+      monitor->AssumeHeld();
+      if (tasks.empty()) return false;
+      task = std::move(tasks.front());
+      tasks.pop_front();
       return true;
     }));
-    if (job == nullptr) return absl::OkStatus();
-    const auto run = [&] { return RunCollective(mesh, job->transfer, job->flat.get(), scratch_); };
-    GRADSYNC_RETURN_IF_ERROR(job->around ? job->around(run) : run());
-    monitor->Update([&] { job->arrived_at = Clock::now(); });
+    if (task == nullptr) return absl::OkStatus();
+    const auto run = [&] {
+      return RunCollective(mesh, task->transfer, task->flat.get(), scratch_);
+    };
+    GRADSYNC_RETURN_IF_ERROR(task->around ? task->around(run) : run());
+    monitor->Update([&] { task->arrived_at = Clock::now(); });
     return absl::OkStatus();
   }
 
@@ -90,16 +101,22 @@ absl::StatusOr<std::unique_ptr<GlooWorker>> GlooWorker::Connect(const TransportO
                             StartThread("gradsync-gloo", [shared] { shared->Run(); }));
   std::string own_address;
   GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] {
+    shared->monitor->AssumeHeld();
     own_address = shared->own_address.value_or("");
     return shared->own_address.has_value();
   }));
   GRADSYNC_ASSIGN_OR_RETURN(std::vector<std::string> addresses,
                             Exchange(options, *shared->monitor, std::move(own_address)));
   shared->monitor->Update([&] {
+    shared->monitor->AssumeHeld();
     for (const int member : members) shared->addresses.push_back(std::move(addresses[member]));
   });
-  GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling([&] { return shared->connected; },
-                                                         [&] { worker->Interrupt(); }));
+  GRADSYNC_RETURN_IF_ERROR(shared->monitor->AwaitPolling(
+      [&] {
+        shared->monitor->AssumeHeld();
+        return shared->connected;
+      },
+      [&] { worker->Interrupt(); }));
   return worker;
 }
 
@@ -110,9 +127,13 @@ GlooWorker::~GlooWorker() {
   shared_->monitor->Abort(absl::CancelledError("the transport was destroyed")).IgnoreError();
   Interrupt();
   if (!thread_.joinable()) return;
-  // Nothing wakes Gloo while it waits for a peer to connect.
+  // Nothing can wake the thread while Gloo waits for a peer to connect, so joining it could take
+  // until the timeout.
   bool may_be_stuck = false;
-  shared_->monitor->Update([&] { may_be_stuck = shared_->connecting; });
+  shared_->monitor->Update([&] {
+    shared_->monitor->AssumeHeld();
+    may_be_stuck = shared_->connecting;
+  });
   if (may_be_stuck) {
     thread_.detach();
   } else {
@@ -120,12 +141,15 @@ GlooWorker::~GlooWorker() {
   }
 }
 
-void GlooWorker::Submit(std::shared_ptr<GlooJob> job) {
-  shared_->monitor->Update([&] { shared_->jobs.push_back(std::move(job)); });
+void GlooWorker::Submit(std::shared_ptr<GlooTask> task) {
+  shared_->monitor->Update([&] {
+    shared_->monitor->AssumeHeld();
+    shared_->tasks.push_back(std::move(task));
+  });
 }
 
-absl::Status GlooWorker::Wait(const GlooJob& job) {
-  return shared_->monitor->AwaitPolling([&] { return job.arrived_at.has_value(); },
+absl::Status GlooWorker::Wait(const GlooTask& task) {
+  return shared_->monitor->AwaitPolling([&] { return task.arrived_at.has_value(); },
                                         [this] { Interrupt(); });
 }
 

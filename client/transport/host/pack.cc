@@ -9,7 +9,7 @@
 
 #include "client/transport/host/rows.h"
 #include "client/transport/host/vector.h"
-#include "client/transport/scaling.h"
+#include "client/transport/support/scaling.h"
 
 namespace gradsync::internal {
 namespace {
@@ -25,7 +25,7 @@ void CopyEach(const std::byte* from, std::int64_t from_step, std::byte* to, std:
   }
 }
 
-// Strides are in elements.
+// Copies `count` elements without changing them. Strides are in elements.
 void CopyStrided(int element_bytes, const std::byte* from, std::int64_t from_stride, std::byte* to,
                  std::int64_t to_stride, std::int64_t count) {
   constexpr std::array kBySize = {CopyEach<1>, CopyEach<2>, CopyEach<4>, CopyEach<8>, CopyEach<16>};
@@ -33,7 +33,10 @@ void CopyStrided(int element_bytes, const std::byte* from, std::int64_t from_str
       from, from_stride * element_bytes, to, to_stride * element_bytes, count);
 }
 
-// Copies elements from one array to another. Calls return whether all that they stored is finite.
+// Copies elements from one array to another, multiplied by `scale` and converted to the dtype `to`.
+//
+// Each copy returns false if it stored NaN or infinity. A copy that needs no arithmetic moves bits
+// without looking at them and returns true, unless `as_numbers` forces the arithmetic.
 class Copier {
  public:
   Copier(DType from, DType to, double scale, bool as_numbers)
@@ -51,7 +54,8 @@ class Copier {
     return true;
   }
 
-  // The strided side goes through a block, so that the arithmetic is still vectorised.
+  // At most one of the two strides may differ from 1. The strided side is copied through a small
+  // contiguous block, so that the arithmetic is still vectorised.
   bool Strided(const std::byte* from, std::int64_t from_stride, std::byte* to,
                std::int64_t to_stride, std::int64_t count) const {
     if (from_stride == 1 && to_stride == 1) return Contiguous(from, to, count);
@@ -80,11 +84,12 @@ class Copier {
   const bool keeps_bits_;
 };
 
-void RaiseAlarm(const Segment& source, std::uint32_t mark) {
+void SetNonFiniteFlag(const Segment& source, std::uint32_t mark) {
   if (source.alarm != nullptr && *source.alarm == 0) *source.alarm = mark;
 }
 
-// Calls `visit(segment, begin, end)` for each segment's part in the window.
+// Calls `visit(segment, begin, end)` for each segment that overlaps `window`. The overlap runs from
+// element `begin` of the flat array to just before `end`.
 template <typename Visitor>
 void ForEachPart(std::span<const Segment> segments, const Window& window, const Visitor& visit) {
   for (const Segment& segment : segments) {
@@ -100,8 +105,8 @@ void ForEachPart(std::span<const Segment> segments, const Window& window, const 
 
 void PackOnHost(DType dtype, std::span<const Segment> sources, double scale, void* flat,
                 std::uint32_t mark, const Window& window) {
-  const DType own = window.narrowed ? DType::kFloat32 : dtype;
-  const Copier copier(own, dtype, scale, /*as_numbers=*/mark != 0);
+  const DType tensor_dtype = window.narrowed ? DType::kFloat32 : dtype;
+  const Copier copier(tensor_dtype, dtype, scale, /*as_numbers=*/mark != 0);
   const auto in_flat = [&](std::int64_t element) {
     return static_cast<std::byte*>(flat) + ((element - window.begin) * SizeOf(dtype));
   };
@@ -113,38 +118,39 @@ void PackOnHost(DType dtype, std::span<const Segment> sources, double scale, voi
     }
     bool finite = true;
     ForEachRow(source, begin, end, [&](const Row& row) {
-      finite &= copier.Strided(from + (row.in_tensor * SizeOf(own)), row.stride,
+      finite &= copier.Strided(from + (row.in_tensor * SizeOf(tensor_dtype)), row.stride,
                                in_flat(row.in_flat), 1, row.count);
     });
-    if (!finite) RaiseAlarm(source, mark);
+    if (!finite) SetNonFiniteFlag(source, mark);
   });
 }
 
 void UnpackOnHost(DType dtype, const void* flat, double scale,
                   std::span<const Segment> destinations, const Window& window) {
-  const DType own = window.narrowed ? DType::kFloat32 : dtype;
-  const Copier copier(dtype, own, scale, /*as_numbers=*/false);
-  ForEachPart(destinations, window,
-              [&](const Segment& place, std::int64_t begin, std::int64_t end) {
-                auto* const to = static_cast<std::byte*>(place.data);
-                if (to == nullptr) return;
-                ForEachRow(place, begin, end, [&](const Row& row) {
-                  const std::int64_t at = (row.in_flat - window.begin) * SizeOf(dtype);
-                  copier.Strided(static_cast<const std::byte*>(flat) + at, 1,
-                                 to + (row.in_tensor * SizeOf(own)), row.stride, row.count);
-                });
-              });
+  const DType tensor_dtype = window.narrowed ? DType::kFloat32 : dtype;
+  const Copier copier(dtype, tensor_dtype, scale, /*as_numbers=*/false);
+  ForEachPart(
+      destinations, window, [&](const Segment& destination, std::int64_t begin, std::int64_t end) {
+        auto* const to = static_cast<std::byte*>(destination.data);
+        if (to == nullptr) return;
+        ForEachRow(destination, begin, end, [&](const Row& row) {
+          const std::int64_t at = (row.in_flat - window.begin) * SizeOf(dtype);
+          copier.Strided(static_cast<const std::byte*>(flat) + at, 1,
+                         to + (row.in_tensor * SizeOf(tensor_dtype)), row.stride, row.count);
+        });
+      });
 }
 
-void FoldOnHost(std::span<const Segment> sources, std::span<const Segment> destinations,
-                double scale, void* flat, void* scratch, std::uint32_t mark, const Window& window) {
+void FusedSumOnHost(std::span<const Segment> sources, std::span<const Segment> destinations,
+                    double scale, void* flat, void* scratch, std::uint32_t mark,
+                    const Window& window) {
   ForEachPart(sources, window, [&](const Segment& source, std::int64_t begin, std::int64_t end) {
     const Segment& destination = destinations[&source - sources.data()];
     float* const sums = static_cast<float*>(flat) + (begin - window.begin);
     if (source.data != nullptr && source.data == destination.data && source.layout.dims == 0 &&
         destination.layout.dims == 0) {
       float* const values = static_cast<float*>(source.data) + (begin - source.offset);
-      if (!FoldVectors(values, scale, sums, end - begin)) RaiseAlarm(source, mark);
+      if (!FusedSumVectors(values, scale, sums, end - begin)) SetNonFiniteFlag(source, mark);
       return;
     }
     if (source.data != nullptr) {

@@ -1,14 +1,20 @@
 #include "client/transport/host/vector.h"
 
+// CMakeLists.txt names this file to give it flags, and CMake ignores a name that matches no file.
+#ifndef HWY_DISABLED_TARGETS
+#error "this file was compiled without the options that CMakeLists.txt sets for it"
+#endif
+
 #include <hwy/cache_control.h>
 
 #include <cmath>
 #include <cstring>
 #include <type_traits>
 
-#include "client/transport/scalar.h"
+#include "client/transport/support/scalar.h"
 
-// Highway includes this file again for each instruction set.
+// Highway includes this file again for each instruction set, and compiles each copy into its own
+// HWY_NAMESPACE. The part under HWY_ONCE picks the best copy at run time.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "client/transport/host/vector.cc"
 #include <hwy/foreach_target.h>
@@ -19,27 +25,32 @@ namespace gradsync::internal::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Highway's descriptor of a full vector of the type in which arithmetic on `T` is done.
 template <typename T>
 using Tag = hn::ScalableTag<decltype(Widen(T{}))>;
 
-// Where Highway only emulates float16, it does not round to nearest.
+// Whether to use vector instructions for `T`. Highway's emulation of float16 does not round to
+// nearest, so float16 uses the scalar code except on x86 with AVX2 or better.
 template <typename T>
 constexpr bool kHasVectors =
     !std::is_same_v<T, Float16> || (HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX2);
 
-// It may point past the array.
+// Returns `address` plus `bytes`. The sum is done on integers, because the result may lie past the
+// end of the array, where pointer arithmetic is undefined.
 HWY_INLINE const char* Beyond(const void* address, std::uintptr_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(address) + bytes);
 }
 
-// The processor's own prefetching stops at each page, and is slow to take lines from another core.
+// Prefetches by hand, because the processor's own prefetching stops at each page boundary, and is
+// slow to fetch cache lines that another core has written.
 HWY_INLINE void PrefetchToRead(const void* address) { hwy::Prefetch(Beyond(address, 2048)); }
 
-// Takes a line from another core in one trip, where a read and then a write would make two.
+// Fetches a cache line from another core with the right to write it. That takes one round trip
+// between the cores, where a read followed by a write would take two.
 HWY_INLINE void PrefetchToWrite(const void* address) {
   const char* const ahead = Beyond(address, 1024);
-#if HWY_ARCH_X86_64  // There the builtin prefetches to read, unless the whole file has -mprfchw.
+#if HWY_ARCH_X86_64  // On x86 the builtin prefetches only for reading, unless built with -mprfchw.
   asm volatile("prefetchw (%0)" : : "r"(ahead));
 #else
   __builtin_prefetch(ahead, /*rw=*/1);
@@ -66,7 +77,7 @@ HWY_INLINE void Store(hn::Vec<Tag<T>> values, T* to) {
   if constexpr (std::is_same_v<T, Float16>) {
     const hn::Rebind<hwy::float16_t, Tag<T>> half;
     hn::StoreU(hn::DemoteTo(half, values), half, reinterpret_cast<hwy::float16_t*>(to));
-  } else if constexpr (std::is_same_v<T, BFloat16>) {  // Highway's own conversion truncates.
+  } else if constexpr (std::is_same_v<T, BFloat16>) {  // Round by hand: Highway truncates.
     const hn::RebindToUnsigned<Tag<T>> words;
     const hn::Rebind<std::uint16_t, Tag<T>> half;
     const auto bits = hn::BitCast(words, values);
@@ -81,7 +92,7 @@ HWY_INLINE void Store(hn::Vec<Tag<T>> values, T* to) {
   }
 }
 
-// The least magnitude that rounds to infinity.
+// The smallest magnitude that becomes infinity when rounded to `T`.
 template <typename T>
 constexpr double kOverflow = HUGE_VAL;
 template <>
@@ -165,7 +176,7 @@ void AddAll(DType type, const void* operand, void* sum, std::int64_t count) {
   AddUntyped<double>(operand, sum, count);
 }
 
-bool FoldAll(float* values, double scale, float* sums, std::int64_t count) {
+bool FusedSumAll(float* values, double scale, float* sums, std::int64_t count) {
   const Tag<float> wide;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(wide));
   auto fits = hn::FirstN(wide, lanes);
@@ -204,7 +215,7 @@ namespace gradsync::internal {
 HWY_EXPORT(ScaleAll);
 HWY_EXPORT(AddAll);
 HWY_EXPORT(CopyAll);
-HWY_EXPORT(FoldAll);
+HWY_EXPORT(FusedSumAll);
 
 bool ScaleVectors(DType from_type, const void* from, double scale, DType to_type, void* to,
                   std::int64_t count) {
@@ -216,8 +227,8 @@ void CopyBytes(const void* from, void* to, std::int64_t bytes) {
                                 static_cast<std::uint8_t*>(to), bytes);
 }
 
-bool FoldVectors(float* values, double scale, float* sums, std::int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(FoldAll)(values, scale, sums, count);
+bool FusedSumVectors(float* values, double scale, float* sums, std::int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(FusedSumAll)(values, scale, sums, count);
 }
 
 void AddVectors(DType type, const void* operand, void* accumulator, std::int64_t count) {

@@ -1,33 +1,33 @@
-// Memory that the members on one host share.
+// A mapping of the memory that the members on one host share, which also tells whether those
+// members are still alive.
 //
-// It has no name, so nothing is left of it once its members have ended, however they end. It is
-// handed over only between processes of one user.
+// The memory has no name in any file system, so nothing is left of it once the members have ended,
+// however they end.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_SHM_REGION_H_
 #define GRADSYNC_CLIENT_TRANSPORT_SHM_REGION_H_
 
 #include <cstddef>
-#include <functional>
 #include <memory>
-#include <string>
 #include <utility>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/transport/monitor.h"
-#include "client/transport/transport.h"
 
 namespace gradsync::internal {
 
-// Owns a descriptor, or none if it is negative.
-class File {
+// Returns an UNAVAILABLE status for the system call `call`, which has just failed and set errno.
+absl::Status ErrorFromErrno(const char* call);
+
+// Owns a file descriptor, and closes it on destruction. A negative value means none.
+class FileDescriptor {
  public:
-  explicit File(int descriptor = -1) : descriptor_(descriptor) {}
-  File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  File& operator=(File&& other) noexcept {
+  explicit FileDescriptor(int descriptor = -1) : descriptor_(descriptor) {}
+  FileDescriptor(FileDescriptor&& other) noexcept
+      : descriptor_(std::exchange(other.descriptor_, -1)) {}
+  FileDescriptor& operator=(FileDescriptor&& other) noexcept {
     std::swap(descriptor_, other.descriptor_);
     return *this;
   }
-  ~File();
+  ~FileDescriptor();
 
   [[nodiscard]] int get() const { return descriptor_; }
 
@@ -35,43 +35,32 @@ class File {
   int descriptor_;
 };
 
-// One member's view. It starts as zeros, and a forked child does not get it.
+// One member's mapping of the shared memory. The memory starts as zeros. A forked child does not
+// inherit the mapping.
 class Region {
  public:
-  // `presence` is an empty file that all the members have, in which each locks the byte of its
-  // seat.
-  static absl::StatusOr<std::unique_ptr<Region>> Map(const File& memory, std::size_t bytes,
-                                                     File presence, int seat);
+  // Maps `bytes` of the file `memory`. `presence` is an empty file that all members of the host
+  // have open. While a member's Region lives, it holds a lock on the byte of that file whose offset
+  // is its `local_index`.
+  static absl::StatusOr<std::unique_ptr<Region>> Map(const FileDescriptor& memory,
+                                                     std::size_t bytes, FileDescriptor presence,
+                                                     int local_index);
   ~Region();
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
-  // False once that member's process has ended, or has destroyed its Region.
-  [[nodiscard]] bool IsPresent(int seat) const;
+  // Returns false once the member at `local_index` has destroyed its Region, or its process has
+  // ended.
+  [[nodiscard]] bool IsPresent(int local_index) const;
 
  private:
-  Region(std::byte* data, std::size_t bytes, File presence)
+  Region(std::byte* data, std::size_t bytes, FileDescriptor presence)
       : data_(data), bytes_(bytes), presence_(std::move(presence)) {}
 
   std::byte* const data_;
   const std::size_t bytes_;
-  const File presence_;
+  const FileDescriptor presence_;
 };
-
-struct Hosts {
-  // Each host's members, ascending, in the order of their first. Without shared memory, each
-  // member is a host.
-  std::vector<std::vector<int>> members;
-  int own = 0;
-  int seat = 0;                    // This member's place on its host.
-  std::unique_ptr<Region> region;  // Null without shared memory.
-  std::string obstacle;            // As in Route.
-};
-
-// Finds out which members share a host, and gives each host's `bytes_for(their number)` of memory.
-// If any cannot have it, none does. Every member makes this call.
-absl::StatusOr<Hosts> ShareMemory(const TransportOptions& options, Monitor& monitor,
-                                  const std::function<std::size_t(int)>& bytes_for);
 
 }  // namespace gradsync::internal
 

@@ -8,12 +8,12 @@
 #include <utility>
 #include <vector>
 
-#include "client/transport/monitor.h"
+#include "client/transport/support/monitor.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/client/transport/cuda_double.h"
-#include "tests/client/transport/members.h"
-#include "tests/client/transport/test_tensor.h"
+#include "tests/client/transport/harness/cuda_double.h"
+#include "tests/client/transport/harness/members.h"
+#include "tests/client/transport/harness/test_tensor.h"
 
 namespace gradsync::internal {
 namespace {
@@ -22,7 +22,8 @@ using Kind = TransportOptions::Kind;
 using testing::Each;
 using testing::ElementsAre;
 
-// Small enough that every sum is exact in every type. Negative unless the type is unsigned.
+// Returns a test value that is small enough for every sum to be exact in every type. Some values
+// are negative, unless the type is unsigned.
 double ValueOf(DType dtype, int member, std::int64_t index) {
   return static_cast<double>(((index * 7) + (std::int64_t{member} * 5)) % 19) -
          (dtype == DType::kUInt8 ? 0 : 9);
@@ -105,7 +106,8 @@ TEST_P(TransferTest, EveryCollectiveTypeAndLayoutAmongOneToFourMembers) {
   }
 }
 
-// Longer than several rounds of any transport, which end inside its rows.
+// Returns tensors that span several rounds of any transport, with rounds that end in the middle of
+// a row.
 std::vector<Shape> LongShapes() {
   std::vector<Shape> shapes = {{{280'001}, {1}, 1}, {{301, 7, 211}, {1, 63511, 301}}};
   for (Shape& shape : AwkwardShapes()) shapes.push_back(std::move(shape));
@@ -116,31 +118,33 @@ std::vector<Shape> LongShapes() {
 TEST_P(TransferTest, RunsInPlaceAfterWhatHasBeenStarted) {
   RunConnected(GetParam(), 3, [](Member& member) {
     const std::unique_ptr<Slot> earlier = member.transport->NewSlot();
-    for (const DType wire : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+    for (const DType wire_dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
       TestTensors tensors(DType::kFloat32, LongShapes());
       TestTensors expected = tensors;
-      tensors.Fill([&](std::int64_t i) { return ValueOf(wire, member.index, i); });
+      tensors.Fill([&](std::int64_t i) { return ValueOf(wire_dtype, member.index, i); });
       expected.Fill([&](std::int64_t i) {
-        return 2 * (ValueOf(wire, 0, i) + ValueOf(wire, 1, i) + ValueOf(wire, 2, i));
+        return 2 *
+               (ValueOf(wire_dtype, 0, i) + ValueOf(wire_dtype, 1, i) + ValueOf(wire_dtype, 2, i));
       });
       const std::vector<Segment> segments = tensors.Segments();
       ASSERT_OK(member.Start(*earlier, {.count = 300'000}, {}));
-      ASSERT_OK(
-          member.Run({.dtype = wire, .count = tensors.count(), .narrowed = wire != DType::kFloat32},
-                     {segments, segments, 0.25, 8}));
-      EXPECT_TRUE(tensors.storage == expected.storage) << NameOf(wire);
+      ASSERT_OK(member.Run({.dtype = wire_dtype,
+                            .count = tensors.count(),
+                            .narrowed = wire_dtype != DType::kFloat32},
+                           {segments, segments, 0.25, 8}));
+      EXPECT_TRUE(tensors.storage == expected.storage) << NameOf(wire_dtype);
     }
     ASSERT_OK(member.Finish(*earlier, {}));
   });
 }
 
-// Over shared memory, member 1 takes the general path while the others fold their shares.
+// Over shared memory, member 1 takes the general path while the others use FusedSumOnHost().
 TEST_P(TransferTest, RunsContiguousFloat32InPlaceAndSeesNanInAnyShare) {
   for (const int size : {2, 3}) {
     RunConnected(GetParam(), size, [](Member& member) {
       constexpr std::int64_t kFirst = 200'003;
       constexpr std::int64_t kSecond = 9;
-      const NonFiniteFlags alarms = member.transport->NewAlarms(2).value();
+      const NonFiniteFlags flags = member.transport->NewAlarms(2).value();
       for (const std::int64_t bad :
            {std::int64_t{0}, kFirst / 4, kFirst - 1, kFirst + kSecond - 1}) {
         std::vector<float> values(kFirst + kSecond);
@@ -152,15 +156,15 @@ TEST_P(TransferTest, RunsContiguousFloat32InPlaceAndSeesNanInAnyShare) {
         expected[bad] = HUGE_VALF;
         if (member.index == 0) values[bad] = HUGE_VALF;
         const std::vector<Segment> both = {
-            {values.data(), 0, kFirst, {}, alarms.get()},
-            {&values[kFirst], kFirst + 1, kSecond, {}, alarms.get() + 1}};
+            {values.data(), 0, kFirst, {}, flags.get()},
+            {&values[kFirst], kFirst + 1, kSecond, {}, flags.get() + 1}};
         std::vector<Segment> destinations = both;
         if (member.index == 1) destinations.emplace_back();
         ASSERT_OK(member.Run({.dtype = DType::kFloat32, .count = kFirst + kSecond + 1, .mark = 1},
                              {both, destinations, 0.5}));
         EXPECT_TRUE(values == expected);
-        EXPECT_EQ(std::exchange(alarms.get()[0], 0), member.index == 0 && bad < kFirst);
-        EXPECT_EQ(std::exchange(alarms.get()[1], 0), member.index == 0 && bad >= kFirst);
+        EXPECT_EQ(std::exchange(flags.get()[0], 0), member.index == 0 && bad < kFirst);
+        EXPECT_EQ(std::exchange(flags.get()[1], 0), member.index == 0 && bad >= kFirst);
       }
     });
   }
