@@ -80,7 +80,8 @@ void Compare(int rank, int size, const std::string& directory) {
   const std::unique_ptr<Slot> slot = (*transport)->NewSlot();
   const auto ours = [&](std::vector<float>& values) {
     std::uint32_t flag = 0;
-    const Segment all = {.data = values.data(), .count = std::ssize(values), .alarm = &flag};
+    const Segment all = {
+        .data = values.data(), .count = std::ssize(values), .non_finite_flag = &flag};
     Require((*transport)
                 ->Run(*slot, {.dtype = DType::kFloat32, .count = all.count, .mark = 1},
                       {{&all, 1}, {&all, 1}, 0.5}, nullptr));

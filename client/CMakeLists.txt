@@ -1,13 +1,14 @@
+add_subdirectory(base)
 add_subdirectory(transport)
 
 # The coordinator client, over any channel. It needs neither gRPC nor a transport's code, so TSan's
 # tests can link it.
-gradsync_library(gradsync_link
+gradsync_library(gradsync_control
   SOURCES
-    control/coordinator_client.cc control/finding_output.cc control/finding_status.cc
-    control/hello.cc control/journal.cc observe/activity_tracker.cc observe/run_summary.cc
+    control/activity_tracker.cc control/coordinator_client.cc control/finding_output.cc
+    control/finding_status.cc control/hello.cc control/journal.cc control/run_summary.cc
   PUBLIC gradsync_common absl::cord absl::inlined_vector Threads::Threads)
-target_include_directories(gradsync_link PUBLIC include)
+target_include_directories(gradsync_control PUBLIC include)
 
 gradsync_library(gradsync_client
   SOURCES
@@ -18,7 +19,7 @@ gradsync_library(gradsync_client
     reduce/hook_carrier.cc reduce/hook_plan.cc reduce/host_checks.cc reduce/join.cc
     reduce/launch_order.cc reduce/model_declaration.cc reduce/overlap.cc reduce/reducer.cc
     reduce/sparse.cc reduce/step.cc reduce/tensors.cc reduce/transport_carrier.cc
-  PUBLIC gradsync_link gradsync_transport
+  PUBLIC gradsync_control gradsync_transport
   PRIVATE gradsync_services absl::cleanup)
 
 # The library that C++ trainers link. It is shared and exports only the public API, so that its gRPC
@@ -38,7 +39,7 @@ set_target_properties(gradsync PROPERTIES
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
   LINK_DEPENDS ${exports}
-  LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,gradsync_client,gradsync_link,gradsync_base"
+  LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,gradsync_client,gradsync_control,gradsync_base"
   EXCLUDE_FROM_ALL ${GRADSYNC_PYTHON})
 
 if(GRADSYNC_PYTHON)

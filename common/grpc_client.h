@@ -46,7 +46,7 @@ inline absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(
 }
 
 // Makes the call of `context` present `token`, unless the token is empty.
-inline void ShowToken(const std::string& token, grpc::ClientContext& context) {
+inline void AttachToken(const std::string& token, grpc::ClientContext& context) {
   if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
 }
 

@@ -128,7 +128,7 @@ class ParameterSetImpl final : public ParameterSet {
     if (!reducer_.in_backward()) {
       GRADSYNC_RETURN_IF_ERROR(StopIfSpoiled(*model_));
       reducer_.BeginBackward();
-      reducer_.group().coordinator()->progress().Enter(v1::PHASE_BACKWARD, stream);
+      reducer_.group().coordinator()->activity().Enter(v1::PHASE_BACKWARD, stream);
       if (MayOverlapBackward(*model_, *registry_)) {
         GRADSYNC_RETURN_IF_ERROR(reducer_.AllowLaunch());
       }
@@ -293,7 +293,7 @@ class WorkerImpl final : public Worker {
   void Enter(Phase phase, Stream stream) override {
     constexpr std::array kPhases = {v1::PHASE_OTHER, v1::PHASE_FORWARD, v1::PHASE_BACKWARD,
                                     v1::PHASE_OPTIMIZER};
-    coordinator_->progress().Enter(kPhases.at(static_cast<std::size_t>(phase)), stream);
+    coordinator_->activity().Enter(kPhases.at(static_cast<std::size_t>(phase)), stream);
     if (phase != Phase::kForward) return;
     for (const auto& model : registry_->Live()) OfferFingerprint(*model);
   }

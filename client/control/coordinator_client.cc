@@ -67,7 +67,7 @@ bool HasUrgentWait(const v1::Heartbeat& heartbeat) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForRank(
-    const WorkerOptions& options, LinkHooks callbacks) {
+    const WorkerOptions& options, CoordinatorClientCallbacks callbacks) {
   GRADSYNC_ASSIGN_OR_RETURN(v1::AttachRequest hello,
                             RankHello(options, callbacks.stack != nullptr));
   // Without a launch id, rank 0 checks the findings file. With one, the process that made the id
@@ -81,12 +81,13 @@ absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForRank(
 }
 
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForLauncher(
-    const WorkerOptions& options, const std::map<int, int>& pids, LinkHooks callbacks) {
+    const WorkerOptions& options, const std::map<int, int>& pids,
+    CoordinatorClientCallbacks callbacks) {
   return Open(options, LauncherHello(options, pids), std::move(callbacks));
 }
 
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::Open(
-    const WorkerOptions& options, v1::AttachRequest hello, LinkHooks callbacks) {
+    const WorkerOptions& options, v1::AttachRequest hello, CoordinatorClientCallbacks callbacks) {
   GRADSYNC_ASSIGN_OR_RETURN(auto channel, callbacks.dial(options, options.connect_timeout));
   auto client =
       OwnedByThisProcess(new CoordinatorClient(options, std::move(hello), std::move(callbacks)));
@@ -103,7 +104,7 @@ absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::Open(
 }
 
 CoordinatorClient::CoordinatorClient(WorkerOptions options, v1::AttachRequest hello,
-                                     LinkHooks callbacks)
+                                     CoordinatorClientCallbacks callbacks)
     : options_(std::move(options)), callbacks_(std::move(callbacks)), hello_(std::move(hello)) {}
 
 CoordinatorClient::~CoordinatorClient() { Close(); }

@@ -16,10 +16,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "client/control/activity_tracker.h"
 #include "client/control/channel.h"
 #include "client/control/journal.h"
-#include "client/observe/activity_tracker.h"
-#include "client/observe/run_summary.h"
+#include "client/control/run_summary.h"
 #include "common/mutex.h"
 #include "gradsync/v1/worker.pb.h"
 #include "gradsync/worker.h"
@@ -30,7 +30,7 @@ namespace gradsync::internal {
 using Poll = std::function<absl::Status()>;
 
 // What a CoordinatorClient needs from the program that embeds it.
-struct LinkHooks {
+struct CoordinatorClientCallbacks {
   // Opens a stream to the coordinator: DialCoordinator(), or a test's double. Required.
   std::function<absl::StatusOr<std::unique_ptr<Channel>>(const WorkerOptions& options,
                                                          std::chrono::milliseconds timeout)>
@@ -54,12 +54,13 @@ struct LinkHooks {
 class CoordinatorClient {
  public:
   // Connects as the rank `options.rank`, and blocks until the coordinator has accepted it.
-  static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForRank(const WorkerOptions& options,
-                                                                    LinkHooks callbacks);
+  static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForRank(
+      const WorkerOptions& options, CoordinatorClientCallbacks callbacks);
 
   // Connects as a launcher. `pids` maps each rank that the launcher started to its process id.
   static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForLauncher(
-      const WorkerOptions& options, const std::map<int, int>& pids, LinkHooks callbacks);
+      const WorkerOptions& options, const std::map<int, int>& pids,
+      CoordinatorClientCallbacks callbacks);
 
   ~CoordinatorClient();
 
@@ -68,7 +69,7 @@ class CoordinatorClient {
   [[nodiscard]] v1::Action ActionFor(v1::FindingKind kind) const;
 
   [[nodiscard]] const WorkerOptions& options() const { return options_; }
-  ActivityTracker& progress() { return activity_; }
+  ActivityTracker& activity() { return activity_; }
   RunSummary& summary() { return summary_; }
 
   // Returns OK, or the client's first failure.
@@ -137,10 +138,10 @@ class CoordinatorClient {
   void Close(std::string_view error = {}, std::string_view device_problem = {});
 
  private:
-  static absl::StatusOr<std::shared_ptr<CoordinatorClient>> Open(const WorkerOptions& options,
-                                                                 v1::AttachRequest hello,
-                                                                 LinkHooks callbacks);
-  CoordinatorClient(WorkerOptions options, v1::AttachRequest hello, LinkHooks callbacks);
+  static absl::StatusOr<std::shared_ptr<CoordinatorClient>> Open(
+      const WorkerOptions& options, v1::AttachRequest hello, CoordinatorClientCallbacks callbacks);
+  CoordinatorClient(WorkerOptions options, v1::AttachRequest hello,
+                    CoordinatorClientCallbacks callbacks);
 
   // The bodies of the three threads. The reader receives messages, and reconnects when a stream
   // ends. The writer drains `outbox_`. The ticker sends heartbeats and stacks, and notices a silent
@@ -172,7 +173,7 @@ class CoordinatorClient {
   void GiveUp(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const WorkerOptions options_;
-  const LinkHooks callbacks_;
+  const CoordinatorClientCallbacks callbacks_;
   ActivityTracker activity_;
   RunSummary summary_;
   std::once_flag close_once_;

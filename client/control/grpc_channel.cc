@@ -28,7 +28,7 @@ class GrpcChannel final : public Channel {
         fork_guard_([port](const sockaddr_storage& /*local*/, const sockaddr_storage& peer) {
           return PortOf(peer) == port;
         }) {
-    ShowToken(token, context_);
+    AttachToken(token, context_);
     stream_ = stub_->Attach(&context_);
   }
 

@@ -51,7 +51,7 @@ absl::StatusOr<v1::Matched> Collectives::Match(v1::Collective collective, const 
 }
 
 ScopedWait Collectives::WaitAt(std::string_view description, Stream stream) {
-  return {group_->coordinator()->progress(), group_->WaitFor(description), stream};
+  return {group_->coordinator()->activity(), group_->WaitFor(description), stream};
 }
 
 absl::Status Collectives::Barrier() {

@@ -79,7 +79,7 @@ absl::Status GroupTransport::Explained(const absl::Status& status) {
 }
 
 absl::StatusOr<NonFiniteFlags> GroupTransport::NewNonFiniteFlags(std::size_t count) {
-  absl::StatusOr<NonFiniteFlags> flags = transport_->NewAlarms(count);
+  absl::StatusOr<NonFiniteFlags> flags = transport_->NewNonFiniteFlags(count);
   GRADSYNC_RETURN_IF_ERROR(Explained(flags.status()));
   return flags;
 }
@@ -95,7 +95,8 @@ absl::Status GroupTransport::Finish(Slot& slot, std::span<const Segment> destina
   return Explained(transport_->Finish(slot, destinations, scale, consumer));
 }
 
-absl::Status GroupTransport::Run(const Transfer& transfer, const Ends& ends, Stream stream) {
+absl::Status GroupTransport::Run(const Transfer& transfer, const TransferTensors& ends,
+                                 Stream stream) {
   if (transfer.count == 0) return absl::OkStatus();
   std::unique_ptr<Slot> slot = spare_slot_ != nullptr ? std::move(spare_slot_) : NewSlot();
   GRADSYNC_RETURN_IF_ERROR(Explained(transport_->Run(*slot, transfer, ends, stream)));
@@ -133,9 +134,9 @@ absl::StatusOr<bool> GroupTransport::AnyOnHost(bool own) {
 }
 
 void TimeOnGpu(CoordinatorClient& coordinator, int ordinal) {
-  if (coordinator.progress().has_timeline()) return;
+  if (coordinator.activity().has_timeline()) return;
   auto timeline = DeviceTimeline::Open(ordinal);
-  if (timeline.ok()) coordinator.progress().UseTimeline(*std::move(timeline));
+  if (timeline.ok()) coordinator.activity().UseTimeline(*std::move(timeline));
 }
 
 }  // namespace gradsync::internal

@@ -28,7 +28,7 @@ class GroupTransport {
   [[nodiscard]] Placement placement() const { return placement_; }
   [[nodiscard]] const Route& route() const { return route_; }
   [[nodiscard]] int size() const { return size_; }
-  ActivityTracker& activity() { return coordinator_->progress(); }
+  ActivityTracker& activity() { return coordinator_->activity(); }
 
   // The transport's failure, if it has failed on a thread of its own. Any thread may call this.
   [[nodiscard]] absl::Status health() const;
@@ -42,7 +42,7 @@ class GroupTransport {
                       Stream consumer);
 
   // Starts and finishes one transfer, which runs after those already started.
-  absl::Status Run(const Transfer& transfer, const Ends& ends, Stream stream);
+  absl::Status Run(const Transfer& transfer, const TransferTensors& ends, Stream stream);
 
   // Overwrites `tensors` with the root's. The caller has made sure that the members' sizes match.
   absl::Status Broadcast(std::span<const TensorView> tensors, int root, Stream stream);

@@ -41,7 +41,7 @@ absl::StatusOr<std::optional<int>> FollowOneStep(GroupClient& group, const JoinO
 
   std::optional<int> last_member;
   {
-    const ScopedWait wait(group.coordinator()->progress(), group.WaitFor("join()"), options.stream);
+    const ScopedWait wait(group.coordinator()->activity(), group.WaitFor("join()"), options.stream);
     GRADSYNC_ASSIGN_OR_RETURN(const v1::Answer answer, group.Ask(std::move(operation)));
     if (answer.has_all_joined()) {
       last_member = static_cast<int>(answer.all_joined().last_member());

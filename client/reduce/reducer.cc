@@ -70,7 +70,7 @@ absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<Group
 Reducer::Reducer(std::shared_ptr<GroupClient> group, const std::string& name, std::uint32_t id)
     : group_(std::move(group)), id_(id), non_finite_(*group_, name), fingerprints_(*group_, id) {
   if (group_->member() == 0) {
-    summary_key_ = group_->coordinator()->summary().AddSet(name, group_->size());
+    summary_key_ = group_->coordinator()->summary().AddParameterSet(name, group_->size());
   }
 }
 

@@ -86,7 +86,7 @@ std::vector<Step> Step::SplitByGroup(std::span<const Participant> participants) 
 absl::Status Step::ReportAndComplete(std::span<const Participant> participants,
                                      const Prepare& prepare) {
   const GroupClient& group = participants.front().reducer->group();
-  ActivityTracker& activity = group.coordinator()->progress();
+  ActivityTracker& activity = group.coordinator()->activity();
   Stream stream = participants.front().stream;
   const std::optional<v1::PhaseTimes> times =
       activity.EndBackward(group.WaitFor("the averaging of gradients"), stream);

@@ -112,7 +112,7 @@ Transfer TransportCarrier::LayOut(std::size_t position, const Filter& chosen) {
     Segment& segment = bucket.segments.emplace_back();
     segment.offset = Aligned(transfer.count, SizeOf(transfer.dtype));
     segment.count = ElementCount(SizesOf(Spec(parameter).shape()));
-    segment.alarm = non_finite_.flag(parameter);
+    segment.non_finite_flag = non_finite_.flag(parameter);
     transfer.count = segment.offset + segment.count;
     bucket.parameters.push_back(parameter);
   }

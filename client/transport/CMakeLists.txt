@@ -1,14 +1,6 @@
-# The transports, which move tensors between ranks. A folder may include only folders above it in
-# this list, and no folder includes one that shares its line.
-#
-#   (this folder)        The contract. Start with transport.h.
-#   support/             What all backends share: checks, failure handling, scalar arithmetic.
-#   host/  gpu/          Packing tensors into a flat array, in host memory and on a GPU.
-#   shm/  gloo/  nccl/   Running a collective on a flat array.
-#   backends/            The implementations of Transport, which combine those parts.
-#   factory/             ConnectTransport(), which chooses a backend.
+# The transports, which move tensors between ranks. Start with transport.h, the contract.
+# folders.ini, at the repository's root, says what each subfolder holds and may include.
 
-add_subdirectory(../base ../base)
 include(${PROJECT_SOURCE_DIR}/cmake/Cuda.cmake)
 
 find_library(GLOO_LIBRARY gloo REQUIRED)

@@ -39,9 +39,9 @@ struct Segment {
   std::int64_t offset = 0;
   std::int64_t count = 0;  // May be zero.
   Layout layout = {};
-  // Optional, for a source: one flag from Transport::NewAlarms(). If the tensor holds NaN or
-  // infinity, packing stores Transfer::mark in the flag, unless the flag is already non-zero.
-  std::uint32_t* alarm = nullptr;
+  // Optional, for a source: one flag from Transport::NewNonFiniteFlags(). If the tensor holds NaN
+  // or infinity, packing stores Transfer::mark in the flag, unless the flag is already non-zero.
+  std::uint32_t* non_finite_flag = nullptr;
 };
 
 }  // namespace gradsync::internal

@@ -46,9 +46,9 @@ struct Transfer {
   std::int64_t count = 0;
   Reduction reduction = Reduction::kSum;  // Only for an all-reduce.
   int root = 0;                           // The member that a broadcast comes from.
-  // The value that packing stores in the non-finite flag (Segment::alarm) of a source that holds
-  // NaN or infinity. A GPU may set a flag several steps later, so the caller uses a new mark for
-  // each backward to tell which one was at fault. Zero turns the check off.
+  // The value that packing stores in the non-finite flag (Segment::non_finite_flag) of a source
+  // that holds NaN or infinity. A GPU may set a flag several steps later, so the caller uses a new
+  // mark for each backward to tell which one was at fault. Zero turns the check off.
   std::uint32_t mark = 0;
   // If true, the tensors are float32, and only the flat array has `dtype`, which must be float16 or
   // bfloat16. Packing rounds the values, and unpacking widens them again.
@@ -57,7 +57,7 @@ struct Transfer {
 
 // The arguments of Transport::Run(): the tensors that a transfer reads and writes, and the scales
 // that Start() and Finish() would take.
-struct Ends {
+struct TransferTensors {
   std::span<const Segment> sources;
   std::span<const Segment> destinations;
   double pack_scale = 1;
@@ -77,7 +77,7 @@ struct Route {
   [[nodiscard]] bool is_direct() const { return shared_memory && !gloo; }
 };
 
-// Points to the first of an array of flags; see Transport::NewAlarms().
+// Points to the first of an array of flags; see Transport::NewNonFiniteFlags().
 using NonFiniteFlags = std::shared_ptr<std::uint32_t>;
 
 // Memory that the caller lends to a slot as its flat array. It is host memory or GPU memory,
@@ -124,10 +124,10 @@ class Transport {
 
   [[nodiscard]] virtual std::unique_ptr<Slot> NewSlot() = 0;
 
-  // Allocates `count` non-finite flags, all zero, for use in Segment::alarm. The host may read and
-  // clear a flag atomically at any time. A GPU sets a flag when it runs the packing, which may be
-  // long after Start() returned. Release the flags before destroying the transport.
-  virtual absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) = 0;
+  // Allocates `count` non-finite flags, all zero, for use in Segment::non_finite_flag. The host may
+  // read and clear a flag atomically at any time. A GPU sets a flag when it runs the packing, which
+  // may be long after Start() returned. Release the flags before destroying the transport.
+  virtual absl::StatusOr<NonFiniteFlags> NewNonFiniteFlags(std::size_t count) = 0;
 
   // Packs `sources` times `scale` into `slot`, and starts the transfer without waiting for peers.
   // If the slot's previous transfer was never finished, that transfer still runs and its result is
@@ -155,7 +155,8 @@ class Transport {
 
   // Does Start() and Finish() in one call, with `stream` as producer and consumer. The destinations
   // may be the same tensors as the sources. After a failure their contents are unspecified.
-  virtual absl::Status Run(Slot& slot, const Transfer& transfer, const Ends& ends, Stream stream);
+  virtual absl::Status Run(Slot& slot, const Transfer& transfer, const TransferTensors& ends,
+                           Stream stream);
 
   // The route is fixed when the transport connects, and is the same on all members.
   [[nodiscard]] virtual Route route() const { return {}; }

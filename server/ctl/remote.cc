@@ -76,7 +76,7 @@ class Remote final : public Admin {
                                 const Request& request) {
     grpc::ClientContext context;
     context.set_deadline(std::chrono::system_clock::now() + kCallDeadline);
-    ShowToken(endpoint_.admin_token, context);
+    AttachToken(endpoint_.admin_token, context);
     Response response;
     const grpc::Status status = (stub_.*method)(&context, request, &response);
     if (!status.ok()) return Explain(status, endpoint_);

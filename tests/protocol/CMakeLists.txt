@@ -2,4 +2,4 @@
 # can run under TSan.
 gradsync_test(protocol_test
   SOURCES schedule_test.cc scripted_job.cc threads_test.cc
-  LIBRARIES gradsync_link gradsync_dispatcher)
+  LIBRARIES gradsync_control gradsync_dispatcher)

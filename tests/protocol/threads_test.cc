@@ -237,7 +237,7 @@ int RunJob(std::uint32_t seed) {
       network.Tick();
     }
   });
-  const internal::LinkHooks callbacks{
+  const internal::CoordinatorClientCallbacks callbacks{
       [&](const auto& /*options*/, auto /*timeout*/) { return network.Dial(); }};
   const WorkerOptions job{.job = "job",
                           .launch_id = 1,

@@ -69,9 +69,9 @@ class PythonMailbox:
 class CoordinatorClient:
     @staticmethod
     def for_rank(
-        job: Job, world_size: int, rank: int, timeout: timedelta, service: PythonMailbox, /
+        job: Job, world_size: int, rank: int, timeout: timedelta, mailbox: PythonMailbox, /
     ) -> CoordinatorClient:
-        """`service` must be kept until the link has been closed."""
+        """`mailbox` must be kept until the client has been closed."""
     @staticmethod
     def for_launcher(job: Job, world_size: int, pids: dict[int, int], /) -> CoordinatorClient: ...
     def enter(self, phase: Phase, stream: int, /) -> Phase: ...
@@ -90,7 +90,7 @@ class CoordinatorClient:
 class Group:
     @staticmethod
     def open(
-        link: CoordinatorClient, name: str, ranks: Sequence[int], timeout: timedelta, /
+        client: CoordinatorClient, name: str, ranks: Sequence[int], timeout: timedelta, /
     ) -> Group: ...
     def set_timeout(self, timeout: timedelta, /) -> None: ...
     def announce(self, call: Call, call_site: str, blocking: bool, /) -> int:

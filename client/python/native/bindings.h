@@ -71,7 +71,7 @@ absl::Status CallPython(const Call& call) {
 }
 
 // Each adds one source file's classes and functions to the module.
-void BindLink(nb::module_& module);
+void BindCoordinator(nb::module_& module);
 void BindReducer(nb::module_& module);
 void BindDiagnosis(nb::module_& module);
 void BindHook(nb::module_& module);

@@ -105,7 +105,7 @@ void BindCoordinatorClient(nb::module_& module) {
                     options.rank = rank;
                     options.timeout = timeout;
                     options.on_finding = [mailbox](const Finding& found) { mailbox->Post(found); };
-                    const LinkHooks hooks{
+                    const CoordinatorClientCallbacks hooks{
                         DialCoordinator, CheckSignals,
                         [mailbox](const auto& request) { return mailbox->Stack(request); }};
                     return Unlocked([&] { return CoordinatorClient::ForRank(options, hooks); });
@@ -118,14 +118,14 @@ void BindCoordinatorClient(nb::module_& module) {
                     });
                   })
       .def("enter", [](CoordinatorClient& client, v1::Phase phase,
-                       Address stream) { return client.progress().Enter(phase, Pointer(stream)); })
+                       Address stream) { return client.activity().Enter(phase, Pointer(stream)); })
       .def("note_batch",
            [](CoordinatorClient& client, double waited, double needed) {
              const auto from_seconds = [](double seconds) {
                return std::chrono::round<std::chrono::microseconds>(
                    std::chrono::duration<double>(seconds));
              };
-             client.progress().NoteBatch(from_seconds(waited), from_seconds(needed));
+             client.activity().NoteBatch(from_seconds(waited), from_seconds(needed));
            })
       .def("time_on_gpu", &TimeOnGpu)
       .def("set_concurrent", &CoordinatorClient::SetConcurrent)
@@ -229,7 +229,7 @@ void BindGroupClient(nb::module_& module) {
             v1::Wait wait = group.WaitFor(description);
             wait.set_request(request);
             if (transfer != nullptr) *wait.mutable_transfer() = *transfer;
-            return group.coordinator()->progress().BeginWait(std::move(wait), Pointer(stream));
+            return group.coordinator()->activity().BeginWait(std::move(wait), Pointer(stream));
           },
           nb::arg("description"), nb::arg("request"), nb::arg("transfer").none(), nb::arg("stream"))
       .def("claim_device",
@@ -244,7 +244,7 @@ void BindGroupClient(nb::module_& module) {
 
 }  // namespace
 
-void BindLink(nb::module_& module) {
+void BindCoordinator(nb::module_& module) {
   BindValueTypes(module);
   BindMailbox(module);
   BindSettings(module);

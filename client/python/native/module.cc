@@ -4,7 +4,7 @@
 NB_MODULE(_native, module) {
   // Scripts commonly keep their model until the interpreter ends, which is no leak.
   nanobind::set_leak_warnings(false);
-  gradsync::internal::BindLink(module);
+  gradsync::internal::BindCoordinator(module);
   gradsync::internal::BindReducer(module);
   gradsync::internal::BindDiagnosis(module);
   gradsync::internal::BindHook(module);

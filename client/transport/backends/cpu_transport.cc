@@ -92,7 +92,7 @@ class CpuTransport final : public Transport {
 
   std::unique_ptr<Slot> NewSlot() override { return std::make_unique<CpuSlot>(); }
 
-  absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) override {
+  absl::StatusOr<NonFiniteFlags> NewNonFiniteFlags(std::size_t count) override {
     const auto words = std::make_shared<std::vector<std::uint32_t>>(count);
     return NonFiniteFlags(words, words->data());
   }
@@ -126,7 +126,8 @@ class CpuTransport final : public Transport {
   // When all members share one host, the tensors stream through the ring on the caller's thread,
   // with no flat array. A source whose elements may share memory (an expanded tensor) cannot go
   // that way, because the ring writes early results while it still reads later elements.
-  absl::Status Run(Slot& slot, const Transfer& transfer, const Ends& ends, Stream stream) override {
+  absl::Status Run(Slot& slot, const Transfer& transfer, const TransferTensors& ends,
+                   Stream stream) override {
     if (!route_.is_direct() ||
         std::ranges::any_of(ends.sources, MayOverlapItself, &Segment::layout)) {
       return Transport::Run(slot, transfer, ends, stream);

@@ -43,7 +43,7 @@ class NcclTransport final : public Transport {
     return worker_->AwaitCompletion(*static_cast<NcclSlot&>(*slot).task);
   }
 
-  absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) override {
+  absl::StatusOr<NonFiniteFlags> NewNonFiniteFlags(std::size_t count) override {
     return NewPinnedFlags(device_, count);
   }
 

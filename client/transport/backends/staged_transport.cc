@@ -49,7 +49,7 @@ class StagedTransport final : public Transport {
         device_(std::move(device)),
         worker_(std::move(worker)) {}
 
-  absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) override {
+  absl::StatusOr<NonFiniteFlags> NewNonFiniteFlags(std::size_t count) override {
     return NewPinnedFlags(device_, count);
   }
 

@@ -72,8 +72,8 @@ class Device {
   CudaEvent produced_ = nullptr;
 };
 
-// Implements Transport::NewAlarms() for a GPU. The flags lie in pinned host memory, so a kernel can
-// set them directly and the host can read them without a copy.
+// Implements Transport::NewNonFiniteFlags() for a GPU. The flags lie in pinned host memory, so a
+// kernel can set them directly and the host can read them without a copy.
 absl::StatusOr<NonFiniteFlags> NewPinnedFlags(const std::shared_ptr<Device>& device,
                                               std::size_t count);
 

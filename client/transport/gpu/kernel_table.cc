@@ -37,7 +37,7 @@ KernelTable KernelTable::Build(CopyDirection direction, DType dtype,
                               .first_tile = table.tiles,
                               .dims = std::ssize(dims) - first_dim,
                               .first_dim = first_dim,
-                              .non_finite_flag = segment.alarm},
+                              .non_finite_flag = segment.non_finite_flag},
                 table.words);
     ++table.segment_count;
     table.tiles += ((segment.count * SizeOf(dtype)) + kTileBytes - 1) / kTileBytes;

@@ -85,7 +85,8 @@ class Copier {
 };
 
 void SetNonFiniteFlag(const Segment& source, std::uint32_t mark) {
-  if (source.alarm != nullptr && *source.alarm == 0) *source.alarm = mark;
+  if (source.non_finite_flag != nullptr && *source.non_finite_flag == 0)
+    *source.non_finite_flag = mark;
 }
 
 // Calls `visit(segment, begin, end)` for each segment that overlaps `window`. The overlap runs from

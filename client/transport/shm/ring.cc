@@ -69,7 +69,7 @@ void SkipTo(std::int64_t element, std::span<const Segment>& segments) {
 
 // Whether a member can use FusedSumOnHost() for the share that it sums. It then reads that share
 // straight from its tensors and writes the result straight back, without packing it first.
-bool CanFuse(const Transfer& transfer, const Ends& ends) {
+bool CanFuse(const Transfer& transfer, const TransferTensors& ends) {
   const auto same_range = [](const Segment& source, const Segment& destination) {
     return source.offset == destination.offset && source.count == destination.count;
   };
@@ -115,7 +115,7 @@ struct Ring::Task {
   }
 
   Transfer transfer;
-  Ends ends;  // Unpack() drops the segments that earlier rounds have completed.
+  TransferTensors ends;  // Unpack() drops the segments that earlier rounds have completed.
   Thread thread;
   int local_size;
   std::int64_t chunk;  // Elements in each round.
@@ -148,7 +148,7 @@ std::byte* Ring::ChunkOf(int local_index, std::uint64_t round) const {
   return state + kPageBytes + (round % kChunksPerMember * chunk_bytes_);
 }
 
-absl::Status Ring::Run(const Transfer& transfer, const Ends& ends, Thread thread) {
+absl::Status Ring::Run(const Transfer& transfer, const TransferTensors& ends, Thread thread) {
   const std::int64_t chunk = ElementsPerRound(transfer, local_size());
   const std::uint64_t first = rounds_;
   rounds_ += DivideRoundingUp(transfer.count, chunk);

@@ -133,9 +133,9 @@ class CheckedTransport final : public Transport {
     return std::make_unique<CheckedSlot>(this, backend_.usable() ? backend_->NewSlot() : nullptr);
   }
 
-  absl::StatusOr<NonFiniteFlags> NewAlarms(std::size_t count) override {
+  absl::StatusOr<NonFiniteFlags> NewNonFiniteFlags(std::size_t count) override {
     if (!backend_.usable()) return InForkedChild();
-    return backend_->NewAlarms(std::max<std::size_t>(count, 1));
+    return backend_->NewNonFiniteFlags(std::max<std::size_t>(count, 1));
   }
 
   absl::Status Start(Slot& slot, const Transfer& transfer, std::span<const Segment> sources,
@@ -160,7 +160,8 @@ class CheckedTransport final : public Transport {
     });
   }
 
-  absl::Status Run(Slot& slot, const Transfer& transfer, const Ends& ends, Stream stream) override {
+  absl::Status Run(Slot& slot, const Transfer& transfer, const TransferTensors& ends,
+                   Stream stream) override {
     return Call(slot, [&](CheckedSlot& checked) {
       GRADSYNC_RETURN_IF_ERROR(CheckTransfer(transfer, size_));
       GRADSYNC_RETURN_IF_ERROR(

@@ -12,7 +12,7 @@ gradsync_test(transport_test
     backends/gpu_test.cc gloo/gloo_test.cc gpu/event_timeline_test.cc shm/shm_test.cc
     host/fingerprint_test.cc host/pack_test.cc host/reduce_test.cc host/vector_test.cc
     support/scalar_test.cc ../base/fork_guard_test.cc
-  LIBRARIES gradsync_kernel_comparison gradsync_link hwy::hwy)
+  LIBRARIES gradsync_kernel_comparison gradsync_control hwy::hwy)
 
 if(GRADSYNC_HAVE_CUDA)
   add_executable(gradsync_kernel_check gpu/kernel_bandwidth.cc gpu/kernel_check.cc)

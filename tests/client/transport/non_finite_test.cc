@@ -22,9 +22,9 @@ TEST_P(NonFiniteFlagTest, IsSetOnlyOnTheMemberAndTensorWithTheValue) {
       const std::int64_t bad = member.index == 0 ? (parts * 40) - 1 : parts * 47;
       const double value = member.index == 0 ? INFINITY : NAN;
       tensors.Fill([&](std::int64_t i) { return i == bad ? value : 65000; });
-      const NonFiniteFlags flags = member.transport->NewAlarms(3).value();
+      const NonFiniteFlags flags = member.transport->NewNonFiniteFlags(3).value();
       std::vector<Segment> segments = tensors.Segments();
-      for (int i = 0; i < 3; ++i) segments[i].alarm = flags.get() + i;
+      for (int i = 0; i < 3; ++i) segments[i].non_finite_flag = flags.get() + i;
       ASSERT_OK(member.Start(*slot, {.dtype = dtype, .count = tensors.count(), .mark = 9}, segments,
                              member.index == 0 ? 1 : 0.5));
       ASSERT_OK(member.Finish(*slot, segments));
@@ -39,8 +39,8 @@ TEST_P(NonFiniteFlagTest, IsSetForAValueThatOverflowsTheNarrowType) {
   RunConnected(GetParam(), 2, [](Member& member) {
     std::vector<float> values(64, 65519);
     values[20] = member.index == 1 ? 65520 : 0;
-    const NonFiniteFlags flag = member.transport->NewAlarms(1).value();
-    const Segment all = {.data = values.data(), .count = 64, .alarm = flag.get()};
+    const NonFiniteFlags flag = member.transport->NewNonFiniteFlags(1).value();
+    const Segment all = {.data = values.data(), .count = 64, .non_finite_flag = flag.get()};
     ASSERT_OK(member.Run({.dtype = DType::kFloat16, .count = 64, .mark = 9, .narrowed = true},
                          {{&all, 1}}));
     EXPECT_EQ(*flag, member.index * 9);

@@ -144,7 +144,7 @@ TEST_P(TransferTest, RunsContiguousFloat32InPlaceAndSeesNanInAnyShare) {
     RunConnected(GetParam(), size, [](Member& member) {
       constexpr std::int64_t kFirst = 200'003;
       constexpr std::int64_t kSecond = 9;
-      const NonFiniteFlags flags = member.transport->NewAlarms(2).value();
+      const NonFiniteFlags flags = member.transport->NewNonFiniteFlags(2).value();
       for (const std::int64_t bad :
            {std::int64_t{0}, kFirst / 4, kFirst - 1, kFirst + kSecond - 1}) {
         std::vector<float> values(kFirst + kSecond);

@@ -107,7 +107,8 @@ def test_takes_every_argument_of_stock_ddp_in_order():
 
 
 def test_the_docs_table_has_every_argument_and_public_member_of_stock_ddp():
-    lines = (Path(__file__).parents[3] / "docs" / "ddp.md").read_text().splitlines()
+    pages = [Path(__file__).parents[3] / "docs" / name for name in ("ddp.md", "settings.md")]
+    lines = [line for page in pages for line in page.read_text().splitlines()]
     cells = [line.split("|")[1] for line in lines if line.startswith("| `")]
     members = [name for name in vars(Stock) if not name.startswith("_")]
     assert {*inspect.signature(Stock).parameters, *members} <= {*re.findall(r"\w+", str(cells))}

@@ -286,7 +286,7 @@ class ParameterSet:
         if self.device.type == "cuda":
             self.session.use_gpu(group, self.torch_group, self.device)
         self.session.note_threads()
-        self.group = group.link
+        self.group = group.client
         self.reducer = native.Reducer.register(
             self.group,
             type(self.module).__name__,

@@ -42,16 +42,16 @@ def announce(
 
     if operator.kind in ("send", "recv"):
         description, transfer = _note_transfer(operator, group, arguments, on_cpu, call_site)
-        pending = PendingCall(session, group.link, description + where, transfer=transfer)
+        pending = PendingCall(session, group.client, description + where, transfer=transfer)
     else:
         call = c10d_calls.describe(operator, arguments, function, group.ranks, torch_group.rank())
-        pending = PendingCall(session, group.link, call.description + where)
+        pending = PendingCall(session, group.client, call.description + where)
         pending.has_own_timeout = arguments.get("timeout", -1) >= 0
         if on_cpu and not arguments.get("async_op", True) and not pending.has_own_timeout:
             with pending.waiting():
-                group.link.announce(call, call_site, True)
+                group.client.announce(call, call_site, True)
             return pending
-        pending.request = group.link.announce(call, call_site, False)
+        pending.request = group.client.announce(call, call_site, False)
     # Gloo aborts the process on some mismatches, so the announcement must be written out first.
     if on_cpu:
         session.client.flush()
@@ -78,6 +78,6 @@ def _note_transfer(
     )
     size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
     counted_tag = tag if on_cpu else 0  # NCCL ignores tags.
-    return description, group.link.note_transfer(
+    return description, group.client.note_transfer(
         is_send, peer, counted_tag, size, not on_cpu, description, call_site
     )

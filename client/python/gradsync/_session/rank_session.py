@@ -32,7 +32,7 @@ from gradsync._session.timeouts import timeout_for, timeout_or
 class Group:
     """The coordinator's counterpart of a process group: one sequence of operations."""
 
-    link: native.Group
+    client: native.Group
     ranks: list[int]
     """The members' global ranks, in the order of the group."""
     claimed: set[torch.device] = field(default_factory=set)
@@ -112,7 +112,7 @@ class Session:
         with self._lock:
             for (name, _), known in self._sequences.items():
                 if name == group.group_name:
-                    known.link.set_timeout(timeout_for(group))
+                    known.client.set_timeout(timeout_for(group))
 
     def forget_group(self, name: str) -> None:
         """Drops a process group that the script has destroyed.
@@ -140,7 +140,7 @@ class Session:
             return
         group.claimed.add(device)
         if backends_of(torch_group).get("cuda") == "nccl" and (gpu := devices.gpu_identity(device)):
-            group.link.claim_device(gpu, f"on {device}; {devices.describe_visible_gpus()}")
+            group.client.claim_device(gpu, f"on {device}; {devices.describe_visible_gpus()}")
         if self._gpu is None:
             self._gpu = device.index
             self.client.time_on_gpu(device.index)

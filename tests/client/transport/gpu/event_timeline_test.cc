@@ -2,7 +2,7 @@
 #include <atomic>
 #include <string>
 
-#include "client/observe/activity_tracker.h"
+#include "client/control/activity_tracker.h"
 #include "client/transport/timeline.h"
 #include "gtest/gtest.h"
 #include "tests/client/transport/harness/cuda_double.h"

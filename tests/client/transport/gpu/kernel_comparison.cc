@@ -107,7 +107,7 @@ class Comparison {
     std::map<std::int64_t, double> bad;
     for (std::size_t i = 0; i < sources.size(); ++i) {
       flags[i] = i == 3 ? 5 : 0;
-      sources[i].alarm = &flags[i];
+      sources[i].non_finite_flag = &flags[i];
       if (i % 3 == 1 || sources[i].count == 0) continue;
       const std::int64_t element =
           sources[i].offset + (i % 2 == 0 ? sources[i].count - 1 : sources[i].count / 2);

@@ -1,4 +1,4 @@
-#include "client/observe/activity_tracker.h"
+#include "client/control/activity_tracker.h"
 
 #include <fcntl.h>
 #include <unistd.h>

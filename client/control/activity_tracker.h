@@ -1,7 +1,7 @@
 // Tracks what this rank is doing now, for its heartbeats, and how its time divides among the phases
 // of a step, for its reports.
-#ifndef GRADSYNC_CLIENT_OBSERVE_ACTIVITY_TRACKER_H_
-#define GRADSYNC_CLIENT_OBSERVE_ACTIVITY_TRACKER_H_
+#ifndef GRADSYNC_CLIENT_CONTROL_ACTIVITY_TRACKER_H_
+#define GRADSYNC_CLIENT_CONTROL_ACTIVITY_TRACKER_H_
 
 #include <chrono>
 #include <cstdint>
@@ -124,4 +124,4 @@ class ScopedWait {
 
 }  // namespace gradsync::internal
 
-#endif  // GRADSYNC_CLIENT_OBSERVE_ACTIVITY_TRACKER_H_
+#endif  // GRADSYNC_CLIENT_CONTROL_ACTIVITY_TRACKER_H_

@@ -1,7 +1,7 @@
 // The summary that is printed when a job finishes normally: each model's steps, the parameters that
 // were never trained, and the time lost to slower ranks.
-#ifndef GRADSYNC_CLIENT_OBSERVE_RUN_SUMMARY_H_
-#define GRADSYNC_CLIENT_OBSERVE_RUN_SUMMARY_H_
+#ifndef GRADSYNC_CLIENT_CONTROL_RUN_SUMMARY_H_
+#define GRADSYNC_CLIENT_CONTROL_RUN_SUMMARY_H_
 
 #include <chrono>
 #include <cstdint>
@@ -20,7 +20,7 @@ class RunSummary {
  public:
   // Adds a parameter set that `ranks` ranks train, and returns the key for the calls below. Only
   // the latest few parameter sets are kept; calls with the key of an older one do nothing.
-  std::uint64_t AddSet(std::string name, int ranks);
+  std::uint64_t AddParameterSet(std::string name, int ranks);
   // Gives a parameter set its first or a changed list of parameters. A parameter that was trained
   // before still counts as trained, if its name is the same.
   void Declare(std::uint64_t key, const v1::Parameters& parameters);
@@ -57,4 +57,4 @@ class RunSummary {
 
 }  // namespace gradsync::internal
 
-#endif  // GRADSYNC_CLIENT_OBSERVE_RUN_SUMMARY_H_
+#endif  // GRADSYNC_CLIENT_CONTROL_RUN_SUMMARY_H_

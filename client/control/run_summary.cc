@@ -1,4 +1,4 @@
-#include "client/observe/run_summary.h"
+#include "client/control/run_summary.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -20,7 +20,7 @@ constexpr std::size_t kEntriesKept = 8;
 
 }  // namespace
 
-std::uint64_t RunSummary::AddSet(std::string name, int ranks) {
+std::uint64_t RunSummary::AddParameterSet(std::string name, int ranks) {
   const MutexLock lock(mutex_);
   entries_[++last_key_] = {.name = std::move(name), .ranks = ranks};
   if (entries_.size() > kEntriesKept) entries_.erase(entries_.begin());
