@@ -95,11 +95,11 @@ absl::Status GroupTransport::Finish(Slot& slot, std::span<const Segment> destina
   return Explained(transport_->Finish(slot, destinations, scale, consumer));
 }
 
-absl::Status GroupTransport::Run(const Transfer& transfer, const TransferTensors& ends,
+absl::Status GroupTransport::Run(const Transfer& transfer, const TransferTensors& tensors,
                                  Stream stream) {
   if (transfer.count == 0) return absl::OkStatus();
   std::unique_ptr<Slot> slot = spare_slot_ != nullptr ? std::move(spare_slot_) : NewSlot();
-  GRADSYNC_RETURN_IF_ERROR(Explained(transport_->Run(*slot, transfer, ends, stream)));
+  GRADSYNC_RETURN_IF_ERROR(Explained(transport_->Run(*slot, transfer, tensors, stream)));
   if (transfer.count * SizeOf(transfer.dtype) <= kSpareSlotBytes) spare_slot_ = std::move(slot);
   return absl::OkStatus();
 }

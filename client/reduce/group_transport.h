@@ -42,7 +42,7 @@ class GroupTransport {
                       Stream consumer);
 
   // Starts and finishes one transfer, which runs after those already started.
-  absl::Status Run(const Transfer& transfer, const TransferTensors& ends, Stream stream);
+  absl::Status Run(const Transfer& transfer, const TransferTensors& tensors, Stream stream);
 
   // Overwrites `tensors` with the root's. The caller has made sure that the members' sizes match.
   absl::Status Broadcast(std::span<const TensorView> tensors, int root, Stream stream);

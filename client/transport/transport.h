@@ -155,7 +155,7 @@ class Transport {
 
   // Does Start() and Finish() in one call, with `stream` as producer and consumer. The destinations
   // may be the same tensors as the sources. After a failure their contents are unspecified.
-  virtual absl::Status Run(Slot& slot, const Transfer& transfer, const TransferTensors& ends,
+  virtual absl::Status Run(Slot& slot, const Transfer& transfer, const TransferTensors& tensors,
                            Stream stream);
 
   // The route is fixed when the transport connects, and is the same on all members.

@@ -105,10 +105,10 @@ void BindCoordinatorClient(nb::module_& module) {
                     options.rank = rank;
                     options.timeout = timeout;
                     options.on_finding = [mailbox](const Finding& found) { mailbox->Post(found); };
-                    const CoordinatorClientCallbacks hooks{
+                    const CoordinatorClientCallbacks callbacks{
                         DialCoordinator, CheckSignals,
                         [mailbox](const auto& request) { return mailbox->Stack(request); }};
-                    return Unlocked([&] { return CoordinatorClient::ForRank(options, hooks); });
+                    return Unlocked([&] { return CoordinatorClient::ForRank(options, callbacks); });
                   })
       .def_static("for_launcher",
                   [](nb::handle job, int world_size, const std::map<int, int>& pids) {

@@ -126,16 +126,16 @@ class CpuTransport final : public Transport {
   // When all members share one host, the tensors stream through the ring on the caller's thread,
   // with no flat array. A source whose elements may share memory (an expanded tensor) cannot go
   // that way, because the ring writes early results while it still reads later elements.
-  absl::Status Run(Slot& slot, const Transfer& transfer, const TransferTensors& ends,
+  absl::Status Run(Slot& slot, const Transfer& transfer, const TransferTensors& tensors,
                    Stream stream) override {
     if (!route_.is_direct() ||
-        std::ranges::any_of(ends.sources, MayOverlapItself, &Segment::layout)) {
-      return Transport::Run(slot, transfer, ends, stream);
+        std::ranges::any_of(tensors.sources, MayOverlapItself, &Segment::layout)) {
+      return Transport::Run(slot, transfer, tensors, stream);
     }
     // Only one thread may use the ring at a time, so wait for the worker's last task. If that task
     // no longer exists it is complete, because the worker owns a share of each unfinished task.
     if (const auto task = last_task_.lock()) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*task));
-    return ring_->Run(transfer, ends, Ring::Thread::kCaller);
+    return ring_->Run(transfer, tensors, Ring::Thread::kCaller);
   }
 
   [[nodiscard]] Route route() const override { return route_; }

@@ -16,8 +16,8 @@ namespace {
 absl::Status RunWithinHost(Ring& ring, const Transfer& transfer, std::byte* flat, bool gives,
                            bool takes) {
   const Segment whole = {.data = flat, .count = transfer.count};
-  const TransferTensors ends = {{&whole, gives ? 1U : 0U}, {&whole, takes ? 1U : 0U}};
-  return ring.Run(transfer, ends, Ring::Thread::kWorker);
+  const TransferTensors tensors = {{&whole, gives ? 1U : 0U}, {&whole, takes ? 1U : 0U}};
+  return ring.Run(transfer, tensors, Ring::Thread::kWorker);
 }
 
 }  // namespace

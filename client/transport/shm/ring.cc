@@ -69,12 +69,13 @@ void SkipTo(std::int64_t element, std::span<const Segment>& segments) {
 
 // Whether a member can use FusedSumOnHost() for the share that it sums. It then reads that share
 // straight from its tensors and writes the result straight back, without packing it first.
-bool CanFuse(const Transfer& transfer, const TransferTensors& ends) {
+bool CanFuse(const Transfer& transfer, const TransferTensors& tensors) {
   const auto same_range = [](const Segment& source, const Segment& destination) {
     return source.offset == destination.offset && source.count == destination.count;
   };
   return transfer.dtype == DType::kFloat32 && transfer.reduction == Reduction::kSum &&
-         ends.unpack_scale == 1 && std::ranges::equal(ends.sources, ends.destinations, same_range);
+         tensors.unpack_scale == 1 &&
+         std::ranges::equal(tensors.sources, tensors.destinations, same_range);
 }
 
 }  // namespace
@@ -115,14 +116,14 @@ struct Ring::Task {
   }
 
   Transfer transfer;
-  TransferTensors ends;  // Unpack() drops the segments that earlier rounds have completed.
+  TransferTensors tensors;  // Unpack() drops the segments that earlier rounds have completed.
   Thread thread;
   int local_size;
   std::int64_t chunk;  // Elements in each round.
   std::uint64_t digest;
   std::uint64_t first_round;
   std::uint64_t end_round;
-  bool is_fused = local_size > 1 && CanFuse(transfer, ends);
+  bool is_fused = local_size > 1 && CanFuse(transfer, tensors);
 };
 
 std::size_t Ring::BytesFor(int local_size) {
@@ -148,11 +149,11 @@ std::byte* Ring::ChunkOf(int local_index, std::uint64_t round) const {
   return state + kPageBytes + (round % kChunksPerMember * chunk_bytes_);
 }
 
-absl::Status Ring::Run(const Transfer& transfer, const TransferTensors& ends, Thread thread) {
+absl::Status Ring::Run(const Transfer& transfer, const TransferTensors& tensors, Thread thread) {
   const std::int64_t chunk = ElementsPerRound(transfer, local_size());
   const std::uint64_t first = rounds_;
   rounds_ += DivideRoundingUp(transfer.count, chunk);
-  Task task{transfer, ends, thread, local_size(), chunk, DigestOf(transfer), first, rounds_};
+  Task task{transfer, tensors, thread, local_size(), chunk, DigestOf(transfer), first, rounds_};
   for (std::uint64_t round = first; round < rounds_ + 2; ++round) {
     if (round < rounds_) GRADSYNC_RETURN_IF_ERROR(Pack(task, round));
     if (round > first && round <= rounds_) GRADSYNC_RETURN_IF_ERROR(Reduce(task, round - 1));
@@ -168,7 +169,7 @@ absl::Status Ring::Pack(const Task& task, std::uint64_t round) {
   }
   const Window window = task.WindowOf(round);
   const auto pack = [&](const Window& part) {
-    PackOnHost(task.transfer.dtype, task.ends.sources, task.ends.pack_scale,
+    PackOnHost(task.transfer.dtype, task.tensors.sources, task.tensors.pack_scale,
                ChunkOf(local_index_, round) + task.OffsetOf(part, round), task.transfer.mark, part);
   };
   if (task.is_fused) {
@@ -199,7 +200,7 @@ absl::Status Ring::Reduce(const Task& task, std::uint64_t round) {
                  ChunkOf(next, round) + offset, share.end - share.begin);
   }
   if (task.is_fused) {
-    FusedSumOnHost(task.ends.sources, task.ends.destinations, task.ends.pack_scale,
+    FusedSumOnHost(task.tensors.sources, task.tensors.destinations, task.tensors.pack_scale,
                    ChunkOf(next, round) + offset, ChunkOf(local_index_, round) + offset,
                    task.transfer.mark, share);
   }
@@ -209,8 +210,8 @@ absl::Status Ring::Reduce(const Task& task, std::uint64_t round) {
 
 absl::Status Ring::Unpack(Task& task, std::uint64_t round) {
   const Transfer& transfer = task.transfer;
-  SkipTo(task.WindowOf(round).begin, task.ends.sources);
-  SkipTo(task.WindowOf(round).begin, task.ends.destinations);
+  SkipTo(task.WindowOf(round).begin, task.tensors.sources);
+  SkipTo(task.WindowOf(round).begin, task.tensors.destinations);
   for (int distance = task.is_fused ? 1 : 0; distance < local_size(); ++distance) {
     const int index = (local_index_ + distance) % local_size();
     Window part = task.WindowOf(round);
@@ -227,7 +228,7 @@ absl::Status Ring::Unpack(Task& task, std::uint64_t round) {
     } else {
       continue;
     }
-    UnpackOnHost(transfer.dtype, from, task.ends.unpack_scale, task.ends.destinations, part);
+    UnpackOnHost(transfer.dtype, from, task.tensors.unpack_scale, task.tensors.destinations, part);
   }
   Publish(kUnpacked, round);
   return absl::OkStatus();

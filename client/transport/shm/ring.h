@@ -41,7 +41,7 @@ class Ring {
   // Runs `transfer` and blocks until this member's destinations hold the result. All members of the
   // host must run the same transfers in the same order. The root of a broadcast is given as a local
   // index. If a tensor is both a source and a destination, no two of its elements may share memory.
-  absl::Status Run(const Transfer& transfer, const TransferTensors& ends, Thread thread);
+  absl::Status Run(const Transfer& transfer, const TransferTensors& tensors, Thread thread);
 
   // Marks this member as gone and wakes all waiters. Peers that still need its data fail, and a
   // local waiter sees any failure that is recorded in the monitor.

@@ -160,16 +160,16 @@ class CheckedTransport final : public Transport {
     });
   }
 
-  absl::Status Run(Slot& slot, const Transfer& transfer, const TransferTensors& ends,
+  absl::Status Run(Slot& slot, const Transfer& transfer, const TransferTensors& tensors,
                    Stream stream) override {
     return Call(slot, [&](CheckedSlot& checked) {
       GRADSYNC_RETURN_IF_ERROR(CheckTransfer(transfer, size_));
       GRADSYNC_RETURN_IF_ERROR(
-          CheckSegments(ends.sources, transfer.count, transfer.dtype, ends.pack_scale));
-      GRADSYNC_RETURN_IF_ERROR(CheckSegments(ends.destinations, ResultCount(transfer, size_),
-                                             transfer.dtype, ends.unpack_scale));
+          CheckSegments(tensors.sources, transfer.count, transfer.dtype, tensors.pack_scale));
+      GRADSYNC_RETURN_IF_ERROR(CheckSegments(tensors.destinations, ResultCount(transfer, size_),
+                                             transfer.dtype, tensors.unpack_scale));
       checked.started.reset();
-      return backend_->Run(*checked.backend, transfer, ends, stream);
+      return backend_->Run(*checked.backend, transfer, tensors, stream);
     });
   }
 

@@ -110,8 +110,8 @@ absl::Status Member::Finish(Slot& slot, const std::vector<Segment>& destinations
   return transport->Finish(slot, {}, 1, stream);
 }
 
-absl::Status Member::Run(const Transfer& transfer, const TransferTensors& ends) const {
-  GRADSYNC_RETURN_IF_ERROR(transport->Run(*transport->NewSlot(), transfer, ends, stream));
+absl::Status Member::Run(const Transfer& transfer, const TransferTensors& tensors) const {
+  GRADSYNC_RETURN_IF_ERROR(transport->Run(*transport->NewSlot(), transfer, tensors, stream));
   if (options.kind != Kind::kCpu) CudaDouble::Get().Synchronize(stream);
   return absl::OkStatus();
 }

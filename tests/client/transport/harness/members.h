@@ -65,7 +65,7 @@ class Member {
   absl::Status Finish(Slot& slot, const std::vector<Segment>& destinations, double scale = 1) const;
 
   // Calls Transport::Run() with a new slot, and waits for the GPU if there is one.
-  absl::Status Run(const Transfer& transfer, const TransferTensors& ends) const;
+  absl::Status Run(const Transfer& transfer, const TransferTensors& tensors) const;
 
   // Sums `index + 1` over the members through a new slot, and checks the result.
   absl::Status SumIndices();
