@@ -10,6 +10,7 @@
 #include "common/setting.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "server/os/address.h"
 
 namespace gradsync::server {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/tls.h"
-#include "server/flags.h"
+#include "server/flags/flags.h"
 
 namespace gradsync::server {
 

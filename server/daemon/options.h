@@ -10,8 +10,9 @@
 #include "absl/status/statusor.h"
 #include "common/tls.h"
 #include "server/core/limits.h"
-#include "server/flags.h"
+#include "server/flags/flags.h"
 #include "server/history/store.h"
+#include "server/os/address.h"
 #include "server/service/access.h"
 
 namespace gradsync::server {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/flags.h"
+#include "server/os/address.h"
 #include "server/os/descriptor.h"
 
 namespace gradsync::server {

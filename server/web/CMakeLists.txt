@@ -1,9 +1,11 @@
+# The HTTP server, for the dashboard and the metrics.
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libevent REQUIRED IMPORTED_TARGET
   libevent_core libevent_extra libevent_openssl libevent_pthreads)
-# Debian's CMake package would also ask for the libraries of the parts that are not used.
+# prometheus-cpp's own CMake package would also require the libraries of its unused components.
 find_library(PROMETHEUS_CORE_LIBRARY prometheus-cpp-core REQUIRED)
 
+# Compiles the dashboard's files into the program, as raw string literals.
 file(GLOB files CONFIGURE_DEPENDS dashboard/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
 set(dashboard_files "")
@@ -18,5 +20,5 @@ set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/assets.cc PROPERTIES
 
 gradsync_library(gradsync_web
   SOURCES http_server.cc metrics.cc pages.cc ${CMAKE_CURRENT_BINARY_DIR}/assets.cc
-  PUBLIC gradsync_shell
+  PUBLIC gradsync_service
   PRIVATE OpenSSL::SSL PkgConfig::libevent ${PROMETHEUS_CORE_LIBRARY})

@@ -1,4 +1,9 @@
 gradsync_test(server_test
-  SOURCES bounds_test.cc directory_test.cc lifecycle_test.cc observation_test.cc pause_test.cc
+  SOURCES core/timeline_test.cc lifecycle_test.cc observation_test.cc pause_test.cc
           planner_test.cc random_test.cc sequence_test.cc straggler_test.cc waiting_test.cc
-  LIBRARIES gradsync_reports gradsync_shell)
+  LIBRARIES gradsync_reports)
+
+# Everything around the core that can be tested without starting a program.
+gradsync_test(daemon_test
+  SOURCES history/directory_test.cc service/pending_connections_test.cc service/rate_limiter_test.cc
+  LIBRARIES gradsync_service)

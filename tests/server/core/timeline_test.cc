@@ -1,19 +1,14 @@
-// What keeps a coordinator's memory and time bounded, on a fake clock.
+// Checks that a timeline describes any number of steps in bounded space.
+
+#include "server/core/timeline.h"
 
 #include <gtest/gtest.h>
-#include <sys/socket.h>
 
-#include <array>
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
-
-#include "server/core/limits.h"
-#include "server/core/timeline.h"
-#include "server/os/descriptor.h"
-#include "server/service/pending_connections.h"
-#include "server/service/rate_limiter.h"
 
 namespace gradsync::server {
 namespace {
@@ -53,39 +48,6 @@ TEST(TimelineTest, TheOverviewHoldsTheMeansOfEveryStep) {
 TEST(TimelineTest, ALargerGroupKeepsFewerSteps) {
   EXPECT_EQ(TimelineOf(1024, 200).recent_size(), 64);
   EXPECT_EQ(TimelineOf(20'000, 20).recent_size(), 8);
-}
-
-TEST(AllowanceTest, AFloodIsSlowedAndAFastJobIsNot) {
-  v1::AttachRequest heartbeat;
-  heartbeat.mutable_heartbeat();
-  RateLimiter flood;
-  int read = 0;
-  for (Time now; now < Time() + std::chrono::seconds(6); ++read) {
-    now = std::max(now, flood.Spend(heartbeat, 0, now));
-  }
-  EXPECT_EQ(read, (4 + 6) * 200);
-
-  v1::AttachRequest step;
-  step.mutable_operation()->mutable_step();
-  RateLimiter fast;
-  for (Time now; now < Time() + std::chrono::seconds(10); now += std::chrono::microseconds(200)) {
-    ASSERT_LE(fast.Spend(step, 1000, now), now);
-  }
-}
-
-TEST(LobbyTest, AMuteConnectionIsClosedAtItsDeadline) {
-  std::array<int, 2> ends = {};
-  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
-  const Descriptor ours(ends[0]);
-  const Descriptor theirs(ends[1]);
-  Counters counters;
-  PendingConnections lobby(8, counters);
-  lobby.Enter(ours.get(), Time());
-  char byte = 0;
-  lobby.Expire(Time() + kHelloDeadline - std::chrono::milliseconds(1));
-  EXPECT_EQ(recv(theirs.get(), &byte, 1, 0), -1);
-  lobby.Expire(Time() + kHelloDeadline);
-  EXPECT_EQ(recv(theirs.get(), &byte, 1, 0), 0);
 }
 
 }  // namespace

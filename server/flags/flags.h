@@ -1,6 +1,6 @@
 // The command lines of gradsyncd and gradsyncctl.
-#ifndef GRADSYNC_SERVER_FLAGS_H_
-#define GRADSYNC_SERVER_FLAGS_H_
+#ifndef GRADSYNC_SERVER_FLAGS_FLAGS_H_
+#define GRADSYNC_SERVER_FLAGS_FLAGS_H_
 
 #include <cstdint>
 #include <map>
@@ -34,16 +34,6 @@ absl::StatusOr<CommandLine> ParseCommandLine(std::span<char* const> arguments,
                                              const std::set<std::string>& valued,
                                              const std::set<std::string>& switches);
 
-struct Address {
-  std::string ToString() const;
-
-  std::string host;  // An IPv6 address keeps its brackets.
-  std::uint16_t port = 0;
-};
-
-// Takes HOST:PORT and nothing else, in particular none of gRPC's URI schemes.
-absl::StatusOr<Address> ParseAddress(const std::string& text);
-
 }  // namespace gradsync::server
 
-#endif  // GRADSYNC_SERVER_FLAGS_H_
+#endif  // GRADSYNC_SERVER_FLAGS_FLAGS_H_

@@ -1,0 +1,33 @@
+// Checks the deadline for unauthenticated connections, on a fake clock.
+
+#include "server/service/pending_connections.h"
+
+#include <gtest/gtest.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <chrono>
+
+#include "server/core/limits.h"
+#include "server/os/descriptor.h"
+
+namespace gradsync::server {
+namespace {
+
+TEST(LobbyTest, AMuteConnectionIsClosedAtItsDeadline) {
+  std::array<int, 2> ends = {};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
+  const Descriptor ours(ends[0]);
+  const Descriptor theirs(ends[1]);
+  Counters counters;
+  PendingConnections lobby(8, counters);
+  lobby.Enter(ours.get(), Time());
+  char byte = 0;
+  lobby.Expire(Time() + kHelloDeadline - std::chrono::milliseconds(1));
+  EXPECT_EQ(recv(theirs.get(), &byte, 1, 0), -1);
+  lobby.Expire(Time() + kHelloDeadline);
+  EXPECT_EQ(recv(theirs.get(), &byte, 1, 0), 0);
+}
+
+}  // namespace
+}  // namespace gradsync::server
