@@ -132,11 +132,11 @@ absl::Status RunCommand(const CtlOptions& options) {
   // These two say much about each job, so they keep to the present unless a job is named.
   const bool only_current =
       options.job.empty() && (options.command == "status" || options.command == "findings");
-  GRADSYNC_ASSIGN_OR_RETURN(
-      Sources sources, Sources::Find(options, only_current ? Sources::Reach::kLatestUnlessAnyRuns
-                                                           : Sources::Reach::kAll));
+  GRADSYNC_ASSIGN_OR_RETURN(Sources sources,
+                            Sources::Find(options, only_current ? Sources::Scope::kRunningOrLatest
+                                                                : Sources::Scope::kAll));
   const Output output = commands.at(options.command)(options, sources);
-  for (const std::string& problem : sources.problems()) Complain(problem);
+  for (const std::string& problem : sources.problems()) PrintError(problem);
   return output.ok() ? Print(*output) : output.status();
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 int ExitCodeOf(const absl::Status& status) {
   if (status.ok()) return 0;
-  Complain(status.message());
+  PrintError(status.message());
   return kExitFailure;
 }
 
@@ -23,7 +23,7 @@ int Main(std::span<char* const> arguments) {
   }
   const absl::StatusOr<CtlOptions> options = line.ok() ? ReadCtlOptions(*line) : line.status();
   if (options.ok()) return ExitCodeOf(RunCommand(*options));
-  Complain(options.status().message());
+  PrintError(options.status().message());
   std::cerr << "Try gradsyncctl --help.\n";
   return kExitUsage;
 }

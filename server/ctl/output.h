@@ -14,7 +14,9 @@ inline absl::Status Print(const std::string& text) {
   return std::cout ? absl::OkStatus() : absl::InternalError("cannot write to standard output");
 }
 
-inline void Complain(absl::string_view problem) { std::cerr << "gradsyncctl: " << problem << "\n"; }
+inline void PrintError(absl::string_view problem) {
+  std::cerr << "gradsyncctl: " << problem << "\n";
+}
 
 }  // namespace gradsync::server
 

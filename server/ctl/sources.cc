@@ -12,7 +12,7 @@
 #include "common/text.h"
 #include "server/history/directory.h"
 #include "server/os/registry.h"
-#include "server/service/catalog.h"
+#include "server/service/local_admin.h"
 
 namespace gradsync::server {
 namespace {
@@ -35,11 +35,11 @@ bool HasHistory(const std::filesystem::path& directory) {
 }
 
 std::vector<std::filesystem::path> EndedLaunches() {
-  const auto root = OwnHistoryRoot();
+  const auto root = LaunchHistoryRoot();
   if (!root) return {};
   std::vector<std::filesystem::path> launches = Launches(*root);
   std::erase_if(launches,
-                [](const auto& launch) { return IsClaimed(launch) || !HasHistory(launch); });
+                [](const auto& launch) { return IsLocked(launch) || !HasHistory(launch); });
   return launches;
 }
 
@@ -68,21 +68,21 @@ absl::Status NoCoordinator() {
       "you have no coordinator running on this host; name one with --coordinator HOST:PORT");
 }
 
-absl::StatusOr<Sources> Sources::Find(const CtlOptions& options, Reach reach) {
+absl::StatusOr<Sources> Sources::Find(const CtlOptions& options, Scope scope) {
   Sources found;
   if (!options.data_dir.empty()) {
     if (!HasHistory(options.data_dir)) {
       return absl::NotFoundError(
           absl::StrCat(Printable(options.data_dir), " has no ", kHistoryFile));
     }
-    found.sources_.push_back(std::make_unique<Catalog>(options.data_dir));
+    found.sources_.push_back(std::make_unique<LocalAdmin>(options.data_dir));
     return found;
   }
   GRADSYNC_ASSIGN_OR_RETURN(const std::vector<Endpoint> endpoints, FindEndpoints(options));
-  if (options.coordinator.empty() && (reach == Reach::kAll || endpoints.empty())) {
+  if (options.coordinator.empty() && (scope == Scope::kAll || endpoints.empty())) {
     for (const std::filesystem::path& launch : EndedLaunches()) {
-      if (reach != Reach::kAll) found.sources_.clear();
-      found.sources_.push_back(std::make_unique<Catalog>(launch));
+      if (scope != Scope::kAll) found.sources_.clear();
+      found.sources_.push_back(std::make_unique<LocalAdmin>(launch));
     }
   }
   for (const Endpoint& endpoint : endpoints) {
@@ -92,7 +92,7 @@ absl::StatusOr<Sources> Sources::Find(const CtlOptions& options, Reach reach) {
   return found;
 }
 
-absl::Status Sources::Conclude(bool answered, std::vector<absl::Status> failures) {
+absl::Status Sources::HandleFailures(bool answered, std::vector<absl::Status> failures) {
   std::ranges::stable_partition(failures, absl::IsNotFound);
   absl::Status outcome;
   if (!answered) {

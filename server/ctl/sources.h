@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/ctl/options.h"
-#include "server/ctl/remote.h"
+#include "server/ctl/remote_admin.h"
 #include "server/service/admin.h"
 
 namespace gradsync::server {
@@ -23,7 +23,7 @@ absl::Status NoCoordinator();
 class Sources {
  public:
   // How much of the history of this user's launches is wanted.
-  enum class Reach : std::uint8_t { kAll, kLatestUnlessAnyRuns };
+  enum class Scope : std::uint8_t { kAll, kRunningOrLatest };
 
   struct Job {
     v1::JobSummary summary;
@@ -31,7 +31,7 @@ class Sources {
   };
 
   // Fails if there is none.
-  static absl::StatusOr<Sources> Find(const CtlOptions& options, Reach reach);
+  static absl::StatusOr<Sources> Find(const CtlOptions& options, Scope scope);
 
   // The answers of those that know the job. Fails only if none does; other failures become
   // problems().
@@ -48,7 +48,7 @@ class Sources {
         failures.push_back(answer.status());
       }
     }
-    if (absl::Status status = Conclude(!answers.empty(), std::move(failures)); !status.ok())
+    if (absl::Status status = HandleFailures(!answers.empty(), std::move(failures)); !status.ok())
       return status;
     return answers;
   }
@@ -64,7 +64,7 @@ class Sources {
   const std::vector<std::string>& problems() const { return problems_; }
 
  private:
-  absl::Status Conclude(bool answered, std::vector<absl::Status> failures);
+  absl::Status HandleFailures(bool answered, std::vector<absl::Status> failures);
 
   std::vector<std::unique_ptr<Admin>> sources_;
   std::vector<std::string> problems_;

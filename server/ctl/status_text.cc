@@ -154,7 +154,7 @@ std::string DescribeJob(const v1::JobStatus& job) {
   return text;
 }
 
-void AppendSet(const v1::SetStatus& set, std::string& text) {
+void AppendParameterSet(const v1::SetStatus& set, std::string& text) {
   std::vector<std::uint32_t> ranks(set.ranks().begin(), set.ranks().end());
   std::ranges::sort(ranks);
   absl::StrAppend(&text, "  model ", Quote(set.name()), " on ", NameEveryRank(ranks), ": ",
@@ -178,7 +178,7 @@ std::string RenderStatus(const v1::GetStatusResponse& status) {
   for (const v1::JobStatus& job : status.jobs()) {
     absl::StrAppend(&text, "\n", DescribeJob(job), "\n");
     AppendRanks(job, text);
-    for (const v1::SetStatus& set : job.sets()) AppendSet(set, text);
+    for (const v1::SetStatus& set : job.sets()) AppendParameterSet(set, text);
     for (const v1::Finding& finding : job.findings()) {
       // The sets above have said more than such a note does.
       if (finding.kind() == v1::FINDING_KIND_MISSING_GRADIENT &&
@@ -205,10 +205,10 @@ std::string RenderFindings(const v1::ListFindingsResponse& list) {
 
 std::string RenderStacks(const v1::GetStacksResponse& stacks) {
   std::string text;
-  for (const v1::Evidence& place : stacks.places()) {
-    std::string lead = NameEveryRank(AsSpan(place.ranks())) + ": ";
+  for (const v1::Evidence& evidence : stacks.places()) {
+    std::string lead = NameEveryRank(AsSpan(evidence.ranks())) + ": ";
     for (const std::string& line :
-         std::vector<std::string>(absl::StrSplit(place.observation(), '\n'))) {
+         std::vector<std::string>(absl::StrSplit(evidence.observation(), '\n'))) {
       absl::StrAppend(&text, std::exchange(lead, "  "), Printable(line), "\n");
     }
   }

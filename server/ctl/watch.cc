@@ -33,36 +33,36 @@ class Watcher {
   explicit Watcher(const CtlOptions& options) : options_(options) {}
 
   // Prints what is new, and returns whether any job may yet go on.
-  absl::StatusOr<bool> Look() {
-    GRADSYNC_ASSIGN_OR_RETURN(Sources sources, Sources::Find(options_, Sources::Reach::kAll));
+  absl::StatusOr<bool> Poll() {
+    GRADSYNC_ASSIGN_OR_RETURN(Sources sources, Sources::Find(options_, Sources::Scope::kAll));
     GRADSYNC_ASSIGN_OR_RETURN(const auto jobs, sources.Jobs(options_.job, kEndedJobsWatched));
-    for (const std::string& problem : sources.problems()) ComplainOnce(problem);
-    bool goes_on = false;
+    for (const std::string& problem : sources.problems()) PrintErrorOnce(problem);
+    bool may_continue = false;
     std::map<std::string, Seen> seen;
     for (const Sources::Job& job : jobs) {
       const v1::JobSummary& summary = job.summary;
       Seen& before = seen[summary.id()] = seen_[summary.id()];
       const bool is_old =
-          !has_looked_ && !summary.live() && (options_.job.empty() || &job != &jobs.back());
+          !has_polled_ && !summary.live() && (options_.job.empty() || &job != &jobs.back());
       if (!is_old && ProgressOf(before.summary) != ProgressOf(summary)) {
         GRADSYNC_RETURN_IF_ERROR(Show(job, before));
         seen_[summary.id()] = before;  // In case a later job's source fails.
       }
       before.summary = summary;
       before.was_live = before.was_live || summary.live();
-      goes_on = goes_on || summary.live() ||
-                (before.was_live && summary.state() == v1::JOB_STATE_INTERRUPTED);
+      may_continue = may_continue || summary.live() ||
+                     (before.was_live && summary.state() == v1::JOB_STATE_INTERRUPTED);
     }
     seen_ = std::move(seen);
-    has_looked_ = true;
-    return goes_on;
+    has_polled_ = true;
+    return may_continue;
   }
 
-  void ComplainOnce(const std::string& problem) {
-    if (complaints_.insert(problem).second) Complain(problem);
+  void PrintErrorOnce(const std::string& problem) {
+    if (printed_errors_.insert(problem).second) PrintError(problem);
   }
 
-  bool has_looked() const { return has_looked_; }
+  bool has_polled() const { return has_polled_; }
 
  private:
   struct Seen {
@@ -89,8 +89,8 @@ class Watcher {
 
   const CtlOptions& options_;
   std::map<std::string, Seen> seen_;  // By id.
-  std::set<std::string> complaints_;
-  bool has_looked_ = false;
+  std::set<std::string> printed_errors_;
+  bool has_polled_ = false;
 };
 
 }  // namespace
@@ -98,14 +98,14 @@ class Watcher {
 absl::Status Watch(const CtlOptions& options) {
   Watcher watcher(options);
   while (true) {
-    const absl::StatusOr<bool> goes_on = watcher.Look();
-    if (goes_on.ok()) {
-      if (!*goes_on && !options.job.empty()) return absl::OkStatus();
-    } else if (!watcher.has_looked() || !std::cout ||
-               (absl::IsNotFound(goes_on.status()) && !options.job.empty())) {
-      return goes_on.status();
+    const absl::StatusOr<bool> may_continue = watcher.Poll();
+    if (may_continue.ok()) {
+      if (!*may_continue && !options.job.empty()) return absl::OkStatus();
+    } else if (!watcher.has_polled() || !std::cout ||
+               (absl::IsNotFound(may_continue.status()) && !options.job.empty())) {
+      return may_continue.status();
     } else {
-      watcher.ComplainOnce(absl::StrCat(goes_on.status().message(), " Still watching."));
+      watcher.PrintErrorOnce(absl::StrCat(may_continue.status().message(), " Still watching."));
     }
     std::this_thread::sleep_for(std::chrono::seconds(options.interval_seconds));
   }

@@ -26,7 +26,7 @@
 #include "server/os/process.h"
 #include "server/os/registry.h"
 #include "server/rpc/rpc_server.h"
-#include "server/service/catalog.h"
+#include "server/service/local_admin.h"
 #include "server/web/http_server.h"
 
 namespace gradsync::server {
@@ -82,12 +82,12 @@ History::Pointer OpenHistory(const DaemonOptions& options) {
                        options.owner != 0 ? History::Log(tell_owner) : LogToStderr);
 }
 
-absl::StatusOr<std::unique_ptr<Registration>> Register(LocalCoordinator coordinator) {
-  auto registration = RunDetached([coordinator = std::move(coordinator)] {
-    return Registration::Create(DefaultRegistry(), coordinator);
+absl::StatusOr<std::unique_ptr<RegistryEntry>> AddToRegistry(LocalCoordinator coordinator) {
+  auto entry = RunDetached([coordinator = std::move(coordinator)] {
+    return RegistryEntry::Create(DefaultRegistry(), coordinator);
   });
   // This file can hold the only copy of the admin token, so it is worth a longer wait than others.
-  if (IsReadyWithin(registration, 5 * kLongestWaitForDisk)) return registration.get();
+  if (IsReadyWithin(entry, 5 * kLongestWaitForDisk)) return entry.get();
   return absl::UnavailableError("the runtime directory does not answer");
 }
 
@@ -99,7 +99,7 @@ void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner, RpcServe
   for (std::uint64_t ticks = 1; sigtimedwait(&stop_signals, nullptr, &tick) < 0; ++ticks) {
     services.dispatcher.Tick();
     server.Tick();
-    services.lobby.Expire(std::chrono::steady_clock::now());
+    services.pending_connections.Expire(std::chrono::steady_clock::now());
     if (services.history != nullptr && ticks % (kSnapshotInterval / kTickInterval) == 0) {
       services.dispatcher.Snapshot();
     }
@@ -130,34 +130,36 @@ absl::Status Serve(const DaemonOptions& options) {
     for (const Record& record : records) {
       if (record.finding) counters.Count(*record.finding);
     }
-    if (history != nullptr) history->Keep(std::move(records));
+    if (history != nullptr) history->Append(std::move(records));
   });
   if (history != nullptr) {
     for (const Record& job : history->interrupted()) dispatcher.Expect(job);
   }
-  Catalog catalog(address.ToString(), dispatcher, history.get());
-  PendingConnections lobby(std::min<rlim_t>(options.limits.unregistered, descriptors / 2),
-                           counters);
-  const Services services{dispatcher,  catalog, history.get(), options.tokens,
-                          options.tls, lobby,   counters,      log};
+  LocalAdmin admin(address.ToString(), dispatcher, history.get());
+  PendingConnections pending_connections(
+      std::min<rlim_t>(options.limits.unregistered, descriptors / 2), counters);
+  const Services services{dispatcher,     admin,       history.get(),
+                          options.tokens, options.tls, pending_connections,
+                          counters,       log};
 
   GRADSYNC_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(std::move(listener), services));
-  std::string greeting = "listening on " + address.ToString() + "\n";
+  std::string announcement = "listening on " + address.ToString() + "\n";
   std::unique_ptr<HttpServer> http_server;
   if (http_listener) {
-    greeting += options.tls.certificate.empty() ? "dashboard on http://" : "dashboard on https://";
-    greeting += http_listener->address.ToString() + "/\n";
+    announcement +=
+        options.tls.certificate.empty() ? "dashboard on http://" : "dashboard on https://";
+    announcement += http_listener->address.ToString() + "/\n";
     GRADSYNC_ASSIGN_OR_RETURN(http_server, HttpServer::Start(*std::move(http_listener), services));
-    if (options.made_admin_token) log("the dashboard and the metrics need --admin-token-file");
+    if (options.generated_admin_token) log("the dashboard and the metrics need --admin-token-file");
   }
-  const auto registration =
-      Register({Dialable(address).ToString(), options.made_admin_token ? options.tokens.admin : "",
-                !options.tls.certificate.empty()});
-  if (!registration.ok()) {
+  const auto entry = AddToRegistry({Dialable(address).ToString(),
+                                    options.generated_admin_token ? options.tokens.admin : "",
+                                    !options.tls.certificate.empty()});
+  if (!entry.ok()) {
     log("gradsyncctl will not find this coordinator by itself: " +
-        std::string(registration.status().message()));
+        std::string(entry.status().message()));
   }
-  std::cout << greeting << std::flush;
+  std::cout << announcement << std::flush;
   RunUntilStopped(stop_signals, options.owner, *server, services);
   return absl::OkStatus();
 }

@@ -51,8 +51,8 @@ absl::Status ReadSecurity(const CommandLine& line, DaemonOptions& options) {
     return absl::InvalidArgumentError(
         "the worker and admin tokens are the same, so any job could stop any other");
   }
-  options.made_admin_token = tokens.admin.empty();
-  if (options.made_admin_token) tokens.admin = NewToken();
+  options.generated_admin_token = tokens.admin.empty();
+  if (options.generated_admin_token) tokens.admin = NewToken();
   options.limits.needs_secret = !tokens.worker.empty();
   if (!line.flags.contains("--insecure")) {
     GRADSYNC_RETURN_IF_ERROR(RequireToken(options.listen, tokens.worker));
@@ -67,7 +67,7 @@ absl::Status ReadSecurity(const CommandLine& line, DaemonOptions& options) {
 void ChooseDataDirectory(const CommandLine& line, DaemonOptions& options) {
   if (line.flags.contains("--data-dir")) {
     options.data_dir = line.Value("--data-dir");
-  } else if (const auto root = OwnHistoryRoot(); root && line.flags.contains("--launch")) {
+  } else if (const auto root = LaunchHistoryRoot(); root && line.flags.contains("--launch")) {
     options.data_dir = *root / (kLaunchPrefix + line.Value("--launch"));
     options.is_launch = true;
     options.retention.jobs = kLaunchesKept;

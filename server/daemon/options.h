@@ -13,7 +13,7 @@
 #include "server/flags/flags.h"
 #include "server/history/store.h"
 #include "server/os/address.h"
-#include "server/service/access.h"
+#include "server/service/tokens.h"
 
 namespace gradsync::server {
 
@@ -23,13 +23,13 @@ struct DaemonOptions {
   Address listen{"127.0.0.1", 29470};
   std::optional<Address> http;
   Tokens tokens;
-  bool made_admin_token = false;  // Then only the registry has it.
+  bool generated_admin_token = false;  // Then only the registry has it.
   TlsFiles tls;
   Limits limits;
   std::optional<std::filesystem::path> data_dir;
   Retention retention;
   std::uint32_t owner = 0;  // A process, for a job's own coordinator.
-  bool is_launch = false;   // `data_dir` is one of those under OwnHistoryRoot().
+  bool is_launch = false;   // `data_dir` is one of those under LaunchHistoryRoot().
 };
 
 absl::StatusOr<CommandLine> ParseDaemonCommandLine(std::span<char* const> arguments);

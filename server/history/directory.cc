@@ -29,7 +29,7 @@ absl::Status LastError(const std::string& action) {
 
 }  // namespace
 
-absl::StatusOr<Descriptor> ClaimDirectory(const fs::path& directory) {
+absl::StatusOr<Descriptor> LockDirectory(const fs::path& directory) {
   std::error_code error;
   if (fs::create_directories(directory, error))
     fs::permissions(directory, fs::perms::owner_all, error);
@@ -48,13 +48,13 @@ absl::StatusOr<Descriptor> ClaimDirectory(const fs::path& directory) {
   return lock;
 }
 
-bool IsClaimed(const fs::path& directory) {
+bool IsLocked(const fs::path& directory) {
   const Descriptor lock(open((directory / kLockFile).c_str(), O_RDONLY | O_CLOEXEC));
   struct flock whole = WholeFileLock();
   return lock && fcntl(lock.get(), F_OFD_GETLK, &whole) == 0 && whole.l_type != F_UNLCK;
 }
 
-absl::StatusOr<fs::path> SetAside(const fs::path& directory) {
+absl::StatusOr<fs::path> RenameDamagedFile(const fs::path& directory) {
   const std::string from = directory / kHistoryFile;
   std::string to;
   std::error_code ignored;
@@ -69,7 +69,7 @@ absl::StatusOr<fs::path> SetAside(const fs::path& directory) {
   return to;
 }
 
-std::optional<fs::path> OwnHistoryRoot() {
+std::optional<fs::path> LaunchHistoryRoot() {
   std::string chosen = Setting("GRADSYNC_HISTORY");
   const std::optional<bool> wanted = chosen.empty() ? true : ParseSwitch(chosen);
   if (!wanted.has_value()) return chosen;
@@ -103,7 +103,7 @@ void PruneLaunches(const fs::path& root, const Retention& retention) {
     const fs::path& launch = launches[index];
     std::error_code error;
     const bool old = fs::last_write_time(launch / kHistoryFile, error) < cutoff && !error;
-    if ((old || index + retention.jobs < launches.size()) && !IsClaimed(launch)) {
+    if ((old || index + retention.jobs < launches.size()) && !IsLocked(launch)) {
       fs::remove_all(launch, error);
     }
   }

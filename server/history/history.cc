@@ -21,8 +21,8 @@ constexpr std::chrono::seconds kLongestWaitToClose{10};
 constexpr std::chrono::seconds kRetryInterval{1};
 constexpr std::chrono::minutes kIdleInterval{10};
 constexpr std::int64_t kPruneIntervalMs = 10'000;
-constexpr std::size_t kMaxUnwrittenNews = 10'000;
-constexpr std::size_t kMaxUnwrittenDetails = 2'000;
+constexpr std::size_t kMaxUnwrittenUrgent = 10'000;
+constexpr std::size_t kMaxUnwrittenSnapshots = 2'000;
 
 std::int64_t NowInUnixMs() { return absl::ToUnixMillis(absl::Now()); }
 
@@ -66,7 +66,7 @@ void History::OpenFirstTime() {
     status = live.status();
     if (live.ok()) interrupted = *std::move(live);
   }
-  if (absl::IsDataLoss(status)) status = StartAfresh(status);
+  if (absl::IsDataLoss(status)) status = ReplaceDamagedFile(status);
   const std::scoped_lock lock(mutex_);
   interrupted_ = std::move(interrupted);
   has_tried_to_open_ = true;
@@ -80,31 +80,31 @@ std::vector<Record> History::interrupted() const {
 }
 
 void History::Enqueue(Record record) {
-  const auto waiting = std::ranges::find(details_, record.job.id(),
+  const auto waiting = std::ranges::find(snapshots_, record.job.id(),
                                          [](const Record& other) { return other.job.id(); });
   // News overtakes details, and must not be undone by them.
-  if (waiting != details_.end()) waiting->job = record.job;
+  if (waiting != snapshots_.end()) waiting->job = record.job;
   if (record.detail) {
-    if (waiting != details_.end()) details_.erase(waiting);
-    details_.push_back(std::move(record));
-    if (details_.size() > kMaxUnwrittenDetails) details_.pop_front();
+    if (waiting != snapshots_.end()) snapshots_.erase(waiting);
+    snapshots_.push_back(std::move(record));
+    if (snapshots_.size() > kMaxUnwrittenSnapshots) snapshots_.pop_front();
     return;
   }
-  news_.push_back(std::move(record));
-  ++news_given_;
-  if (news_.size() > kMaxUnwrittenNews) news_.pop_front();
+  urgent_.push_back(std::move(record));
+  ++urgent_queued_;
+  if (urgent_.size() > kMaxUnwrittenUrgent) urgent_.pop_front();
 }
 
-void History::Keep(std::vector<Record> records) {
+void History::Append(std::vector<Record> records) {
   const bool has_finding =
       std::ranges::any_of(records, [](const Record& record) { return record.finding.has_value(); });
   std::unique_lock lock(mutex_);
   for (Record& record : records) Enqueue(std::move(record));
   changed_.notify_all();
   if (!has_finding || lagging_) return;
-  const std::uint64_t wanted = news_given_;
+  const std::uint64_t wanted = urgent_queued_;
   lagging_ = !changed_.wait_for(lock, kLongestWaitForDisk,
-                                [&] { return news_written_ >= wanted || !failure_.empty(); });
+                                [&] { return urgent_written_ >= wanted || !failure_.empty(); });
 }
 
 void History::WriteLoop() {
@@ -112,50 +112,50 @@ void History::WriteLoop() {
   while (true) {
     if (failure_.empty()) {
       changed_.wait_for(lock, kIdleInterval, [&] {
-        return closing_ || !news_.empty() || !details_.empty() || !damage_.ok();
+        return closing_ || !urgent_.empty() || !snapshots_.empty() || !damage_.ok();
       });
     } else {
       changed_.wait_for(lock, kRetryInterval, [&] { return closing_; });
     }
-    const bool is_news = !news_.empty();
-    std::deque<Record>& queue = is_news ? news_ : details_;
-    const auto end = is_news || queue.empty() ? queue.end() : queue.begin() + 1;
+    const bool is_urgent = !urgent_.empty();
+    std::deque<Record>& queue = is_urgent ? urgent_ : snapshots_;
+    const auto end = is_urgent || queue.empty() ? queue.end() : queue.begin() + 1;
     std::vector<Record> batch(std::make_move_iterator(queue.begin()), std::make_move_iterator(end));
     queue.erase(queue.begin(), end);
-    const std::uint64_t given = news_given_;
+    const std::uint64_t given = urgent_queued_;
     absl::Status status = std::exchange(damage_, absl::OkStatus());
 
     lock.unlock();
     if (status.ok()) status = Write(batch);
     if (absl::IsDataLoss(status)) {
-      status = StartAfresh(status);
+      status = ReplaceDamagedFile(status);
       if (status.ok()) status = Write(batch);
     }
     lock.lock();
 
     if (status.ok()) {
-      news_written_ = given;
-      lagging_ &= !news_.empty();
-    } else if (is_news) {
-      news_.insert(news_.begin(), batch.begin(), batch.end());
-      while (news_.size() > kMaxUnwrittenNews) news_.pop_front();
+      urgent_written_ = given;
+      lagging_ &= !urgent_.empty();
+    } else if (is_urgent) {
+      urgent_.insert(urgent_.begin(), batch.begin(), batch.end());
+      while (urgent_.size() > kMaxUnwrittenUrgent) urgent_.pop_front();
     } else if (!batch.empty()) {
       // Whatever has come for the same job since is newer.
       const auto same = [&](const Record& other) { return other.job.id() == batch[0].job.id(); };
-      if (std::ranges::none_of(details_, same) && std::ranges::none_of(news_, same)) {
-        details_.push_back(std::move(batch[0]));
+      if (std::ranges::none_of(snapshots_, same) && std::ranges::none_of(urgent_, same)) {
+        snapshots_.push_back(std::move(batch[0]));
       }
     }
     NoteOutcome(status);
     changed_.notify_all();
-    if (closing_ && (!status.ok() || (news_.empty() && details_.empty()))) return;
+    if (closing_ && (!status.ok() || (urgent_.empty() && snapshots_.empty()))) return;
   }
 }
 
 absl::Status History::OpenStore() {
   if (store_) return absl::OkStatus();
-  claim_ = {};
-  GRADSYNC_ASSIGN_OR_RETURN(claim_, ClaimDirectory(directory_));
+  directory_lock_ = {};
+  GRADSYNC_ASSIGN_OR_RETURN(directory_lock_, LockDirectory(directory_));
   GRADSYNC_ASSIGN_OR_RETURN(store_, Store::ForWriting(directory_));
   const std::scoped_lock lock(mutex_);
   readable_ = true;
@@ -172,43 +172,43 @@ absl::Status History::Write(const std::vector<Record>& batch) {
   return batch.empty() ? absl::OkStatus() : store_->Write(batch, run_);
 }
 
-absl::Status History::StartAfresh(const absl::Status& damage) {
+absl::Status History::ReplaceDamagedFile(const absl::Status& damage) {
   {
     const std::scoped_lock lock(mutex_);
     readable_ = false;
   }
   store_.reset();
-  GRADSYNC_ASSIGN_OR_RETURN(const std::filesystem::path kept, SetAside(directory_));
+  GRADSYNC_ASSIGN_OR_RETURN(const std::filesystem::path kept, RenameDamagedFile(directory_));
   const std::string note =
       absl::StrCat("the history was damaged (", damage.message(),
                    "), so it began afresh; the old file is now ", Printable(kept.string()));
   log_(note);
   {
     const std::scoped_lock lock(mutex_);
-    set_aside_ = note;
+    replacement_note_ = note;
     damage_ = absl::OkStatus();
   }
   return OpenStore();
 }
 
 void History::NoteOutcome(const absl::Status& outcome) {
-  const std::string place = Printable(directory_.string());
-  const std::string failure =
-      outcome.ok() ? ""
-                   : absl::StrCat("history is not being kept in ", place, ": ", outcome.message());
+  const std::string directory = Printable(directory_.string());
+  const std::string failure = outcome.ok() ? ""
+                                           : absl::StrCat("history is not being kept in ",
+                                                          directory, ": ", outcome.message());
   if (std::exchange(failure_, failure) == failure) return;
-  log_(failure.empty() ? absl::StrCat("history is being kept in ", place, " again") : failure);
+  log_(failure.empty() ? absl::StrCat("history is being kept in ", directory, " again") : failure);
 }
 
 void History::Read(const std::function<absl::Status(Store&)>& read) {
   std::unique_lock lock(mutex_);
   if (!readable_) return;
-  const std::string file_read = set_aside_;
+  const std::string file_read = replacement_note_;
   lock.unlock();
   absl::StatusOr<Store> store = Store::ForReading(directory_);
   const absl::Status status = store.ok() ? read(*store) : store.status();
   lock.lock();
-  if (!absl::IsDataLoss(status) || !readable_ || file_read != set_aside_) return;
+  if (!absl::IsDataLoss(status) || !readable_ || file_read != replacement_note_) return;
   damage_ = status;
   changed_.notify_all();
 }
@@ -222,7 +222,8 @@ std::string History::problem() const {
   const std::scoped_lock lock(mutex_);
   if (!failure_.empty()) return failure_;
   if (!damage_.ok()) return absl::StrCat("the history is damaged: ", damage_.message());
-  return lagging_ ? "the history's disk is slow, so the latest findings may be lost" : set_aside_;
+  return lagging_ ? "the history's disk is slow, so the latest findings may be lost"
+                  : replacement_note_;
 }
 
 }  // namespace gradsync::server

@@ -42,7 +42,7 @@ class History {
 
   // If there is a finding among them, this waits until it would survive SIGKILL. It gives up after
   // a second, and does not wait again until the disk has caught up.
-  void Keep(std::vector<Record> records);
+  void Append(std::vector<Record> records);
 
   // Calls `read` on a connection of its own, unless there is no file to read.
   void Read(const std::function<absl::Status(Store&)>& read);
@@ -60,7 +60,7 @@ class History {
   void OpenFirstTime();
   absl::Status OpenStore();
   absl::Status Write(const std::vector<Record>& batch);
-  absl::Status StartAfresh(const absl::Status& damage);
+  absl::Status ReplaceDamagedFile(const absl::Status& damage);
   // These need `mutex_`.
   void Enqueue(Record record);
   void NoteOutcome(const absl::Status& outcome);
@@ -70,7 +70,7 @@ class History {
   const Log log_;
   const std::int64_t run_;
 
-  Descriptor claim_;  // These three belong to the writing thread.
+  Descriptor directory_lock_;  // These three belong to the writing thread.
   std::optional<Store> store_;
   std::int64_t next_prune_unix_ms_ = 0;
 
@@ -78,16 +78,16 @@ class History {
   std::condition_variable changed_;
   std::vector<Record> interrupted_;
   bool has_tried_to_open_ = false;
-  std::deque<Record> news_;     // Small and urgent.
-  std::deque<Record> details_;  // At most one for each job.
-  std::uint64_t news_given_ = 0;
-  std::uint64_t news_written_ = 0;
+  std::deque<Record> urgent_;     // Small and urgent.
+  std::deque<Record> snapshots_;  // At most one for each job.
+  std::uint64_t urgent_queued_ = 0;
+  std::uint64_t urgent_written_ = 0;
   bool lagging_ = false;
   bool readable_ = false;
   bool closing_ = false;
   absl::Status damage_;  // That a reader has met.
   std::string failure_;
-  std::string set_aside_;
+  std::string replacement_note_;
 
   std::future<void> writer_;
 };

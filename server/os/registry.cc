@@ -78,7 +78,7 @@ fs::path DefaultRegistry() {
   return absl::StrCat("/tmp/gradsync-", geteuid());
 }
 
-absl::StatusOr<std::unique_ptr<Registration>> Registration::Create(
+absl::StatusOr<std::unique_ptr<RegistryEntry>> RegistryEntry::Create(
     const fs::path& registry, const LocalCoordinator& coordinator) {
   if (mkdir(registry.c_str(), S_IRWXU) != 0 && errno != EEXIST)
     return SystemError("create", registry);
@@ -89,7 +89,7 @@ absl::StatusOr<std::unique_ptr<Registration>> Registration::Create(
   std::string draft = registry / absl::StrCat(getpid(), "-XXXXXX");
   const int file = mkostemp(draft.data(), O_CLOEXEC);
   if (file < 0) return SystemError("create a file in", registry);
-  auto registration = std::make_unique<Registration>(draft, file);
+  auto entry = std::make_unique<RegistryEntry>(draft, file);
   const std::string contents =
       absl::StrCat(coordinator.address, "\n", NetworkNamespace(), "\n", coordinator.admin_token,
                    "\n", coordinator.tls ? "tls" : "plain", "\n");
@@ -99,14 +99,14 @@ absl::StatusOr<std::unique_ptr<Registration>> Registration::Create(
       std::rename(draft.c_str(), path.c_str()) != 0) {
     return SystemError("write", draft);
   }
-  registration->path_ = path;
-  return registration;
+  entry->path_ = path;
+  return entry;
 }
 
-Registration::Registration(fs::path path, int locked_file)
+RegistryEntry::RegistryEntry(fs::path path, int locked_file)
     : path_(std::move(path)), locked_file_(locked_file) {}
 
-Registration::~Registration() {
+RegistryEntry::~RegistryEntry() {
   unlink(path_.c_str());
   close(locked_file_);
 }

@@ -22,15 +22,15 @@ struct LocalCoordinator {
 
 // A file in the registry, locked for as long as its daemon lives. A killed daemon leaves an
 // unlocked one, which is how stale files are told.
-class Registration {
+class RegistryEntry {
  public:
   // Creates `registry` if need be. Fails if anyone else can write to it.
-  static absl::StatusOr<std::unique_ptr<Registration>> Create(const std::filesystem::path& registry,
-                                                              const LocalCoordinator& coordinator);
-  Registration(std::filesystem::path path, int locked_file);
-  Registration(const Registration&) = delete;
-  Registration& operator=(const Registration&) = delete;
-  ~Registration();
+  static absl::StatusOr<std::unique_ptr<RegistryEntry>> Create(
+      const std::filesystem::path& registry, const LocalCoordinator& coordinator);
+  RegistryEntry(std::filesystem::path path, int locked_file);
+  RegistryEntry(const RegistryEntry&) = delete;
+  RegistryEntry& operator=(const RegistryEntry&) = delete;
+  ~RegistryEntry();
 
  private:
   std::filesystem::path path_;

@@ -40,48 +40,49 @@ in_port_t& PortIn(sockaddr* address) {
 }
 
 // Sets `port` to the one that it got. On failure, errno says why.
-Descriptor Bind(addrinfo& place, std::uint16_t& port) {
-  Descriptor bound(socket(place.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+Descriptor Bind(addrinfo& resolved, std::uint16_t& port) {
+  Descriptor bound(socket(resolved.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (!bound) return bound;
   const int yes = 1;
   const int no = 0;
   setsockopt(bound.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
-  if (place.ai_family == AF_INET6)
+  if (resolved.ai_family == AF_INET6)
     setsockopt(bound.get(), IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
-  PortIn(place.ai_addr) = htons(port);
+  PortIn(resolved.ai_addr) = htons(port);
   constexpr int kBacklog = 65535;  // The kernel cuts it to its own limit.
-  if (bind(bound.get(), place.ai_addr, place.ai_addrlen) != 0 ||
+  if (bind(bound.get(), resolved.ai_addr, resolved.ai_addrlen) != 0 ||
       listen(bound.get(), kBacklog) != 0 ||
-      getsockname(bound.get(), place.ai_addr, &place.ai_addrlen) != 0) {
+      getsockname(bound.get(), resolved.ai_addr, &resolved.ai_addrlen) != 0) {
     return {};
   }
-  port = ntohs(PortIn(place.ai_addr));
+  port = ntohs(PortIn(resolved.ai_addr));
   return bound;
 }
 
 }  // namespace
 
 absl::StatusOr<bool> IsLoopback(const Address& address) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Resolved places, Resolve(address));
-  for (const addrinfo* place = places.get(); place != nullptr; place = place->ai_next) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Resolved all, Resolve(address));
+  for (const addrinfo* resolved = all.get(); resolved != nullptr; resolved = resolved->ai_next) {
     const bool loopback =
-        place->ai_family == AF_INET
-            ? ntohl(reinterpret_cast<sockaddr_in*>(place->ai_addr)->sin_addr.s_addr) >> 24U ==
+        resolved->ai_family == AF_INET
+            ? ntohl(reinterpret_cast<sockaddr_in*>(resolved->ai_addr)->sin_addr.s_addr) >> 24U ==
                   IN_LOOPBACKNET
-            : IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<sockaddr_in6*>(place->ai_addr)->sin6_addr);
+            : IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<sockaddr_in6*>(resolved->ai_addr)->sin6_addr);
     if (!loopback) return false;
   }
   return true;
 }
 
 absl::StatusOr<Listener> Listen(const Address& address) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Resolved places, Resolve(address));
+  GRADSYNC_ASSIGN_OR_RETURN(const Resolved all, Resolve(address));
   Listener listener{address};
   std::set<std::string> tried;  // A hosts file may give an address twice.
-  for (addrinfo* place = places.get(); place != nullptr; place = place->ai_next) {
-    if (!tried.emplace(reinterpret_cast<const char*>(place->ai_addr), place->ai_addrlen).second)
+  for (addrinfo* resolved = all.get(); resolved != nullptr; resolved = resolved->ai_next) {
+    if (!tried.emplace(reinterpret_cast<const char*>(resolved->ai_addr), resolved->ai_addrlen)
+             .second)
       continue;
-    if (Descriptor bound = Bind(*place, listener.address.port)) {
+    if (Descriptor bound = Bind(*resolved, listener.address.port)) {
       listener.sockets.push_back(std::move(bound));
     } else if (errno == EADDRINUSE) {
       return CannotListen(address, "the port is already in use");

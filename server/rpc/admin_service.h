@@ -5,14 +5,15 @@
 #include <utility>
 
 #include "gradsync/v1/admin.grpc.pb.h"
-#include "server/rpc/gate.h"
+#include "server/rpc/authenticator.h"
 #include "server/service/admin.h"
 
 namespace gradsync::server {
 
 class AdminService final : public v1::AdminService::Service {
  public:
-  AdminService(Admin& admin, const Gate& gate) : admin_(admin), gate_(gate) {}
+  AdminService(Admin& admin, const Authenticator& authenticator)
+      : admin_(admin), authenticator_(authenticator) {}
 
   grpc::Status GetStatus(grpc::ServerContext* context, const v1::GetStatusRequest* request,
                          v1::GetStatusResponse* response) override {
@@ -44,7 +45,7 @@ class AdminService final : public v1::AdminService::Service {
   grpc::Status Serve(absl::StatusOr<Response> (Admin::*call)(const Request&),
                      const grpc::ServerContext& context, const Request& request,
                      Response& response) {
-    if (grpc::Status admitted = gate_.AdmitAdmin(context); !admitted.ok()) return admitted;
+    if (grpc::Status admitted = authenticator_.CheckAdmin(context); !admitted.ok()) return admitted;
     absl::StatusOr<Response> answer = (admin_.*call)(request);
     if (!answer.ok()) return ToGrpc(answer.status());
     response = *std::move(answer);
@@ -52,7 +53,7 @@ class AdminService final : public v1::AdminService::Service {
   }
 
   Admin& admin_;
-  const Gate& gate_;
+  const Authenticator& authenticator_;
 };
 
 }  // namespace gradsync::server

@@ -23,7 +23,7 @@
 #include "common/protocol.h"
 #include "common/status_macros.h"
 #include "server/rpc/admin_service.h"
-#include "server/rpc/gate.h"
+#include "server/rpc/authenticator.h"
 #include "server/rpc/worker_service.h"
 
 namespace gradsync::server {
@@ -70,9 +70,10 @@ class GrpcServer final : public RpcServer {
   GrpcServer(Listener listener, const Services& services)
       : listener_(std::move(listener)),
         dispatcher_(services.dispatcher),
-        gate_{services.tokens, services.lobby, services.counters, services.log},
-        workers_(services.dispatcher, gate_),
-        admin_(services.admin, gate_) {}
+        authenticator_{services.tokens, services.pending_connections, services.counters,
+                       services.log},
+        workers_(services.dispatcher, authenticator_),
+        admin_(services.admin, authenticator_) {}
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
@@ -123,14 +124,14 @@ class GrpcServer final : public RpcServer {
     if (connection < 0) {
       if (errno != EMFILE && errno != ENFILE) return;
       if (!std::exchange(out_of_descriptors_, true))
-        gate_.log("out of file descriptors; raise `ulimit -n`");
+        authenticator_.log("out of file descriptors; raise `ulimit -n`");
       std::this_thread::sleep_for(kTickInterval);
       return;
     }
     out_of_descriptors_ = false;
     const int yes = 1;
     setsockopt(connection, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
-    gate_.lobby.Enter(connection, std::chrono::steady_clock::now());
+    authenticator_.pending_connections.Add(connection, std::chrono::steady_clock::now());
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
     parameters.listener_fd = listening;
     parameters.fd = connection;
@@ -139,7 +140,7 @@ class GrpcServer final : public RpcServer {
 
   const Listener listener_;
   Dispatcher& dispatcher_;
-  const Gate gate_;
+  const Authenticator authenticator_;
   WorkerService workers_;
   AdminService admin_;
   std::unique_ptr<grpc::Server> server_;

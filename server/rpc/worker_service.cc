@@ -20,7 +20,7 @@ using Reactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
 // These bound what a client that does not read can make us hold, and for how long.
 constexpr std::size_t kMaxUnsentMessages = 1U << 16U;
 constexpr std::size_t kMaxUnsentBytes = 256U << 20U;
-constexpr std::chrono::seconds kLongestEnding{10};
+constexpr std::chrono::seconds kLongestWaitToClose{10};
 
 grpc::ByteBuffer BufferOf(Encoded message) {
   using Shared = std::shared_ptr<const std::string>;
@@ -41,7 +41,7 @@ std::size_t BytesOf(const Encoded& message) {
   return message.own.size() + (message.shared == nullptr ? 0 : message.shared->size());
 }
 
-void CountEnding(const absl::Status& status, Counters& counters) {
+void CountRefusal(const absl::Status& status, Counters& counters) {
   if (absl::IsInvalidArgument(status)) counters.Count(Refusal::kMalformed);
   if (absl::IsAlreadyExists(status)) counters.Count(Refusal::kConflict);
   if (absl::IsResourceExhausted(status)) counters.Count(Refusal::kLimit);
@@ -81,15 +81,15 @@ class WorkerService::Stream final : public Reactor,
     unsent_.push_back(std::move(message));
     if (unsent_.size() <= kMaxUnsentMessages && unsent_bytes_ <= kMaxUnsentBytes) return;
     StopWriting();
-    Later({}, &Stream::Cancel);
+    RunLater({}, &Stream::Cancel);
   }
 
   void EnqueueClose(absl::Status status) override {
-    CountEnding(status, service_.gate_.counters);
+    CountRefusal(status, service_.authenticator_.counters);
     const std::scoped_lock lock(mutex_);
     closing_ = ToGrpc(status);
     if (busy_ || !unsent_.empty())
-      Later(std::chrono::steady_clock::now() + kLongestEnding, &Stream::Cancel);
+      RunLater(std::chrono::steady_clock::now() + kLongestWaitToClose, &Stream::Cancel);
   }
 
   void Flush() override {
@@ -113,7 +113,7 @@ class WorkerService::Stream final : public Reactor,
 
  private:
   // gRPC frees a finished call, so `work` is done only if it has not been, and holds that off.
-  void Later(Time when, void (Stream::*work)()) {
+  void RunLater(Time when, void (Stream::*work)()) {
     service_.Schedule(when, [weak = weak_from_this(), work] {
       const std::shared_ptr<Stream> stream = weak.lock();
       if (stream == nullptr || !stream->SetPinned(true)) return;
@@ -130,7 +130,7 @@ class WorkerService::Stream final : public Reactor,
   }
 
   void Cancel() {
-    service_.gate_.counters.Count(Refusal::kUnread);
+    service_.authenticator_.counters.Count(Refusal::kUnread);
     context_.TryCancel();  // Reads and writes then fail.
   }
 
@@ -159,11 +159,11 @@ class WorkerService::Stream final : public Reactor,
       return;
     }
     const Time now = std::chrono::steady_clock::now();
-    const Time next_read = allowance_.Spend(message, bytes, now);
+    const Time next_read = rate_limiter_.Charge(message, bytes, now);
     service_.dispatcher_.OnMessage(id_, std::move(message));
     if (next_read <= now) return ReadUnlessClosing();
-    ++service_.gate_.counters.pauses;
-    Later(next_read, &Stream::ReadUnlessClosing);
+    ++service_.authenticator_.counters.pauses;
+    RunLater(next_read, &Stream::ReadUnlessClosing);
   }
 
   // A failed write is not reported: the reads fail too, but may first deliver a goodbye.
@@ -182,7 +182,7 @@ class WorkerService::Stream final : public Reactor,
   grpc::CallbackServerContext& context_;
   std::shared_ptr<Stream> self_;
   StreamId id_ = 0;
-  RateLimiter allowance_;
+  RateLimiter rate_limiter_;
   grpc::ByteBuffer read_;
   grpc::ByteBuffer written_;  // Belongs to whoever set `busy_`.
 
@@ -197,7 +197,7 @@ class WorkerService::Stream final : public Reactor,
 };
 
 Reactor* WorkerService::Attach(grpc::CallbackServerContext* context) {
-  const grpc::Status admitted = gate_.AdmitWorker(*context);
+  const grpc::Status admitted = authenticator_.CheckWorker(*context);
   if (!admitted.ok()) return new RefusedStream(admitted);
   return Stream::Start(*this, *context);
 }

@@ -8,7 +8,7 @@
 
 #include "gradsync/v1/worker.grpc.pb.h"
 #include "server/core/clock_types.h"
-#include "server/rpc/gate.h"
+#include "server/rpc/authenticator.h"
 #include "server/service/dispatcher.h"
 
 namespace gradsync::server {
@@ -16,7 +16,8 @@ namespace gradsync::server {
 class WorkerService final
     : public v1::WorkerService::WithRawCallbackMethod_Attach<v1::WorkerService::Service> {
  public:
-  WorkerService(Dispatcher& dispatcher, const Gate& gate) : dispatcher_(dispatcher), gate_(gate) {}
+  WorkerService(Dispatcher& dispatcher, const Authenticator& authenticator)
+      : dispatcher_(dispatcher), authenticator_(authenticator) {}
 
   using WithRawCallbackMethod_Attach::Attach;
   grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>* Attach(
@@ -31,7 +32,7 @@ class WorkerService final
   void Schedule(Time when, std::function<void()> work);
 
   Dispatcher& dispatcher_;
-  const Gate& gate_;
+  const Authenticator& authenticator_;
   std::mutex mutex_;  // Guards `scheduled_`.
   std::multimap<Time, std::function<void()>> scheduled_;
 };

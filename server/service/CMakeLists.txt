@@ -3,5 +3,5 @@ gradsync_library(gradsync_dispatcher SOURCES dispatcher.cc PUBLIC gradsync_core 
 
 # The rest of what the gRPC and HTTP servers share.
 gradsync_library(gradsync_service
-  SOURCES access.cc catalog.cc pending_connections.cc
+  SOURCES local_admin.cc pending_connections.cc tokens.cc
   PUBLIC gradsync_dispatcher gradsync_history)

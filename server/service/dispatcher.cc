@@ -33,8 +33,8 @@ class Encoder {
 
 }  // namespace
 
-Dispatcher::Dispatcher(Log log, const Limits& limits, Keep keep)
-    : log_(std::move(log)), keep_(std::move(keep)), core_(PidSpace(), limits) {}
+Dispatcher::Dispatcher(Log log, const Limits& limits, RecordSink record_sink)
+    : log_(std::move(log)), record_sink_(std::move(record_sink)), core_(PidSpace(), limits) {}
 
 void Dispatcher::Expect(Record interrupted) {
   const std::scoped_lock lock(mutex_);
@@ -50,7 +50,7 @@ void Dispatcher::Apply(Event event) {
     core_.SetDate(std::chrono::system_clock::now().time_since_epoch() /
                   std::chrono::milliseconds(1));
     effects = event(std::chrono::steady_clock::now());
-    if (keep_ && !effects.records.empty()) keep_(std::move(effects.records));
+    if (record_sink_ && !effects.records.empty()) record_sink_(std::move(effects.records));
     Encoder encoder;
     for (const Send& send : effects.sends) {
       const auto found = outboxes_.find(send.stream);

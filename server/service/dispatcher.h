@@ -43,9 +43,9 @@ class Dispatcher {
   using Log = std::function<void(const std::string& entry)>;
 
   // Called under the lock, before anything is sent or shown.
-  using Keep = std::function<void(std::vector<Record> records)>;
+  using RecordSink = std::function<void(std::vector<Record> records)>;
 
-  explicit Dispatcher(Log log, const Limits& limits = {}, Keep keep = {});
+  explicit Dispatcher(Log log, const Limits& limits = {}, RecordSink record_sink = {});
 
   void Expect(Record interrupted);
 
@@ -80,7 +80,7 @@ class Dispatcher {
   void Probe(const ProcessProbe& probe);
 
   const Log log_;
-  const Keep keep_;
+  const RecordSink record_sink_;
   std::mutex mutex_;  // Guards all below.
   Coordinator core_;
   std::unordered_map<StreamId, std::shared_ptr<Outbox>> outboxes_;

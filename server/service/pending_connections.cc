@@ -21,39 +21,39 @@ ino_t InodeOf(int socket) {
 
 }  // namespace
 
-void PendingConnections::Enter(int socket, Time now) {
-  Guest guest{PeerOf(socket), socket, InodeOf(socket), now};
+void PendingConnections::Add(int socket, Time now) {
+  Connection connection{PeerOf(socket), socket, InodeOf(socket), now};
   const std::scoped_lock lock(mutex_);
-  const auto entered = guests_.insert(guests_.end(), std::move(guest));
+  const auto entered = connections_.insert(connections_.end(), std::move(connection));
   by_peer_.emplace(entered->peer, entered);
-  if (guests_.size() > capacity_) EvictOldest();
+  if (connections_.size() > capacity_) EvictOldest();
 }
 
-void PendingConnections::Register(const std::string& peer) {
+void PendingConnections::MarkAuthenticated(const std::string& peer) {
   const std::scoped_lock lock(mutex_);
-  while (const auto entry = by_peer_.extract(peer)) guests_.erase(entry.mapped());
+  while (const auto entry = by_peer_.extract(peer)) connections_.erase(entry.mapped());
 }
 
 void PendingConnections::Expire(Time now) {
   const std::scoped_lock lock(mutex_);
-  while (!guests_.empty() && now - guests_.front().since >= kHelloDeadline) EvictOldest();
+  while (!connections_.empty() && now - connections_.front().since >= kHelloDeadline) EvictOldest();
 }
 
 void PendingConnections::EvictOldest() {
-  const Guest& guest = guests_.front();
+  const Connection& connection = connections_.front();
   // The copy cannot become another connection between the check and the shutdown. The check before
   // it avoids closing a copy of a file, which would drop the process's locks on that file.
-  if (InodeOf(guest.socket) == guest.inode) {
-    const Descriptor copy(fcntl(guest.socket, F_DUPFD_CLOEXEC, 0));
-    if (copy && InodeOf(copy.get()) == guest.inode) {
+  if (InodeOf(connection.socket) == connection.inode) {
+    const Descriptor copy(fcntl(connection.socket, F_DUPFD_CLOEXEC, 0));
+    if (copy && InodeOf(copy.get()) == connection.inode) {
       shutdown(copy.get(), SHUT_RDWR);
       counters_.Count(Refusal::kUnregistered);
     }
   }
-  const auto [first, last] = by_peer_.equal_range(guest.peer);
-  by_peer_.erase(std::find_if(first, last,
-                              [&](const auto& entry) { return entry.second == guests_.begin(); }));
-  guests_.pop_front();
+  const auto [first, last] = by_peer_.equal_range(connection.peer);
+  by_peer_.erase(std::find_if(
+      first, last, [&](const auto& entry) { return entry.second == connections_.begin(); }));
+  connections_.pop_front();
 }
 
 }  // namespace gradsync::server

@@ -23,14 +23,14 @@ class PendingConnections {
       : capacity_(capacity), counters_(counters) {}
 
   // `socket` stays its owner's, who may close it at any time.
-  void Enter(int socket, Time now);
+  void Add(int socket, Time now);
   // `peer` is as PeerOf() gives it.
-  void Register(const std::string& peer);
+  void MarkAuthenticated(const std::string& peer);
   // Hangs up on those that have waited for kHelloDeadline.
   void Expire(Time now);
 
  private:
-  struct Guest {
+  struct Connection {
     std::string peer;
     int socket;
     ino_t inode;  // Tells whether `socket` is still this connection.
@@ -41,9 +41,9 @@ class PendingConnections {
 
   const std::size_t capacity_;
   Counters& counters_;
-  std::mutex mutex_;         // Guards all below.
-  std::list<Guest> guests_;  // Oldest first.
-  std::unordered_multimap<std::string, std::list<Guest>::iterator> by_peer_;
+  std::mutex mutex_;                   // Guards all below.
+  std::list<Connection> connections_;  // Oldest first.
+  std::unordered_multimap<std::string, std::list<Connection>::iterator> by_peer_;
 };
 
 }  // namespace gradsync::server

@@ -15,21 +15,22 @@ namespace gradsync::server {
 class RateLimiter {
  public:
   // Returns when the stream may be read again, which is in the past unless it has overspent.
-  Time Spend(const v1::AttachRequest& message, std::size_t bytes, Time now) {
+  Time Charge(const v1::AttachRequest& message, std::size_t bytes, Time now) {
     // An answered operation comes only as fast as its job trains, so the others are what can flood.
-    const bool is_chatter = message.has_heartbeat() || message.has_stack();
-    spent_until_ = std::max(spent_until_, now) + (is_chatter ? kPerChatter : kPerMessage) +
-                   (kPerByte * static_cast<Duration::rep>(bytes));
-    return spent_until_ - kBurst;
+    const bool is_diagnostic = message.has_heartbeat() || message.has_stack();
+    charged_until_ = std::max(charged_until_, now) +
+                     (is_diagnostic ? kPerDiagnostic : kPerMessage) +
+                     (kPerByte * static_cast<Duration::rep>(bytes));
+    return charged_until_ - kBurst;
   }
 
  private:
   static constexpr Duration kPerMessage = std::chrono::microseconds(50);
-  static constexpr Duration kPerChatter = std::chrono::milliseconds(5);
+  static constexpr Duration kPerDiagnostic = std::chrono::milliseconds(5);
   static constexpr Duration kPerByte = std::chrono::nanoseconds(50);
   static constexpr Duration kBurst = std::chrono::seconds(4);
 
-  Time spent_until_;
+  Time charged_until_;
 };
 
 }  // namespace gradsync::server

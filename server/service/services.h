@@ -4,11 +4,11 @@
 
 #include "common/tls.h"
 #include "server/history/history.h"
-#include "server/service/access.h"
 #include "server/service/admin.h"
 #include "server/service/counters.h"
 #include "server/service/dispatcher.h"
 #include "server/service/pending_connections.h"
+#include "server/service/tokens.h"
 
 namespace gradsync::server {
 
@@ -18,7 +18,7 @@ struct Services {
   const History* history;  // May be null.
   const Tokens& tokens;
   const TlsFiles& tls;  // Without a certificate, there is no TLS.
-  PendingConnections& lobby;
+  PendingConnections& pending_connections;
   Counters& counters;
   Dispatcher::Log log;
 };

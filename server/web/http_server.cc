@@ -104,8 +104,8 @@ class EventServer final : public HttpServer {
   }
 
  private:
-  struct Arrival {
-    PendingConnections& lobby;
+  struct AcceptedConnection {
+    PendingConnections& pending_connections;
     bufferevent* connection;
   };
 
@@ -118,15 +118,16 @@ class EventServer final : public HttpServer {
     if (connection == nullptr) return nullptr;
     // It gets its socket only once this has returned.
     bufferevent_incref(connection);
-    event_base_once(base_.get(), -1, EV_TIMEOUT, OnArrival,
-                    new Arrival{services_.lobby, connection}, nullptr);
+    event_base_once(base_.get(), -1, EV_TIMEOUT, OnAccepted,
+                    new AcceptedConnection{services_.pending_connections, connection}, nullptr);
     return connection;
   }
 
-  static void OnArrival(evutil_socket_t /*none*/, std::int16_t /*events*/, void* argument) {
-    const std::unique_ptr<Arrival> arrival(static_cast<Arrival*>(argument));
-    arrival->lobby.Enter(bufferevent_getfd(arrival->connection), std::chrono::steady_clock::now());
-    bufferevent_decref(arrival->connection);
+  static void OnAccepted(evutil_socket_t /*none*/, std::int16_t /*events*/, void* argument) {
+    const std::unique_ptr<AcceptedConnection> accepted(static_cast<AcceptedConnection*>(argument));
+    accepted->pending_connections.Add(bufferevent_getfd(accepted->connection),
+                                      std::chrono::steady_clock::now());
+    bufferevent_decref(accepted->connection);
   }
 
   Page Answer(evhttp_request* request) const {
@@ -138,7 +139,7 @@ class EventServer final : public HttpServer {
     }
     bufferevent* const connection =
         evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
-    services_.lobby.Register(PeerOf(bufferevent_getfd(connection)));
+    services_.pending_connections.MarkAuthenticated(PeerOf(bufferevent_getfd(connection)));
     const evhttp_uri* uri = evhttp_request_get_evhttp_uri(request);
     const char* path = evhttp_uri_get_path(uri);
     return PageAt(path == nullptr ? "" : path, QueryOf(uri), services_);

@@ -16,7 +16,7 @@ function drawBucket({ launch, bytes: size, parameters, ready }, index, end) {
   return [label, track, element("span", `${duration(latest_us)}, rank ${latest_rank}`)];
 }
 
-function drawSet({ name, group, buckets }) {
+function drawParameterSet({ name, group, buckets }) {
   const end = 1.02 * buckets.reduce((most, { ready }) => Math.max(most, ready?.latest_us ?? 0), 1);
   return [
     element("h3", name, element("span.muted", ` in group ${group}`)),
@@ -29,6 +29,6 @@ export function drawBuckets(sets) {
   return [
     element("h2", "Buckets"),
     element("p.muted", sets.length ? help : "No model yet."),
-    element("div.scroll", sets.map(drawSet)),
+    element("div.scroll", sets.map(drawParameterSet)),
   ];
 }

@@ -25,16 +25,16 @@ export const waitShare = (job) => `${Math.floor(100 * Math.min(job.wait_us / job
 
 // Such as "ranks 0-40, 42". `ranks` is ascending.
 export function nameRanks(ranks) {
-  const mostRuns = 12;
+  const maxRuns = 12;
   const runs = [];
   for (const rank of ranks) {
     if (runs.at(-1)?.last === rank - 1) runs.at(-1).last = rank;
     else runs.push({ first: rank, last: rank });
   }
   const listed = runs
-    .slice(0, mostRuns)
+    .slice(0, maxRuns)
     .map(({ first, last }) => (first === last ? first : `${first}-${last}`));
-  const more = runs.length > mostRuns ? `, ... (${ranks.length} in all)` : "";
+  const more = runs.length > maxRuns ? `, ... (${ranks.length} in all)` : "";
   return `rank${ranks.length === 1 ? "" : "s"} ${listed.join(", ")}${more}`;
 }
 

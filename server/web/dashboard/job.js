@@ -23,8 +23,8 @@ const SEVERITIES = { SEVERITY_STOP: "error", SEVERITY_WARNING: "warning", SEVERI
 
 function drawEvidence({ ranks, observation }, culprits) {
   const process = ranks.length === 1 && culprits.find(({ rank, host }) => rank === ranks[0] && host);
-  const place = process ? ` (${process.host}, pid ${process.pid})` : "";
-  return element("pre", ranks.length ? `${nameRanks(ranks)}${place}: ` : "", observation.replaceAll("\n", "\n  "));
+  const where = process ? ` (${process.host}, pid ${process.pid})` : "";
+  return element("pre", ranks.length ? `${nameRanks(ranks)}${where}: ` : "", observation.replaceAll("\n", "\n  "));
 }
 
 function drawFinding(finding) {
@@ -59,9 +59,9 @@ function drawRanks(ranks) {
     .sort((a, b) => a.length - b.length)
     .map((alike) => {
       const { process, state, activity } = alike[0];
-      const place = alike.length === 1 && process.host ? ` (${process.host})` : "";
+      const where = alike.length === 1 && process.host ? ` (${process.host})` : "";
       return [
-        element("td.long", nameRanks(alike.map((rank) => rank.process.rank)) + place),
+        element("td.long", nameRanks(alike.map((rank) => rank.process.rank)) + where),
         word(state, "RANK_STATE_"),
         element("td.long", activity),
       ];

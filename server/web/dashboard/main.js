@@ -4,7 +4,7 @@ import { showJob } from "./job.js";
 import { showJobs } from "./jobs.js";
 
 const REFRESH_MS = 2000;
-const PATIENCE_MS = 10000;
+const TIMEOUT_MS = 10000;
 
 let latestRequest = 0;
 let timer;
@@ -13,7 +13,7 @@ let shownJob;
 async function get(path) {
   // Not relative to the page, whose address may hold a password, which fetch() refuses.
   const url = new URL(path, location.origin + location.pathname);
-  const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => {
+  const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
     throw new Error("The coordinator does not answer. What is shown may be out of date.");
   });
   if (!response.ok) throw new Error(await response.text());

@@ -3,14 +3,14 @@
 import { element, table } from "./dom.js";
 import { groupBy, nameRanks } from "./format.js";
 
-const MOST_MODULES = 40;
+const MAX_MODULES = 40;
 
 // By the innermost modules of which there are few enough to read.
 function byModule(missing) {
   const pathOf = ({ parameter }) => parameter.split(".").slice(0, -1);
   for (let depth = missing.reduce((most, m) => Math.max(most, pathOf(m).length), 1); ; --depth) {
     const modules = groupBy(missing, (m) => pathOf(m).slice(0, depth).join(".") || m.parameter);
-    if (modules.size <= MOST_MODULES || depth === 1) return modules;
+    if (modules.size <= MAX_MODULES || depth === 1) return modules;
   }
 }
 
@@ -25,7 +25,7 @@ function rowOf(module, missing, steps) {
   ];
 }
 
-function drawSet({ name, steps, missing_gradients }) {
+function drawParameterSet({ name, steps, missing_gradients }) {
   const rows = [...byModule(missing_gradients)].map(([module, all]) => rowOf(module, all, steps));
   return [element("h3", name), table(["Module", "Parameters", "Steps", "Missing on"], rows)];
 }
@@ -34,6 +34,6 @@ export function drawMissing(sets) {
   const lacking = sets.filter((set) => set.missing_gradients.length);
   return [
     element("h2", "Missing gradients"),
-    lacking.length ? element("div.scroll", lacking.map(drawSet)) : element("p.muted", "None."),
+    lacking.length ? element("div.scroll", lacking.map(drawParameterSet)) : element("p.muted", "None."),
   ];
 }

@@ -4,9 +4,9 @@ import { element, segment } from "./dom.js";
 import { duration } from "./format.js";
 
 const PHASES = ["input", "forward", "backward", "optimizer"];
-const MOST_ROWS = 64;
-const MOST_ROW_LABELS = 16;
-const MOST_BARS = 8;
+const MAX_ROWS = 64;
+const MAX_ROW_LABELS = 16;
+const MAX_BARS = 8;
 const SLOWEST_SHOWN = 4;
 const FULL_HEAT = 0.5; // Of a step. A fixed scale keeps a healthy job's noise pale.
 
@@ -55,7 +55,7 @@ function paint(spans, columns) {
 }
 
 function rowLabels(ranks, rows, ranksPerRow) {
-  const stride = Math.ceil(rows / MOST_ROW_LABELS);
+  const stride = Math.ceil(rows / MAX_ROW_LABELS);
   const labels = element("div.rows");
   labels.style.gridTemplateRows = `repeat(${rows}, minmax(0, 1fr))`;
   for (let row = 0; row < rows; row += stride) {
@@ -69,7 +69,7 @@ function rowLabels(ranks, rows, ranksPerRow) {
 
 export function drawHeatMap({ ranks, spans }) {
   if (!spans.length) return nothingYet("Lateness");
-  const ranksPerRow = Math.ceil(ranks.length / MOST_ROWS);
+  const ranksPerRow = Math.ceil(ranks.length / MAX_ROWS);
   const columns = foldRows(spans, ranksPerRow);
   const canvas = paint(spans, columns);
   const reading = element("span.muted", "Point at a cell to read it.");
@@ -120,7 +120,7 @@ export function drawPhases({ ranks, spans }) {
     times: PHASES.map((phase) => mean((span) => span[`${phase}_us`][member])),
   }));
   const step = largest([mean((span) => span.step_us), ...bars.map(({ times }) => sum(times)), 1]);
-  const folded = bars.length > MOST_BARS;
+  const folded = bars.length > MAX_BARS;
   if (folded) {
     bars.sort((a, b) => sum(b.times) - sum(a.times));
     bars = [...bars.slice(0, SLOWEST_SHOWN), { ...bars[bars.length >> 1], label: "median" }];

@@ -12,10 +12,10 @@ std::string HistoryRootWith(const char* history, const char* state, const char* 
   setenv("GRADSYNC_HISTORY", history, 1);
   setenv("XDG_STATE_HOME", state, 1);
   setenv("HOME", home, 1);
-  return OwnHistoryRoot().value_or("none");
+  return LaunchHistoryRoot().value_or("none");
 }
 
-TEST(OwnHistoryRootTest, SwitchIsNeverTakenForADirectory) {
+TEST(LaunchHistoryRootTest, SwitchIsNeverTakenForADirectory) {
   for (const char* on : {"", "on", "1", "True", " YES\r"}) {
     EXPECT_EQ(HistoryRootWith(on, "/state", "/home/me"), "/state/gradsync") << on;
   }
@@ -25,7 +25,7 @@ TEST(OwnHistoryRootTest, SwitchIsNeverTakenForADirectory) {
   EXPECT_EQ(HistoryRootWith("./Off", "/state", "/home/me"), "./Off");
 }
 
-TEST(OwnHistoryRootTest, FallsBackToTheHomeIfThereIsOne) {
+TEST(LaunchHistoryRootTest, FallsBackToTheHomeIfThereIsOne) {
   EXPECT_EQ(HistoryRootWith("", "relative", "/home/me"), "/home/me/.local/state/gradsync");
   EXPECT_EQ(HistoryRootWith("", "", ""), "none");
 }

@@ -14,18 +14,18 @@
 namespace gradsync::server {
 namespace {
 
-TEST(LobbyTest, AMuteConnectionIsClosedAtItsDeadline) {
+TEST(PendingConnectionsTest, ASilentConnectionIsClosedAtItsDeadline) {
   std::array<int, 2> ends = {};
   ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
   const Descriptor ours(ends[0]);
   const Descriptor theirs(ends[1]);
   Counters counters;
-  PendingConnections lobby(8, counters);
-  lobby.Enter(ours.get(), Time());
+  PendingConnections pending_connections(8, counters);
+  pending_connections.Add(ours.get(), Time());
   char byte = 0;
-  lobby.Expire(Time() + kHelloDeadline - std::chrono::milliseconds(1));
+  pending_connections.Expire(Time() + kHelloDeadline - std::chrono::milliseconds(1));
   EXPECT_EQ(recv(theirs.get(), &byte, 1, 0), -1);
-  lobby.Expire(Time() + kHelloDeadline);
+  pending_connections.Expire(Time() + kHelloDeadline);
   EXPECT_EQ(recv(theirs.get(), &byte, 1, 0), 0);
 }
 

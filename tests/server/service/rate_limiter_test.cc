@@ -10,13 +10,13 @@
 namespace gradsync::server {
 namespace {
 
-TEST(AllowanceTest, AFloodIsSlowedAndAFastJobIsNot) {
+TEST(RateLimiterTest, AFloodIsSlowedAndAFastJobIsNot) {
   v1::AttachRequest heartbeat;
   heartbeat.mutable_heartbeat();
   RateLimiter flood;
   int read = 0;
   for (Time now; now < Time() + std::chrono::seconds(6); ++read) {
-    now = std::max(now, flood.Spend(heartbeat, 0, now));
+    now = std::max(now, flood.Charge(heartbeat, 0, now));
   }
   EXPECT_EQ(read, (4 + 6) * 200);
 
@@ -24,7 +24,7 @@ TEST(AllowanceTest, AFloodIsSlowedAndAFastJobIsNot) {
   step.mutable_operation()->mutable_step();
   RateLimiter fast;
   for (Time now; now < Time() + std::chrono::seconds(10); now += std::chrono::microseconds(200)) {
-    ASSERT_LE(fast.Spend(step, 1000, now), now);
+    ASSERT_LE(fast.Charge(step, 1000, now), now);
   }
 }
 

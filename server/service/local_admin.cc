@@ -1,4 +1,4 @@
-#include "server/service/catalog.h"
+#include "server/service/local_admin.h"
 
 #include <unistd.h>
 
@@ -45,13 +45,13 @@ void PrependTimelines(const v1::GetJobResponse& earlier, v1::GetJobResponse& det
 
 }  // namespace
 
-Catalog::Catalog(std::string address, Dispatcher& dispatcher, History* history)
+LocalAdmin::LocalAdmin(std::string address, Dispatcher& dispatcher, History* history)
     : address_(std::move(address)), dispatcher_(&dispatcher), history_(history) {}
 
-Catalog::Catalog(std::filesystem::path directory)
+LocalAdmin::LocalAdmin(std::filesystem::path directory)
     : address_(directory.string()), directory_(std::move(directory)) {}
 
-absl::Status Catalog::Read(const std::function<absl::Status(Store&)>& read) {
+absl::Status LocalAdmin::Read(const std::function<absl::Status(Store&)>& read) {
   if (history_ != nullptr) history_->Read(read);
   if (directory_.empty()) return absl::OkStatus();
   absl::StatusOr<Store> store = Store::ForReading(directory_);
@@ -62,12 +62,12 @@ absl::Status Catalog::Read(const std::function<absl::Status(Store&)>& read) {
       absl::StrCat("cannot read the history in ", Printable(address_), ": ", status.message()));
 }
 
-std::string Catalog::HistoryProblem() const {
+std::string LocalAdmin::HistoryProblem() const {
   return history_ == nullptr ? "" : history_->problem();
 }
 
-absl::StatusOr<std::vector<v1::JobSummary>> Catalog::Jobs(const std::string& job,
-                                                          std::uint32_t last) {
+absl::StatusOr<std::vector<v1::JobSummary>> LocalAdmin::Jobs(const std::string& job,
+                                                             std::uint32_t last) {
   std::vector<v1::JobSummary> stored;
   GRADSYNC_RETURN_IF_ERROR(Read([&](Store& store) {
     // Live jobs take places among the latest, so ask for more.
@@ -81,7 +81,7 @@ absl::StatusOr<std::vector<v1::JobSummary>> Catalog::Jobs(const std::string& job
   }
   std::set<std::string> in_memory;
   for (const v1::JobSummary& each : jobs) in_memory.insert(each.id());
-  const bool served_elsewhere = !directory_.empty() && IsClaimed(directory_);
+  const bool served_elsewhere = !directory_.empty() && IsLocked(directory_);
   for (v1::JobSummary& each : stored) {
     if (in_memory.contains(each.id())) continue;
     if (each.live() && !served_elsewhere) {
@@ -95,21 +95,21 @@ absl::StatusOr<std::vector<v1::JobSummary>> Catalog::Jobs(const std::string& job
   return jobs;
 }
 
-absl::StatusOr<v1::JobSummary> Catalog::OneJob(const std::string& job) {
+absl::StatusOr<v1::JobSummary> LocalAdmin::OneJob(const std::string& job) {
   if (job.empty()) return absl::InvalidArgumentError("the request names no job");
   GRADSYNC_ASSIGN_OR_RETURN(const std::vector<v1::JobSummary> jobs, Jobs(job, 1));
   const auto by_id = std::ranges::find(jobs, job, &v1::JobSummary::id);
   return by_id != jobs.end() ? *by_id : *std::ranges::max_element(jobs, IsLessCurrent);
 }
 
-absl::StatusOr<v1::JobSummary> Catalog::LiveJob(const std::string& job) {
+absl::StatusOr<v1::JobSummary> LocalAdmin::LiveJob(const std::string& job) {
   GRADSYNC_ASSIGN_OR_RETURN(v1::JobSummary found, OneJob(job));
   if (!found.live()) return NotRunning(found.name(), found.state());
   if (dispatcher_ != nullptr) return found;
   return absl::FailedPreconditionError("this needs the job's coordinator, not its data directory");
 }
 
-absl::Status Catalog::CompleteFindings(v1::JobStatus& job) {
+absl::Status LocalAdmin::CompleteFindings(v1::JobStatus& job) {
   std::map<std::int64_t, v1::Finding> by_key;
   GRADSYNC_RETURN_IF_ERROR(Read([&](Store& store) {
     GRADSYNC_ASSIGN_OR_RETURN(std::vector<v1::Finding> stored, store.Findings(job.summary().id()));
@@ -125,7 +125,7 @@ absl::Status Catalog::CompleteFindings(v1::JobStatus& job) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::GetStatusResponse> Catalog::GetStatus(const v1::GetStatusRequest& request) {
+absl::StatusOr<v1::GetStatusResponse> LocalAdmin::GetStatus(const v1::GetStatusRequest& request) {
   v1::GetStatusResponse response;
   if (dispatcher_ != nullptr) {
     response =
@@ -148,7 +148,7 @@ absl::StatusOr<v1::GetStatusResponse> Catalog::GetStatus(const v1::GetStatusRequ
   return response;
 }
 
-absl::StatusOr<v1::ListJobsResponse> Catalog::ListJobs(const v1::ListJobsRequest& request) {
+absl::StatusOr<v1::ListJobsResponse> LocalAdmin::ListJobs(const v1::ListJobsRequest& request) {
   GRADSYNC_ASSIGN_OR_RETURN(const auto jobs, Jobs(request.job(), request.last()));
   v1::ListJobsResponse response;
   response.mutable_jobs()->Add(jobs.begin(), jobs.end());
@@ -156,7 +156,7 @@ absl::StatusOr<v1::ListJobsResponse> Catalog::ListJobs(const v1::ListJobsRequest
   return response;
 }
 
-absl::StatusOr<v1::GetJobResponse> Catalog::GetJob(const v1::GetJobRequest& request) {
+absl::StatusOr<v1::GetJobResponse> LocalAdmin::GetJob(const v1::GetJobRequest& request) {
   GRADSYNC_ASSIGN_OR_RETURN(const v1::JobSummary job, OneJob(request.job()));
   absl::StatusOr<v1::GetJobResponse> current = NoSuchJob(job.id());
   if (dispatcher_ != nullptr) {
@@ -184,7 +184,7 @@ absl::StatusOr<v1::GetJobResponse> Catalog::GetJob(const v1::GetJobRequest& requ
   return detail;
 }
 
-absl::StatusOr<v1::ListFindingsResponse> Catalog::ListFindings(
+absl::StatusOr<v1::ListFindingsResponse> LocalAdmin::ListFindings(
     const v1::ListFindingsRequest& request) {
   GRADSYNC_ASSIGN_OR_RETURN(const auto jobs, Jobs(request.job(), 0));
   v1::ListFindingsResponse response;
@@ -209,7 +209,7 @@ absl::StatusOr<v1::ListFindingsResponse> Catalog::ListFindings(
   return response;
 }
 
-absl::StatusOr<v1::GetStacksResponse> Catalog::GetStacks(const v1::GetStacksRequest& request) {
+absl::StatusOr<v1::GetStacksResponse> LocalAdmin::GetStacks(const v1::GetStacksRequest& request) {
   GRADSYNC_ASSIGN_OR_RETURN(const v1::JobSummary job, LiveJob(request.job()));
   GRADSYNC_RETURN_IF_ERROR(dispatcher_->RequestStacks(job.id()));
   const auto deadline = std::chrono::steady_clock::now() + kLongestWaitForStacks;
@@ -222,7 +222,7 @@ absl::StatusOr<v1::GetStacksResponse> Catalog::GetStacks(const v1::GetStacksRequ
   return dispatcher_->Inspect([&](const Coordinator& core) { return core.Stacks(job.id()); });
 }
 
-absl::StatusOr<v1::AbortJobResponse> Catalog::AbortJob(const v1::AbortJobRequest& request) {
+absl::StatusOr<v1::AbortJobResponse> LocalAdmin::AbortJob(const v1::AbortJobRequest& request) {
   GRADSYNC_ASSIGN_OR_RETURN(const v1::JobSummary job, LiveJob(request.job()));
   v1::AbortJobResponse response;
   GRADSYNC_ASSIGN_OR_RETURN(*response.mutable_job(),

@@ -1,6 +1,6 @@
 // A coordinator, over gRPC.
-#ifndef GRADSYNC_SERVER_CTL_REMOTE_H_
-#define GRADSYNC_SERVER_CTL_REMOTE_H_
+#ifndef GRADSYNC_SERVER_CTL_REMOTE_ADMIN_H_
+#define GRADSYNC_SERVER_CTL_REMOTE_ADMIN_H_
 
 #include <memory>
 #include <string>
@@ -25,4 +25,4 @@ absl::Status CheckHealth(const Endpoint& endpoint);
 
 }  // namespace gradsync::server
 
-#endif  // GRADSYNC_SERVER_CTL_REMOTE_H_
+#endif  // GRADSYNC_SERVER_CTL_REMOTE_ADMIN_H_

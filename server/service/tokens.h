@@ -1,6 +1,6 @@
 // Who may call what.
-#ifndef GRADSYNC_SERVER_SERVICE_ACCESS_H_
-#define GRADSYNC_SERVER_SERVICE_ACCESS_H_
+#ifndef GRADSYNC_SERVER_SERVICE_TOKENS_H_
+#define GRADSYNC_SERVER_SERVICE_TOKENS_H_
 
 #include <string>
 #include <string_view>
@@ -22,4 +22,4 @@ struct Tokens {
 
 }  // namespace gradsync::server
 
-#endif  // GRADSYNC_SERVER_SERVICE_ACCESS_H_
+#endif  // GRADSYNC_SERVER_SERVICE_TOKENS_H_

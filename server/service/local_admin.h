@@ -1,6 +1,6 @@
 // Answers operators from what is in memory and what is in history, together.
-#ifndef GRADSYNC_SERVER_SERVICE_CATALOG_H_
-#define GRADSYNC_SERVER_SERVICE_CATALOG_H_
+#ifndef GRADSYNC_SERVER_SERVICE_LOCAL_ADMIN_H_
+#define GRADSYNC_SERVER_SERVICE_LOCAL_ADMIN_H_
 
 #include <cstdint>
 #include <filesystem>
@@ -16,13 +16,13 @@
 namespace gradsync::server {
 
 // Thread-safe.
-class Catalog final : public Admin {
+class LocalAdmin final : public Admin {
  public:
   // For a coordinator that listens at `address`. Both must outlive this; `history` may be null. If
   // it fails, answers come from memory alone.
-  Catalog(std::string address, Dispatcher& dispatcher, History* history);
+  LocalAdmin(std::string address, Dispatcher& dispatcher, History* history);
   // For a data directory alone.
-  explicit Catalog(std::filesystem::path directory);
+  explicit LocalAdmin(std::filesystem::path directory);
 
   absl::StatusOr<v1::GetStatusResponse> GetStatus(const v1::GetStatusRequest& request) override;
   absl::StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request) override;
@@ -49,4 +49,4 @@ class Catalog final : public Admin {
 
 }  // namespace gradsync::server
 
-#endif  // GRADSYNC_SERVER_SERVICE_CATALOG_H_
+#endif  // GRADSYNC_SERVER_SERVICE_LOCAL_ADMIN_H_

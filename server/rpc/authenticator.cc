@@ -1,4 +1,4 @@
-#include "server/rpc/gate.h"
+#include "server/rpc/authenticator.h"
 
 #include <bit>
 #include <cstddef>
@@ -27,17 +27,17 @@ std::string CallerOf(const grpc::ServerContextBase& context) {
   return peer.substr(0, std::min(peer.find('%'), port)) + peer.substr(port);
 }
 
-grpc::Status Conclude(const Gate& gate, const grpc::ServerContextBase& context,
-                      const absl::Status& verdict) {
+grpc::Status RecordOutcome(const Authenticator& authenticator,
+                           const grpc::ServerContextBase& context, const absl::Status& outcome) {
   constexpr std::uint64_t kAllLoggedUpTo = 16;
-  if (verdict.ok()) {
-    gate.lobby.Register(CallerOf(context));
-  } else if (const std::uint64_t count = gate.counters.Count(Refusal::kToken);
+  if (outcome.ok()) {
+    authenticator.pending_connections.MarkAuthenticated(CallerOf(context));
+  } else if (const std::uint64_t count = authenticator.counters.Count(Refusal::kToken);
              count < kAllLoggedUpTo || std::has_single_bit(count)) {
-    gate.log(absl::StrCat("refused ", CallerOf(context), ": ", verdict.message(), " (refusal ",
-                          count, ")"));
+    authenticator.log(absl::StrCat("refused ", CallerOf(context), ": ", outcome.message(),
+                                   " (refusal ", count, ")"));
   }
-  return ToGrpc(verdict);
+  return ToGrpc(outcome);
 }
 
 }  // namespace
@@ -46,12 +46,12 @@ grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
 }
 
-grpc::Status Gate::AdmitWorker(const grpc::ServerContextBase& context) const {
-  return Conclude(*this, context, tokens.CheckWorker(AuthorizationOf(context)));
+grpc::Status Authenticator::CheckWorker(const grpc::ServerContextBase& context) const {
+  return RecordOutcome(*this, context, tokens.CheckWorker(AuthorizationOf(context)));
 }
 
-grpc::Status Gate::AdmitAdmin(const grpc::ServerContextBase& context) const {
-  return Conclude(*this, context, tokens.CheckAdmin(AuthorizationOf(context)));
+grpc::Status Authenticator::CheckAdmin(const grpc::ServerContextBase& context) const {
+  return RecordOutcome(*this, context, tokens.CheckAdmin(AuthorizationOf(context)));
 }
 
 }  // namespace gradsync::server

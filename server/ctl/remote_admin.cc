@@ -1,4 +1,4 @@
-#include "server/ctl/remote.h"
+#include "server/ctl/remote_admin.h"
 
 #include <google/protobuf/wrappers.pb.h>
 #include <grpc/support/log.h>
@@ -42,9 +42,9 @@ absl::Status Explain(const grpc::Status& status, const Endpoint& endpoint) {
   }
 }
 
-class Remote final : public Admin {
+class RemoteAdmin final : public Admin {
  public:
-  Remote(Endpoint endpoint, const std::shared_ptr<grpc::Channel>& channel)
+  RemoteAdmin(Endpoint endpoint, const std::shared_ptr<grpc::Channel>& channel)
       : endpoint_(std::move(endpoint)), stub_(channel) {}
 
   absl::StatusOr<v1::GetStatusResponse> GetStatus(const v1::GetStatusRequest& request) override {
@@ -91,7 +91,7 @@ class Remote final : public Admin {
 
 absl::StatusOr<std::unique_ptr<Admin>> Dial(const Endpoint& endpoint) {
   GRADSYNC_ASSIGN_OR_RETURN(const auto channel, ChannelTo(endpoint));
-  return std::make_unique<Remote>(endpoint, channel);
+  return std::make_unique<RemoteAdmin>(endpoint, channel);
 }
 
 absl::Status CheckHealth(const Endpoint& endpoint) {

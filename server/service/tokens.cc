@@ -1,4 +1,4 @@
-#include "server/service/access.h"
+#include "server/service/tokens.h"
 
 #include <algorithm>
 

@@ -1,0 +1,30 @@
+// What every call passes first.
+#ifndef GRADSYNC_SERVER_RPC_AUTHENTICATOR_H_
+#define GRADSYNC_SERVER_RPC_AUTHENTICATOR_H_
+
+#include <grpcpp/server_context.h>
+
+#include "absl/status/status.h"
+#include "server/service/counters.h"
+#include "server/service/dispatcher.h"
+#include "server/service/pending_connections.h"
+#include "server/service/tokens.h"
+
+namespace gradsync::server {
+
+grpc::Status ToGrpc(const absl::Status& status);
+
+// Checks a call's token, and lets its connection out of the pending_connections. Thread-safe.
+struct Authenticator {
+  grpc::Status CheckWorker(const grpc::ServerContextBase& context) const;
+  grpc::Status CheckAdmin(const grpc::ServerContextBase& context) const;
+
+  const Tokens& tokens;
+  PendingConnections& pending_connections;
+  Counters& counters;
+  Dispatcher::Log log;
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_RPC_AUTHENTICATOR_H_
