@@ -5,4 +5,3 @@ gradsync_library(gradsync_reports SOURCES job_table.cc status_text.cc trace.cc P
 add_executable(gradsyncctl commands.cc gradsyncctl.cc remote_admin.cc sources.cc watch.cc)
 target_link_libraries(gradsyncctl PRIVATE
   gradsync_ctl_options gradsync_reports gradsync_service gradsync_services)
-target_compile_definitions(gradsyncctl PRIVATE GRADSYNC_VERSION="${PROJECT_VERSION}")

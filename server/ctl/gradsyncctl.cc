@@ -1,6 +1,9 @@
 // Asks coordinators about their jobs.
 
-#include <span>
+#include <iostream>
+#include <string>
+#include <variant>
+#include <vector>
 
 #include "server/ctl/commands.h"
 #include "server/ctl/options.h"
@@ -15,17 +18,16 @@ int ExitCodeOf(const absl::Status& status) {
   return kExitFailure;
 }
 
-int Main(std::span<char* const> arguments) {
-  const absl::StatusOr<CommandLine> line = ParseCtlCommandLine(arguments);
-  if (line.ok() && line->flags.contains("--help")) return ExitCodeOf(Print(CtlUsage(*line)));
-  if (line.ok() && line->flags.contains("--version")) {
-    return ExitCodeOf(Print("gradsyncctl " GRADSYNC_VERSION "\n"));
+int Main(const std::vector<std::string>& arguments) {
+  const auto request = ReadCtlOptions(arguments);
+  if (!request.ok()) {
+    PrintError(request.status().message());
+    std::cerr << "Try gradsyncctl --help.\n";
+    return kExitUsage;
   }
-  const absl::StatusOr<CtlOptions> options = line.ok() ? ReadCtlOptions(*line) : line.status();
-  if (options.ok()) return ExitCodeOf(RunCommand(*options));
-  PrintError(options.status().message());
-  std::cerr << "Try gradsyncctl --help.\n";
-  return kExitUsage;
+  const auto* options = std::get_if<CtlOptions>(&*request);
+  return ExitCodeOf(options != nullptr ? RunCommand(*options)
+                                       : Print(std::get<HelpText>(*request).text));
 }
 
 }  // namespace

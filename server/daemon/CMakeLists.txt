@@ -3,4 +3,3 @@ gradsync_library(gradsync_daemon_options SOURCES options.cc PUBLIC gradsync_flag
 
 add_executable(gradsyncd gradsyncd.cc)
 target_link_libraries(gradsyncd PRIVATE gradsync_daemon_options gradsync_rpc gradsync_web)
-target_compile_definitions(gradsyncd PRIVATE GRADSYNC_VERSION="${PROJECT_VERSION}")

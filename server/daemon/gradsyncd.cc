@@ -15,6 +15,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "absl/time/clock.h"
@@ -79,7 +80,7 @@ History::Pointer OpenHistory(const DaemonOptions& options) {
     std::cerr << "gradsync: " + entry + "\n";
   };
   return History::Open(*options.data_dir, options.retention,
-                       options.owner != 0 ? History::Log(tell_owner) : LogToStderr);
+                       options.owner_pid != 0 ? History::Log(tell_owner) : LogToStderr);
 }
 
 absl::StatusOr<std::unique_ptr<RegistryEntry>> AddToRegistry(LocalCoordinator coordinator) {
@@ -91,7 +92,7 @@ absl::StatusOr<std::unique_ptr<RegistryEntry>> AddToRegistry(LocalCoordinator co
   return absl::UnavailableError("the runtime directory does not answer");
 }
 
-void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner, RpcServer& server,
+void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner_pid, RpcServer& server,
                      const Services& services) {
   const timespec tick = absl::ToTimespec(absl::FromChrono(kTickInterval));
   const auto has_workers = [](const Coordinator& core) { return core.has_workers(); };
@@ -105,7 +106,7 @@ void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner, RpcServe
     }
     // A large job's registrations all arrive at once, and the heap would keep their size.
     if (ticks % (kTrimInterval / kTickInterval) == 0) malloc_trim(0);
-    orphaned = orphaned || (owner != 0 && ProcessIsGone(owner));
+    orphaned = orphaned || (owner_pid != 0 && ProcessIsGone(owner_pid));
     if (orphaned && !services.dispatcher.Inspect(has_workers)) break;
   }
   services.log("shutting down");
@@ -123,7 +124,7 @@ absl::Status Serve(const DaemonOptions& options) {
     GRADSYNC_ASSIGN_OR_RETURN(http_listener, Listen(*options.http));
   }
 
-  const Dispatcher::Log log = options.owner != 0 ? [](const std::string&) {} : LogToStderr;
+  const Dispatcher::Log log = options.owner_pid != 0 ? [](const std::string&) {} : LogToStderr;
   const History::Pointer history = OpenHistory(options);
   Counters counters;
   Dispatcher dispatcher(log, options.limits, [&](std::vector<Record> records) {
@@ -160,20 +161,19 @@ absl::Status Serve(const DaemonOptions& options) {
         std::string(entry.status().message()));
   }
   std::cout << announcement << std::flush;
-  RunUntilStopped(stop_signals, options.owner, *server, services);
+  RunUntilStopped(stop_signals, options.owner_pid, *server, services);
   return absl::OkStatus();
 }
 
-int Main(std::span<char* const> arguments) {
-  const absl::StatusOr<CommandLine> line = ParseDaemonCommandLine(arguments);
-  if (line.ok() && (line->flags.contains("--help") || line->flags.contains("--version"))) {
-    std::cout << (line->flags.contains("--help") ? kDaemonUsage
-                                                 : "gradsyncd " GRADSYNC_VERSION "\n");
-    return 0;
-  }
-  const absl::StatusOr<DaemonOptions> options =
-      line.ok() ? ReadDaemonOptions(*line) : line.status();
-  const absl::Status status = options.ok() ? Serve(*options) : options.status();
+absl::Status RunDaemon(std::span<const std::string> arguments) {
+  GRADSYNC_ASSIGN_OR_RETURN(const auto request, ReadDaemonOptions(arguments));
+  if (const auto* options = std::get_if<DaemonOptions>(&request)) return Serve(*options);
+  std::cout << std::get<HelpText>(request).text;
+  return absl::OkStatus();
+}
+
+int Main(const std::vector<std::string>& arguments) {
+  const absl::Status status = RunDaemon(arguments);
   if (status.ok()) return 0;
   std::cerr << "gradsyncd: " << status.message() << "\n";
   if (!absl::IsInvalidArgument(status)) return kExitFailure;

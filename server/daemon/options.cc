@@ -1,7 +1,7 @@
 #include "server/daemon/options.h"
 
 #include <string>
-#include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "common/secrets.h"
@@ -16,18 +16,76 @@ namespace {
 constexpr std::uint16_t kDefaultHttpPort = 29471;
 constexpr std::uint32_t kLaunchesKept = 100;
 
-absl::Status ReadAddresses(const CommandLine& line, DaemonOptions& options) {
+// The values of the flags that do not go straight into DaemonOptions. Empty or zero if not given.
+struct RawDaemonFlags {
+  std::string listen;
+  std::string http;
+  TokenFileFlag worker_token{"--token-file", "GRADSYNC_TOKEN"};
+  TokenFileFlag admin_token{"--admin-token-file", "GRADSYNC_ADMIN_TOKEN"};
+  bool insecure = false;
+  std::string data_dir;
+  std::uint32_t keep_jobs = 0;
+  std::string launch;
+};
+
+std::vector<Flag> DaemonFlags(RawDaemonFlags& raw, DaemonOptions& options) {
+  const auto with_default = [](const char* help, const auto& value) {
+    return absl::StrCat(help, " Default ", value, ".");
+  };
+  return {
+      {"--listen", "HOST:PORT", &raw.listen,
+       with_default("For workers and gradsyncctl.", options.listen.ToString()) +
+           "\nPort 0 picks a free one."},
+      {"--http", "HOST:PORT|off", &raw.http,
+       absl::StrCat("For the dashboard and /metrics. Default: the same host, and port ",
+                    kDefaultHttpPort, ",\nor a free one if --listen has a port of its own.")},
+      raw.worker_token.AsFlag("The token that workers must show; needed beyond loopback."),
+      raw.admin_token.AsFlag("The token for gradsyncctl, the dashboard and the metrics. Without\n"
+                             "one, only this user's gradsyncctl on this host is let in."),
+      {"--insecure", "", &raw.insecure, "Listen beyond loopback without a worker token."},
+      {"--tls-cert", "FILE", &options.tls.certificate,
+       "Serve TLS on both ports, with this certificate."},
+      {"--tls-key", "FILE", &options.tls.key, "The certificate's private key."},
+      {"--tls-client-ca", "FILE", &options.tls.authority,
+       "Require clients' certificates, signed by this authority."},
+      {"--data-dir", "DIR", &raw.data_dir,
+       "Keep history there. Default: only the last 16 jobs, in memory."},
+      {"--keep-days", "N", &options.retention.days,
+       with_default("Forget a job this many days after it ended.", options.retention.days)},
+      {"--keep-jobs", "N", &raw.keep_jobs,
+       with_default("Keep this many ended jobs.", options.retention.jobs)},
+      {"--max-jobs", "N", &options.limits.jobs, with_default("Live jobs.", options.limits.jobs)},
+      {"--max-ranks", "N", &options.limits.ranks,
+       with_default("The ranks of all live jobs.", options.limits.ranks)},
+      {"--max-unregistered", "N", &options.limits.unregistered,
+       with_default("Connections that are yet to say who they are.", options.limits.unregistered)},
+      {"--owner-pid", "PID", &options.owner_pid,
+       "Internal. Serve one job: log nothing, and exit once that process is gone\n"
+       "and no rank or launcher is attached."},
+      {"--launch", "NAME", &raw.launch,
+       "Internal. Keep history under this name in GRADSYNC_HISTORY."},
+  };
+}
+
+HelpText DaemonHelp(std::span<const Flag> flags) {
+  return {
+      "Usage: gradsyncd [FLAG...]\n\n"
+      "Coordinates gradsync jobs until SIGTERM or SIGINT. Prints \"listening on HOST:PORT\" once "
+      "it serves.\n\n" +
+      DescribeFlags(flags)};
+}
+
+absl::Status ReadAddresses(const RawDaemonFlags& raw, DaemonOptions& options) {
   const std::uint16_t default_port = options.listen.port;
-  if (line.flags.contains("--listen")) {
-    GRADSYNC_ASSIGN_OR_RETURN(options.listen, ParseAddress(line.Value("--listen")));
+  if (!raw.listen.empty()) {
+    GRADSYNC_ASSIGN_OR_RETURN(options.listen, ParseAddress(raw.listen));
   }
-  const std::string http = line.Value("--http");
-  if (http == "off" || (http.empty() && options.owner != 0)) return absl::OkStatus();
-  if (http.empty()) {
+  if (raw.http == "off" || (raw.http.empty() && options.owner_pid != 0)) return absl::OkStatus();
+  if (raw.http.empty()) {
     options.http = {options.listen.host,
                     options.listen.port == default_port ? kDefaultHttpPort : std::uint16_t{0}};
   } else {
-    GRADSYNC_ASSIGN_OR_RETURN(options.http, ParseAddress(http));
+    GRADSYNC_ASSIGN_OR_RETURN(options.http, ParseAddress(raw.http));
   }
   return absl::OkStatus();
 }
@@ -43,10 +101,10 @@ absl::Status RequireToken(const Address& address, const std::string& token) {
       "jobs"));
 }
 
-absl::Status ReadSecurity(const CommandLine& line, DaemonOptions& options) {
+absl::Status ReadSecurity(const RawDaemonFlags& raw, DaemonOptions& options) {
   Tokens& tokens = options.tokens;
-  GRADSYNC_ASSIGN_OR_RETURN(tokens.worker, line.Token("--token-file", "GRADSYNC_TOKEN"));
-  GRADSYNC_ASSIGN_OR_RETURN(tokens.admin, line.Token("--admin-token-file", "GRADSYNC_ADMIN_TOKEN"));
+  GRADSYNC_ASSIGN_OR_RETURN(tokens.worker, raw.worker_token.Read());
+  GRADSYNC_ASSIGN_OR_RETURN(tokens.admin, raw.admin_token.Read());
   if (!tokens.worker.empty() && tokens.worker == tokens.admin) {
     return absl::InvalidArgumentError(
         "the worker and admin tokens are the same, so any job could stop any other");
@@ -54,85 +112,42 @@ absl::Status ReadSecurity(const CommandLine& line, DaemonOptions& options) {
   options.generated_admin_token = tokens.admin.empty();
   if (options.generated_admin_token) tokens.admin = NewToken();
   options.limits.needs_secret = !tokens.worker.empty();
-  if (!line.flags.contains("--insecure")) {
+  if (!raw.insecure) {
     GRADSYNC_RETURN_IF_ERROR(RequireToken(options.listen, tokens.worker));
   }
-  options.tls = {line.Value("--tls-client-ca"), line.Value("--tls-cert"), line.Value("--tls-key")};
   if (!options.tls.authority.empty() && options.tls.certificate.empty()) {
     return absl::InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key");
   }
   return ReadTlsFiles(options.tls).status();
 }
 
-void ChooseDataDirectory(const CommandLine& line, DaemonOptions& options) {
-  if (line.flags.contains("--data-dir")) {
-    options.data_dir = line.Value("--data-dir");
-  } else if (const auto root = LaunchHistoryRoot(); root && line.flags.contains("--launch")) {
-    options.data_dir = *root / (kLaunchPrefix + line.Value("--launch"));
+void ReadHistorySettings(const RawDaemonFlags& raw, DaemonOptions& options) {
+  if (!raw.data_dir.empty()) {
+    options.data_dir = raw.data_dir;
+  } else if (const auto root = LaunchHistoryRoot(); root && !raw.launch.empty()) {
+    options.data_dir = *root / (kLaunchPrefix + raw.launch);
     options.is_launch = true;
     options.retention.jobs = kLaunchesKept;
   }
+  if (raw.keep_jobs != 0) options.retention.jobs = raw.keep_jobs;
 }
 
 }  // namespace
 
-const char* const kDaemonUsage = R"(Usage: gradsyncd [FLAG...]
-
-Coordinates gradsync jobs until SIGTERM or SIGINT. Prints "listening on HOST:PORT" once it serves.
-
-  --listen HOST:PORT       For workers and gradsyncctl. Default 127.0.0.1:29470. Port 0 picks a
-                           free one.
-  --http HOST:PORT|off     For the dashboard and /metrics. Default: the same host, and port 29471,
-                           or a free one if --listen has a port of its own.
-
-  --token-file FILE        The token that workers must show; needed beyond loopback. Default:
-                           GRADSYNC_TOKEN_FILE or GRADSYNC_TOKEN.
-  --admin-token-file FILE  The token for gradsyncctl, the dashboard and the metrics. Default:
-                           GRADSYNC_ADMIN_TOKEN_FILE or GRADSYNC_ADMIN_TOKEN. Without one, only
-                           this user's gradsyncctl on this host is let in.
-  --insecure               Listen beyond loopback without a worker token.
-  --tls-cert FILE          Serve TLS on both ports, with this certificate
-  --tls-key FILE           and this key.
-  --tls-client-ca FILE     Require clients' certificates, signed by this authority.
-
-  --data-dir DIR           Keep history there. Default: only the last 16 jobs, in memory.
-  --keep-days N            Forget a job so long after it ended. Default 30.
-  --keep-jobs N            Keep so many ended jobs. Default 10000.
-
-  --max-jobs N             Live jobs. Default 1024.
-  --max-ranks N            The ranks of all live jobs. Default 262144.
-  --max-unregistered N     Connections that are yet to say who they are. Default 8192.
-
-  --owner-pid PID          Internal. Serve one job: log nothing, and exit once that process is gone
-                           and no rank or launcher is attached.
-  --launch NAME            Internal. Keep history under this name in GRADSYNC_HISTORY.
-)";
-
-absl::StatusOr<CommandLine> ParseDaemonCommandLine(std::span<char* const> arguments) {
-  return ParseCommandLine(
-      arguments,
-      {"--listen", "--http", "--token-file", "--admin-token-file", "--tls-cert", "--tls-key",
-       "--tls-client-ca", "--data-dir", "--keep-days", "--keep-jobs", "--max-jobs", "--max-ranks",
-       "--max-unregistered", "--owner-pid", "--launch"},
-      {"--insecure"});
-}
-
-absl::StatusOr<DaemonOptions> ReadDaemonOptions(const CommandLine& line) {
-  if (!line.words.empty()) {
-    return absl::InvalidArgumentError("unexpected argument " + Quote(line.words.front()));
-  }
+absl::StatusOr<std::variant<DaemonOptions, HelpText>> ReadDaemonOptions(
+    std::span<const std::string> arguments) {
+  RawDaemonFlags raw;
   DaemonOptions options;
-  ChooseDataDirectory(line, options);
-  for (const auto& [flag, number] :
-       {std::pair("--owner-pid", &options.owner), std::pair("--keep-days", &options.retention.days),
-        std::pair("--keep-jobs", &options.retention.jobs),
-        std::pair("--max-jobs", &options.limits.jobs),
-        std::pair("--max-ranks", &options.limits.ranks),
-        std::pair("--max-unregistered", &options.limits.unregistered)}) {
-    GRADSYNC_RETURN_IF_ERROR(line.ReadNumber(flag, *number));
+  const std::vector<Flag> flags = DaemonFlags(raw, options);
+  GRADSYNC_ASSIGN_OR_RETURN(const CommandLine line, ParseCommandLine(flags, arguments));
+  if (line.wants_help) return DaemonHelp(flags);
+  if (line.wants_version) return VersionOf("gradsyncd");
+  if (!line.positionals.empty()) {
+    return absl::InvalidArgumentError("unexpected argument " + Quote(line.positionals.front()));
   }
-  GRADSYNC_RETURN_IF_ERROR(ReadAddresses(line, options));
-  GRADSYNC_RETURN_IF_ERROR(ReadSecurity(line, options));
+  ReadHistorySettings(raw, options);
+  GRADSYNC_RETURN_IF_ERROR(ReadAddresses(raw, options));
+  GRADSYNC_RETURN_IF_ERROR(ReadSecurity(raw, options));
   return options;
 }
 

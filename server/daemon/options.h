@@ -1,4 +1,4 @@
-// gradsyncd's command line.
+// gradsyncd's settings, and the reading of them from its command line and environment.
 #ifndef GRADSYNC_SERVER_DAEMON_OPTIONS_H_
 #define GRADSYNC_SERVER_DAEMON_OPTIONS_H_
 
@@ -6,6 +6,8 @@
 #include <filesystem>
 #include <optional>
 #include <span>
+#include <string>
+#include <variant>
 
 #include "absl/status/statusor.h"
 #include "common/tls.h"
@@ -17,25 +19,28 @@
 
 namespace gradsync::server {
 
-extern const char* const kDaemonUsage;
-
 struct DaemonOptions {
-  Address listen{"127.0.0.1", 29470};
-  std::optional<Address> http;
+  Address listen{"127.0.0.1", 29470};  // For gRPC.
+  std::optional<Address> http;         // For the dashboard and the metrics. Absent if they are off.
   Tokens tokens;
-  bool generated_admin_token = false;  // Then only the registry has it.
+  // True if no admin token was given, so that `tokens.admin` is a random one. Only the daemon's
+  // registry entry then reveals it.
+  bool generated_admin_token = false;
   TlsFiles tls;
   Limits limits;
-  std::optional<std::filesystem::path> data_dir;
+  std::optional<std::filesystem::path> data_dir;  // Absent if no history is kept on disk.
   Retention retention;
-  std::uint32_t owner = 0;  // A process, for a job's own coordinator.
-  bool is_launch = false;   // `data_dir` is one of those under LaunchHistoryRoot().
+  // If a job started this daemon for itself, the pid of the process that did so. Otherwise zero.
+  std::uint32_t owner_pid = 0;
+  // True if `data_dir` is the directory of one launch, under LaunchHistoryRoot().
+  bool is_launch = false;
 };
 
-absl::StatusOr<CommandLine> ParseDaemonCommandLine(std::span<char* const> arguments);
-
-// Also reads the environment and the files that are named, and refuses what would be unsafe.
-absl::StatusOr<DaemonOptions> ReadDaemonOptions(const CommandLine& line);
+// Reads `arguments`, which exclude the program's name, along with the environment and the token and
+// TLS files. Fails with INVALID_ARGUMENT for a bad or unsafe setting, such as listening beyond
+// loopback without a token, and with UNAVAILABLE if the host to listen on cannot be resolved.
+absl::StatusOr<std::variant<DaemonOptions, HelpText>> ReadDaemonOptions(
+    std::span<const std::string> arguments);
 
 }  // namespace gradsync::server
 

@@ -1,67 +1,120 @@
 #include "server/flags/flags.h"
 
-#include <algorithm>
+#include <CLI/CLI.hpp>
 #include <cstddef>
-#include <limits>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/secrets.h"
+#include "common/status_macros.h"
 #include "common/text.h"
 
 namespace gradsync::server {
-absl::StatusOr<CommandLine> ParseCommandLine(std::span<char* const> arguments,
-                                             const std::set<std::string>& valued,
-                                             const std::set<std::string>& switches) {
-  CommandLine line;
+namespace {
+
+constexpr std::uint32_t kLargestNumber = 1'000'000'000;
+constexpr std::size_t kHelpColumn = 27;
+
+// CLI11's own conversion would read "010" as octal.
+std::uint32_t ParseNumber(const std::string& flag, const std::string& text) {
+  std::uint32_t number = 0;
+  if (absl::SimpleAtoi(text, &number) && number >= 1 && number <= kLargestNumber) return number;
+  throw CLI::ValidationError(absl::StrCat(flag, " takes a whole number from 1 to ", kLargestNumber,
+                                          ", not ", Quote(text)));
+}
+
+CLI::Option* AddFlag(CLI::App& app, const Flag& flag) {
+  if (bool* const* is_on = std::get_if<bool*>(&flag.target)) {
+    return app.add_flag(flag.name, **is_on, flag.help);
+  }
+  const auto store = [&flag](const std::string& text) {
+    if (std::uint32_t* const* number = std::get_if<std::uint32_t*>(&flag.target)) {
+      **number = ParseNumber(flag.name, text);
+    } else {
+      *std::get<std::string*>(flag.target) = text;
+    }
+  };
+  return app.add_option_function<std::string>(flag.name, store, flag.help)
+      ->option_text(flag.value_name)
+      ->take_last();
+}
+
+// Refuses what CLI11 would accept with a surprising meaning. An unset shell variable leaves
+// `--data-dir --insecure` or `--data-dir= --insecure`, where CLI11 would take the second flag for
+// the first one's value. It would also read `--insecure=` as true.
+absl::Status CheckValues(const Flag& flag, std::span<const std::string> arguments) {
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const std::string argument = arguments[i];
-    if (!argument.starts_with('-')) {
-      line.words.push_back(argument);
-      continue;
+    if (std::holds_alternative<bool*>(flag.target)) {
+      if (!arguments[i].starts_with(flag.name + "=")) continue;
+      return absl::InvalidArgumentError(flag.name + " takes no value");
     }
-    const std::size_t equals = argument.find('=');
-    const std::string name = argument == "-h" ? "--help" : argument.substr(0, equals);
-    std::string value;
-    if (valued.contains(name)) {
-      if (equals != std::string::npos) {
-        value = argument.substr(equals + 1);
-      } else if (i + 1 < arguments.size() && !std::string(arguments[i + 1]).starts_with("--")) {
-        value = arguments[++i];
-      }
-      if (value.empty()) return absl::InvalidArgumentError(name + " needs a value");
-    } else if (!switches.contains(name) && name != "--help" && name != "--version") {
-      const bool is_token = name.ends_with("token");
-      return absl::InvalidArgumentError(absl::StrCat(
-          "unknown flag ", Printable(name),
-          is_token ? "; a process list would show it, so give a token in a file" : ""));
-    } else if (equals != std::string::npos) {
-      return absl::InvalidArgumentError(name + " takes no value");
+    const bool value_follows = i + 1 < arguments.size() && !arguments[i + 1].empty() &&
+                               !arguments[i + 1].starts_with("--");
+    if (arguments[i] == flag.name + "=" || (arguments[i] == flag.name && !value_follows)) {
+      return absl::InvalidArgumentError(flag.name + " needs a value");
     }
-    line.flags[name] = value;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status UnknownFlag(const std::string& argument) {
+  const std::string name = argument.substr(0, argument.find('='));
+  return absl::InvalidArgumentError(absl::StrCat(
+      "unknown flag ", Printable(name),
+      name.ends_with("token") ? "; a process list would show it, so give a token in a file" : ""));
+}
+
+}  // namespace
+
+absl::StatusOr<CommandLine> ParseCommandLine(std::span<const Flag> flags,
+                                             std::span<const std::string> arguments) {
+  CommandLine line;
+  CLI::App app;
+  // CLI11's error for unknown arguments would quote all of them, so they are checked below.
+  app.allow_extras();
+  app.set_help_flag();
+  app.add_flag("-h,--help", line.wants_help);
+  app.add_flag("--version", line.wants_version);
+  for (const Flag& flag : flags) {
+    GRADSYNC_RETURN_IF_ERROR(CheckValues(flag, arguments));
+    AddFlag(app, flag);
+  }
+  try {
+    // CLI11 expects a vector of arguments in reverse order.
+    app.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
+  } catch (const CLI::ParseError& error) {
+    return absl::InvalidArgumentError(error.what());
+  }
+  for (const std::string& argument : app.remaining()) {
+    if (argument.starts_with('-')) return UnknownFlag(argument);
+    line.positionals.push_back(argument);
+  }
+  for (const Flag& flag : flags) {
+    if (app.count(flag.name) > 0) line.given_flags.insert(flag.name);
   }
   return line;
 }
 
-std::string CommandLine::Value(const std::string& flag) const {
-  const auto found = flags.find(flag);
-  return found == flags.end() ? "" : found->second;
-}
-
-absl::Status CommandLine::ReadNumber(const std::string& flag, std::uint32_t& number) const {
-  constexpr std::uint32_t kLargest = 1'000'000'000;
-  const std::string text = Value(flag);
-  if (text.empty() || (absl::SimpleAtoi(text, &number) && number >= 1 && number <= kLargest)) {
-    return absl::OkStatus();
+std::string DescribeFlags(std::span<const Flag> flags) {
+  CLI::App app;
+  CLI::Formatter formatter;
+  formatter.column_width(kHelpColumn);
+  std::string text;
+  for (const Flag& flag : flags) {
+    text += formatter.make_option(AddFlag(app, flag), /*is_positional=*/false);
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat(flag, " takes a whole number from 1 to ", kLargest, ", not ", Quote(text)));
+  return text;
 }
 
-absl::StatusOr<std::string> CommandLine::Token(const std::string& flag,
-                                               const std::string& variable) const {
-  return flags.contains(flag) ? ReadTokenFile(flag, Value(flag)) : TokenFromEnvironment(variable);
+HelpText VersionOf(const std::string& program) { return {program + " " GRADSYNC_VERSION "\n"}; }
+
+Flag TokenFileFlag::AsFlag(const std::string& help) {
+  return {name, "FILE", &file,
+          absl::StrCat(help, "\nDefault: ", variable, "_FILE or ", variable, ".")};
+}
+
+absl::StatusOr<std::string> TokenFileFlag::Read() const {
+  return file.empty() ? TokenFromEnvironment(variable) : ReadTokenFile(name, file);
 }
 
 }  // namespace gradsync::server
