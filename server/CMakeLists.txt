@@ -43,6 +43,8 @@ gradsync_library(gradsync_core
     core/waits.cc
   PUBLIC gradsync_common)
 
+find_package(spdlog CONFIG REQUIRED)
+
 # Each folder may use only those before it. rpc and web do not use each other, nor do daemon and ctl.
 add_subdirectory(os)
 add_subdirectory(flags)

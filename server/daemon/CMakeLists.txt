@@ -1,5 +1,7 @@
-# gradsyncd. Its options are a library so that tests can link them without the servers.
-gradsync_library(gradsync_daemon_options SOURCES options.cc PUBLIC gradsync_flags gradsync_service)
+# gradsyncd. Its options and its log are a library so that tests can link them without the servers.
+gradsync_library(gradsync_daemon
+  SOURCES logging.cc options.cc
+  PUBLIC gradsync_flags gradsync_service spdlog::spdlog)
 
 add_executable(gradsyncd gradsyncd.cc)
-target_link_libraries(gradsyncd PRIVATE gradsync_daemon_options gradsync_rpc gradsync_web)
+target_link_libraries(gradsyncd PRIVATE gradsync_daemon gradsync_rpc gradsync_web)

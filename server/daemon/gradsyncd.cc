@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 #include <pthread.h>
+#include <spdlog/spdlog.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -18,10 +19,10 @@
 #include <variant>
 #include <vector>
 
-#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "common/bounded_wait.h"
 #include "common/status_macros.h"
+#include "server/daemon/logging.h"
 #include "server/daemon/options.h"
 #include "server/history/directory.h"
 #include "server/os/process.h"
@@ -35,12 +36,6 @@ namespace {
 
 constexpr std::chrono::seconds kSnapshotInterval{10};
 constexpr std::chrono::seconds kTrimInterval{5};
-
-void LogToStderr(const std::string& entry) {
-  // One write, so that the entries of different threads do not mix.
-  std::cerr << absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ ", absl::Now(), absl::UTCTimeZone()) + entry +
-                   "\n";
-}
 
 // How a process on this host reaches `address`.
 Address Dialable(Address address) {
@@ -75,12 +70,8 @@ History::Pointer OpenHistory(const DaemonOptions& options) {
       PruneLaunches(root, retention);
     }).wait_for(kLongestWaitForDisk);
   }
-  // A job's owner passes on what its coordinator says before it listens.
-  const auto tell_owner = [](const std::string& entry) {
-    std::cerr << "gradsync: " + entry + "\n";
-  };
   return History::Open(*options.data_dir, options.retention,
-                       options.owner_pid != 0 ? History::Log(tell_owner) : LogToStderr);
+                       options.owner_pid != 0 ? NewOwnerLogger() : spdlog::default_logger());
 }
 
 absl::StatusOr<std::unique_ptr<RegistryEntry>> AddToRegistry(LocalCoordinator coordinator) {
@@ -109,11 +100,12 @@ void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner_pid, RpcS
     orphaned = orphaned || (owner_pid != 0 && ProcessIsGone(owner_pid));
     if (orphaned && !services.dispatcher.Inspect(has_workers)) break;
   }
-  services.log("shutting down");
+  spdlog::info("shutting down");
   services.dispatcher.Snapshot();
 }
 
 absl::Status Serve(const DaemonOptions& options) {
+  StartLogging(options.log_level);
   RpcServer::PrepareProcess();
   const sigset_t stop_signals = BlockStopSignals();
   const rlim_t descriptors = RaiseDescriptorLimit();
@@ -124,10 +116,9 @@ absl::Status Serve(const DaemonOptions& options) {
     GRADSYNC_ASSIGN_OR_RETURN(http_listener, Listen(*options.http));
   }
 
-  const Dispatcher::Log log = options.owner_pid != 0 ? [](const std::string&) {} : LogToStderr;
   const History::Pointer history = OpenHistory(options);
   Counters counters;
-  Dispatcher dispatcher(log, options.limits, [&](std::vector<Record> records) {
+  Dispatcher dispatcher(options.limits, [&](std::vector<Record> records) {
     for (const Record& record : records) {
       if (record.finding) counters.Count(*record.finding);
     }
@@ -139,9 +130,8 @@ absl::Status Serve(const DaemonOptions& options) {
   LocalAdmin admin(address.ToString(), dispatcher, history.get());
   PendingConnections pending_connections(
       std::min<rlim_t>(options.limits.unregistered, descriptors / 2), counters);
-  const Services services{dispatcher,     admin,       history.get(),
-                          options.tokens, options.tls, pending_connections,
-                          counters,       log};
+  const Services services{dispatcher,          admin,   history.get(), options.tokens, options.tls,
+                          pending_connections, counters};
 
   GRADSYNC_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(std::move(listener), services));
   std::string announcement = "listening on " + address.ToString() + "\n";
@@ -151,14 +141,16 @@ absl::Status Serve(const DaemonOptions& options) {
         options.tls.certificate.empty() ? "dashboard on http://" : "dashboard on https://";
     announcement += http_listener->address.ToString() + "/\n";
     GRADSYNC_ASSIGN_OR_RETURN(http_server, HttpServer::Start(*std::move(http_listener), services));
-    if (options.generated_admin_token) log("the dashboard and the metrics need --admin-token-file");
+    if (options.generated_admin_token) {
+      spdlog::warn("the dashboard and the metrics need --admin-token-file");
+    }
   }
   const auto entry = AddToRegistry({Dialable(address).ToString(),
                                     options.generated_admin_token ? options.tokens.admin : "",
                                     !options.tls.certificate.empty()});
   if (!entry.ok()) {
-    log("gradsyncctl will not find this coordinator by itself: " +
-        std::string(entry.status().message()));
+    spdlog::warn("gradsyncctl will not find this coordinator by itself: {}",
+                 std::string(entry.status().message()));
   }
   std::cout << announcement << std::flush;
   RunUntilStopped(stop_signals, options.owner_pid, *server, services);

@@ -7,6 +7,7 @@
 #include "common/secrets.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "server/daemon/logging.h"
 #include "server/history/directory.h"
 #include "server/os/sockets.h"
 
@@ -25,6 +26,7 @@ struct RawDaemonFlags {
   bool insecure = false;
   std::string data_dir;
   std::uint32_t keep_jobs = 0;
+  std::string log_level;
   std::string launch;
 };
 
@@ -59,9 +61,13 @@ std::vector<Flag> DaemonFlags(RawDaemonFlags& raw, DaemonOptions& options) {
        with_default("The ranks of all live jobs.", options.limits.ranks)},
       {"--max-unregistered", "N", &options.limits.unregistered,
        with_default("Connections that are yet to say who they are.", options.limits.unregistered)},
+      {"--log-level", "LEVEL", &raw.log_level,
+       "debug adds streams and HTTP requests to info, the default, which has jobs\n"
+       "and their findings. warning and error have only the daemon's own\n"
+       "problems. off has nothing."},
       {"--owner-pid", "PID", &options.owner_pid,
-       "Internal. Serve one job: log nothing, and exit once that process is gone\n"
-       "and no rank or launcher is attached."},
+       "Internal. Serve one job: log nothing by default, and exit once that\n"
+       "process is gone and no rank or launcher is attached."},
       {"--launch", "NAME", &raw.launch,
        "Internal. Keep history under this name in GRADSYNC_HISTORY."},
   };
@@ -144,6 +150,11 @@ absl::StatusOr<std::variant<DaemonOptions, HelpText>> ReadDaemonOptions(
   if (line.wants_version) return VersionOf("gradsyncd");
   if (!line.positionals.empty()) {
     return absl::InvalidArgumentError("unexpected argument " + Quote(line.positionals.front()));
+  }
+  if (!raw.log_level.empty()) {
+    GRADSYNC_ASSIGN_OR_RETURN(options.log_level, ParseLogLevel(raw.log_level));
+  } else if (options.owner_pid != 0) {
+    options.log_level = spdlog::level::off;
   }
   ReadHistorySettings(raw, options);
   GRADSYNC_RETURN_IF_ERROR(ReadAddresses(raw, options));

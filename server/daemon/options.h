@@ -2,6 +2,8 @@
 #ifndef GRADSYNC_SERVER_DAEMON_OPTIONS_H_
 #define GRADSYNC_SERVER_DAEMON_OPTIONS_H_
 
+#include <spdlog/common.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -30,6 +32,7 @@ struct DaemonOptions {
   Limits limits;
   std::optional<std::filesystem::path> data_dir;  // Absent if no history is kept on disk.
   Retention retention;
+  spdlog::level::level_enum log_level = spdlog::level::info;
   // If a job started this daemon for itself, the pid of the process that did so. Otherwise zero.
   std::uint32_t owner_pid = 0;
   // True if `data_dir` is the directory of one launch, under LaunchHistoryRoot().

@@ -2,5 +2,5 @@
 find_package(SQLite3 REQUIRED)
 gradsync_library(gradsync_history
   SOURCES database.cc directory.cc history.cc store.cc
-  PUBLIC gradsync_core gradsync_os
+  PUBLIC gradsync_core gradsync_os spdlog::spdlog
   PRIVATE SQLite::SQLite3)

@@ -1,5 +1,7 @@
 #include "server/history/history.h"
 
+#include <spdlog/logger.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
@@ -28,14 +30,15 @@ std::int64_t NowInUnixMs() { return absl::ToUnixMillis(absl::Now()); }
 
 }  // namespace
 
-History::History(std::filesystem::path directory, const Retention& retention, Log log)
+History::History(std::filesystem::path directory, const Retention& retention,
+                 std::shared_ptr<spdlog::logger> log)
     : directory_(std::move(directory)),
       retention_(retention),
       log_(std::move(log)),
       run_(NowInUnixMs()) {}
 
 History::Pointer History::Open(std::filesystem::path directory, const Retention& retention,
-                               Log log) {
+                               std::shared_ptr<spdlog::logger> log) {
   Pointer history(new History(std::move(directory), retention, std::move(log)));
   History& self = *history;
   self.writer_ = RunDetached([&self] {
@@ -182,7 +185,7 @@ absl::Status History::ReplaceDamagedFile(const absl::Status& damage) {
   const std::string note =
       absl::StrCat("the history was damaged (", damage.message(),
                    "), so it began afresh; the old file is now ", Printable(kept.string()));
-  log_(note);
+  log_->warn("{}", note);
   {
     const std::scoped_lock lock(mutex_);
     replacement_note_ = note;
@@ -197,7 +200,11 @@ void History::NoteOutcome(const absl::Status& outcome) {
                                            : absl::StrCat("history is not being kept in ",
                                                           directory, ": ", outcome.message());
   if (std::exchange(failure_, failure) == failure) return;
-  log_(failure.empty() ? absl::StrCat("history is being kept in ", directory, " again") : failure);
+  if (failure.empty()) {
+    log_->info("history is being kept in {} again", directory);
+  } else {
+    log_->error("{}", failure);
+  }
 }
 
 void History::Read(const std::function<absl::Status(Store&)>& read) {

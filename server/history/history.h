@@ -2,6 +2,8 @@
 #ifndef GRADSYNC_SERVER_HISTORY_HISTORY_H_
 #define GRADSYNC_SERVER_HISTORY_HISTORY_H_
 
+#include <spdlog/fwd.h>
+
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -24,8 +26,6 @@ namespace gradsync::server {
 // Thread-safe.
 class History {
  public:
-  using Log = std::function<void(const std::string& entry)>;
-
   // Lets the writing thread make one more attempt at what is unwritten, and then deletes the
   // history. If the disk does not answer, the history is left to that thread and never deleted.
   struct Closer {
@@ -35,7 +35,8 @@ class History {
 
   // Waits a few seconds at most for the first attempt to open `directory`. `log` is told when a
   // problem begins and ends.
-  static Pointer Open(std::filesystem::path directory, const Retention& retention, Log log);
+  static Pointer Open(std::filesystem::path directory, const Retention& retention,
+                      std::shared_ptr<spdlog::logger> log);
 
   // The jobs that were live when the last coordinator ended. Empty until the file has been read.
   std::vector<Record> interrupted() const;
@@ -53,7 +54,8 @@ class History {
   std::string problem() const;
 
  private:
-  History(std::filesystem::path directory, const Retention& retention, Log log);
+  History(std::filesystem::path directory, const Retention& retention,
+          std::shared_ptr<spdlog::logger> log);
 
   void WriteLoop();
   // These use the disk, and are for the writing thread.
@@ -67,7 +69,7 @@ class History {
 
   const std::filesystem::path directory_;
   const Retention retention_;
-  const Log log_;
+  const std::shared_ptr<spdlog::logger> log_;
   const std::int64_t run_;
 
   Descriptor directory_lock_;  // These three belong to the writing thread.

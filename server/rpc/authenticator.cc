@@ -1,11 +1,13 @@
 #include "server/rpc/authenticator.h"
 
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <string>
 #include <string_view>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
 namespace gradsync::server {
@@ -34,8 +36,8 @@ grpc::Status RecordOutcome(const Authenticator& authenticator,
     authenticator.pending_connections.MarkAuthenticated(CallerOf(context));
   } else if (const std::uint64_t count = authenticator.counters.Count(Refusal::kToken);
              count < kAllLoggedUpTo || std::has_single_bit(count)) {
-    authenticator.log(absl::StrCat("refused ", CallerOf(context), ": ", outcome.message(),
-                                   " (refusal ", count, ")"));
+    spdlog::warn("refused {}: {} (refusal {})", CallerOf(context), std::string(outcome.message()),
+                 count);
   }
   return ToGrpc(outcome);
 }

@@ -6,7 +6,6 @@
 
 #include "absl/status/status.h"
 #include "server/service/counters.h"
-#include "server/service/dispatcher.h"
 #include "server/service/pending_connections.h"
 #include "server/service/tokens.h"
 
@@ -22,7 +21,6 @@ struct Authenticator {
   const Tokens& tokens;
   PendingConnections& pending_connections;
   Counters& counters;
-  Dispatcher::Log log;
 };
 
 }  // namespace gradsync::server

@@ -10,6 +10,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <spdlog/spdlog.h>
 #include <sys/socket.h>
 
 #include <cerrno>
@@ -70,8 +71,7 @@ class GrpcServer final : public RpcServer {
   GrpcServer(Listener listener, const Services& services)
       : listener_(std::move(listener)),
         dispatcher_(services.dispatcher),
-        authenticator_{services.tokens, services.pending_connections, services.counters,
-                       services.log},
+        authenticator_{services.tokens, services.pending_connections, services.counters},
         workers_(services.dispatcher, authenticator_),
         admin_(services.admin, authenticator_) {}
 
@@ -124,7 +124,7 @@ class GrpcServer final : public RpcServer {
     if (connection < 0) {
       if (errno != EMFILE && errno != ENFILE) return;
       if (!std::exchange(out_of_descriptors_, true))
-        authenticator_.log("out of file descriptors; raise `ulimit -n`");
+        spdlog::error("out of file descriptors; raise `ulimit -n`");
       std::this_thread::sleep_for(kTickInterval);
       return;
     }

@@ -1,5 +1,7 @@
 #include "server/service/dispatcher.h"
 
+#include <spdlog/spdlog.h>
+
 #include <chrono>
 #include <utility>
 #include <vector>
@@ -33,8 +35,8 @@ class Encoder {
 
 }  // namespace
 
-Dispatcher::Dispatcher(Log log, const Limits& limits, RecordSink record_sink)
-    : log_(std::move(log)), record_sink_(std::move(record_sink)), core_(PidSpace(), limits) {}
+Dispatcher::Dispatcher(const Limits& limits, RecordSink record_sink)
+    : record_sink_(std::move(record_sink)), core_(PidSpace(), limits) {}
 
 void Dispatcher::Expect(Record interrupted) {
   const std::scoped_lock lock(mutex_);
@@ -64,7 +66,7 @@ void Dispatcher::Apply(Event event) {
     }
   }
   for (const std::shared_ptr<Outbox>& outbox : touched) outbox->Flush();
-  for (const std::string& entry : effects.log) log_(entry);
+  for (const std::string& entry : effects.log) spdlog::info("{}", entry);
   for (const ProcessProbe& probe : effects.probes) Probe(probe);
 }
 
@@ -80,6 +82,7 @@ StreamId Dispatcher::Open(std::shared_ptr<Outbox> outbox) {
     return shut_down_ ? Effects{.closes = {{stream, ShuttingDown()}}}
                       : core_.OnStreamOpened(stream, now);
   });
+  spdlog::debug("stream {} opened", stream);
   return stream;
 }
 
@@ -92,6 +95,7 @@ void Dispatcher::OnUnparsable(StreamId stream) {
 }
 
 void Dispatcher::OnBroken(StreamId stream) {
+  spdlog::debug("stream {} ended", stream);
   Apply([&](Time now) {
     Effects effects = shut_down_ ? Effects() : core_.OnStreamBroken(stream, now);
     effects.closes.push_back({stream, absl::CancelledError("the stream ended without a goodbye")});

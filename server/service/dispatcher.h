@@ -40,12 +40,10 @@ class Outbox {
 // Thread-safe. The events of one stream must come one at a time.
 class Dispatcher {
  public:
-  using Log = std::function<void(const std::string& entry)>;
-
   // Called under the lock, before anything is sent or shown.
   using RecordSink = std::function<void(std::vector<Record> records)>;
 
-  explicit Dispatcher(Log log, const Limits& limits = {}, RecordSink record_sink = {});
+  explicit Dispatcher(const Limits& limits = {}, RecordSink record_sink = {});
 
   void Expect(Record interrupted);
 
@@ -79,7 +77,6 @@ class Dispatcher {
   void Apply(Event event);
   void Probe(const ProcessProbe& probe);
 
-  const Log log_;
   const RecordSink record_sink_;
   std::mutex mutex_;  // Guards all below.
   Coordinator core_;

@@ -20,7 +20,6 @@ struct Services {
   const TlsFiles& tls;  // Without a certificate, there is no TLS.
   PendingConnections& pending_connections;
   Counters& counters;
-  Dispatcher::Log log;
 };
 
 }  // namespace gradsync::server

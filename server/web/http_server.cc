@@ -8,6 +8,7 @@
 #include <event2/keyvalq_struct.h>
 #include <event2/thread.h>
 #include <openssl/ssl.h>
+#include <spdlog/spdlog.h>
 
 #include <chrono>
 #include <map>
@@ -15,8 +16,8 @@
 #include <thread>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 #include "server/web/pages.h"
 
 namespace gradsync::server {
@@ -142,7 +143,9 @@ class EventServer final : public HttpServer {
     services_.pending_connections.MarkAuthenticated(PeerOf(bufferevent_getfd(connection)));
     const evhttp_uri* uri = evhttp_request_get_evhttp_uri(request);
     const char* path = evhttp_uri_get_path(uri);
-    return PageAt(path == nullptr ? "" : path, QueryOf(uri), services_);
+    if (path == nullptr) path = "";
+    spdlog::debug("HTTP request for {}", Quote(path));
+    return PageAt(path, QueryOf(uri), services_);
   }
 
   void Reply(evhttp_request* request) const {

@@ -124,9 +124,7 @@ class Network {
     const server::StreamId stream_;
   };
 
-  static std::shared_ptr<Dispatcher> NewCoordinator() {
-    return std::make_shared<Dispatcher>([](const std::string& /*entry*/) {});
-  }
+  static std::shared_ptr<Dispatcher> NewCoordinator() { return std::make_shared<Dispatcher>(); }
 
   void Disturb(Pipe& pipe) {
     const std::scoped_lock lock(mutex_);

@@ -60,6 +60,14 @@ TEST_F(DaemonOptionsTest, ATokenFileOverridesTheVariable) {
   EXPECT_EQ(Read({"--token-file", FileWith("from-file")}).tokens.worker, "from-file");
 }
 
+TEST_F(DaemonOptionsTest, TheLogLevelIsInfoExceptForAJobsOwnCoordinator) {
+  EXPECT_EQ(Read({}).log_level, spdlog::level::info);
+  EXPECT_EQ(Read({"--log-level", "warning"}).log_level, spdlog::level::warn);
+  EXPECT_EQ(Read({"--owner-pid=1"}).log_level, spdlog::level::off);
+  EXPECT_EQ(Read({"--owner-pid=1", "--log-level=debug"}).log_level, spdlog::level::debug);
+  EXPECT_THAT(UsageError({"--log-level", "loud"}), testing::EndsWith(R"(or off, not "loud")"));
+}
+
 TEST_F(DaemonOptionsTest, UnsafeOrBadSettingsAreUsageErrors) {
   using testing::HasSubstr;
   EXPECT_THAT(UsageError({"--listen", "0.0.0.0:0"}), HasSubstr("needs a token"));
