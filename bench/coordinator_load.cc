@@ -24,7 +24,6 @@
 #include <functional>
 #include <iostream>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
@@ -32,6 +31,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
 #include "bench/simulated_job.h"
+#include "common/mutex.h"
 
 namespace gradsync {
 namespace {
@@ -88,7 +88,7 @@ class EchoService final : public grpc::CallbackGenericService {
   void Hold(Stream& stream) {
     std::vector<Stream*> due;
     {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       held_.push_back(&stream);
       if (held_.size() == batch_) due.swap(held_);
     }
@@ -96,8 +96,8 @@ class EchoService final : public grpc::CallbackGenericService {
   }
 
   const std::size_t batch_;
-  std::mutex mutex_;  // Guards `held_`.
-  std::vector<Stream*> held_;
+  Mutex mutex_;
+  std::vector<Stream*> held_ ABSL_GUARDED_BY(mutex_);
 };
 
 void ServeEcho(std::size_t batch) {

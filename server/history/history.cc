@@ -13,6 +13,7 @@
 #include "common/bounded_wait.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "server/core/clock_types.h"
 #include "server/history/directory.h"
 
 namespace gradsync::server {
@@ -45,19 +46,23 @@ History::Pointer History::Open(std::filesystem::path directory, const Retention&
     self.OpenFirstTime();
     self.WriteLoop();
   });
-  std::unique_lock lock(self.mutex_);
-  if (!self.changed_.wait_for(lock, kLongestWaitToOpen, [&] { return self.has_tried_to_open_; })) {
+  const Time deadline = std::chrono::steady_clock::now() + kLongestWaitToOpen;
+  const MutexLock lock(self.mutex_);
+  while (!self.has_tried_to_open_ && self.changed_.WaitUntil(self.mutex_, deadline)) continue;
+  if (!self.has_tried_to_open_) {
     self.NoteOutcome(absl::UnavailableError("its file system does not answer"));
   }
   return history;
 }
 
 void History::Closer::operator()(History* history) const {
-  std::unique_lock lock(history->mutex_);
-  history->closing_ = true;
-  const bool is_hung = !history->has_tried_to_open_;
-  lock.unlock();
-  history->changed_.notify_all();
+  bool is_hung = false;
+  {
+    const MutexLock lock(history->mutex_);
+    history->closing_ = true;
+    is_hung = !history->has_tried_to_open_;
+  }
+  history->changed_.NotifyAll();
   if (!is_hung && IsReadyWithin(history->writer_, kLongestWaitToClose)) delete history;
 }
 
@@ -70,15 +75,15 @@ void History::OpenFirstTime() {
     if (live.ok()) interrupted = *std::move(live);
   }
   if (absl::IsDataLoss(status)) status = ReplaceDamagedFile(status);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   interrupted_ = std::move(interrupted);
   has_tried_to_open_ = true;
   NoteOutcome(status);
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
 std::vector<Record> History::interrupted() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return interrupted_;
 }
 
@@ -101,58 +106,71 @@ void History::Enqueue(Record record) {
 void History::Append(std::vector<Record> records) {
   const bool has_finding =
       std::ranges::any_of(records, [](const Record& record) { return record.finding.has_value(); });
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (Record& record : records) Enqueue(std::move(record));
-  changed_.notify_all();
+  changed_.NotifyAll();
   if (!has_finding || lagging_) return;
   const std::uint64_t wanted = urgent_queued_;
-  lagging_ = !changed_.wait_for(lock, kLongestWaitForDisk,
-                                [&] { return urgent_written_ >= wanted || !failure_.empty(); });
+  const auto is_settled = [&] {
+    mutex_.AssumeHeld();
+    return urgent_written_ >= wanted || !failure_.empty();
+  };
+  const Time deadline = std::chrono::steady_clock::now() + kLongestWaitForDisk;
+  while (!is_settled() && changed_.WaitUntil(mutex_, deadline)) continue;
+  lagging_ = !is_settled();
 }
 
 void History::WriteLoop() {
-  std::unique_lock lock(mutex_);
   while (true) {
-    if (failure_.empty()) {
-      changed_.wait_for(lock, kIdleInterval, [&] {
-        return closing_ || !urgent_.empty() || !snapshots_.empty() || !damage_.ok();
-      });
-    } else {
-      changed_.wait_for(lock, kRetryInterval, [&] { return closing_; });
-    }
-    const bool is_urgent = !urgent_.empty();
-    std::deque<Record>& queue = is_urgent ? urgent_ : snapshots_;
-    const auto end = is_urgent || queue.empty() ? queue.end() : queue.begin() + 1;
-    std::vector<Record> batch(std::make_move_iterator(queue.begin()), std::make_move_iterator(end));
-    queue.erase(queue.begin(), end);
-    const std::uint64_t given = urgent_queued_;
-    absl::Status status = std::exchange(damage_, absl::OkStatus());
-
-    lock.unlock();
-    if (status.ok()) status = Write(batch);
+    Batch batch = TakeBatch();
+    absl::Status status = batch.damage.ok() ? Write(batch.records) : batch.damage;
     if (absl::IsDataLoss(status)) {
       status = ReplaceDamagedFile(status);
-      if (status.ok()) status = Write(batch);
+      if (status.ok()) status = Write(batch.records);
     }
-    lock.lock();
-
-    if (status.ok()) {
-      urgent_written_ = given;
-      lagging_ &= !urgent_.empty();
-    } else if (is_urgent) {
-      urgent_.insert(urgent_.begin(), batch.begin(), batch.end());
-      while (urgent_.size() > kMaxUnwrittenUrgent) urgent_.pop_front();
-    } else if (!batch.empty()) {
-      // Whatever has come for the same job since is newer.
-      const auto same = [&](const Record& other) { return other.job.id() == batch[0].job.id(); };
-      if (std::ranges::none_of(snapshots_, same) && std::ranges::none_of(urgent_, same)) {
-        snapshots_.push_back(std::move(batch[0]));
-      }
-    }
-    NoteOutcome(status);
-    changed_.notify_all();
-    if (closing_ && (!status.ok() || (urgent_.empty() && snapshots_.empty()))) return;
+    if (!FinishBatch(std::move(batch), status)) return;
   }
+}
+
+bool History::HasWork() const { return !urgent_.empty() || !snapshots_.empty() || !damage_.ok(); }
+
+History::Batch History::TakeBatch() {
+  const MutexLock lock(mutex_);
+  // After a failure, new records do not bring the next attempt forward.
+  const bool is_retry = !failure_.empty();
+  const Time deadline =
+      std::chrono::steady_clock::now() + (is_retry ? kRetryInterval : kIdleInterval);
+  while (!closing_ && (is_retry || !HasWork()) && changed_.WaitUntil(mutex_, deadline)) continue;
+
+  Batch batch{.is_urgent = !urgent_.empty(),
+              .urgent_queued = urgent_queued_,
+              .damage = std::exchange(damage_, absl::OkStatus())};
+  std::deque<Record>& queue = batch.is_urgent ? urgent_ : snapshots_;
+  const auto end = batch.is_urgent || queue.empty() ? queue.end() : queue.begin() + 1;
+  batch.records.assign(std::make_move_iterator(queue.begin()), std::make_move_iterator(end));
+  queue.erase(queue.begin(), end);
+  return batch;
+}
+
+bool History::FinishBatch(Batch batch, const absl::Status& outcome) {
+  const MutexLock lock(mutex_);
+  if (outcome.ok()) {
+    urgent_written_ = batch.urgent_queued;
+    lagging_ &= !urgent_.empty();
+  } else if (batch.is_urgent) {
+    urgent_.insert(urgent_.begin(), batch.records.begin(), batch.records.end());
+    while (urgent_.size() > kMaxUnwrittenUrgent) urgent_.pop_front();
+  } else if (!batch.records.empty()) {
+    // Drop the snapshot if another record of its job has been queued meanwhile, as that is newer.
+    Record& snapshot = batch.records.front();
+    const auto same_job = [&](const Record& other) { return other.job.id() == snapshot.job.id(); };
+    if (std::ranges::none_of(snapshots_, same_job) && std::ranges::none_of(urgent_, same_job)) {
+      snapshots_.push_back(std::move(snapshot));
+    }
+  }
+  NoteOutcome(outcome);
+  changed_.NotifyAll();
+  return !closing_ || (outcome.ok() && (!urgent_.empty() || !snapshots_.empty()));
 }
 
 absl::Status History::OpenStore() {
@@ -160,24 +178,24 @@ absl::Status History::OpenStore() {
   directory_lock_ = {};
   GRADSYNC_ASSIGN_OR_RETURN(directory_lock_, LockDirectory(directory_));
   GRADSYNC_ASSIGN_OR_RETURN(store_, Store::ForWriting(directory_));
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   readable_ = true;
   return absl::OkStatus();
 }
 
-absl::Status History::Write(const std::vector<Record>& batch) {
+absl::Status History::Write(const std::vector<Record>& records) {
   GRADSYNC_RETURN_IF_ERROR(OpenStore());
   if (!store_) return absl::InternalError("the file is not open");
   if (const std::int64_t now = NowInUnixMs(); now >= next_prune_unix_ms_) {
     next_prune_unix_ms_ = now + kPruneIntervalMs;
     GRADSYNC_RETURN_IF_ERROR(store_->Prune(retention_, now));
   }
-  return batch.empty() ? absl::OkStatus() : store_->Write(batch, run_);
+  return records.empty() ? absl::OkStatus() : store_->Write(records, run_);
 }
 
 absl::Status History::ReplaceDamagedFile(const absl::Status& damage) {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     readable_ = false;
   }
   store_.reset();
@@ -187,7 +205,7 @@ absl::Status History::ReplaceDamagedFile(const absl::Status& damage) {
                    "), so it began afresh; the old file is now ", Printable(kept.string()));
   log_->warn("{}", note);
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     replacement_note_ = note;
     damage_ = absl::OkStatus();
   }
@@ -208,25 +226,28 @@ void History::NoteOutcome(const absl::Status& outcome) {
 }
 
 void History::Read(const std::function<absl::Status(Store&)>& read) {
-  std::unique_lock lock(mutex_);
-  if (!readable_) return;
-  const std::string file_read = replacement_note_;
-  lock.unlock();
+  std::string note_before;
+  {
+    const MutexLock lock(mutex_);
+    if (!readable_) return;
+    note_before = replacement_note_;
+  }
   absl::StatusOr<Store> store = Store::ForReading(directory_);
   const absl::Status status = store.ok() ? read(*store) : store.status();
-  lock.lock();
-  if (!absl::IsDataLoss(status) || !readable_ || file_read != replacement_note_) return;
+  const MutexLock lock(mutex_);
+  // If the file has been replaced meanwhile, the damage was in the old file.
+  if (!absl::IsDataLoss(status) || !readable_ || note_before != replacement_note_) return;
   damage_ = status;
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
 bool History::healthy() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return failure_.empty() && !lagging_ && damage_.ok();
 }
 
 std::string History::problem() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!failure_.empty()) return failure_;
   if (!damage_.ok()) return absl::StrCat("the history is damaged: ", damage_.message());
   return lagging_ ? "the history's disk is slow, so the latest findings may be lost"

@@ -75,7 +75,7 @@ class WorkerService::Stream final : public Reactor,
       : service_(service), context_(context) {}
 
   void Enqueue(Encoded message) override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!writable_) return;
     unsent_bytes_ += BytesOf(message);
     unsent_.push_back(std::move(message));
@@ -86,29 +86,33 @@ class WorkerService::Stream final : public Reactor,
 
   void EnqueueClose(absl::Status status) override {
     CountRefusal(status, service_.authenticator_.counters);
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     closing_ = ToGrpc(status);
     if (busy_ || !unsent_.empty())
       RunLater(std::chrono::steady_clock::now() + kLongestWaitToClose, &Stream::Cancel);
   }
 
   void Flush() override {
-    std::unique_lock lock(mutex_);
-    if (busy_) return;
-    if (!unsent_.empty()) {
+    std::optional<Encoded> message;
+    grpc::Status final_status;
+    {
+      const MutexLock lock(mutex_);
+      if (busy_) return;
+      if (!unsent_.empty()) {
+        message = std::move(unsent_.front());
+        unsent_.pop_front();
+        unsent_bytes_ -= BytesOf(*message);
+      } else if (closing_ && !pinned_) {
+        finished_ = true;
+        final_status = *closing_;
+      } else {
+        return;
+      }
       busy_ = true;
-      Encoded message = std::move(unsent_.front());
-      unsent_.pop_front();
-      unsent_bytes_ -= BytesOf(message);
-      lock.unlock();
-      written_ = BufferOf(std::move(message));
-      StartWrite(&written_);
-    } else if (closing_ && !pinned_) {
-      busy_ = finished_ = true;
-      const grpc::Status status = *closing_;
-      lock.unlock();
-      Finish(status);
     }
+    if (!message) return Finish(final_status);
+    written_ = BufferOf(*std::move(message));
+    StartWrite(&written_);
   }
 
  private:
@@ -124,7 +128,7 @@ class WorkerService::Stream final : public Reactor,
   }
 
   bool SetPinned(bool pinned) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     pinned_ = pinned;
     return !finished_;
   }
@@ -134,16 +138,16 @@ class WorkerService::Stream final : public Reactor,
     context_.TryCancel();  // Reads and writes then fail.
   }
 
-  // Needs `mutex_`.
-  void StopWriting() {
+  void StopWriting() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     writable_ = false;
     unsent_.clear();
   }
 
   void ReadUnlessClosing() {
-    std::unique_lock lock(mutex_);
-    if (closing_) return;
-    lock.unlock();
+    {
+      const MutexLock lock(mutex_);
+      if (closing_) return;
+    }
     StartRead(&read_);
   }
 
@@ -169,7 +173,7 @@ class WorkerService::Stream final : public Reactor,
   // A failed write is not reported: the reads fail too, but may first deliver a goodbye.
   void OnWriteDone(bool ok) override {
     {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       busy_ = false;
       if (!ok) StopWriting();
     }
@@ -186,14 +190,18 @@ class WorkerService::Stream final : public Reactor,
   grpc::ByteBuffer read_;
   grpc::ByteBuffer written_;  // Belongs to whoever set `busy_`.
 
-  std::mutex mutex_;  // Guards all below.
-  std::list<Encoded> unsent_;
-  std::size_t unsent_bytes_ = 0;
-  std::optional<grpc::Status> closing_;
-  bool busy_ = false;  // A write is in flight, or the stream has been finished.
-  bool finished_ = false;
-  bool pinned_ = false;
-  bool writable_ = true;
+  Mutex mutex_;
+  std::list<Encoded> unsent_ ABSL_GUARDED_BY(mutex_);
+  std::size_t unsent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The status with which to end the call once `unsent_` is empty.
+  std::optional<grpc::Status> closing_ ABSL_GUARDED_BY(mutex_);
+  // A write is in flight, or Finish() has been called. Either way no write may start.
+  bool busy_ ABSL_GUARDED_BY(mutex_) = false;
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+  // Scheduled work is using the call, so Finish() must wait.
+  bool pinned_ ABSL_GUARDED_BY(mutex_) = false;
+  // False once messages are dropped, after a failed write or too many unsent ones.
+  bool writable_ ABSL_GUARDED_BY(mutex_) = true;
 };
 
 Reactor* WorkerService::Attach(grpc::CallbackServerContext* context) {
@@ -203,14 +211,14 @@ Reactor* WorkerService::Attach(grpc::CallbackServerContext* context) {
 }
 
 void WorkerService::Schedule(Time when, std::function<void()> work) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   scheduled_.emplace(when, std::move(work));
 }
 
 void WorkerService::Tick() {
   std::vector<std::function<void()>> due;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto end = scheduled_.upper_bound(std::chrono::steady_clock::now());
     for (auto entry = scheduled_.begin(); entry != end; ++entry)
       due.push_back(std::move(entry->second));

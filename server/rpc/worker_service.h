@@ -4,8 +4,8 @@
 
 #include <functional>
 #include <map>
-#include <mutex>
 
+#include "common/mutex.h"
 #include "gradsync/v1/worker.grpc.pb.h"
 #include "server/core/clock_types.h"
 #include "server/rpc/authenticator.h"
@@ -33,8 +33,8 @@ class WorkerService final
 
   Dispatcher& dispatcher_;
   const Authenticator& authenticator_;
-  std::mutex mutex_;  // Guards `scheduled_`.
-  std::multimap<Time, std::function<void()>> scheduled_;
+  Mutex mutex_;
+  std::multimap<Time, std::function<void()>> scheduled_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradsync::server

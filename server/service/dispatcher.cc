@@ -39,7 +39,7 @@ Dispatcher::Dispatcher(const Limits& limits, RecordSink record_sink)
     : record_sink_(std::move(record_sink)), core_(PidSpace(), limits) {}
 
 void Dispatcher::Expect(Record interrupted) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   core_.Expect(std::move(interrupted));
 }
 
@@ -48,10 +48,10 @@ void Dispatcher::Apply(Event event) {
   Effects effects;
   std::vector<std::shared_ptr<Outbox>> touched;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     core_.SetDate(std::chrono::system_clock::now().time_since_epoch() /
                   std::chrono::milliseconds(1));
-    effects = event(std::chrono::steady_clock::now());
+    effects = event(core_, std::chrono::steady_clock::now());
     if (record_sink_ && !effects.records.empty()) record_sink_(std::move(effects.records));
     Encoder encoder;
     for (const Send& send : effects.sends) {
@@ -71,44 +71,49 @@ void Dispatcher::Apply(Event event) {
 }
 
 void Dispatcher::Probe(const ProcessProbe& probe) {
-  if (ProcessIsGone(probe.pid)) Apply([&](Time now) { return core_.OnProcessGone(probe, now); });
+  if (ProcessIsGone(probe.pid))
+    Apply([&](Coordinator& core, Time now) { return core.OnProcessGone(probe, now); });
 }
 
 StreamId Dispatcher::Open(std::shared_ptr<Outbox> outbox) {
   StreamId stream = 0;
-  Apply([&](Time now) {
+  Apply([&](Coordinator& core, Time now) {
+    mutex_.AssumeHeld();
     stream = ++last_stream_;
     outboxes_[stream] = std::move(outbox);
     return shut_down_ ? Effects{.closes = {{stream, ShuttingDown()}}}
-                      : core_.OnStreamOpened(stream, now);
+                      : core.OnStreamOpened(stream, now);
   });
   spdlog::debug("stream {} opened", stream);
   return stream;
 }
 
 void Dispatcher::OnMessage(StreamId stream, v1::AttachRequest message) {
-  Apply([&](Time now) { return core_.OnMessage(stream, std::move(message), now); });
+  Apply(
+      [&](Coordinator& core, Time now) { return core.OnMessage(stream, std::move(message), now); });
 }
 
 void Dispatcher::OnUnparsable(StreamId stream) {
-  Apply([&](Time now) { return core_.OnUnparsable(stream, now); });
+  Apply([&](Coordinator& core, Time now) { return core.OnUnparsable(stream, now); });
 }
 
 void Dispatcher::OnBroken(StreamId stream) {
   spdlog::debug("stream {} ended", stream);
-  Apply([&](Time now) {
-    Effects effects = shut_down_ ? Effects() : core_.OnStreamBroken(stream, now);
+  Apply([&](Coordinator& core, Time now) {
+    mutex_.AssumeHeld();
+    Effects effects = shut_down_ ? Effects() : core.OnStreamBroken(stream, now);
     effects.closes.push_back({stream, absl::CancelledError("the stream ended without a goodbye")});
     return effects;
   });
 }
 
 void Dispatcher::Tick() {
-  Apply([&](Time now) { return core_.OnTick(now); });
+  Apply([&](Coordinator& core, Time now) { return core.OnTick(now); });
 }
 
 void Dispatcher::ShutDown() {
-  Apply([&](Time /*now*/) {
+  Apply([&](Coordinator& /*core*/, Time /*now*/) {
+    mutex_.AssumeHeld();
     shut_down_ = true;
     Effects effects;
     for (const auto& [stream, outbox] : outboxes_)
@@ -121,9 +126,9 @@ void Dispatcher::Snapshot() {
   for (const v1::JobSummary& job :
        Inspect([](const Coordinator& core) { return core.Summaries(""); })) {
     if (!job.live()) continue;
-    Apply([&](Time /*now*/) {
+    Apply([&](Coordinator& core, Time /*now*/) {
       Effects effects;
-      if (auto record = core_.Snapshot(job.id()); record.ok())
+      if (auto record = core.Snapshot(job.id()); record.ok())
         effects.records.push_back(*std::move(record));
       return effects;
     });
@@ -132,9 +137,9 @@ void Dispatcher::Snapshot() {
 
 absl::StatusOr<v1::JobSummary> Dispatcher::Abort(const std::string& id, const std::string& reason) {
   absl::StatusOr<v1::JobSummary> outcome;
-  Apply([&](Time /*now*/) {
+  Apply([&](Coordinator& core, Time /*now*/) {
     Effects effects;
-    outcome = core_.Abort(id, reason, effects);
+    outcome = core.Abort(id, reason, effects);
     return effects;
   });
   return outcome;
@@ -142,9 +147,9 @@ absl::StatusOr<v1::JobSummary> Dispatcher::Abort(const std::string& id, const st
 
 absl::Status Dispatcher::RequestStacks(const std::string& id) {
   absl::Status outcome;
-  Apply([&](Time /*now*/) {
+  Apply([&](Coordinator& core, Time /*now*/) {
     Effects effects;
-    outcome = core_.RequestStacks(id, effects);
+    outcome = core.RequestStacks(id, effects);
     return effects;
   });
   return outcome;

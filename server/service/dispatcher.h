@@ -4,13 +4,13 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "common/mutex.h"
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
 #include "server/core/coordinator.h"
@@ -64,7 +64,7 @@ class Dispatcher {
   // Returns what `read` makes of the core, under the lock.
   template <typename Read>
   auto Inspect(Read read) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return read(std::as_const(core_));
   }
 
@@ -74,15 +74,15 @@ class Dispatcher {
  private:
   // Calls `event` with the time under the lock, then carries out the effects that it returns.
   template <typename Event>
-  void Apply(Event event);
+  void Apply(Event event) ABSL_LOCKS_EXCLUDED(mutex_);
   void Probe(const ProcessProbe& probe);
 
   const RecordSink record_sink_;
-  std::mutex mutex_;  // Guards all below.
-  Coordinator core_;
-  std::unordered_map<StreamId, std::shared_ptr<Outbox>> outboxes_;
-  StreamId last_stream_ = 0;
-  bool shut_down_ = false;
+  Mutex mutex_;
+  Coordinator core_ ABSL_GUARDED_BY(mutex_);
+  std::unordered_map<StreamId, std::shared_ptr<Outbox>> outboxes_ ABSL_GUARDED_BY(mutex_);
+  StreamId last_stream_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool shut_down_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradsync::server

@@ -23,24 +23,25 @@ ino_t InodeOf(int socket) {
 
 void PendingConnections::Add(int socket, Time now) {
   Connection connection{PeerOf(socket), socket, InodeOf(socket), now};
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto entered = connections_.insert(connections_.end(), std::move(connection));
   by_peer_.emplace(entered->peer, entered);
   if (connections_.size() > capacity_) EvictOldest();
 }
 
 void PendingConnections::MarkAuthenticated(const std::string& peer) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (const auto entry = by_peer_.extract(peer)) connections_.erase(entry.mapped());
 }
 
 void PendingConnections::Expire(Time now) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (!connections_.empty() && now - connections_.front().since >= kHelloDeadline) EvictOldest();
 }
 
 void PendingConnections::EvictOldest() {
-  const Connection& connection = connections_.front();
+  const auto oldest = connections_.begin();
+  const Connection& connection = *oldest;
   // The copy cannot become another connection between the check and the shutdown. The check before
   // it avoids closing a copy of a file, which would drop the process's locks on that file.
   if (InodeOf(connection.socket) == connection.inode) {
@@ -51,8 +52,8 @@ void PendingConnections::EvictOldest() {
     }
   }
   const auto [first, last] = by_peer_.equal_range(connection.peer);
-  by_peer_.erase(std::find_if(
-      first, last, [&](const auto& entry) { return entry.second == connections_.begin(); }));
+  by_peer_.erase(
+      std::find_if(first, last, [&](const auto& entry) { return entry.second == oldest; }));
   connections_.pop_front();
 }
 

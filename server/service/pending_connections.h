@@ -6,10 +6,10 @@
 
 #include <cstddef>
 #include <list>
-#include <mutex>
 #include <string>
 #include <unordered_map>
 
+#include "common/mutex.h"
 #include "server/core/clock_types.h"
 #include "server/service/counters.h"
 
@@ -37,13 +37,14 @@ class PendingConnections {
     Time since;
   };
 
-  void EvictOldest();
+  void EvictOldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::size_t capacity_;
   Counters& counters_;
-  std::mutex mutex_;                   // Guards all below.
-  std::list<Connection> connections_;  // Oldest first.
-  std::unordered_multimap<std::string, std::list<Connection>::iterator> by_peer_;
+  Mutex mutex_;
+  std::list<Connection> connections_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
+  std::unordered_multimap<std::string, std::list<Connection>::iterator> by_peer_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradsync::server
