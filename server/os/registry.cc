@@ -45,11 +45,8 @@ std::string NetworkNamespace() {
 }
 
 bool IsStale(const fs::path& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (file < 0) return true;
-  const bool unlocked = flock(file, LOCK_SH | LOCK_NB) == 0;
-  close(file);
-  return unlocked;
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  return !file || flock(file.get(), LOCK_SH | LOCK_NB) == 0;
 }
 
 // Also removes the stale ones.
@@ -89,7 +86,7 @@ absl::StatusOr<std::unique_ptr<RegistryEntry>> RegistryEntry::Create(
   std::string draft = registry / absl::StrCat(getpid(), "-XXXXXX");
   const int file = mkostemp(draft.data(), O_CLOEXEC);
   if (file < 0) return SystemError("create a file in", registry);
-  auto entry = std::make_unique<RegistryEntry>(draft, file);
+  auto entry = std::make_unique<RegistryEntry>(draft, Descriptor(file));
   const std::string contents =
       absl::StrCat(coordinator.address, "\n", NetworkNamespace(), "\n", coordinator.admin_token,
                    "\n", coordinator.tls ? "tls" : "plain", "\n");
@@ -103,13 +100,10 @@ absl::StatusOr<std::unique_ptr<RegistryEntry>> RegistryEntry::Create(
   return entry;
 }
 
-RegistryEntry::RegistryEntry(fs::path path, int locked_file)
-    : path_(std::move(path)), locked_file_(locked_file) {}
+RegistryEntry::RegistryEntry(fs::path path, Descriptor locked_file)
+    : path_(std::move(path)), locked_file_(std::move(locked_file)) {}
 
-RegistryEntry::~RegistryEntry() {
-  unlink(path_.c_str());
-  close(locked_file_);
-}
+RegistryEntry::~RegistryEntry() { unlink(path_.c_str()); }
 
 absl::StatusOr<std::vector<LocalCoordinator>> LocalCoordinators(const fs::path& registry) {
   std::vector<LocalCoordinator> coordinators;

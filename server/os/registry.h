@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/os/descriptor.h"
 
 namespace gradsync::server {
 
@@ -27,14 +28,14 @@ class RegistryEntry {
   // Creates `registry` if need be. Fails if anyone else can write to it.
   static absl::StatusOr<std::unique_ptr<RegistryEntry>> Create(
       const std::filesystem::path& registry, const LocalCoordinator& coordinator);
-  RegistryEntry(std::filesystem::path path, int locked_file);
+  RegistryEntry(std::filesystem::path path, Descriptor locked_file);
   RegistryEntry(const RegistryEntry&) = delete;
   RegistryEntry& operator=(const RegistryEntry&) = delete;
   ~RegistryEntry();
 
  private:
   std::filesystem::path path_;
-  int locked_file_;
+  Descriptor locked_file_;
 };
 
 // The live daemons in this network namespace, by address. Removes stale files.
