@@ -1,10 +1,12 @@
-// Loads a gradsyncd with ranks that speak the real protocol, each on a connection of its own, about
-// a model of 1,000 parameters. Prints one line of JSON, where memory is the peak.
+// Measures the CPU time and peak memory that gradsyncd needs for a simulated job. Each rank has a
+// connection of its own and speaks the real protocol, about a model of 1,000 parameters. Prints one
+// line of JSON.
 //
 //   coordinator_load GRADSYNCD RANKS ROUNDS [--beside-echo | --beside-waiting-echo]
 //
-// With either option, a bare gRPC echo server gets the same steps and heartbeats, turn by turn. The
-// waiting one returns the steps only when it has every rank's, as any coordinator must.
+// With either option, a bare gRPC echo server gets the same steps and heartbeats, in alternate
+// rounds. With --beside-waiting-echo, that server echoes a step only once every rank has sent it,
+// as any coordinator must.
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -53,13 +55,15 @@ double SecondsSince(Clock::time_point began) {
 
 enum class Echo : std::uint8_t { kNone, kAtOnce, kWaiting };
 
-// Tells an echoed step from a heartbeat.
+// Whether an encoded message is a step's report. A report has a bit for each parameter, so it is
+// longer than a heartbeat.
 bool IsStep(const grpc::ByteBuffer& bytes) { return bytes.Length() > kParameters / 8; }
 
-// It uses gRPC's callback API, as gradsyncd does.
+// A server that sends each message back, as a baseline for the cost of gRPC itself. It uses gRPC's
+// callback API, as gradsyncd does.
 class EchoService final : public grpc::CallbackGenericService {
  public:
-  // Holds steps until it has `batch` of them.
+  // The server keeps step reports until it has `batch` of them, and then echoes them all.
   explicit EchoService(std::size_t batch) : batch_(batch) {}
 
  private:
@@ -70,7 +74,7 @@ class EchoService final : public grpc::CallbackGenericService {
 
     void OnReadDone(bool ok) override {
       if (!ok) return Finish(grpc::Status::OK);
-      service_.batch_ > 1 && IsStep(bytes_) ? service_.Hold(*this) : Reply();
+      service_.batch_ > 1 && IsStep(bytes_) ? service_.AddToBatch(*this) : Reply();
     }
     void OnWriteDone(bool ok) override { ok ? StartRead(&bytes_) : Finish(grpc::Status::OK); }
     void OnDone() override { delete this; }
@@ -85,19 +89,19 @@ class EchoService final : public grpc::CallbackGenericService {
     return new Stream(*this);
   }
 
-  void Hold(Stream& stream) {
+  void AddToBatch(Stream& stream) {
     std::vector<Stream*> due;
     {
       const MutexLock lock(mutex_);
-      held_.push_back(&stream);
-      if (held_.size() == batch_) due.swap(held_);
+      waiting_.push_back(&stream);
+      if (waiting_.size() == batch_) due.swap(waiting_);
     }
     for (Stream* each : due) each->Reply();
   }
 
   const std::size_t batch_;
   Mutex mutex_;
-  std::vector<Stream*> held_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Stream*> waiting_ ABSL_GUARDED_BY(mutex_);
 };
 
 void ServeEcho(std::size_t batch) {
@@ -111,7 +115,8 @@ void ServeEcho(std::size_t batch) {
   server->Wait();
 }
 
-// A child process that ends with this one. To be made before gRPC is used.
+// A server in a child process, which ends when this process does. It forks, so it must be created
+// before this process uses gRPC.
 class Server {
  public:
   explicit Server(const std::function<void()>& serve) {
@@ -140,7 +145,7 @@ class Server {
     return static_cast<double>(used.tv_sec) + (static_cast<double>(used.tv_nsec) / 1e9);
   }
 
-  // `field` is one of /proc/PID/status.
+  // Reads a memory figure, such as "VmRSS:", from the server's /proc/PID/status.
   [[nodiscard]] double Kibibytes(const std::string& field) const {
     std::ifstream status(absl::StrCat("/proc/", pid_, "/status"));
     double value = 0;
@@ -159,7 +164,8 @@ grpc::ByteBuffer Encode(const v1::AttachRequest& request) {
   return {&bytes, 1};
 }
 
-// One rank's connection. Its completion queue's tags are functions to call.
+// One simulated rank's connection. Each tag that it puts on the completion queue points to a
+// Handler, which the queue's reader must call.
 class Stream {
  public:
   using Handler = std::function<void(bool ok)>;
@@ -206,6 +212,7 @@ class Stream {
   };
 };
 
+// Drives all the ranks of one simulated job from a single thread.
 class Load {
  public:
   explicit Load(std::uint32_t ranks) : ranks_(ranks), job_(ranks, kParameters) {}
@@ -273,7 +280,7 @@ class Load {
     if (!response.has_notice()) return;
     const v1::Finding& finding = response.notice().finding();
     if (!expects_stop_ || finding.kind() != v1::FINDING_KIND_RANK_LEFT) {
-      Fail("a false alarm: " + finding.summary());
+      Fail("an unexpected finding: " + finding.summary());
     }
     ++stopped_;
   }
@@ -292,7 +299,7 @@ class Load {
     }
   }
 
-  // One a second from each rank, evenly spread.
+  // Sends the heartbeats that are due: one a second from each rank, spread evenly over the second.
   void SendHeartbeats() {
     for (; static_cast<double>(beats_) < SecondsSince(born_) * ranks_; ++beats_) {
       const grpc::ByteBuffer bytes = Encode(job_.Heartbeat());

@@ -1,7 +1,8 @@
-# From the repository's root:
+# Builds the images of the coordinator and of two kinds of worker. From the repository's root:
 #   docker build -f deploy/Dockerfile --target coordinator|cpp-worker|pytorch-worker .
 ARG BASE=debian:12-slim
-# The same release as BASE. Tools that it already has are not fetched.
+# The image to compile in. It must be the same release as BASE. Packages that it already has are not
+# downloaded again.
 ARG BUILD_BASE=${BASE}
 
 FROM ${BUILD_BASE} AS sources

@@ -1,5 +1,5 @@
-# Gives each PyTorch worker a GPU of its own. It needs NVIDIA's container toolkit, and has not been
-# run on a GPU.
+# Overrides compose.pytorch.yaml, to give each worker a GPU of its own. This needs NVIDIA's
+# container toolkit. It has never been run on a machine with a GPU.
 #
 #   SCRIPT=$PWD/train.py docker compose -f deploy/compose.yaml -f deploy/compose.pytorch.yaml \
 #     -f deploy/compose.gpu.yaml up --build

@@ -1,4 +1,5 @@
-# Makes the three workers the nodes of a PyTorch job. SCRIPT is its path, by default an example's.
+# Overrides compose.yaml, so that the three workers are the nodes of a PyTorch job. SCRIPT is the
+# path of the training script; the default is one of the examples.
 #
 #   docker compose -f deploy/compose.yaml -f deploy/compose.pytorch.yaml up
 

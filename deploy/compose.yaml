@@ -1,4 +1,4 @@
-# A coordinator, and a job of three C++ workers. See docs/operations.md.
+# Runs a coordinator and a job of three C++ workers. See docs/operations.md.
 #
 #   deploy/make-secrets && docker compose -f deploy/compose.yaml up
 

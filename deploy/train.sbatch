@@ -1,8 +1,8 @@
 #!/bin/bash
 # sbatch deploy/train.sbatch train.py [ARGUMENT...]
 #
-# The job starts a coordinator of its own. To use the cluster's, export GRADSYNC_COORDINATOR and
-# GRADSYNC_TOKEN_FILE before sbatch.
+# Runs a training script on Slurm with `gradsync run`. The job starts a coordinator of its own. To
+# use the cluster's instead, export GRADSYNC_COORDINATOR and GRADSYNC_TOKEN_FILE before sbatch.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

@@ -45,7 +45,8 @@ gradsync_library(gradsync_core
 
 find_package(spdlog CONFIG REQUIRED)
 
-# Each folder may use only those before it. rpc and web do not use each other, nor do daemon and ctl.
+# Each folder may use the core and the folders above it, except that os and flags use no other
+# folder, rpc and web do not use each other, and only daemon uses those two.
 add_subdirectory(os)
 add_subdirectory(flags)
 add_subdirectory(history)

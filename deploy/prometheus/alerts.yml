@@ -1,3 +1,4 @@
+# Prometheus alerting rules on gradsyncd's metrics.
 groups:
   - name: gradsync
     rules:

@@ -1,3 +1,4 @@
+# Has Prometheus scrape the coordinator of compose.yaml, using the admin token.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s

@@ -129,7 +129,8 @@ absl::Status RunCommand(const CtlOptions& options) {
   const std::map<std::string, Output (*)(const CtlOptions&, Sources&)> commands = {
       {"jobs", JobsCommand},     {"status", StatusCommand}, {"findings", FindingsCommand},
       {"stacks", StacksCommand}, {"abort", AbortCommand},   {"trace", TraceCommand}};
-  // These two say much about each job, so they keep to the present unless a job is named.
+  // `status` and `findings` print a lot for each job, so they leave out older launches unless a job
+  // is named.
   const bool only_current =
       options.job.empty() && (options.command == "status" || options.command == "findings");
   GRADSYNC_ASSIGN_OR_RETURN(Sources sources,

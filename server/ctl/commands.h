@@ -1,4 +1,4 @@
-// What each of gradsyncctl's commands does.
+// Runs gradsyncctl's commands. options.cc lists them, with their flags.
 #ifndef GRADSYNC_SERVER_CTL_COMMANDS_H_
 #define GRADSYNC_SERVER_CTL_COMMANDS_H_
 
@@ -7,7 +7,7 @@
 
 namespace gradsync::server {
 
-// Prints the result. The caller prints the error.
+// Runs `options.command` and prints its result. The caller is to print a returned error.
 absl::Status RunCommand(const CtlOptions& options);
 
 }  // namespace gradsync::server

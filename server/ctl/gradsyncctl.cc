@@ -1,4 +1,4 @@
-// Asks coordinators about their jobs.
+// gradsyncctl, the command-line tool that shows and stops jobs.
 
 #include <iostream>
 #include <string>

@@ -1,4 +1,4 @@
-// Jobs in brief, for people.
+// Renders one-line summaries of jobs, for `gradsyncctl jobs` and `gradsyncctl watch`.
 #ifndef GRADSYNC_SERVER_CTL_JOB_TABLE_H_
 #define GRADSYNC_SERVER_CTL_JOB_TABLE_H_
 
@@ -8,10 +8,10 @@
 
 namespace gradsync::server {
 
-// A heading, and a line for each job.
+// A table with a heading and a line for each job.
 std::string RenderJobs(const v1::ListJobsResponse& list);
 
-// One line on how far the job has come.
+// One line with the job's state, its number of steps and its speed.
 std::string RenderProgress(const v1::JobSummary& job);
 
 }  // namespace gradsync::server

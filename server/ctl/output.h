@@ -1,4 +1,4 @@
-// gradsyncctl's two streams.
+// Writes gradsyncctl's results to standard output, and its errors to standard error.
 #ifndef GRADSYNC_SERVER_CTL_OUTPUT_H_
 #define GRADSYNC_SERVER_CTL_OUTPUT_H_
 

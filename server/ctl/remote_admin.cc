@@ -22,6 +22,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> ChannelTo(const Endpoint& endpoin
   return NewChannel(endpoint.address, endpoint.tls);
 }
 
+// Turns the status of a failed call into an error for the user.
 absl::Status Explain(const grpc::Status& status, const Endpoint& endpoint) {
   const std::string message = Printable(status.error_message());
   const std::string unreachable =
@@ -95,7 +96,8 @@ absl::StatusOr<std::unique_ptr<Admin>> Dial(const Endpoint& endpoint) {
 }
 
 absl::Status CheckHealth(const Endpoint& endpoint) {
-  // These have the wire format of grpc.health.v1's messages, which gRPC does not install.
+  // gRPC installs no headers for the messages of grpc.health.v1. These wrapper types are encoded in
+  // the same way, so they stand in for the request and the response.
   google::protobuf::StringValue service;
   google::protobuf::Int32Value state;
   constexpr int kServing = 1;

@@ -1,4 +1,4 @@
-// A coordinator, over gRPC.
+// gradsyncctl's gRPC client of a running coordinator.
 #ifndef GRADSYNC_SERVER_CTL_REMOTE_ADMIN_H_
 #define GRADSYNC_SERVER_CTL_REMOTE_ADMIN_H_
 
@@ -11,16 +11,19 @@
 
 namespace gradsync::server {
 
+// A coordinator's address, and the credentials to use there.
 struct Endpoint {
   std::string address;
   std::string admin_token;
   TlsFiles tls;
 };
 
-// Connects at the first call. A call that gets no answer fails with UNAVAILABLE within seconds.
+// Returns an Admin that calls the coordinator at `endpoint`. It connects on its first call. A call
+// that gets no answer fails with UNAVAILABLE within seconds.
 absl::StatusOr<std::unique_ptr<Admin>> Dial(const Endpoint& endpoint);
 
-// Asks gRPC's standard health service.
+// Returns OK if the coordinator is serving, according to gRPC's standard health service. Needs no
+// token.
 absl::Status CheckHealth(const Endpoint& endpoint);
 
 }  // namespace gradsync::server

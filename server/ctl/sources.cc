@@ -22,7 +22,8 @@ Endpoint EndpointOf(const LocalCoordinator& local, const CtlOptions& options) {
           local.tls ? options.tls : TlsFiles()};
 }
 
-// Whether `address` is one at which `local` listens, so that its token may be sent there.
+// Whether `address` is the address of `local`. Only then may the token from `local`'s registry
+// entry be sent to it.
 bool Reaches(const std::string& address, const LocalCoordinator& local) {
   return absl::StrReplaceAll(address, {{"localhost:", "127.0.0.1:"}}) ==
          absl::StrReplaceAll(local.address, {{"localhost:", "127.0.0.1:"}});
@@ -30,7 +31,7 @@ bool Reaches(const std::string& address, const LocalCoordinator& local) {
 
 bool HasHistory(const std::filesystem::path& directory) {
   std::error_code error;
-  // Where it cannot be told, reading will say why.
+  // If the check itself fails, assume that there is a file, so that reading it reports the reason.
   return std::filesystem::exists(directory / kHistoryFile, error) || error;
 }
 

@@ -1,4 +1,5 @@
-// Whom gradsyncctl asks: coordinators, and the history of those that have ended.
+// The sources of gradsyncctl's answers: running coordinators, and the data directories of launches
+// that have ended.
 #ifndef GRADSYNC_SERVER_CTL_SOURCES_H_
 #define GRADSYNC_SERVER_CTL_SOURCES_H_
 
@@ -15,26 +16,33 @@
 
 namespace gradsync::server {
 
-// The one that `options` names, or else this user's on this host, if any.
+// The coordinator that `options` names. If it names none, this user's running coordinators on this
+// host, of which there may be none.
 absl::StatusOr<std::vector<Endpoint>> FindEndpoints(const CtlOptions& options);
 
+// The error for when there is nothing to ask.
 absl::Status NoCoordinator();
 
+// Puts a question to several sources and combines their answers. Not thread-safe.
 class Sources {
  public:
-  // How much of the history of this user's launches is wanted.
+  // Which of this user's ended launches to include when the options name no source. kAll includes
+  // them all. kRunningOrLatest includes none while any coordinator runs, and otherwise only the
+  // latest.
   enum class Scope : std::uint8_t { kAll, kRunningOrLatest };
 
   struct Job {
     v1::JobSummary summary;
+    // The source that knows this job. The Sources object owns it.
     Admin* source;
   };
 
-  // Fails if there is none.
+  // Finds the sources that `options` selects. Fails if there are none.
   static absl::StatusOr<Sources> Find(const CtlOptions& options, Scope scope);
 
-  // The answers of those that know the job. Fails only if none does; other failures become
-  // problems().
+  // Makes `call` on every source, and returns each successful answer with its source. Fails only if
+  // every source fails. Other failures are added to problems(), except for NOT_FOUND, which only
+  // means that a source does not know the job.
   template <typename Request, typename Response>
   absl::StatusOr<std::vector<std::pair<Admin*, Response>>> Ask(
       absl::StatusOr<Response> (Admin::*call)(const Request&), const Request& request) {
@@ -53,17 +61,22 @@ class Sources {
     return answers;
   }
 
-  // The live jobs and the `last` others that `job` chooses, oldest first.
+  // The jobs with the id or name `job`, or all if it is empty, oldest first. Includes every live
+  // job, but only the `last` most recent ended ones.
   absl::StatusOr<std::vector<Job>> Jobs(const std::string& job, std::uint32_t last);
 
-  // The job with that id, or else the live one, or else the latest. Fails if several are live.
+  // The job whose id is `job`. Otherwise, among the jobs of that name, or all jobs if `job` is
+  // empty, the live one or else the latest. Fails if several of those are running.
   absl::StatusOr<Job> OneJob(const std::string& job);
 
+  // Adds a coordinator's report on its history to problems(), unless the report is empty.
   void NoteHistoryProblem(const std::string& problem);
-  // What went wrong beside the answers, for standard error.
+  // Problems that did not prevent an answer. The caller prints them to standard error.
   const std::vector<std::string>& problems() const { return problems_; }
 
  private:
+  // If no source `answered`, returns one of `failures`, preferring any other error to NOT_FOUND.
+  // Adds the rest to problems(), as Ask() describes.
   absl::Status HandleFailures(bool answered, std::vector<absl::Status> failures);
 
   std::vector<std::unique_ptr<Admin>> sources_;

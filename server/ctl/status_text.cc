@@ -26,7 +26,8 @@ constexpr std::size_t kMaxGroupsListed = 24;
 constexpr std::size_t kMaxNamesListed = 24;
 constexpr std::size_t kLineWidth = 100;
 
-// Items that share a heading, in the order in which the headings first came.
+// Groups items by a heading, and keeps the groups in the order in which their headings first
+// appeared.
 template <typename Item>
 class Grouped {
  public:
@@ -43,7 +44,8 @@ class Grouped {
 };
 
 std::string DescribeActivity(const v1::RankStatus& rank) {
-  // An activity's further lines are an error's text, of which the last says most.
+  // If the activity has several lines, those after the first are an error's text. Keep only the
+  // last of them, which in a traceback is the error's message.
   std::string activity = rank.activity();
   while (activity.ends_with('\n')) activity.pop_back();
   if (const std::size_t first = activity.find('\n'); first != std::string::npos) {
@@ -180,7 +182,7 @@ std::string RenderStatus(const v1::GetStatusResponse& status) {
     AppendRanks(job, text);
     for (const v1::SetStatus& set : job.sets()) AppendParameterSet(set, text);
     for (const v1::Finding& finding : job.findings()) {
-      // The sets above have said more than such a note does.
+      // Skip notes on missing gradients: the lines for each parameter set above say more.
       if (finding.kind() == v1::FINDING_KIND_MISSING_GRADIENT &&
           finding.severity() == v1::SEVERITY_NOTE) {
         continue;

@@ -1,4 +1,5 @@
-// A coordinator's status, for people.
+// Renders the text of `gradsyncctl status`, `findings` and `stacks`. Each result ends in a newline,
+// and escapes control characters in text that came from jobs.
 #ifndef GRADSYNC_SERVER_CTL_STATUS_TEXT_H_
 #define GRADSYNC_SERVER_CTL_STATUS_TEXT_H_
 
@@ -9,13 +10,13 @@
 
 namespace gradsync::server {
 
-// Whole lines. Long lists are cut short; the message itself has everything.
+// Long lists of parameters are cut short. `--json` prints them in full.
 std::string RenderStatus(const v1::GetStatusResponse& status);
 
 std::string RenderFindings(const v1::ListFindingsResponse& list);
 std::string RenderStacks(const v1::GetStacksResponse& stacks);
 
-// Such as: job "bert" (0123456789ab, generation 2)
+// Names a job for people, as in: job "bert" (0123456789ab, generation 2)
 std::string NameJob(const std::string& name, std::uint32_t generation, const std::string& id);
 
 }  // namespace gradsync::server

@@ -15,7 +15,8 @@ namespace {
 
 using NamedTimes = std::array<std::pair<const char*, std::uint64_t>, 4>;
 
-// In the order in which they follow a verdict.
+// A member's mean time in each phase. A step is timed from one verdict to the next, so the
+// optimizer comes first.
 NamedTimes PhasesOf(const v1::StepSpan& span, int member) {
   const auto at = [&](const auto& times) { return member < times.size() ? times[member] : 0; };
   return {{{"optimizer", at(span.optimizer_us())},
@@ -34,7 +35,8 @@ class TraceWriter {
       AddEvent("M", "thread_name", ThreadOf(rank),
                absl::StrCat(R"("args":{"name":"rank )", rank, R"("})"));
     }
-    // The overview stands in for the steps that are no longer kept singly.
+    // Only recent steps are kept individually. Draw the earlier ones from the overview, which has
+    // the means of spans of steps.
     const std::uint64_t first_recent = timeline.recent().empty()
                                            ? std::numeric_limits<std::uint64_t>::max()
                                            : timeline.recent(0).first_step();
@@ -58,12 +60,14 @@ class TraceWriter {
   }
 
  private:
-  // Perfetto takes thread 0 for the kernel's, and thread ids to be unique among processes.
+  // The trace's thread id for `rank` in the current group. Perfetto treats thread 0 as the
+  // kernel's, and needs thread ids to be unique across processes.
   std::uint64_t ThreadOf(std::uint32_t rank) const {
     return (process_ * std::uint64_t{1'000'000}) + rank;
   }
 
-  // Returns its length.
+  // Draws the first `steps` steps of `span` as one slice for each rank, from the time `start`.
+  // Returns the slice's length in microseconds.
   std::uint64_t AddSpan(const v1::Timeline& timeline, const v1::StepSpan& span, std::uint64_t steps,
                         std::uint64_t start) {
     std::uint64_t step_us = span.step_us();
@@ -96,7 +100,8 @@ class TraceWriter {
       AddEvent("X", name, thread, absl::StrCat(R"("ts":)", start, R"(,"dur":)", length));
   }
 
-  // `name` needs no escapes.
+  // `name` is not escaped for JSON, so it must not come from a user. `rest` holds the event's other
+  // fields, as JSON.
   void AddEvent(const char* type, const std::string& name, std::uint64_t thread,
                 const std::string& rest) {
     absl::StrAppend(&events_, events_.empty() ? "\n" : ",\n", R"({"ph":")", type, R"(","name":")",

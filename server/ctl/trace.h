@@ -1,4 +1,4 @@
-// A job's steps in the Trace Event Format, which Perfetto and chrome://tracing open.
+// Renders a job's steps in the Trace Event Format, which Perfetto and chrome://tracing open.
 #ifndef GRADSYNC_SERVER_CTL_TRACE_H_
 #define GRADSYNC_SERVER_CTL_TRACE_H_
 
@@ -8,8 +8,9 @@
 
 namespace gradsync::server {
 
-// A process for each group and a thread for each rank. Durations are measured, but steps are laid
-// end to end from zero, and findings come at the end: ranks' clocks are never compared.
+// The trace shows each group as a process and each rank as a thread. Only durations are measured,
+// as ranks' clocks are never compared. So steps are laid end to end from time zero, and findings
+// are placed after the last step.
 std::string RenderTrace(const v1::GetJobResponse& detail);
 
 }  // namespace gradsync::server

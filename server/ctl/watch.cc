@@ -21,7 +21,8 @@
 namespace gradsync::server {
 namespace {
 
-// More than can end between two looks.
+// How many ended jobs each poll asks for. This is meant to exceed the number that can end between
+// two polls.
 constexpr std::uint32_t kEndedJobsWatched = 256;
 
 auto ProgressOf(const v1::JobSummary& job) {
@@ -32,7 +33,8 @@ class Watcher {
  public:
   explicit Watcher(const CtlOptions& options) : options_(options) {}
 
-  // Prints what is new, and returns whether any job may yet go on.
+  // Prints what has changed since the last poll. Returns whether any watched job may still
+  // continue, which includes a job that was live and whose coordinator was interrupted.
   absl::StatusOr<bool> Poll() {
     GRADSYNC_ASSIGN_OR_RETURN(Sources sources, Sources::Find(options_, Sources::Scope::kAll));
     GRADSYNC_ASSIGN_OR_RETURN(const auto jobs, sources.Jobs(options_.job, kEndedJobsWatched));
@@ -42,11 +44,13 @@ class Watcher {
     for (const Sources::Job& job : jobs) {
       const v1::JobSummary& summary = job.summary;
       Seen& before = seen[summary.id()] = seen_[summary.id()];
+      // The first poll skips jobs that have already ended, except the latest that has the given
+      // name.
       const bool is_old =
           !has_polled_ && !summary.live() && (options_.job.empty() || &job != &jobs.back());
       if (!is_old && ProgressOf(before.summary) != ProgressOf(summary)) {
         GRADSYNC_RETURN_IF_ERROR(Show(job, before));
-        seen_[summary.id()] = before;  // In case a later job's source fails.
+        seen_[summary.id()] = before;  // Not to be printed again if this poll fails later.
       }
       before.summary = summary;
       before.was_live = before.was_live || summary.live();
@@ -67,7 +71,8 @@ class Watcher {
  private:
   struct Seen {
     v1::JobSummary summary;
-    std::set<std::pair<std::uint32_t, std::string>> findings;  // Number and severity.
+    // Those printed, by number and severity.
+    std::set<std::pair<std::uint32_t, std::string>> findings;
     bool was_live = false;
   };
 
@@ -88,7 +93,7 @@ class Watcher {
   }
 
   const CtlOptions& options_;
-  std::map<std::string, Seen> seen_;  // By id.
+  std::map<std::string, Seen> seen_;  // By job id.
   std::set<std::string> printed_errors_;
   bool has_polled_ = false;
 };

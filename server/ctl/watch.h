@@ -1,4 +1,4 @@
-// `gradsyncctl watch`.
+// `gradsyncctl watch`, which polls for jobs' progress and findings and prints what is new.
 #ifndef GRADSYNC_SERVER_CTL_WATCH_H_
 #define GRADSYNC_SERVER_CTL_WATCH_H_
 
@@ -7,8 +7,9 @@
 
 namespace gradsync::server {
 
-// Returns when the chosen job has ended, which is never if none is chosen. Once a coordinator has
-// answered, its absence is reported and waited out.
+// Returns once the job that `options` names has ended. If no job is named, it watches all jobs
+// until it is interrupted. A failure of the first poll is returned. If a coordinator becomes
+// unreachable later, that is printed and polling goes on.
 absl::Status Watch(const CtlOptions& options);
 
 }  // namespace gradsync::server

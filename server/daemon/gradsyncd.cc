@@ -1,4 +1,5 @@
-// The coordinator's daemon.
+// gradsyncd, the coordinator's daemon. This file builds its parts, connects them, and runs the
+// timer loop until the daemon is stopped.
 
 #include <malloc.h>
 #include <pthread.h>
@@ -37,13 +38,14 @@ namespace {
 constexpr std::chrono::seconds kSnapshotInterval{10};
 constexpr std::chrono::seconds kTrimInterval{5};
 
-// How a process on this host reaches `address`.
+// The address that a client on this host should connect to, for a server that listens on `address`.
 Address Dialable(Address address) {
   if (address.host == "0.0.0.0" || address.host == "[::]") address.host = "127.0.0.1";
   return address;
 }
 
-// To be called before any thread starts, so that only sigtimedwait() sees them.
+// Blocks SIGTERM and SIGINT, and returns them as a set. Call this before any thread starts, so that
+// all threads inherit the mask and only sigtimedwait() receives these signals.
 sigset_t BlockStopSignals() {
   sigset_t signals;
   sigemptyset(&signals);
@@ -51,11 +53,12 @@ sigset_t BlockStopSignals() {
   sigaddset(&signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
-  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size is just another full disk.
+  std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails, as on a full disk.
   return signals;
 }
 
-// Each rank takes a descriptor, and the usual soft limit is 1,024. Returns the new limit.
+// Raises the limit on open files as far as is allowed, and returns the new limit. Each rank's
+// connection takes a descriptor, and the usual soft limit is only 1,024.
 rlim_t RaiseDescriptorLimit() {
   rlimit files = {};
   getrlimit(RLIMIT_NOFILE, &files);
@@ -63,6 +66,7 @@ rlim_t RaiseDescriptorLimit() {
   return setrlimit(RLIMIT_NOFILE, &raised) == 0 ? files.rlim_max : files.rlim_cur;
 }
 
+// Returns null if no history is to be kept on disk.
 History::Pointer OpenHistory(const DaemonOptions& options) {
   if (!options.data_dir) return nullptr;
   if (options.is_launch) {
@@ -78,11 +82,14 @@ absl::StatusOr<std::unique_ptr<RegistryEntry>> AddToRegistry(LocalCoordinator co
   auto entry = RunDetached([coordinator = std::move(coordinator)] {
     return RegistryEntry::Create(DefaultRegistry(), coordinator);
   });
-  // This file can hold the only copy of the admin token, so it is worth a longer wait than others.
+  // The registry entry can hold the only copy of the admin token, so wait longer for it than for
+  // other files.
   if (IsReadyWithin(entry, 5 * kLongestWaitForDisk)) return entry.get();
   return absl::UnavailableError("the runtime directory does not answer");
 }
 
+// Does the periodic work until a stop signal arrives. If `owner_pid` is not zero, also returns once
+// that process has ended and no rank or launcher is attached.
 void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner_pid, RpcServer& server,
                      const Services& services) {
   const timespec tick = absl::ToTimespec(absl::FromChrono(kTickInterval));
@@ -95,7 +102,8 @@ void RunUntilStopped(const sigset_t& stop_signals, std::uint32_t owner_pid, RpcS
     if (services.history != nullptr && ticks % (kSnapshotInterval / kTickInterval) == 0) {
       services.dispatcher.Snapshot();
     }
-    // A large job's registrations all arrive at once, and the heap would keep their size.
+    // Give freed memory back to the system. A large job's ranks all register their models at once,
+    // and the heap would otherwise stay at that peak.
     if (ticks % (kTrimInterval / kTickInterval) == 0) malloc_trim(0);
     orphaned = orphaned || (owner_pid != 0 && ProcessIsGone(owner_pid));
     if (orphaned && !services.dispatcher.Inspect(has_workers)) break;
@@ -152,6 +160,8 @@ absl::Status Serve(const DaemonOptions& options) {
     spdlog::warn("gradsyncctl will not find this coordinator by itself: {}",
                  std::string(entry.status().message()));
   }
+  // A job that starts its own coordinator waits for the "listening on" line and reads the port from
+  // it. So the line goes to standard output, whatever the log level.
   std::cout << announcement << std::flush;
   RunUntilStopped(stop_signals, options.owner_pid, *server, services);
   return absl::OkStatus();

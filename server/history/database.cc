@@ -10,7 +10,8 @@
 namespace gradsync::server {
 namespace {
 
-// Readers and the writer exclude each other during a commit.
+// How long a connection waits for a lock. Readers and the writer exclude each other during a
+// commit.
 constexpr int kBusyMilliseconds = 3000;
 
 int Bind(sqlite3_stmt* statement, int index, const Database::Value& value) {
@@ -39,8 +40,8 @@ void Database::Closer::operator()(sqlite3* connection) const { sqlite3_close_v2(
 
 absl::StatusOr<Database> Database::Open(const std::filesystem::path& path, bool create) {
   sqlite3* connection = nullptr;
-  // Even a reader must write, to roll back the journal of a daemon that was killed in a commit.
-  // SQLite opens a write-protected file for reading alone.
+  // Even a reader needs write access, to roll back the journal of a daemon that was killed during a
+  // commit. If the file is write-protected, SQLite falls back on opening it read-only.
   const int flags = SQLITE_OPEN_READWRITE | (create ? SQLITE_OPEN_CREATE : 0);
   const int code = sqlite3_open_v2(path.c_str(), &connection, flags, nullptr);
   Database database;
@@ -90,7 +91,7 @@ absl::Status Database::Transact(const std::function<absl::Status()>& work) {
   GRADSYNC_RETURN_IF_ERROR(Run("BEGIN IMMEDIATE"));
   absl::Status status = work();
   if (status.ok()) status = Run("COMMIT");
-  if (!status.ok()) Run("ROLLBACK").IgnoreError();  // Some failures have already done so.
+  if (!status.ok()) Run("ROLLBACK").IgnoreError();  // SQLite may have rolled back already.
   return status;
 }
 

@@ -1,4 +1,4 @@
-// An SQLite connection that returns statuses. DATA_LOSS means that the file is damaged.
+// A thin wrapper around an SQLite connection, which reports errors as statuses.
 #ifndef GRADSYNC_SERVER_HISTORY_DATABASE_H_
 #define GRADSYNC_SERVER_HISTORY_DATABASE_H_
 
@@ -17,6 +17,8 @@ struct sqlite3_stmt;
 
 namespace gradsync::server {
 
+// Not thread-safe. Calls fail with DATA_LOSS if the file is damaged, and with UNAVAILABLE for any
+// other error of SQLite's, such as a full disk.
 class Database {
  public:
   struct Blob {
@@ -24,6 +26,7 @@ class Database {
   };
   using Value = std::variant<std::int64_t, std::string, Blob>;
 
+  // One row of a query's result. It is valid only during the call of a `Reader`.
   class Row {
    public:
     explicit Row(sqlite3_stmt* statement) : statement_(statement) {}
@@ -37,11 +40,13 @@ class Database {
 
   static absl::StatusOr<Database> Open(const std::filesystem::path& path, bool create);
 
-  // One statement, with `values` for ?1, ?2 and so on. Nothing from users belongs in `sql`.
+  // Runs one statement, with `values` bound to ?1, ?2 and so on, and calls `read` for each row of
+  // the result. Text from users must go in `values`, never in `sql`.
   absl::Status Run(const char* sql, std::initializer_list<Value> values = {},
                    const Reader& read = {});
+  // Runs a query whose result is one integer.
   absl::StatusOr<std::int64_t> Integer(const char* sql);
-  // All of `work` is written, or none.
+  // Runs `work` in a transaction, which is rolled back if `work` or the commit fails.
   absl::Status Transact(const std::function<absl::Status()>& work);
 
  private:

@@ -37,12 +37,14 @@ absl::StatusOr<Descriptor> LockDirectory(const fs::path& directory) {
   constexpr int kFlags = O_RDWR | O_CREAT | O_CLOEXEC;
   Descriptor lock(open((directory / kLockFile).c_str(), kFlags, S_IRUSR | S_IWUSR));
   if (!lock) return LastError("write to the directory");
-  // Some network file systems have no locks at all.
+  // Only a lock that someone else holds is an error. Some network file systems have no locks at
+  // all.
   if (struct flock whole = WholeFileLock();
       fcntl(lock.get(), F_OFD_SETLK, &whole) != 0 && (errno == EAGAIN || errno == EACCES)) {
     return absl::UnavailableError("another gradsyncd is using it");
   }
-  // SQLite would make it readable by all. Its other files take after this one.
+  // Create the history file here, because SQLite would make it readable by everyone. SQLite gives
+  // its journal the same permissions as this file.
   const Descriptor file(
       open((directory / kHistoryFile).c_str(), kFlags | O_EXCL, S_IRUSR | S_IWUSR));
   return lock;

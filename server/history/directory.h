@@ -1,4 +1,8 @@
-// Data directories: who has one, and where jobs' own coordinators keep theirs.
+// Data directories, each of which holds one history file: locking them, and finding and pruning
+// those of past launches.
+//
+// A launch is one run of a job that starts its own coordinator. Each launch has a data directory
+// under LaunchHistoryRoot().
 #ifndef GRADSYNC_SERVER_HISTORY_DIRECTORY_H_
 #define GRADSYNC_SERVER_HISTORY_DIRECTORY_H_
 
@@ -12,26 +16,32 @@
 
 namespace gradsync::server {
 
-// Begins the name of each directory under LaunchHistoryRoot(). Nothing else there is touched.
+// The name of a launch's directory starts with this. Other entries of the root are left alone.
 inline constexpr const char* kLaunchPrefix = "launch-";
 
-// Creates it if need be, for this user alone. It is this process's while the result lives.
+// Locks `directory` against other coordinators until the returned descriptor is closed. Creates the
+// directory and an empty history file if need be, with access for this user only. Fails with
+// UNAVAILABLE.
 absl::StatusOr<Descriptor> LockDirectory(const std::filesystem::path& directory);
 
-// Whether a coordinator has claimed it.
+// Whether a running coordinator holds the lock on `directory`.
 bool IsLocked(const std::filesystem::path& directory);
 
-// Renames a damaged history file, so that a new one can begin. Returns its new path.
+// Renames the history file in `directory` to damaged-N.db, so that a new file can take its name.
+// Returns the damaged file's new path.
 absl::StatusOr<std::filesystem::path> RenameDamagedFile(const std::filesystem::path& directory);
 
-// The path in GRADSYNC_HISTORY, or else gradsync under $XDG_STATE_HOME or ~/.local/state. Absent
-// if that variable is switched off or there is no home. It has a data directory for each launch.
+// The directory that holds the launches' data directories: the path in GRADSYNC_HISTORY, or else
+// gradsync under $XDG_STATE_HOME or ~/.local/state. Absent if GRADSYNC_HISTORY is off, or if none
+// of these gives a path.
 std::optional<std::filesystem::path> LaunchHistoryRoot();
 
-// The data directories under `root`, oldest first.
+// The launches' data directories under `root`, sorted by name. Names begin with the time of the
+// launch, so the oldest comes first.
 std::vector<std::filesystem::path> Launches(const std::filesystem::path& root);
 
-// Removes those that are past `retention`, which counts each as one job.
+// Removes the launches under `root` that are older than `retention.days`, or are not among the
+// latest `retention.jobs`. A launch whose coordinator is running is kept.
 void PruneLaunches(const std::filesystem::path& root, const Retention& retention);
 
 }  // namespace gradsync::server

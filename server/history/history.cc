@@ -90,7 +90,8 @@ std::vector<Record> History::interrupted() const {
 void History::Enqueue(Record record) {
   const auto waiting = std::ranges::find(snapshots_, record.job.id(),
                                          [](const Record& other) { return other.job.id(); });
-  // News overtakes details, and must not be undone by them.
+  // Urgent records are written before queued snapshots. Update the job summary in the queued
+  // snapshot, or it would later overwrite this newer one.
   if (waiting != snapshots_.end()) waiting->job = record.job;
   if (record.detail) {
     if (waiting != snapshots_.end()) snapshots_.erase(waiting);

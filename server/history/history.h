@@ -1,4 +1,5 @@
-// A coordinator's history, written on a thread of its own so that no disk can stop a job.
+// Writes a coordinator's history on a thread of its own, so that a slow or broken disk cannot stop
+// a job.
 #ifndef GRADSYNC_SERVER_HISTORY_HISTORY_H_
 #define GRADSYNC_SERVER_HISTORY_HISTORY_H_
 
@@ -21,35 +22,45 @@
 
 namespace gradsync::server {
 
-// After a failure it holds what it could not write, within bounds, and tries again every second.
+// Queues records for a writer thread. If a write fails, the records stay queued, up to a limit, and
+// the thread tries again every second. A damaged file is renamed and a new one started.
 // Thread-safe.
 class History {
  public:
-  // Lets the writing thread make one more attempt at what is unwritten, and then deletes the
-  // history. If the disk does not answer, the history is left to that thread and never deleted.
+  // Lets the writer thread make one more attempt at the queued records, and then deletes the
+  // History. If the disk does not answer, the History is leaked, because the blocked thread still
+  // uses it.
   struct Closer {
     void operator()(History* history) const;
   };
   using Pointer = std::unique_ptr<History, Closer>;
 
-  // Waits a few seconds at most for the first attempt to open `directory`. `log` is told when a
-  // problem begins and ends.
+  // Starts the writer thread, and waits a few seconds at most for its first attempt to open
+  // `directory`. Never returns null: failures show in problem(), and `log` is told when each begins
+  // and ends.
   static Pointer Open(std::filesystem::path directory, const Retention& retention,
                       std::shared_ptr<spdlog::logger> log);
 
-  // The jobs that were live when the last coordinator ended. Empty until the file has been read.
+  // The jobs that were live when the previous coordinator on this directory ended. Empty until the
+  // file has been read.
   std::vector<Record> interrupted() const;
 
-  // If there is a finding among them, this waits until it would survive SIGKILL. It gives up after
-  // a second, and does not wait again until the disk has caught up.
+  // Queues `records`. If one of them has a finding, waits until that is on disk, so that a finding
+  // which a user has seen survives SIGKILL. The wait ends after a second or when a write fails.
+  // After a wait has timed out, later calls do not wait until the writer has caught up.
   void Append(std::vector<Record> records);
 
-  // Calls `read` on a connection of its own, unless there is no file to read.
+  // Calls `read` on the caller's thread, with a database connection of its own. Does nothing if the
+  // file is not open. If `read` returns DATA_LOSS, the file gets replaced; other errors are
+  // ignored.
   void Read(const std::function<absl::Status(Store&)>& read);
 
+  // Identifies this start of the coordinator, for Store::Write() and Store::Details().
   std::int64_t run() const { return run_; }
+  // False while writes fail or lag, or while a damaged file awaits its replacement.
   bool healthy() const;
-  // What is wrong now, or else that a damaged file was set aside. Empty if neither.
+  // A sentence for operators on why the history is not healthy, or else on a damaged file that was
+  // replaced earlier. Empty if there is nothing to report.
   std::string problem() const;
 
  private:

@@ -28,7 +28,7 @@ constexpr auto kSchema = std::to_array({
          run INTEGER NOT NULL, detail BLOB NOT NULL, PRIMARY KEY (job, run)))",
 });
 
-// Returns whether the file has tables.
+// Fails unless the file is empty or has this release's format. Returns whether it has tables.
 absl::StatusOr<bool> CheckFormat(Database& database) {
   GRADSYNC_ASSIGN_OR_RETURN(const auto tables,
                             database.Integer("SELECT count(*) FROM sqlite_master"));
@@ -55,7 +55,7 @@ absl::Status ParseStored(const std::string& bytes, google::protobuf::Message& me
   return absl::DataLossError("a stored " + message.GetTypeName() + " does not parse");
 }
 
-// For a query whose one column is a `Message`.
+// Runs a query whose only column holds an encoded `Message`, and decodes each row.
 template <typename Message>
 absl::StatusOr<std::vector<Message>> Select(Database& database, const char* sql,
                                             std::initializer_list<Database::Value> values) {
@@ -82,8 +82,9 @@ std::int64_t FindingKey(const v1::Finding& finding) {
 absl::StatusOr<Store> Store::ForWriting(const std::filesystem::path& directory) {
   GRADSYNC_ASSIGN_OR_RETURN(Database database, Database::Open(directory / kHistoryFile, true));
   GRADSYNC_ASSIGN_OR_RETURN(const bool has_tables, CheckFormat(database));
-  // A rollback journal needs only file locks, which network file systems have. WAL needs memory
-  // that is shared through the file. Setting the mode also folds in any WAL that the file has.
+  // Use a rollback journal, which needs only file locks and so works on network file systems. A
+  // write-ahead log (WAL) needs shared memory. Setting the mode also merges any existing WAL into
+  // the file.
   for (const char* setting : {"PRAGMA synchronous = NORMAL", "PRAGMA journal_mode = DELETE",
                               "PRAGMA foreign_keys = ON"}) {
     GRADSYNC_RETURN_IF_ERROR(database.Run(setting));
@@ -121,7 +122,8 @@ absl::Status Store::WriteOne(const Record& record, std::int64_t run) {
                                            {job.id(), job.findings() - kFindingsPerJob}));
   }
   if (!record.detail) return absl::OkStatus();
-  // For the repeats that were counted but not delivered.
+  // A finding that repeats is counted without a new record each time, so take the latest counts
+  // from the detail.
   for (const v1::Finding& finding : record.detail->job().findings()) {
     GRADSYNC_RETURN_IF_ERROR(WriteFinding(database_, job.id(), finding));
   }
@@ -134,7 +136,8 @@ absl::Status Store::WriteOne(const Record& record, std::int64_t run) {
 }
 
 absl::Status Store::Prune(const Retention& retention, std::int64_t unix_ms) {
-  // A job that is marked live, but has not been written for an hour, will not come back.
+  // A job that is marked live but has not been written for an hour lost its coordinator, so it is
+  // counted among the ended jobs.
   return database_.Run(R"(DELETE FROM jobs WHERE last_seen_ms < ?1 OR id IN
                           (SELECT id FROM jobs WHERE NOT live OR last_seen_ms < ?2
                            ORDER BY last_seen_ms DESC LIMIT -1 OFFSET ?3))",

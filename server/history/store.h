@@ -1,4 +1,5 @@
-// The tables of a history file. docs/operations.md gives the format.
+// Reads and writes the tables of a history file: jobs, their findings and their details. A detail
+// is a job's full status with its step times. Rows hold encoded protobuf messages.
 #ifndef GRADSYNC_SERVER_HISTORY_STORE_H_
 #define GRADSYNC_SERVER_HISTORY_STORE_H_
 
@@ -19,34 +20,43 @@ namespace gradsync::server {
 inline constexpr std::int64_t kSchemaVersion = 1;
 inline constexpr const char* kHistoryFile = "history.db";
 
+// A job is deleted `days` after it was last seen, or once `jobs` later ones have ended.
 struct Retention {
   std::uint32_t days = 30;
   std::uint32_t jobs = 10'000;
 };
 
-// Orders a job's findings, and tells which are the same. A stop keeps its key when a returning rank
-// brings it to another coordinator, which numbers it anew.
+// The key that identifies and orders a finding within its job. It is the finding's number, except
+// that the finding which stopped the job has a fixed, last key. A reconnecting rank can bring that
+// finding to a restarted coordinator, which gives it a new number, and it must not be stored twice.
 std::int64_t FindingKey(const v1::Finding& finding);
 
-// Not thread-safe. DATA_LOSS means that the file is damaged.
+// One connection to a history file. Not thread-safe. A call fails with DATA_LOSS if the file is
+// damaged.
 class Store {
  public:
-  // Both refuse a newer format, or another program's file, with FAILED_PRECONDITION.
+  // These open the history file in `directory`. Both fail with FAILED_PRECONDITION if the file has
+  // another version of the format, or belongs to another program. If the file has no tables,
+  // ForWriting() creates them and ForReading() fails with NOT_FOUND.
   static absl::StatusOr<Store> ForWriting(const std::filesystem::path& directory);
   static absl::StatusOr<Store> ForReading(const std::filesystem::path& directory);
 
-  // In one transaction. A detail replaces the job's last one of the same `run`, which is a number
-  // that grows with each start of a coordinator.
+  // Writes `records` in one transaction. `run` identifies this start of the coordinator, and grows
+  // with each start. A job keeps one detail for each run, so a detail replaces the job's earlier
+  // detail of the same run.
   absl::Status Write(std::span<const Record> records, std::int64_t run);
+  // Deletes the jobs that are past `retention` at the time `unix_ms`, with their findings and
+  // details.
   absl::Status Prune(const Retention& retention, std::int64_t unix_ms);
 
-  // The `last` jobs, or all for zero, that have `job` as their id or name; any, if it is empty.
-  // Oldest first.
+  // The jobs whose id or name is `job`, or all jobs if `job` is empty, oldest first. Unless `last`
+  // is zero, only the `last` most recently seen are returned.
   absl::StatusOr<std::vector<v1::JobSummary>> Jobs(const std::string& job, std::uint32_t last);
-  // Those that were live when they were last written.
+  // The jobs that were live when they were last written.
   absl::StatusOr<std::vector<Record>> LiveJobs();
+  // The findings of the job with this id, in the order of FindingKey().
   absl::StatusOr<std::vector<v1::Finding>> Findings(const std::string& id);
-  // One for each run but `except_run`, oldest first.
+  // The details of the job with this id, one for each run other than `except_run`, oldest first.
   absl::StatusOr<std::vector<v1::GetJobResponse>> Details(const std::string& id,
                                                           std::int64_t except_run);
 

@@ -10,13 +10,15 @@
 namespace gradsync::server {
 
 struct Address {
+  // Returns HOST:PORT.
   std::string ToString() const;
 
   std::string host;  // An IPv6 address keeps its brackets.
   std::uint16_t port = 0;
 };
 
-// Takes HOST:PORT and nothing else, in particular none of gRPC's URI schemes.
+// Parses HOST:PORT, without resolving the host. Anything else, including gRPC's URI schemes such as
+// "unix:/path", fails with INVALID_ARGUMENT.
 absl::StatusOr<Address> ParseAddress(const std::string& text);
 
 }  // namespace gradsync::server

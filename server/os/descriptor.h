@@ -1,4 +1,4 @@
-// Owns a file descriptor.
+// A move-only owner of a file descriptor, which it closes when it is destroyed.
 #ifndef GRADSYNC_SERVER_OS_DESCRIPTOR_H_
 #define GRADSYNC_SERVER_OS_DESCRIPTOR_H_
 

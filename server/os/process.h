@@ -1,4 +1,4 @@
-// Checks on other processes of this host.
+// Tells whether another process on this host has ended.
 #ifndef GRADSYNC_SERVER_OS_PROCESS_H_
 #define GRADSYNC_SERVER_OS_PROCESS_H_
 
@@ -6,7 +6,7 @@
 
 namespace gradsync::server {
 
-// Whether process `pid` has certainly ended. A zombie has.
+// Whether process `pid` has certainly ended. A zombie counts as ended. Returns false when in doubt.
 bool ProcessIsGone(std::uint32_t pid);
 
 }  // namespace gradsync::server

@@ -38,7 +38,8 @@ absl::Status CheckPrivate(const fs::path& directory) {
                                      " is not a private directory of this user");
 }
 
-// An address means something else in another namespace.
+// Identifies this process's network namespace. A daemon in another namespace is not at the address
+// that its file gives, as seen from here.
 std::string NetworkNamespace() {
   std::error_code ignored;
   return fs::read_symlink("/proc/self/ns/net", ignored).string();
@@ -49,7 +50,7 @@ bool IsStale(const fs::path& path) {
   return !file || flock(file.get(), LOCK_SH | LOCK_NB) == 0;
 }
 
-// Also removes the stale ones.
+// Returns the files of running daemons, and removes those of dead ones.
 std::vector<fs::path> LiveFiles(const fs::path& registry) {
   std::vector<fs::path> files;
   std::error_code error;
@@ -80,9 +81,10 @@ absl::StatusOr<std::unique_ptr<RegistryEntry>> RegistryEntry::Create(
   if (mkdir(registry.c_str(), S_IRWXU) != 0 && errno != EEXIST)
     return SystemError("create", registry);
   GRADSYNC_RETURN_IF_ERROR(CheckPrivate(registry));
-  LiveFiles(registry);  // Keeps the directory small even if nobody ever lists it.
+  LiveFiles(registry);  // Removes stale files, in case gradsyncctl is never run.
 
-  // It gets its extension only once it is locked and complete.
+  // The file gets its extension only once it is locked and complete. Until then readers ignore it,
+  // so they neither read half of it nor remove it as stale.
   std::string draft = registry / absl::StrCat(getpid(), "-XXXXXX");
   const int file = mkostemp(draft.data(), O_CLOEXEC);
   if (file < 0) return SystemError("create a file in", registry);

@@ -1,4 +1,5 @@
-// Lets gradsyncctl find this user's coordinators on this host.
+// The registry: a private directory in which each of a user's running coordinators keeps a file
+// with its address. Through it, gradsyncctl finds them with no configuration.
 #ifndef GRADSYNC_SERVER_OS_REGISTRY_H_
 #define GRADSYNC_SERVER_OS_REGISTRY_H_
 
@@ -12,20 +13,22 @@
 
 namespace gradsync::server {
 
-// $XDG_RUNTIME_DIR/gradsync, or else /tmp/gradsync-UID.
+// The registry's path: $XDG_RUNTIME_DIR/gradsync, or else /tmp/gradsync-UID.
 std::filesystem::path DefaultRegistry();
 
+// What a coordinator's file in the registry says.
 struct LocalCoordinator {
   std::string address;
-  std::string admin_token;  // Only one that the daemon made itself.
+  std::string admin_token;  // Empty unless the daemon generated its admin token itself.
   bool tls = false;
 };
 
-// A file in the registry, locked for as long as its daemon lives. A killed daemon leaves an
-// unlocked one, which is how stale files are told.
+// A daemon's file in the registry. The file is locked while this object lives, and is removed with
+// it. A killed daemon leaves its file behind unlocked, which marks the file as stale.
 class RegistryEntry {
  public:
-  // Creates `registry` if need be. Fails if anyone else can write to it.
+  // Writes the file, creating the directory `registry` if need be. Fails if that directory belongs
+  // to another user or others have any access to it, because the file can hold a token.
   static absl::StatusOr<std::unique_ptr<RegistryEntry>> Create(
       const std::filesystem::path& registry, const LocalCoordinator& coordinator);
   RegistryEntry(std::filesystem::path path, Descriptor locked_file);
@@ -38,7 +41,8 @@ class RegistryEntry {
   Descriptor locked_file_;
 };
 
-// The live daemons in this network namespace, by address. Removes stale files.
+// The running daemons in this network namespace, sorted by address. Removes stale files. Fails if
+// `registry` exists but is not private to this user.
 absl::StatusOr<std::vector<LocalCoordinator>> LocalCoordinators(
     const std::filesystem::path& registry);
 

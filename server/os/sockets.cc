@@ -39,7 +39,8 @@ in_port_t& PortIn(sockaddr* address) {
                                        : reinterpret_cast<sockaddr_in6*>(address)->sin6_port;
 }
 
-// Sets `port` to the one that it got. On failure, errno says why.
+// Returns a socket that listens on `resolved` at `port`. If `port` is zero, sets it to the port
+// that the kernel picked. On failure the descriptor is empty, and errno says why.
 Descriptor Bind(addrinfo& resolved, std::uint16_t& port) {
   Descriptor bound(socket(resolved.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (!bound) return bound;
@@ -49,7 +50,7 @@ Descriptor Bind(addrinfo& resolved, std::uint16_t& port) {
   if (resolved.ai_family == AF_INET6)
     setsockopt(bound.get(), IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
   PortIn(resolved.ai_addr) = htons(port);
-  constexpr int kBacklog = 65535;  // The kernel cuts it to its own limit.
+  constexpr int kBacklog = 65535;  // The kernel lowers this to net.core.somaxconn.
   if (bind(bound.get(), resolved.ai_addr, resolved.ai_addrlen) != 0 ||
       listen(bound.get(), kBacklog) != 0 ||
       getsockname(bound.get(), resolved.ai_addr, &resolved.ai_addrlen) != 0) {

@@ -1,4 +1,4 @@
-// Serves an Admin on gRPC's pool of threads, because some calls read a disk or wait for ranks.
+// The gRPC service for operators. It checks each call's token and passes the call to an Admin.
 #ifndef GRADSYNC_SERVER_RPC_ADMIN_SERVICE_H_
 #define GRADSYNC_SERVER_RPC_ADMIN_SERVICE_H_
 
@@ -10,6 +10,8 @@
 
 namespace gradsync::server {
 
+// Uses gRPC's synchronous API, and so its thread pool, because some calls read a disk or wait for
+// ranks. `admin` and `authenticator` must outlive this object.
 class AdminService final : public v1::AdminService::Service {
  public:
   AdminService(Admin& admin, const Authenticator& authenticator)

@@ -19,7 +19,8 @@ std::string_view AuthorizationOf(const grpc::ServerContextBase& context) {
   return {found->second.data(), found->second.size()};
 }
 
-// From gRPC's "ipv4:10.0.0.1:80" or "ipv6:%5B::1%25lo%5D:80", to the form of PeerOf().
+// The caller's address in the form that PeerOf() returns. gRPC gives it as a URI, such as
+// "ipv4:10.0.0.1:80" or "ipv6:%5B::1%25lo%5D:80".
 std::string CallerOf(const grpc::ServerContextBase& context) {
   const std::string uri = context.peer();
   const std::string peer = absl::StrReplaceAll(uri.substr(uri.find(':') + 1),
@@ -31,6 +32,8 @@ std::string CallerOf(const grpc::ServerContextBase& context) {
 
 grpc::Status RecordOutcome(const Authenticator& authenticator,
                            const grpc::ServerContextBase& context, const absl::Status& outcome) {
+  // From this count on, only refusals whose number is a power of two are logged, so that a client
+  // which keeps retrying cannot fill the log.
   constexpr std::uint64_t kAllLoggedUpTo = 16;
   if (outcome.ok()) {
     authenticator.pending_connections.MarkAuthenticated(CallerOf(context));

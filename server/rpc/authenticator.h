@@ -1,4 +1,4 @@
-// What every call passes first.
+// The token check with which every call of the worker and admin services begins.
 #ifndef GRADSYNC_SERVER_RPC_AUTHENTICATOR_H_
 #define GRADSYNC_SERVER_RPC_AUTHENTICATOR_H_
 
@@ -13,7 +13,8 @@ namespace gradsync::server {
 
 grpc::Status ToGrpc(const absl::Status& status);
 
-// Checks a call's token, and lets its connection out of the pending_connections. Thread-safe.
+// Checks the token in a call's metadata. On success, the call's connection stops being pending. A
+// failure is counted, and may be logged. Thread-safe.
 struct Authenticator {
   grpc::Status CheckWorker(const grpc::ServerContextBase& context) const;
   grpc::Status CheckAdmin(const grpc::ServerContextBase& context) const;

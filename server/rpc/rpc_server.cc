@@ -31,11 +31,13 @@ namespace gradsync::server {
 namespace {
 
 constexpr std::chrono::milliseconds kShutdownGrace{200};
-// Frees the connections of vanished hosts. Longer than the core's patience with a silent rank.
+// Keepalive pings free the connections of hosts that have vanished. The interval is long so that
+// the core reports a silent rank before gRPC drops its connection.
 constexpr int kKeepaliveMs = 120'000;
 constexpr int kMaxStreamsPerConnection = 128;
 constexpr int kMaxAdminThreads = 64;
-// Unbounded, a registration or a fingerprint leaves its connection with a buffer of 64 KiB.
+// Without this limit, one large message, such as a model's registration, leaves its connection with
+// a read buffer of 64 KiB.
 constexpr int kReadBufferBytes = 4096;
 
 std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const TlsPems& pems) {
@@ -51,7 +53,8 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const TlsPems& pems) 
 void Configure(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
-  // Its pings would add two packets to most of these small messages.
+  // The pings with which gRPC estimates bandwidth would add two packets to most of our small
+  // messages.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, kReadBufferBytes);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxStreamsPerConnection);
@@ -59,13 +62,15 @@ void Configure(grpc::ServerBuilder& builder) {
                              static_cast<int>(kHelloDeadline / std::chrono::milliseconds(1)));
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   builder.SetMaxSendMessageSize(kMaxMessageBytes);
-  // The size of a compressed message would not bound what it inflates to.
+  // Refuse compression, because the limit on a message's size would not bound what a compressed
+  // message inflates to.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxAdminThreads));
 }
 
-// Accepts connections itself, because gRPC would not bound those that never make a call.
+// Accepts connections itself and then hands them to gRPC, so that PendingConnections can track
+// them. gRPC has no limit on connections that never make a call.
 class GrpcServer final : public RpcServer {
  public:
   GrpcServer(Listener listener, const Services& services)
@@ -152,9 +157,10 @@ class GrpcServer final : public RpcServer {
 }  // namespace
 
 void RpcServer::PrepareProcess() {
-  // With this experiment on, as it is by default, gRPC ignores kReadBufferBytes.
+  // gRPC's tcp_read_chunks experiment is on by default, and makes gRPC ignore kReadBufferBytes.
   setenv("GRPC_EXPERIMENTS", "-tcp_read_chunks", /*replace=*/0);
-  // Debian's Abseil has it on even in release builds, where it doubles the time to connect.
+  // Debian's Abseil has deadlock detection on even in release builds, which doubles the time that
+  // ranks take to connect.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
   google::protobuf::SetLogHandler(nullptr);

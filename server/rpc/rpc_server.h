@@ -1,4 +1,4 @@
-// Serves workers and operators over gRPC, with health checks and reflection.
+// The daemon's gRPC server: the worker and admin services, health checks and reflection.
 #ifndef GRADSYNC_SERVER_RPC_RPC_SERVER_H_
 #define GRADSYNC_SERVER_RPC_RPC_SERVER_H_
 
@@ -12,17 +12,19 @@ namespace gradsync::server {
 
 class RpcServer {
  public:
-  // Sets gRPC up, and silences its logs and protobuf's. To be called before any thread starts.
+  // Applies gRPC's process-wide settings, and silences the logs of gRPC and protobuf. Call this
+  // before any thread starts, because it changes the environment.
   static void PrepareProcess();
 
-  // Starts serving.
+  // Starts serving on `listener`, on threads of its own. Fails with INVALID_ARGUMENT if the TLS
+  // files are unusable.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Listener listener,
                                                           const Services& services);
 
-  // Ends every stream with UNAVAILABLE, and waits briefly for them to hear of it.
+  // Ends every stream with UNAVAILABLE, and waits briefly for that status to reach the clients.
   virtual ~RpcServer() = default;
 
-  // To be called every kTickInterval, from one thread.
+  // Resumes paused streams and cancels stuck ones. Call this every kTickInterval, from one thread.
   virtual void Tick() = 0;
 };
 

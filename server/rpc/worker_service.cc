@@ -17,11 +17,15 @@ namespace {
 
 using Reactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-// These bound what a client that does not read can make us hold, and for how long.
+// A stream is cancelled if this much is waiting to be sent to it, or if it has not read its last
+// messages this long after it was closed. Otherwise a client that stops reading could hold any
+// amount of memory for ever.
 constexpr std::size_t kMaxUnsentMessages = 1U << 16U;
 constexpr std::size_t kMaxUnsentBytes = 256U << 20U;
 constexpr std::chrono::seconds kLongestWaitToClose{10};
 
+// Converts a message for gRPC. A large shared part is not copied: the buffer keeps a reference to
+// it.
 grpc::ByteBuffer BufferOf(Encoded message) {
   using Shared = std::shared_ptr<const std::string>;
   constexpr std::size_t kWorthSharing = 1024;
@@ -41,12 +45,14 @@ std::size_t BytesOf(const Encoded& message) {
   return message.own.size() + (message.shared == nullptr ? 0 : message.shared->size());
 }
 
+// Counts a stream's final status in the metrics, if that status is a refusal.
 void CountRefusal(const absl::Status& status, Counters& counters) {
   if (absl::IsInvalidArgument(status)) counters.Count(Refusal::kMalformed);
   if (absl::IsAlreadyExists(status)) counters.Count(Refusal::kConflict);
   if (absl::IsResourceExhausted(status)) counters.Count(Refusal::kLimit);
 }
 
+// A stream that ends at once with an error.
 class RefusedStream final : public Reactor {
  public:
   explicit RefusedStream(const grpc::Status& reason) { Finish(reason); }
@@ -57,7 +63,8 @@ class RefusedStream final : public Reactor {
 
 }  // namespace
 
-// Reads bytes, not messages: gRPC would report those that do not parse as a mere end of stream.
+// One client's stream. It reads raw bytes and parses them itself, because gRPC would report a
+// message that does not parse as an ordinary end of the stream.
 class WorkerService::Stream final : public Reactor,
                                     public Outbox,
                                     public std::enable_shared_from_this<Stream> {
@@ -116,7 +123,9 @@ class WorkerService::Stream final : public Reactor,
   }
 
  private:
-  // gRPC frees a finished call, so `work` is done only if it has not been, and holds that off.
+  // Has Tick() run `work` at `when`, unless the stream has finished by then. gRPC frees a call
+  // after Finish(), so the stream is pinned while `work` runs, which makes Flush() put off
+  // Finish().
   void RunLater(Time when, void (Stream::*work)()) {
     service_.Schedule(when, [weak = weak_from_this(), work] {
       const std::shared_ptr<Stream> stream = weak.lock();
@@ -127,6 +136,7 @@ class WorkerService::Stream final : public Reactor,
     });
   }
 
+  // Returns false if the stream has already finished.
   bool SetPinned(bool pinned) {
     const MutexLock lock(mutex_);
     pinned_ = pinned;
@@ -135,7 +145,7 @@ class WorkerService::Stream final : public Reactor,
 
   void Cancel() {
     service_.authenticator_.counters.Count(Refusal::kUnread);
-    context_.TryCancel();  // Reads and writes then fail.
+    context_.TryCancel();  // This makes pending reads and writes fail.
   }
 
   void StopWriting() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -170,7 +180,8 @@ class WorkerService::Stream final : public Reactor,
     RunLater(next_read, &Stream::ReadUnlessClosing);
   }
 
-  // A failed write is not reported: the reads fail too, but may first deliver a goodbye.
+  // The dispatcher is not told of a failed write. Reads will fail too and report the broken stream,
+  // but may first deliver the client's goodbye.
   void OnWriteDone(bool ok) override {
     {
       const MutexLock lock(mutex_);
@@ -188,7 +199,7 @@ class WorkerService::Stream final : public Reactor,
   StreamId id_ = 0;
   RateLimiter rate_limiter_;
   grpc::ByteBuffer read_;
-  grpc::ByteBuffer written_;  // Belongs to whoever set `busy_`.
+  grpc::ByteBuffer written_;  // Only the thread that set `busy_` may change this.
 
   Mutex mutex_;
   std::list<Encoded> unsent_ ABSL_GUARDED_BY(mutex_);

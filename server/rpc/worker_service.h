@@ -1,4 +1,5 @@
-// Joins gRPC's streams to a dispatcher.
+// The gRPC service to which each rank and launcher keeps one stream open. It passes their messages
+// to the Dispatcher, and sends them the Dispatcher's.
 #ifndef GRADSYNC_SERVER_RPC_WORKER_SERVICE_H_
 #define GRADSYNC_SERVER_RPC_WORKER_SERVICE_H_
 
@@ -13,6 +14,7 @@
 
 namespace gradsync::server {
 
+// Thread-safe. `dispatcher` and `authenticator` must outlive this object.
 class WorkerService final
     : public v1::WorkerService::WithRawCallbackMethod_Attach<v1::WorkerService::Service> {
  public:
@@ -23,12 +25,14 @@ class WorkerService final
   grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>* Attach(
       grpc::CallbackServerContext* context) override;
 
-  // Resumes the streams whose pause is over, and cancels those that have not taken their end.
+  // Runs the scheduled work that is due. That work resumes streams that the rate limiter paused,
+  // and cancels streams whose clients do not read.
   void Tick();
 
  private:
   class Stream;
 
+  // Has the first Tick() at or after `when` run `work`.
   void Schedule(Time when, std::function<void()> work);
 
   Dispatcher& dispatcher_;

@@ -1,4 +1,4 @@
-// The admin service without gRPC. admin.proto gives each call's contract.
+// The calls that operators make, as a C++ interface that does not depend on gRPC.
 #ifndef GRADSYNC_SERVER_SERVICE_ADMIN_H_
 #define GRADSYNC_SERVER_SERVICE_ADMIN_H_
 
@@ -12,6 +12,8 @@
 
 namespace gradsync::server {
 
+// admin.proto gives each call's contract. LocalAdmin answers in this process, and gradsyncctl has
+// an implementation that calls a coordinator over gRPC.
 class Admin {
  public:
   virtual ~Admin() = default;
@@ -25,14 +27,16 @@ class Admin {
   virtual absl::StatusOr<v1::AbortJobResponse> AbortJob(const v1::AbortJobRequest& request) = 0;
 };
 
-// Orders jobs by which one a name means, the last being chosen: a live one, or else the latest.
+// Orders jobs that share a name, so that the greatest is the one that an operator means by the
+// name: a live job, or else the one that started last.
 inline bool IsLessCurrent(const v1::JobSummary& left, const v1::JobSummary& right) {
   if (left.live() != right.live()) return right.live();
   return std::pair(left.started_unix_ms(), left.generation()) <
          std::pair(right.started_unix_ms(), right.generation());
 }
 
-// Leaves the live jobs and the `last` others, or all for zero, oldest first.
+// Removes from `jobs` all ended jobs but the `last` most recent, or none if `last` is zero. Then
+// sorts `jobs` by when they started.
 inline void KeepLatest(std::uint32_t last, std::vector<v1::JobSummary>& jobs) {
   std::ranges::stable_sort(jobs, IsLessCurrent);
   const auto ended = std::ranges::count(jobs, false, &v1::JobSummary::live);

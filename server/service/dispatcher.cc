@@ -14,7 +14,8 @@ namespace {
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is shutting down"); }
 
-// Encoded messages merge when they are put end to end.
+// Encodes the messages of one event, encoding the part that consecutive messages share only once.
+// This relies on protobuf parsing two concatenated messages as their merger.
 class Encoder {
  public:
   Encoded Encode(const Send& send) {

@@ -1,4 +1,6 @@
-// Runs the core for many threads: its lock, its clock, and the carrying out of its effects.
+// Connects the core, which is a single-threaded state machine, to the threads of the servers. The
+// dispatcher holds the lock on the core, gives it the time with each event, and carries out the
+// effects that it returns.
 #ifndef GRADSYNC_SERVER_SERVICE_DISPATCHER_H_
 #define GRADSYNC_SERVER_SERVICE_DISPATCHER_H_
 
@@ -18,63 +20,77 @@
 
 namespace gradsync::server {
 
-// An encoded AttachResponse: its own bytes, followed by any that it shares with others.
+// An encoded AttachResponse, whose bytes are `own` followed by `shared`. `shared` is the part that
+// many streams are sent alike, and may be null.
 struct Encoded {
   std::string own;
   std::shared_ptr<const std::string> shared;
 };
 
-// The sending side of a stream. Thread-safe.
+// The sending side of a stream to a rank or launcher. Implementations must be thread-safe.
 class Outbox {
  public:
   virtual ~Outbox() = default;
 
-  // These are called under the dispatcher's lock, which fixes their order. They only take note.
+  // The dispatcher calls these under its lock, so that messages are queued in the order in which
+  // the core produced them. They must only queue, and neither block nor call the dispatcher.
+  // EnqueueClose() ends the stream with `status` after the queued messages.
   virtual void Enqueue(Encoded message) = 0;
   virtual void EnqueueClose(absl::Status status) = 0;
 
-  // Starts on what has been noted. Called outside that lock.
+  // Starts sending what has been queued. The dispatcher calls this outside its lock.
   virtual void Flush() = 0;
 };
 
-// Thread-safe. The events of one stream must come one at a time.
+// Thread-safe, but the events of any one stream must not be reported concurrently.
 class Dispatcher {
  public:
-  // Called under the lock, before anything is sent or shown.
+  // Receives the records for the history. It is called under the dispatcher's lock, before the same
+  // event's messages are sent, so that a finding can be stored before anyone sees it.
   using RecordSink = std::function<void(std::vector<Record> records)>;
 
   explicit Dispatcher(const Limits& limits = {}, RecordSink record_sink = {});
 
+  // Tells the core of a job that was live when the previous coordinator ended. If that job
+  // reconnects, it keeps its id.
   void Expect(Record interrupted);
 
-  // `outbox` is held until it has been told to close, which it is exactly once.
+  // Adds a stream. The dispatcher keeps `outbox` until it calls EnqueueClose(), which it does
+  // exactly once.
   StreamId Open(std::shared_ptr<Outbox> outbox);
   void OnMessage(StreamId stream, v1::AttachRequest message);
+  // The stream sent bytes that do not parse as a message.
   void OnUnparsable(StreamId stream);
+  // The other side ended the stream, or the connection was lost.
   void OnBroken(StreamId stream);
-  // To be called every kTickInterval.
+  // Lets the core check its timeouts. Call this every kTickInterval.
   void Tick();
 
-  // Closes all streams, also those opened later, with UNAVAILABLE.
+  // Closes every stream with UNAVAILABLE, including any that is opened later.
   void ShutDown();
 
-  // Has each live job's detail kept.
+  // Passes a record with each live job's full status and step times to the RecordSink.
   void Snapshot();
 
-  // Returns what `read` makes of the core, under the lock.
+  // Calls `read` with the core, under the lock, and returns its result. The result must not refer
+  // to the core's memory.
   template <typename Read>
   auto Inspect(Read read) {
     const MutexLock lock(mutex_);
     return read(std::as_const(core_));
   }
 
+  // Stops the job with this id on an operator's request.
   absl::StatusOr<v1::JobSummary> Abort(const std::string& id, const std::string& reason);
+  // Asks the ranks of the job with this id for their stacks. Does not wait for them.
   absl::Status RequestStacks(const std::string& id);
 
  private:
-  // Calls `event` with the time under the lock, then carries out the effects that it returns.
+  // Calls `event` under the lock, with the core and the time, and carries out the Effects that it
+  // returns.
   template <typename Event>
   void Apply(Event event) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Tells the core if the process that it asked about has ended.
   void Probe(const ProcessProbe& probe);
 
   const RecordSink record_sink_;

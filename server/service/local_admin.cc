@@ -25,7 +25,8 @@ constexpr std::chrono::seconds kLongestWaitForStacks{3};
 constexpr std::chrono::milliseconds kStackPoll{20};
 constexpr std::size_t kMaxFindingsBytes = 32U << 20U;
 
-// Puts the steps that an earlier coordinator saw before those that `detail` has.
+// For a job that outlived a restart of its coordinator, puts the steps that the earlier coordinator
+// saw before those in `detail`.
 void PrependTimelines(const v1::GetJobResponse& earlier, v1::GetJobResponse& detail) {
   for (const v1::Timeline& before : earlier.timelines()) {
     auto& timelines = *detail.mutable_timelines();
@@ -70,11 +71,12 @@ absl::StatusOr<std::vector<v1::JobSummary>> LocalAdmin::Jobs(const std::string& 
                                                              std::uint32_t last) {
   std::vector<v1::JobSummary> stored;
   GRADSYNC_RETURN_IF_ERROR(Read([&](Store& store) {
-    // Live jobs take places among the latest, so ask for more.
+    // `last` counts only ended jobs, but the store's limit counts live ones too, so ask for more.
     GRADSYNC_ASSIGN_OR_RETURN(stored, store.Jobs(job, last == 0 ? 0 : last + Limits().jobs));
     return absl::OkStatus();
   }));
-  // Memory is read second, or a job that began in between would seem to have been interrupted.
+  // Read memory after the store. In the other order, a job that began between the two reads would
+  // be live in the store but missing from memory, and so be shown as interrupted.
   std::vector<v1::JobSummary> jobs;
   if (dispatcher_ != nullptr) {
     jobs = dispatcher_->Inspect([&](const Coordinator& core) { return core.Summaries(job); });
@@ -175,7 +177,8 @@ absl::StatusOr<v1::GetJobResponse> LocalAdmin::GetJob(const v1::GetJobRequest& r
       detail = std::move(runs.back());
       runs.pop_back();
     }
-    // The summary is written more often than the detail.
+    // The stored summary is written more often than the stored detail, so prefer it to the detail's
+    // copy.
     detail.mutable_job()->clear_summary();
     detail.mutable_job()->MergeFrom(StatusOf(job));
   }
@@ -213,7 +216,8 @@ absl::StatusOr<v1::GetStacksResponse> LocalAdmin::GetStacks(const v1::GetStacksR
   GRADSYNC_ASSIGN_OR_RETURN(const v1::JobSummary job, LiveJob(request.job()));
   GRADSYNC_RETURN_IF_ERROR(dispatcher_->RequestStacks(job.id()));
   const auto deadline = std::chrono::steady_clock::now() + kLongestWaitForStacks;
-  // Even a rank that has no stack answers with its phase, which takes a moment.
+  // Sleep before the first check. Even a rank that cannot give a stack replies with its phase, and
+  // that reply needs a moment to arrive.
   do {
     std::this_thread::sleep_for(kStackPoll);
   } while (

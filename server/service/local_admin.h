@@ -1,4 +1,5 @@
-// Answers operators from what is in memory and what is in history, together.
+// Answers operators' calls by combining the jobs in a coordinator's memory with those in its
+// history. The gRPC and HTTP servers use it, and so does gradsyncctl to read a data directory.
 #ifndef GRADSYNC_SERVER_SERVICE_LOCAL_ADMIN_H_
 #define GRADSYNC_SERVER_SERVICE_LOCAL_ADMIN_H_
 
@@ -18,10 +19,11 @@ namespace gradsync::server {
 // Thread-safe.
 class LocalAdmin final : public Admin {
  public:
-  // For a coordinator that listens at `address`. Both must outlive this; `history` may be null. If
-  // it fails, answers come from memory alone.
+  // Answers for the coordinator in this process, which listens at `address`. `dispatcher` and
+  // `history` must outlive this object. If `history` is null or cannot be read, answers come from
+  // memory alone.
   LocalAdmin(std::string address, Dispatcher& dispatcher, History* history);
-  // For a data directory alone.
+  // Answers from the history file in `directory` alone. GetStacks() and AbortJob() then fail.
   explicit LocalAdmin(std::filesystem::path directory);
 
   absl::StatusOr<v1::GetStatusResponse> GetStatus(const v1::GetStatusRequest& request) override;
@@ -33,11 +35,17 @@ class LocalAdmin final : public Admin {
   absl::StatusOr<v1::AbortJobResponse> AbortJob(const v1::AbortJobRequest& request) override;
 
  private:
+  // Calls `read` on the history file, if there is one. An error is returned only when that file is
+  // the sole source of answers.
   absl::Status Read(const std::function<absl::Status(Store&)>& read);
+  // The jobs with the id or name `job`, or all if it is empty, cut down as by KeepLatest().
   absl::StatusOr<std::vector<v1::JobSummary>> Jobs(const std::string& job, std::uint32_t last);
+  // The job with the id `job`, or else the most current job of that name.
   absl::StatusOr<v1::JobSummary> OneJob(const std::string& job);
+  // Like OneJob(), but fails unless the job is live in this process.
   absl::StatusOr<v1::JobSummary> LiveJob(const std::string& job);
-  // Adds the findings that only history has.
+  // Merges the job's stored findings into `job`. Of two copies of a finding, the one with the
+  // higher count is kept.
   absl::Status CompleteFindings(v1::JobStatus& job);
   std::string HistoryProblem() const;
 

@@ -42,8 +42,10 @@ void PendingConnections::Expire(Time now) {
 void PendingConnections::EvictOldest() {
   const auto oldest = connections_.begin();
   const Connection& connection = *oldest;
-  // The copy cannot become another connection between the check and the shutdown. The check before
-  // it avoids closing a copy of a file, which would drop the process's locks on that file.
+  // The socket's owner may close it at any moment, and its number may be reused. So duplicate the
+  // descriptor, and check and shut down the duplicate, which nobody else can close. The first check
+  // avoids duplicating a regular file: closing that duplicate would drop this process's POSIX locks
+  // on the file, such as SQLite's.
   if (InodeOf(connection.socket) == connection.inode) {
     const Descriptor copy(fcntl(connection.socket, F_DUPFD_CLOEXEC, 0));
     if (copy && InodeOf(copy.get()) == connection.inode) {

@@ -1,4 +1,5 @@
-// Bounds the connections that have not shown a token, in number and in time.
+// Limits how many connections may be open without having authenticated, and for how long, so that
+// idle or hostile clients cannot use up the daemon's file descriptors.
 #ifndef GRADSYNC_SERVER_SERVICE_PENDING_CONNECTIONS_H_
 #define GRADSYNC_SERVER_SERVICE_PENDING_CONNECTIONS_H_
 
@@ -15,25 +16,27 @@
 
 namespace gradsync::server {
 
-// A real client shows its token at once, so it is the oldest connection that gives way.
+// Tracks each connection from when it is accepted until its first call with a valid token. Beyond
+// `capacity`, the oldest connection is shut down, because a real client authenticates at once.
 // Thread-safe.
 class PendingConnections {
  public:
   PendingConnections(std::size_t capacity, Counters& counters)
       : capacity_(capacity), counters_(counters) {}
 
-  // `socket` stays its owner's, who may close it at any time.
+  // Starts tracking a newly accepted connection. The caller keeps ownership of `socket`, and may
+  // close it at any time without telling this object.
   void Add(int socket, Time now);
-  // `peer` is as PeerOf() gives it.
+  // Stops tracking the connection from `peer`, which has the form that PeerOf() returns.
   void MarkAuthenticated(const std::string& peer);
-  // Hangs up on those that have waited for kHelloDeadline.
+  // Shuts down the connections that have been pending for kHelloDeadline.
   void Expire(Time now);
 
  private:
   struct Connection {
     std::string peer;
     int socket;
-    ino_t inode;  // Tells whether `socket` is still this connection.
+    ino_t inode;  // Shows whether the number `socket` has since been reused for something else.
     Time since;
   };
 

@@ -1,4 +1,5 @@
-// How much one stream may send, so that a flood slows only its own job.
+// Limits how fast one stream may send, so that a flood of messages slows only the job that sends
+// it.
 #ifndef GRADSYNC_SERVER_SERVICE_RATE_LIMITER_H_
 #define GRADSYNC_SERVER_SERVICE_RATE_LIMITER_H_
 
@@ -11,12 +12,15 @@
 
 namespace gradsync::server {
 
-// Each message costs a time, and a stream may spend a second for each that passes.
+// A leaky bucket that is measured in time. Each message costs a duration, and the debt drains by
+// one second each second. The stream must pause while its debt exceeds kBurst. Not thread-safe.
 class RateLimiter {
  public:
-  // Returns when the stream may be read again, which is in the past unless it has overspent.
+  // Charges for a message of `bytes` bytes. Returns the time at which the stream may be read again,
+  // which is not after `now` unless the stream is over its limit.
   Time Charge(const v1::AttachRequest& message, std::size_t bytes, Time now) {
-    // An answered operation comes only as fast as its job trains, so the others are what can flood.
+    // Operations are paced by training, and a fast job needs many. Nothing paces heartbeats and
+    // stacks, so they cost more.
     const bool is_diagnostic = message.has_heartbeat() || message.has_stack();
     charged_until_ = std::max(charged_until_, now) +
                      (is_diagnostic ? kPerDiagnostic : kPerMessage) +
@@ -30,6 +34,7 @@ class RateLimiter {
   static constexpr Duration kPerByte = std::chrono::nanoseconds(50);
   static constexpr Duration kBurst = std::chrono::seconds(4);
 
+  // When the debt will have drained.
   Time charged_until_;
 };
 

@@ -1,4 +1,4 @@
-// What a daemon's servers share. All of it outlives them.
+// The parts of a daemon that its gRPC and HTTP servers share.
 #ifndef GRADSYNC_SERVER_SERVICE_SERVICES_H_
 #define GRADSYNC_SERVER_SERVICE_SERVICES_H_
 
@@ -12,12 +12,13 @@
 
 namespace gradsync::server {
 
+// These are all borrowed, and must outlive both servers.
 struct Services {
   Dispatcher& dispatcher;
   Admin& admin;
-  const History* history;  // May be null.
+  const History* history;  // Null if no history is kept on disk.
   const Tokens& tokens;
-  const TlsFiles& tls;  // Without a certificate, there is no TLS.
+  const TlsFiles& tls;  // TLS is off if this names no certificate.
   PendingConnections& pending_connections;
   Counters& counters;
 };

@@ -1,4 +1,5 @@
-// Who may call what.
+// Checks the tokens that clients present. Ranks and launchers need the worker token, and operators
+// need the admin token.
 #ifndef GRADSYNC_SERVER_SERVICE_TOKENS_H_
 #define GRADSYNC_SERVER_SERVICE_TOKENS_H_
 
@@ -9,10 +10,11 @@
 
 namespace gradsync::server {
 
-// An empty token lets everyone in.
+// The tokens that a daemon expects. If one is empty, its check passes for every caller.
 struct Tokens {
-  // `authorization` is that header's value: "Bearer TOKEN", or "Basic" with the token as password.
-  // UNAUTHENTICATED says what is wrong, and quotes nothing.
+  // `authorization` is the value of a request's Authorization header: "Bearer TOKEN", or HTTP Basic
+  // credentials with the token as the password. A failure is UNAUTHENTICATED, and its message never
+  // quotes a token.
   absl::Status CheckWorker(std::string_view authorization) const;
   absl::Status CheckAdmin(std::string_view authorization) const;
 

@@ -1,4 +1,4 @@
-// The dashboard's files, which the build puts into the program.
+// The files in web/dashboard, which the build compiles into the program.
 #ifndef GRADSYNC_SERVER_WEB_ASSETS_H_
 #define GRADSYNC_SERVER_WEB_ASSETS_H_
 
@@ -7,7 +7,7 @@
 
 namespace gradsync::server {
 
-// By name, such as "index.html".
+// Maps each file's name, such as "index.html", to its contents.
 const std::map<std::string_view, std::string_view>& DashboardFiles();
 
 }  // namespace gradsync::server

@@ -29,6 +29,7 @@ constexpr int kIdleSeconds = 30;
 template <typename Type>
 using Owned = std::unique_ptr<Type, void (*)(Type*)>;
 
+// Returns null if TLS is off.
 absl::StatusOr<Owned<SSL_CTX>> TlsContext(const TlsFiles& files) {
   if (files.certificate.empty()) return Owned<SSL_CTX>(nullptr, SSL_CTX_free);
   Owned<SSL_CTX> context(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
@@ -42,7 +43,8 @@ absl::StatusOr<Owned<SSL_CTX>> TlsContext(const TlsFiles& files) {
   SSL_CTX_set_min_proto_version(tls, TLS1_2_VERSION);
   if (!files.authority.empty()) {
     SSL_CTX_set_verify(tls, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
-    // Without one, a browser that resumes a verified session is cut off.
+    // Without a session id context, OpenSSL cuts off a browser that resumes a session with a
+    // verified client certificate.
     const unsigned char session_context = 1;
     SSL_CTX_set_session_id_context(tls, &session_context, 1);
   }
@@ -117,7 +119,8 @@ class EventServer final : public HttpServer {
             : bufferevent_openssl_socket_new(base_.get(), -1, SSL_new(tls_.get()),
                                              BUFFEREVENT_SSL_ACCEPTING, BEV_OPT_CLOSE_ON_FREE);
     if (connection == nullptr) return nullptr;
-    // It gets its socket only once this has returned.
+    // libevent gives `connection` its socket only after this function returns, so add it to the
+    // pending connections from a later callback. The extra reference keeps it alive until then.
     bufferevent_incref(connection);
     event_base_once(base_.get(), -1, EV_TIMEOUT, OnAccepted,
                     new AcceptedConnection{services_.pending_connections, connection}, nullptr);
@@ -134,7 +137,8 @@ class EventServer final : public HttpServer {
   Page Answer(evhttp_request* request) const {
     const absl::Status admitted = services_.tokens.CheckAdmin(HeaderOf(request, "Authorization"));
     if (!admitted.ok()) {
-      // A browser's first request never has it.
+      // A browser sends no credentials until it has been asked for them, so a request without any
+      // is not counted as a refusal.
       if (!HeaderOf(request, "Authorization").empty()) services_.counters.Count(Refusal::kToken);
       return ErrorPage(401, "this needs the admin token: as the password, or as a bearer token");
     }

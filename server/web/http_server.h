@@ -1,4 +1,4 @@
-// Serves the dashboard and the metrics, on one thread of its own.
+// The daemon's HTTP server, for the dashboard and the metrics. It is built on libevent.
 #ifndef GRADSYNC_SERVER_WEB_HTTP_SERVER_H_
 #define GRADSYNC_SERVER_WEB_HTTP_SERVER_H_
 
@@ -12,10 +12,12 @@ namespace gradsync::server {
 
 class HttpServer {
  public:
-  // Every page needs the admin token, if there is one. It uses the same TLS as gRPC.
+  // Starts serving on `listener`, on one thread of its own. Every page needs the admin token. TLS
+  // uses the same files as for gRPC; if they are unusable, this fails with INVALID_ARGUMENT.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(Listener listener,
                                                            const Services& services);
 
+  // Stops serving, and waits for the thread to end.
   virtual ~HttpServer() = default;
 };
 

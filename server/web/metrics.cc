@@ -19,6 +19,7 @@ using prometheus::MetricType;
 
 constexpr std::size_t kMaxLabelBytes = 100;
 
+// Collects metrics. Begin() starts a metric, and Add() adds a sample to the metric last begun.
 class Families {
  public:
   Families& Begin(const std::string& name, MetricType type, const char* help) {

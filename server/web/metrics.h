@@ -1,4 +1,4 @@
-// Prometheus's text format. docs/operations.md lists the metrics.
+// Renders the daemon's metrics in Prometheus's text format.
 #ifndef GRADSYNC_SERVER_WEB_METRICS_H_
 #define GRADSYNC_SERVER_WEB_METRICS_H_
 
@@ -11,10 +11,10 @@
 
 namespace gradsync::server {
 
-// Only so many jobs, the largest, get series of their own.
+// Only this many jobs, those with the most ranks, get time series of their own.
 inline constexpr std::size_t kMaxJobsInMetrics = 100;
 
-// Of `jobs`, only the live ones count.
+// Returns the body of /metrics. Jobs that have ended are ignored.
 std::string RenderMetrics(std::span<const v1::JobSummary> jobs, const Counters& counters,
                           bool history_is_failing);
 

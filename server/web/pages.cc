@@ -20,7 +20,8 @@ Page JsonPage(const absl::StatusOr<Message>& answer) {
   return ErrorPage(status, std::string(answer.status().message()));
 }
 
-// A large job's times are most of the answer, so it has only those that the page is showing.
+// Step times make up most of the answer for a large job, so keep only those on show: the times of
+// the group at index `shown`, either for the whole job or for its last steps.
 void KeepShownTimes(int shown, bool whole_job, v1::GetJobResponse& detail) {
   for (int index = 0; index < detail.timelines_size(); ++index) {
     v1::Timeline& timeline = *detail.mutable_timelines(index);

@@ -1,4 +1,4 @@
-// What each URL of the dashboard and the metrics gives.
+// Maps the HTTP server's URLs to their contents.
 #ifndef GRADSYNC_SERVER_WEB_PAGES_H_
 #define GRADSYNC_SERVER_WEB_PAGES_H_
 
@@ -15,10 +15,12 @@ struct Page {
   std::string body;
 };
 
-// One line of text.
+// A plain-text page with the HTTP status `status`.
 Page ErrorPage(int status, const std::string& message);
 
-// The paths under /api are internal to the dashboard.
+// The page for /metrics, for a file of the dashboard, or for /api/jobs or /api/job. The last two
+// give JSON for the dashboard, and are not a public interface. The caller must have checked the
+// token.
 Page PageAt(const std::string& path, std::map<std::string, std::string> query,
             const Services& services);
 

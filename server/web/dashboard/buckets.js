@@ -1,4 +1,5 @@
-// When each bucket was ready in the last step.
+// The Buckets panel: when each bucket became ready in the last step, from the earliest rank to the
+// latest.
 
 import { element, segment } from "./dom.js";
 import { bytes, count, duration, word } from "./format.js";

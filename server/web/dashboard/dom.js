@@ -1,6 +1,8 @@
-// Builds the page. Strings only ever become text nodes, so no name can become markup.
+// Helpers that build the page's elements. They put strings only into text nodes, so a job's or a
+// parameter's name can never be read as markup.
 
-// `tag` may carry classes, as in "p.muted". Absent children are skipped.
+// Creates an element. `tag` may carry classes, as in "p.muted". Arrays of children are flattened,
+// and children that are null, undefined, false or empty are skipped.
 export function element(tag, ...children) {
   const [name, ...classes] = tag.split(".");
   const node = document.createElement(name);
@@ -9,7 +11,7 @@ export function element(tag, ...children) {
   return node;
 }
 
-// A cell is a "td", or else its contents.
+// Creates a table. Each cell in `rows` is either a "td" element or the contents for one.
 export function table(headings, rows) {
   const cell = (value) => (value?.tagName === "TD" ? value : element("td", value));
   return element(
@@ -19,7 +21,8 @@ export function table(headings, rows) {
   );
 }
 
-// Part of a track, placed by fractions of its width.
+// Creates a coloured bar for a ".track" element. `start` and `width` are fractions of the track's
+// width. If `width` is null, the style sheet sets it.
 export function segment(kind, start, width, title = "") {
   const node = element(`span.${kind}`);
   node.style.left = `${start * 100}%`;
@@ -30,7 +33,8 @@ export function segment(kind, start, width, title = "") {
 
 const drawnFrom = new WeakMap();
 
-// Redraws a section only when `data` has changed, so that selections and open menus survive.
+// Fills the section `id` with `draw(data)`, creating the section if need be. It is redrawn only
+// when `data` has changed, so that selected text and open menus survive a refresh.
 export function section(id, data, draw) {
   let node = document.getElementById(id);
   if (!node) {

@@ -1,4 +1,5 @@
-// Numbers and names as people read them. 64-bit numbers arrive as strings.
+// Formats numbers and names for display. Protobuf's JSON gives 64-bit numbers as strings, so a
+// number here may be a string.
 
 export function duration(microseconds) {
   const ms = microseconds / 1000;
@@ -17,13 +18,14 @@ export const count = (number, noun) => `${number} ${noun}${Number(number) === 1 
 
 export const date = (unixMs) => new Date(Number(unixMs)).toLocaleString();
 
-// "FINDING_KIND_RANK_DIED", less "FINDING_KIND_", is "rank-died".
+// Turns an enum's name into a word: "FINDING_KIND_RANK_DIED" with the prefix "FINDING_KIND_"
+// becomes "rank-died".
 export const word = (value, prefix) =>
   String(value).replace(prefix, "").toLowerCase().replaceAll("_", "-");
 
 export const waitShare = (job) => `${Math.floor(100 * Math.min(job.wait_us / job.step_us, 1))}%`;
 
-// Such as "ranks 0-40, 42". `ranks` is ascending.
+// Names ranks compactly, as in "ranks 0-40, 42". `ranks` must be in ascending order.
 export function nameRanks(ranks) {
   const maxRuns = 12;
   const runs = [];
@@ -38,7 +40,8 @@ export function nameRanks(ranks) {
   return `rank${ranks.length === 1 ? "" : "s"} ${listed.join(", ")}${more}`;
 }
 
-// A Map from each key to its items, in the order in which the keys first came.
+// Returns a Map from each key to the items that have it, in the order in which the keys first
+// appear.
 export function groupBy(items, keyOf) {
   const groups = new Map();
   for (const item of items) {

@@ -1,4 +1,4 @@
-// One job's page.
+// The page of one job: its summary, findings and ranks, and the panels that other modules draw.
 
 import { drawBuckets } from "./buckets.js";
 import { element, section, table } from "./dom.js";
@@ -69,7 +69,8 @@ function drawRanks(ranks) {
   return [element("h2", "Ranks"), element("div.scroll", table(["Ranks", "State", "Doing"], rows))];
 }
 
-// A menu that sets `key` in the address's fragment. `choices` holds pairs of value and label.
+// Creates a menu that stores its choice under `key` in the URL's fragment, which makes main.js
+// refresh the page. `choices` holds pairs of value and label.
 function menu(key, choices, chosen) {
   const select = element("select");
   select.ariaLabel = select.name = key;

@@ -1,4 +1,4 @@
-// The list of jobs.
+// The page that lists live and ended jobs.
 
 import { element, section, table } from "./dom.js";
 import { date, duration, waitShare, word } from "./format.js";

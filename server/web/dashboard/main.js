@@ -1,4 +1,5 @@
-// Shows the view that the address's fragment chooses, and keeps it current.
+// The dashboard's entry point. It polls the coordinator and shows the page that the URL's fragment
+// selects: one job for "#job=ID", or else the list of jobs.
 
 import { showJob } from "./job.js";
 import { showJobs } from "./jobs.js";
@@ -11,7 +12,8 @@ let timer;
 let shownJob;
 
 async function get(path) {
-  // Not relative to the page, whose address may hold a password, which fetch() refuses.
+  // Build the URL from the origin. The page's own URL may contain a password, and fetch() refuses
+  // URLs that do.
   const url = new URL(path, location.origin + location.pathname);
   const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
     throw new Error("The coordinator does not answer. What is shown may be out of date.");

@@ -1,11 +1,12 @@
-// Missing gradients, by module.
+// The "Missing gradients" panel: the parameters that lacked a gradient, grouped by module.
 
 import { element, table } from "./dom.js";
 import { groupBy, nameRanks } from "./format.js";
 
 const MAX_MODULES = 40;
 
-// By the innermost modules of which there are few enough to read.
+// Groups parameters by module, at the deepest level of nesting that gives at most MAX_MODULES
+// groups, or else at the top level.
 function byModule(missing) {
   const pathOf = ({ parameter }) => parameter.split(".").slice(0, -1);
   for (let depth = missing.reduce((most, m) => Math.max(most, pathOf(m).length), 1); ; --depth) {

@@ -1,4 +1,5 @@
-// Where the steps' time went: lateness by rank and step, and time by phase.
+// The two panels on step times: a heat map of lateness by rank and step, and bars of time by phase.
+// A span is one or more consecutive steps, with the mean times of each member of the group.
 
 import { element, segment } from "./dom.js";
 import { duration } from "./format.js";
@@ -8,15 +9,18 @@ const MAX_ROWS = 64;
 const MAX_ROW_LABELS = 16;
 const MAX_BARS = 8;
 const SLOWEST_SHOWN = 4;
-const FULL_HEAT = 0.5; // Of a step. A fixed scale keeps a healthy job's noise pale.
+// The lateness, as a fraction of a step, that gets the strongest colour. The scale is fixed so that
+// the noise of a healthy job stays pale.
+const FULL_HEAT = 0.5;
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const largest = (values) => values.reduce((most, value) => Math.max(most, value), 0);
-// The lower one, so that of two ranks the slower is the late one.
+// The lower median, so that in a job of two ranks the slower rank counts as late.
 const median = (values) => Float64Array.from(values).sort()[(values.length - 1) >> 1];
 const nothingYet = (title) => [element("h2", title), element("p.muted", "No steps yet.")];
 
-// For each member, how much longer it worked than the median one. Followers report zeros.
+// For each member, how much longer it worked than the median member. A member that reported no
+// times, such as a joined rank that is out of data, has zeros and is left out of the median.
 function latenessIn(span) {
   const busy = span.input_us.map((_, member) => sum(PHASES.map((p) => span[`${p}_us`][member])));
   const usual = median(busy.filter(Boolean)) ?? 0;
@@ -28,7 +32,8 @@ function nameSteps({ first_step, steps }) {
   return steps > 1 ? `steps ${first_step}-${last}` : `step ${first_step}`;
 }
 
-// For each span and row, its latest member. Folding by the maximum keeps one slow rank visible.
+// Returns a column of cells for each span. A cell covers `ranksPerRow` members and shows the latest
+// of them, because a mean would hide a single slow rank.
 function foldRows(spans, ranksPerRow) {
   return spans.map((span) => {
     const cells = [];

@@ -1,3 +1,5 @@
+// Checks where jobs' own coordinators keep their history.
+
 #include "server/history/directory.h"
 
 #include <gtest/gtest.h>
