@@ -28,6 +28,7 @@ std::string LogAt(const std::string& level, const std::string& job_name = "bert"
   hello.set_protocol_version(kProtocolVersion);
   hello.mutable_job()->set_name(job_name);
   hello.mutable_job()->set_world_size(1);
+  hello.mutable_process()->set_host("node");
 
   testing::internal::CaptureStderr();
   StartLogging(ParseLogLevel(level).value());
