@@ -25,9 +25,8 @@ int Main(const std::vector<std::string>& arguments) {
     std::cerr << "Try gradsyncctl --help.\n";
     return kExitUsage;
   }
-  const auto* options = std::get_if<CtlOptions>(&*request);
-  return ExitCodeOf(options != nullptr ? RunCommand(*options)
-                                       : Print(std::get<HelpText>(*request).text));
+  if (const auto* help = std::get_if<HelpText>(&*request)) return ExitCodeOf(Print(help->text));
+  return ExitCodeOf(RunCommand(*std::get_if<CtlOptions>(&*request)));
 }
 
 }  // namespace

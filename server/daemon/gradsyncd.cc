@@ -170,7 +170,7 @@ absl::Status Serve(const DaemonOptions& options) {
 absl::Status RunDaemon(std::span<const std::string> arguments) {
   GRADSYNC_ASSIGN_OR_RETURN(const auto request, ReadDaemonOptions(arguments));
   if (const auto* options = std::get_if<DaemonOptions>(&request)) return Serve(*options);
-  std::cout << std::get<HelpText>(request).text;
+  if (const auto* help = std::get_if<HelpText>(&request)) std::cout << help->text;
   return absl::OkStatus();
 }
 

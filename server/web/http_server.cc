@@ -70,8 +70,8 @@ std::map<std::string, std::string> QueryOf(const evhttp_uri* uri) {
 
 class EventServer final : public HttpServer {
  public:
-  EventServer(Listener listener, Owned<SSL_CTX> tls, Services services)
-      : listener_(std::move(listener)), tls_(std::move(tls)), services_(std::move(services)) {}
+  EventServer(Listener listener, Owned<SSL_CTX> tls, const Services& services)
+      : listener_(std::move(listener)), tls_(std::move(tls)), services_(services) {}
 
   ~EventServer() override {
     if (!serving_.joinable()) return;
