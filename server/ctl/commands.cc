@@ -129,14 +129,15 @@ absl::Status RunCommand(const CtlOptions& options) {
   const std::map<std::string, Output (*)(const CtlOptions&, Sources&)> commands = {
       {"jobs", JobsCommand},     {"status", StatusCommand}, {"findings", FindingsCommand},
       {"stacks", StacksCommand}, {"abort", AbortCommand},   {"trace", TraceCommand}};
-  // These two say much about each job, so they keep to the present unless a job is named.
+  // `status` and `findings` print a lot for each job, so they leave out older launches unless a job
+  // is named.
   const bool only_current =
       options.job.empty() && (options.command == "status" || options.command == "findings");
-  GRADSYNC_ASSIGN_OR_RETURN(
-      Sources sources, Sources::Find(options, only_current ? Sources::Reach::kLatestUnlessAnyRuns
-                                                           : Sources::Reach::kAll));
+  GRADSYNC_ASSIGN_OR_RETURN(Sources sources,
+                            Sources::Find(options, only_current ? Sources::Scope::kRunningOrLatest
+                                                                : Sources::Scope::kAll));
   const Output output = commands.at(options.command)(options, sources);
-  for (const std::string& problem : sources.problems()) Complain(problem);
+  for (const std::string& problem : sources.problems()) PrintError(problem);
   return output.ok() ? Print(*output) : output.status();
 }
 

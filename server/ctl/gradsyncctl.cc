@@ -1,6 +1,9 @@
-// Asks coordinators about their jobs.
+// gradsyncctl, the command-line tool that shows and stops jobs.
 
-#include <span>
+#include <iostream>
+#include <string>
+#include <variant>
+#include <vector>
 
 #include "server/ctl/commands.h"
 #include "server/ctl/options.h"
@@ -11,21 +14,19 @@ namespace {
 
 int ExitCodeOf(const absl::Status& status) {
   if (status.ok()) return 0;
-  Complain(status.message());
+  PrintError(status.message());
   return kExitFailure;
 }
 
-int Main(std::span<char* const> arguments) {
-  const absl::StatusOr<CommandLine> line = ParseCtlCommandLine(arguments);
-  if (line.ok() && line->flags.contains("--help")) return ExitCodeOf(Print(CtlUsage(*line)));
-  if (line.ok() && line->flags.contains("--version")) {
-    return ExitCodeOf(Print("gradsyncctl " GRADSYNC_VERSION "\n"));
+int Main(const std::vector<std::string>& arguments) {
+  const auto request = ReadCtlOptions(arguments);
+  if (!request.ok()) {
+    PrintError(request.status().message());
+    std::cerr << "Try gradsyncctl --help.\n";
+    return kExitUsage;
   }
-  const absl::StatusOr<CtlOptions> options = line.ok() ? ReadCtlOptions(*line) : line.status();
-  if (options.ok()) return ExitCodeOf(RunCommand(*options));
-  Complain(options.status().message());
-  std::cerr << "Try gradsyncctl --help.\n";
-  return kExitUsage;
+  if (const auto* help = std::get_if<HelpText>(&*request)) return ExitCodeOf(Print(help->text));
+  return ExitCodeOf(RunCommand(*std::get_if<CtlOptions>(&*request)));
 }
 
 }  // namespace

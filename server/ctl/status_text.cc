@@ -26,7 +26,8 @@ constexpr std::size_t kMaxGroupsListed = 24;
 constexpr std::size_t kMaxNamesListed = 24;
 constexpr std::size_t kLineWidth = 100;
 
-// Items that share a heading, in the order in which the headings first came.
+// Groups items by a heading, and keeps the groups in the order in which their headings first
+// appeared.
 template <typename Item>
 class Grouped {
  public:
@@ -43,7 +44,8 @@ class Grouped {
 };
 
 std::string DescribeActivity(const v1::RankStatus& rank) {
-  // An activity's further lines are an error's text, of which the last says most.
+  // If the activity has several lines, those after the first are an error's text. Keep only the
+  // last of them, which in a traceback is the error's message.
   std::string activity = rank.activity();
   while (activity.ends_with('\n')) activity.pop_back();
   if (const std::size_t first = activity.find('\n'); first != std::string::npos) {
@@ -154,7 +156,7 @@ std::string DescribeJob(const v1::JobStatus& job) {
   return text;
 }
 
-void AppendSet(const v1::SetStatus& set, std::string& text) {
+void AppendParameterSet(const v1::SetStatus& set, std::string& text) {
   std::vector<std::uint32_t> ranks(set.ranks().begin(), set.ranks().end());
   std::ranges::sort(ranks);
   absl::StrAppend(&text, "  model ", Quote(set.name()), " on ", NameEveryRank(ranks), ": ",
@@ -178,9 +180,9 @@ std::string RenderStatus(const v1::GetStatusResponse& status) {
   for (const v1::JobStatus& job : status.jobs()) {
     absl::StrAppend(&text, "\n", DescribeJob(job), "\n");
     AppendRanks(job, text);
-    for (const v1::SetStatus& set : job.sets()) AppendSet(set, text);
+    for (const v1::SetStatus& set : job.sets()) AppendParameterSet(set, text);
     for (const v1::Finding& finding : job.findings()) {
-      // The sets above have said more than such a note does.
+      // Skip notes on missing gradients: the lines for each parameter set above say more.
       if (finding.kind() == v1::FINDING_KIND_MISSING_GRADIENT &&
           finding.severity() == v1::SEVERITY_NOTE) {
         continue;
@@ -205,10 +207,10 @@ std::string RenderFindings(const v1::ListFindingsResponse& list) {
 
 std::string RenderStacks(const v1::GetStacksResponse& stacks) {
   std::string text;
-  for (const v1::Evidence& place : stacks.places()) {
-    std::string lead = NameEveryRank(AsSpan(place.ranks())) + ": ";
+  for (const v1::Evidence& evidence : stacks.places()) {
+    std::string lead = NameEveryRank(AsSpan(evidence.ranks())) + ": ";
     for (const std::string& line :
-         std::vector<std::string>(absl::StrSplit(place.observation(), '\n'))) {
+         std::vector<std::string>(absl::StrSplit(evidence.observation(), '\n'))) {
       absl::StrAppend(&text, std::exchange(lead, "  "), Printable(line), "\n");
     }
   }

@@ -1,5 +1,7 @@
 #include "server/history/history.h"
 
+#include <spdlog/logger.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
@@ -11,6 +13,7 @@
 #include "common/bounded_wait.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "server/core/clock_types.h"
 #include "server/history/directory.h"
 
 namespace gradsync::server {
@@ -21,40 +24,45 @@ constexpr std::chrono::seconds kLongestWaitToClose{10};
 constexpr std::chrono::seconds kRetryInterval{1};
 constexpr std::chrono::minutes kIdleInterval{10};
 constexpr std::int64_t kPruneIntervalMs = 10'000;
-constexpr std::size_t kMaxUnwrittenNews = 10'000;
-constexpr std::size_t kMaxUnwrittenDetails = 2'000;
+constexpr std::size_t kMaxUnwrittenUrgent = 10'000;
+constexpr std::size_t kMaxUnwrittenSnapshots = 2'000;
 
 std::int64_t NowInUnixMs() { return absl::ToUnixMillis(absl::Now()); }
 
 }  // namespace
 
-History::History(std::filesystem::path directory, const Retention& retention, Log log)
+History::History(std::filesystem::path directory, const Retention& retention,
+                 std::shared_ptr<spdlog::logger> log)
     : directory_(std::move(directory)),
       retention_(retention),
       log_(std::move(log)),
       run_(NowInUnixMs()) {}
 
 History::Pointer History::Open(std::filesystem::path directory, const Retention& retention,
-                               Log log) {
+                               std::shared_ptr<spdlog::logger> log) {
   Pointer history(new History(std::move(directory), retention, std::move(log)));
   History& self = *history;
   self.writer_ = RunDetached([&self] {
     self.OpenFirstTime();
     self.WriteLoop();
   });
-  std::unique_lock lock(self.mutex_);
-  if (!self.changed_.wait_for(lock, kLongestWaitToOpen, [&] { return self.has_tried_to_open_; })) {
+  const Time deadline = std::chrono::steady_clock::now() + kLongestWaitToOpen;
+  const MutexLock lock(self.mutex_);
+  while (!self.has_tried_to_open_ && self.changed_.WaitUntil(self.mutex_, deadline)) continue;
+  if (!self.has_tried_to_open_) {
     self.NoteOutcome(absl::UnavailableError("its file system does not answer"));
   }
   return history;
 }
 
 void History::Closer::operator()(History* history) const {
-  std::unique_lock lock(history->mutex_);
-  history->closing_ = true;
-  const bool is_hung = !history->has_tried_to_open_;
-  lock.unlock();
-  history->changed_.notify_all();
+  bool is_hung = false;
+  {
+    const MutexLock lock(history->mutex_);
+    history->closing_ = true;
+    is_hung = !history->has_tried_to_open_;
+  }
+  history->changed_.NotifyAll();
   if (!is_hung && IsReadyWithin(history->writer_, kLongestWaitToClose)) delete history;
 }
 
@@ -66,163 +74,185 @@ void History::OpenFirstTime() {
     status = live.status();
     if (live.ok()) interrupted = *std::move(live);
   }
-  if (absl::IsDataLoss(status)) status = StartAfresh(status);
-  const std::scoped_lock lock(mutex_);
+  if (absl::IsDataLoss(status)) status = ReplaceDamagedFile(status);
+  const MutexLock lock(mutex_);
   interrupted_ = std::move(interrupted);
   has_tried_to_open_ = true;
   NoteOutcome(status);
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
 std::vector<Record> History::interrupted() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return interrupted_;
 }
 
 void History::Enqueue(Record record) {
-  const auto waiting = std::ranges::find(details_, record.job.id(),
+  const auto waiting = std::ranges::find(snapshots_, record.job.id(),
                                          [](const Record& other) { return other.job.id(); });
-  // News overtakes details, and must not be undone by them.
-  if (waiting != details_.end()) waiting->job = record.job;
+  // Urgent records are written before queued snapshots. Update the job summary in the queued
+  // snapshot, or it would later overwrite this newer one.
+  if (waiting != snapshots_.end()) waiting->job = record.job;
   if (record.detail) {
-    if (waiting != details_.end()) details_.erase(waiting);
-    details_.push_back(std::move(record));
-    if (details_.size() > kMaxUnwrittenDetails) details_.pop_front();
+    if (waiting != snapshots_.end()) snapshots_.erase(waiting);
+    snapshots_.push_back(std::move(record));
+    if (snapshots_.size() > kMaxUnwrittenSnapshots) snapshots_.pop_front();
     return;
   }
-  news_.push_back(std::move(record));
-  ++news_given_;
-  if (news_.size() > kMaxUnwrittenNews) news_.pop_front();
+  urgent_.push_back(std::move(record));
+  ++urgent_queued_;
+  if (urgent_.size() > kMaxUnwrittenUrgent) urgent_.pop_front();
 }
 
-void History::Keep(std::vector<Record> records) {
+void History::Append(std::vector<Record> records) {
   const bool has_finding =
       std::ranges::any_of(records, [](const Record& record) { return record.finding.has_value(); });
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (Record& record : records) Enqueue(std::move(record));
-  changed_.notify_all();
+  changed_.NotifyAll();
   if (!has_finding || lagging_) return;
-  const std::uint64_t wanted = news_given_;
-  lagging_ = !changed_.wait_for(lock, kLongestWaitForDisk,
-                                [&] { return news_written_ >= wanted || !failure_.empty(); });
+  const std::uint64_t wanted = urgent_queued_;
+  const auto is_settled = [&] {
+    mutex_.AssumeHeld();
+    return urgent_written_ >= wanted || !failure_.empty();
+  };
+  const Time deadline = std::chrono::steady_clock::now() + kLongestWaitForDisk;
+  while (!is_settled() && changed_.WaitUntil(mutex_, deadline)) continue;
+  lagging_ = !is_settled();
 }
 
 void History::WriteLoop() {
-  std::unique_lock lock(mutex_);
   while (true) {
-    if (failure_.empty()) {
-      changed_.wait_for(lock, kIdleInterval, [&] {
-        return closing_ || !news_.empty() || !details_.empty() || !damage_.ok();
-      });
-    } else {
-      changed_.wait_for(lock, kRetryInterval, [&] { return closing_; });
-    }
-    const bool is_news = !news_.empty();
-    std::deque<Record>& queue = is_news ? news_ : details_;
-    const auto end = is_news || queue.empty() ? queue.end() : queue.begin() + 1;
-    std::vector<Record> batch(std::make_move_iterator(queue.begin()), std::make_move_iterator(end));
-    queue.erase(queue.begin(), end);
-    const std::uint64_t given = news_given_;
-    absl::Status status = std::exchange(damage_, absl::OkStatus());
-
-    lock.unlock();
-    if (status.ok()) status = Write(batch);
+    Batch batch = TakeBatch();
+    absl::Status status = batch.damage.ok() ? Write(batch.records) : batch.damage;
     if (absl::IsDataLoss(status)) {
-      status = StartAfresh(status);
-      if (status.ok()) status = Write(batch);
+      status = ReplaceDamagedFile(status);
+      if (status.ok()) status = Write(batch.records);
     }
-    lock.lock();
-
-    if (status.ok()) {
-      news_written_ = given;
-      lagging_ &= !news_.empty();
-    } else if (is_news) {
-      news_.insert(news_.begin(), batch.begin(), batch.end());
-      while (news_.size() > kMaxUnwrittenNews) news_.pop_front();
-    } else if (!batch.empty()) {
-      // Whatever has come for the same job since is newer.
-      const auto same = [&](const Record& other) { return other.job.id() == batch[0].job.id(); };
-      if (std::ranges::none_of(details_, same) && std::ranges::none_of(news_, same)) {
-        details_.push_back(std::move(batch[0]));
-      }
-    }
-    NoteOutcome(status);
-    changed_.notify_all();
-    if (closing_ && (!status.ok() || (news_.empty() && details_.empty()))) return;
+    if (!FinishBatch(std::move(batch), status)) return;
   }
+}
+
+bool History::HasWork() const { return !urgent_.empty() || !snapshots_.empty() || !damage_.ok(); }
+
+History::Batch History::TakeBatch() {
+  const MutexLock lock(mutex_);
+  // After a failure, new records do not bring the next attempt forward.
+  const bool is_retry = !failure_.empty();
+  const Time deadline =
+      std::chrono::steady_clock::now() + (is_retry ? kRetryInterval : kIdleInterval);
+  while (!closing_ && (is_retry || !HasWork()) && changed_.WaitUntil(mutex_, deadline)) continue;
+
+  Batch batch{.is_urgent = !urgent_.empty(),
+              .urgent_queued = urgent_queued_,
+              .damage = std::exchange(damage_, absl::OkStatus())};
+  std::deque<Record>& queue = batch.is_urgent ? urgent_ : snapshots_;
+  const auto end = batch.is_urgent || queue.empty() ? queue.end() : queue.begin() + 1;
+  batch.records.assign(std::make_move_iterator(queue.begin()), std::make_move_iterator(end));
+  queue.erase(queue.begin(), end);
+  return batch;
+}
+
+bool History::FinishBatch(Batch batch, const absl::Status& outcome) {
+  const MutexLock lock(mutex_);
+  if (outcome.ok()) {
+    urgent_written_ = batch.urgent_queued;
+    lagging_ &= !urgent_.empty();
+  } else if (batch.is_urgent) {
+    urgent_.insert(urgent_.begin(), batch.records.begin(), batch.records.end());
+    while (urgent_.size() > kMaxUnwrittenUrgent) urgent_.pop_front();
+  } else if (!batch.records.empty()) {
+    // Drop the snapshot if another record of its job has been queued meanwhile, as that is newer.
+    Record& snapshot = batch.records.front();
+    const auto same_job = [&](const Record& other) { return other.job.id() == snapshot.job.id(); };
+    if (std::ranges::none_of(snapshots_, same_job) && std::ranges::none_of(urgent_, same_job)) {
+      snapshots_.push_back(std::move(snapshot));
+    }
+  }
+  NoteOutcome(outcome);
+  changed_.NotifyAll();
+  return !closing_ || (outcome.ok() && (!urgent_.empty() || !snapshots_.empty()));
 }
 
 absl::Status History::OpenStore() {
   if (store_) return absl::OkStatus();
-  claim_ = {};
-  GRADSYNC_ASSIGN_OR_RETURN(claim_, ClaimDirectory(directory_));
+  directory_lock_ = {};
+  GRADSYNC_ASSIGN_OR_RETURN(directory_lock_, LockDirectory(directory_));
   GRADSYNC_ASSIGN_OR_RETURN(store_, Store::ForWriting(directory_));
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   readable_ = true;
   return absl::OkStatus();
 }
 
-absl::Status History::Write(const std::vector<Record>& batch) {
+absl::Status History::Write(const std::vector<Record>& records) {
   GRADSYNC_RETURN_IF_ERROR(OpenStore());
   if (!store_) return absl::InternalError("the file is not open");
   if (const std::int64_t now = NowInUnixMs(); now >= next_prune_unix_ms_) {
     next_prune_unix_ms_ = now + kPruneIntervalMs;
     GRADSYNC_RETURN_IF_ERROR(store_->Prune(retention_, now));
   }
-  return batch.empty() ? absl::OkStatus() : store_->Write(batch, run_);
+  return records.empty() ? absl::OkStatus() : store_->Write(records, run_);
 }
 
-absl::Status History::StartAfresh(const absl::Status& damage) {
+absl::Status History::ReplaceDamagedFile(const absl::Status& damage) {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     readable_ = false;
   }
   store_.reset();
-  GRADSYNC_ASSIGN_OR_RETURN(const std::filesystem::path kept, SetAside(directory_));
+  GRADSYNC_ASSIGN_OR_RETURN(const std::filesystem::path kept, RenameDamagedFile(directory_));
   const std::string note =
       absl::StrCat("the history was damaged (", damage.message(),
                    "), so it began afresh; the old file is now ", Printable(kept.string()));
-  log_(note);
+  log_->warn("{}", note);
   {
-    const std::scoped_lock lock(mutex_);
-    set_aside_ = note;
+    const MutexLock lock(mutex_);
+    replacement_note_ = note;
     damage_ = absl::OkStatus();
   }
   return OpenStore();
 }
 
 void History::NoteOutcome(const absl::Status& outcome) {
-  const std::string place = Printable(directory_.string());
-  const std::string failure =
-      outcome.ok() ? ""
-                   : absl::StrCat("history is not being kept in ", place, ": ", outcome.message());
+  const std::string directory = Printable(directory_.string());
+  const std::string failure = outcome.ok() ? ""
+                                           : absl::StrCat("history is not being kept in ",
+                                                          directory, ": ", outcome.message());
   if (std::exchange(failure_, failure) == failure) return;
-  log_(failure.empty() ? absl::StrCat("history is being kept in ", place, " again") : failure);
+  if (failure.empty()) {
+    log_->info("history is being kept in {} again", directory);
+  } else {
+    log_->error("{}", failure);
+  }
 }
 
 void History::Read(const std::function<absl::Status(Store&)>& read) {
-  std::unique_lock lock(mutex_);
-  if (!readable_) return;
-  const std::string file_read = set_aside_;
-  lock.unlock();
+  std::string note_before;
+  {
+    const MutexLock lock(mutex_);
+    if (!readable_) return;
+    note_before = replacement_note_;
+  }
   absl::StatusOr<Store> store = Store::ForReading(directory_);
   const absl::Status status = store.ok() ? read(*store) : store.status();
-  lock.lock();
-  if (!absl::IsDataLoss(status) || !readable_ || file_read != set_aside_) return;
+  const MutexLock lock(mutex_);
+  // If the file has been replaced meanwhile, the damage was in the old file.
+  if (!absl::IsDataLoss(status) || !readable_ || note_before != replacement_note_) return;
   damage_ = status;
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
 bool History::healthy() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return failure_.empty() && !lagging_ && damage_.ok();
 }
 
 std::string History::problem() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!failure_.empty()) return failure_;
   if (!damage_.ok()) return absl::StrCat("the history is damaged: ", damage_.message());
-  return lagging_ ? "the history's disk is slow, so the latest findings may be lost" : set_aside_;
+  return lagging_ ? "the history's disk is slow, so the latest findings may be lost"
+                  : replacement_note_;
 }
 
 }  // namespace gradsync::server

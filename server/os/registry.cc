@@ -38,21 +38,19 @@ absl::Status CheckPrivate(const fs::path& directory) {
                                      " is not a private directory of this user");
 }
 
-// An address means something else in another namespace.
+// Identifies this process's network namespace. A daemon in another namespace is not at the address
+// that its file gives, as seen from here.
 std::string NetworkNamespace() {
   std::error_code ignored;
   return fs::read_symlink("/proc/self/ns/net", ignored).string();
 }
 
 bool IsStale(const fs::path& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (file < 0) return true;
-  const bool unlocked = flock(file, LOCK_SH | LOCK_NB) == 0;
-  close(file);
-  return unlocked;
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  return !file || flock(file.get(), LOCK_SH | LOCK_NB) == 0;
 }
 
-// Also removes the stale ones.
+// Returns the files of running daemons, and removes those of dead ones.
 std::vector<fs::path> LiveFiles(const fs::path& registry) {
   std::vector<fs::path> files;
   std::error_code error;
@@ -78,18 +76,19 @@ fs::path DefaultRegistry() {
   return absl::StrCat("/tmp/gradsync-", geteuid());
 }
 
-absl::StatusOr<std::unique_ptr<Registration>> Registration::Create(
+absl::StatusOr<std::unique_ptr<RegistryEntry>> RegistryEntry::Create(
     const fs::path& registry, const LocalCoordinator& coordinator) {
   if (mkdir(registry.c_str(), S_IRWXU) != 0 && errno != EEXIST)
     return SystemError("create", registry);
   GRADSYNC_RETURN_IF_ERROR(CheckPrivate(registry));
-  LiveFiles(registry);  // Keeps the directory small even if nobody ever lists it.
+  LiveFiles(registry);  // Removes stale files, in case gradsyncctl is never run.
 
-  // It gets its extension only once it is locked and complete.
+  // The file gets its extension only once it is locked and complete. Until then readers ignore it,
+  // so they neither read half of it nor remove it as stale.
   std::string draft = registry / absl::StrCat(getpid(), "-XXXXXX");
   const int file = mkostemp(draft.data(), O_CLOEXEC);
   if (file < 0) return SystemError("create a file in", registry);
-  auto registration = std::make_unique<Registration>(draft, file);
+  auto entry = std::make_unique<RegistryEntry>(draft, Descriptor(file));
   const std::string contents =
       absl::StrCat(coordinator.address, "\n", NetworkNamespace(), "\n", coordinator.admin_token,
                    "\n", coordinator.tls ? "tls" : "plain", "\n");
@@ -99,17 +98,14 @@ absl::StatusOr<std::unique_ptr<Registration>> Registration::Create(
       std::rename(draft.c_str(), path.c_str()) != 0) {
     return SystemError("write", draft);
   }
-  registration->path_ = path;
-  return registration;
+  entry->path_ = path;
+  return entry;
 }
 
-Registration::Registration(fs::path path, int locked_file)
-    : path_(std::move(path)), locked_file_(locked_file) {}
+RegistryEntry::RegistryEntry(fs::path path, Descriptor locked_file)
+    : path_(std::move(path)), locked_file_(std::move(locked_file)) {}
 
-Registration::~Registration() {
-  unlink(path_.c_str());
-  close(locked_file_);
-}
+RegistryEntry::~RegistryEntry() { unlink(path_.c_str()); }
 
 absl::StatusOr<std::vector<LocalCoordinator>> LocalCoordinators(const fs::path& registry) {
   std::vector<LocalCoordinator> coordinators;

@@ -1,18 +1,21 @@
-// Serves an Admin on gRPC's pool of threads, because some calls read a disk or wait for ranks.
+// The gRPC service for operators. It checks each call's token and passes the call to an Admin.
 #ifndef GRADSYNC_SERVER_RPC_ADMIN_SERVICE_H_
 #define GRADSYNC_SERVER_RPC_ADMIN_SERVICE_H_
 
 #include <utility>
 
 #include "gradsync/v1/admin.grpc.pb.h"
-#include "server/rpc/gate.h"
+#include "server/rpc/authenticator.h"
 #include "server/service/admin.h"
 
 namespace gradsync::server {
 
+// Uses gRPC's synchronous API, and so its thread pool, because some calls read a disk or wait for
+// ranks. `admin` and `authenticator` must outlive this object.
 class AdminService final : public v1::AdminService::Service {
  public:
-  AdminService(Admin& admin, const Gate& gate) : admin_(admin), gate_(gate) {}
+  AdminService(Admin& admin, const Authenticator& authenticator)
+      : admin_(admin), authenticator_(authenticator) {}
 
   grpc::Status GetStatus(grpc::ServerContext* context, const v1::GetStatusRequest* request,
                          v1::GetStatusResponse* response) override {
@@ -44,7 +47,7 @@ class AdminService final : public v1::AdminService::Service {
   grpc::Status Serve(absl::StatusOr<Response> (Admin::*call)(const Request&),
                      const grpc::ServerContext& context, const Request& request,
                      Response& response) {
-    if (grpc::Status admitted = gate_.AdmitAdmin(context); !admitted.ok()) return admitted;
+    if (grpc::Status admitted = authenticator_.CheckAdmin(context); !admitted.ok()) return admitted;
     absl::StatusOr<Response> answer = (admin_.*call)(request);
     if (!answer.ok()) return ToGrpc(answer.status());
     response = *std::move(answer);
@@ -52,7 +55,7 @@ class AdminService final : public v1::AdminService::Service {
   }
 
   Admin& admin_;
-  const Gate& gate_;
+  const Authenticator& authenticator_;
 };
 
 }  // namespace gradsync::server

@@ -17,11 +17,15 @@ namespace {
 
 using Reactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-// These bound what a client that does not read can make us hold, and for how long.
+// A stream is cancelled if this much is waiting to be sent to it, or if it has not read its last
+// messages this long after it was closed. Otherwise a client that stops reading could hold any
+// amount of memory for ever.
 constexpr std::size_t kMaxUnsentMessages = 1U << 16U;
 constexpr std::size_t kMaxUnsentBytes = 256U << 20U;
-constexpr std::chrono::seconds kLongestEnding{10};
+constexpr std::chrono::seconds kLongestWaitToClose{10};
 
+// Converts a message for gRPC. A large shared part is not copied: the buffer keeps a reference to
+// it.
 grpc::ByteBuffer BufferOf(Encoded message) {
   using Shared = std::shared_ptr<const std::string>;
   constexpr std::size_t kWorthSharing = 1024;
@@ -41,12 +45,14 @@ std::size_t BytesOf(const Encoded& message) {
   return message.own.size() + (message.shared == nullptr ? 0 : message.shared->size());
 }
 
-void CountEnding(const absl::Status& status, Counters& counters) {
+// Counts a stream's final status in the metrics, if that status is a refusal.
+void CountRefusal(const absl::Status& status, Counters& counters) {
   if (absl::IsInvalidArgument(status)) counters.Count(Refusal::kMalformed);
   if (absl::IsAlreadyExists(status)) counters.Count(Refusal::kConflict);
   if (absl::IsResourceExhausted(status)) counters.Count(Refusal::kLimit);
 }
 
+// A stream that ends at once with an error.
 class RefusedStream final : public Reactor {
  public:
   explicit RefusedStream(const grpc::Status& reason) { Finish(reason); }
@@ -57,7 +63,8 @@ class RefusedStream final : public Reactor {
 
 }  // namespace
 
-// Reads bytes, not messages: gRPC would report those that do not parse as a mere end of stream.
+// One client's stream. It reads raw bytes and parses them itself, because gRPC would report a
+// message that does not parse as an ordinary end of the stream.
 class WorkerService::Stream final : public Reactor,
                                     public Outbox,
                                     public std::enable_shared_from_this<Stream> {
@@ -75,45 +82,51 @@ class WorkerService::Stream final : public Reactor,
       : service_(service), context_(context) {}
 
   void Enqueue(Encoded message) override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!writable_) return;
     unsent_bytes_ += BytesOf(message);
     unsent_.push_back(std::move(message));
     if (unsent_.size() <= kMaxUnsentMessages && unsent_bytes_ <= kMaxUnsentBytes) return;
     StopWriting();
-    Later({}, &Stream::Cancel);
+    RunLater({}, &Stream::Cancel);
   }
 
   void EnqueueClose(absl::Status status) override {
-    CountEnding(status, service_.gate_.counters);
-    const std::scoped_lock lock(mutex_);
+    CountRefusal(status, service_.authenticator_.counters);
+    const MutexLock lock(mutex_);
     closing_ = ToGrpc(status);
     if (busy_ || !unsent_.empty())
-      Later(std::chrono::steady_clock::now() + kLongestEnding, &Stream::Cancel);
+      RunLater(std::chrono::steady_clock::now() + kLongestWaitToClose, &Stream::Cancel);
   }
 
   void Flush() override {
-    std::unique_lock lock(mutex_);
-    if (busy_) return;
-    if (!unsent_.empty()) {
+    std::optional<Encoded> message;
+    grpc::Status final_status;
+    {
+      const MutexLock lock(mutex_);
+      if (busy_) return;
+      if (!unsent_.empty()) {
+        message = std::move(unsent_.front());
+        unsent_.pop_front();
+        unsent_bytes_ -= BytesOf(*message);
+      } else if (closing_ && !pinned_) {
+        finished_ = true;
+        final_status = *closing_;
+      } else {
+        return;
+      }
       busy_ = true;
-      Encoded message = std::move(unsent_.front());
-      unsent_.pop_front();
-      unsent_bytes_ -= BytesOf(message);
-      lock.unlock();
-      written_ = BufferOf(std::move(message));
-      StartWrite(&written_);
-    } else if (closing_ && !pinned_) {
-      busy_ = finished_ = true;
-      const grpc::Status status = *closing_;
-      lock.unlock();
-      Finish(status);
     }
+    if (!message) return Finish(final_status);
+    written_ = BufferOf(*std::move(message));
+    StartWrite(&written_);
   }
 
  private:
-  // gRPC frees a finished call, so `work` is done only if it has not been, and holds that off.
-  void Later(Time when, void (Stream::*work)()) {
+  // Has Tick() run `work` at `when`, unless the stream has finished by then. gRPC frees a call
+  // after Finish(), so the stream is pinned while `work` runs, which makes Flush() put off
+  // Finish().
+  void RunLater(Time when, void (Stream::*work)()) {
     service_.Schedule(when, [weak = weak_from_this(), work] {
       const std::shared_ptr<Stream> stream = weak.lock();
       if (stream == nullptr || !stream->SetPinned(true)) return;
@@ -123,27 +136,28 @@ class WorkerService::Stream final : public Reactor,
     });
   }
 
+  // Returns false if the stream has already finished.
   bool SetPinned(bool pinned) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     pinned_ = pinned;
     return !finished_;
   }
 
   void Cancel() {
-    service_.gate_.counters.Count(Refusal::kUnread);
-    context_.TryCancel();  // Reads and writes then fail.
+    service_.authenticator_.counters.Count(Refusal::kUnread);
+    context_.TryCancel();  // This makes pending reads and writes fail.
   }
 
-  // Needs `mutex_`.
-  void StopWriting() {
+  void StopWriting() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     writable_ = false;
     unsent_.clear();
   }
 
   void ReadUnlessClosing() {
-    std::unique_lock lock(mutex_);
-    if (closing_) return;
-    lock.unlock();
+    {
+      const MutexLock lock(mutex_);
+      if (closing_) return;
+    }
     StartRead(&read_);
   }
 
@@ -159,17 +173,18 @@ class WorkerService::Stream final : public Reactor,
       return;
     }
     const Time now = std::chrono::steady_clock::now();
-    const Time next_read = allowance_.Spend(message, bytes, now);
+    const Time next_read = rate_limiter_.Charge(message, bytes, now);
     service_.dispatcher_.OnMessage(id_, std::move(message));
     if (next_read <= now) return ReadUnlessClosing();
-    ++service_.gate_.counters.pauses;
-    Later(next_read, &Stream::ReadUnlessClosing);
+    ++service_.authenticator_.counters.pauses;
+    RunLater(next_read, &Stream::ReadUnlessClosing);
   }
 
-  // A failed write is not reported: the reads fail too, but may first deliver a goodbye.
+  // The dispatcher is not told of a failed write. Reads will fail too and report the broken stream,
+  // but may first deliver the client's goodbye.
   void OnWriteDone(bool ok) override {
     {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       busy_ = false;
       if (!ok) StopWriting();
     }
@@ -182,35 +197,39 @@ class WorkerService::Stream final : public Reactor,
   grpc::CallbackServerContext& context_;
   std::shared_ptr<Stream> self_;
   StreamId id_ = 0;
-  RateLimiter allowance_;
+  RateLimiter rate_limiter_;
   grpc::ByteBuffer read_;
-  grpc::ByteBuffer written_;  // Belongs to whoever set `busy_`.
+  grpc::ByteBuffer written_;  // Only the thread that set `busy_` may change this.
 
-  std::mutex mutex_;  // Guards all below.
-  std::list<Encoded> unsent_;
-  std::size_t unsent_bytes_ = 0;
-  std::optional<grpc::Status> closing_;
-  bool busy_ = false;  // A write is in flight, or the stream has been finished.
-  bool finished_ = false;
-  bool pinned_ = false;
-  bool writable_ = true;
+  Mutex mutex_;
+  std::list<Encoded> unsent_ ABSL_GUARDED_BY(mutex_);
+  std::size_t unsent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The status with which to end the call once `unsent_` is empty.
+  std::optional<grpc::Status> closing_ ABSL_GUARDED_BY(mutex_);
+  // A write is in flight, or Finish() has been called. Either way no write may start.
+  bool busy_ ABSL_GUARDED_BY(mutex_) = false;
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+  // Scheduled work is using the call, so Finish() must wait.
+  bool pinned_ ABSL_GUARDED_BY(mutex_) = false;
+  // False once messages are dropped, after a failed write or too many unsent ones.
+  bool writable_ ABSL_GUARDED_BY(mutex_) = true;
 };
 
 Reactor* WorkerService::Attach(grpc::CallbackServerContext* context) {
-  const grpc::Status admitted = gate_.AdmitWorker(*context);
+  const grpc::Status admitted = authenticator_.CheckWorker(*context);
   if (!admitted.ok()) return new RefusedStream(admitted);
   return Stream::Start(*this, *context);
 }
 
 void WorkerService::Schedule(Time when, std::function<void()> work) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   scheduled_.emplace(when, std::move(work));
 }
 
 void WorkerService::Tick() {
   std::vector<std::function<void()>> due;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto end = scheduled_.upper_bound(std::chrono::steady_clock::now());
     for (auto entry = scheduled_.begin(); entry != end; ++entry)
       due.push_back(std::move(entry->second));

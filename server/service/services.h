@@ -1,26 +1,26 @@
-// What a daemon's servers share. All of it outlives them.
+// The parts of a daemon that its gRPC and HTTP servers share.
 #ifndef GRADSYNC_SERVER_SERVICE_SERVICES_H_
 #define GRADSYNC_SERVER_SERVICE_SERVICES_H_
 
 #include "common/tls.h"
 #include "server/history/history.h"
-#include "server/service/access.h"
 #include "server/service/admin.h"
 #include "server/service/counters.h"
 #include "server/service/dispatcher.h"
 #include "server/service/pending_connections.h"
+#include "server/service/tokens.h"
 
 namespace gradsync::server {
 
+// These are all borrowed, and must outlive both servers.
 struct Services {
   Dispatcher& dispatcher;
   Admin& admin;
-  const History* history;  // May be null.
+  const History* history;  // Null if no history is kept on disk.
   const Tokens& tokens;
-  const TlsFiles& tls;  // Without a certificate, there is no TLS.
-  PendingConnections& lobby;
+  const TlsFiles& tls;  // TLS is off if this names no certificate.
+  PendingConnections& pending_connections;
   Counters& counters;
-  Dispatcher::Log log;
 };
 
 }  // namespace gradsync::server

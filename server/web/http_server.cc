@@ -8,6 +8,7 @@
 #include <event2/keyvalq_struct.h>
 #include <event2/thread.h>
 #include <openssl/ssl.h>
+#include <spdlog/spdlog.h>
 
 #include <chrono>
 #include <map>
@@ -15,8 +16,8 @@
 #include <thread>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 #include "server/web/pages.h"
 
 namespace gradsync::server {
@@ -28,6 +29,7 @@ constexpr int kIdleSeconds = 30;
 template <typename Type>
 using Owned = std::unique_ptr<Type, void (*)(Type*)>;
 
+// Returns null if TLS is off.
 absl::StatusOr<Owned<SSL_CTX>> TlsContext(const TlsFiles& files) {
   if (files.certificate.empty()) return Owned<SSL_CTX>(nullptr, SSL_CTX_free);
   Owned<SSL_CTX> context(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
@@ -41,7 +43,8 @@ absl::StatusOr<Owned<SSL_CTX>> TlsContext(const TlsFiles& files) {
   SSL_CTX_set_min_proto_version(tls, TLS1_2_VERSION);
   if (!files.authority.empty()) {
     SSL_CTX_set_verify(tls, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
-    // Without one, a browser that resumes a verified session is cut off.
+    // Without a session id context, OpenSSL cuts off a browser that resumes a session with a
+    // verified client certificate.
     const unsigned char session_context = 1;
     SSL_CTX_set_session_id_context(tls, &session_context, 1);
   }
@@ -67,8 +70,8 @@ std::map<std::string, std::string> QueryOf(const evhttp_uri* uri) {
 
 class EventServer final : public HttpServer {
  public:
-  EventServer(Listener listener, Owned<SSL_CTX> tls, Services services)
-      : listener_(std::move(listener)), tls_(std::move(tls)), services_(std::move(services)) {}
+  EventServer(Listener listener, Owned<SSL_CTX> tls, const Services& services)
+      : listener_(std::move(listener)), tls_(std::move(tls)), services_(services) {}
 
   ~EventServer() override {
     if (!serving_.joinable()) return;
@@ -104,8 +107,8 @@ class EventServer final : public HttpServer {
   }
 
  private:
-  struct Arrival {
-    PendingConnections& lobby;
+  struct AcceptedConnection {
+    PendingConnections& pending_connections;
     bufferevent* connection;
   };
 
@@ -116,32 +119,37 @@ class EventServer final : public HttpServer {
             : bufferevent_openssl_socket_new(base_.get(), -1, SSL_new(tls_.get()),
                                              BUFFEREVENT_SSL_ACCEPTING, BEV_OPT_CLOSE_ON_FREE);
     if (connection == nullptr) return nullptr;
-    // It gets its socket only once this has returned.
+    // libevent gives `connection` its socket only after this function returns, so add it to the
+    // pending connections from a later callback. The extra reference keeps it alive until then.
     bufferevent_incref(connection);
-    event_base_once(base_.get(), -1, EV_TIMEOUT, OnArrival,
-                    new Arrival{services_.lobby, connection}, nullptr);
+    event_base_once(base_.get(), -1, EV_TIMEOUT, OnAccepted,
+                    new AcceptedConnection{services_.pending_connections, connection}, nullptr);
     return connection;
   }
 
-  static void OnArrival(evutil_socket_t /*none*/, std::int16_t /*events*/, void* argument) {
-    const std::unique_ptr<Arrival> arrival(static_cast<Arrival*>(argument));
-    arrival->lobby.Enter(bufferevent_getfd(arrival->connection), std::chrono::steady_clock::now());
-    bufferevent_decref(arrival->connection);
+  static void OnAccepted(evutil_socket_t /*none*/, std::int16_t /*events*/, void* argument) {
+    const std::unique_ptr<AcceptedConnection> accepted(static_cast<AcceptedConnection*>(argument));
+    accepted->pending_connections.Add(bufferevent_getfd(accepted->connection),
+                                      std::chrono::steady_clock::now());
+    bufferevent_decref(accepted->connection);
   }
 
   Page Answer(evhttp_request* request) const {
     const absl::Status admitted = services_.tokens.CheckAdmin(HeaderOf(request, "Authorization"));
     if (!admitted.ok()) {
-      // A browser's first request never has it.
+      // A browser sends no credentials until it has been asked for them, so a request without any
+      // is not counted as a refusal.
       if (!HeaderOf(request, "Authorization").empty()) services_.counters.Count(Refusal::kToken);
       return ErrorPage(401, "this needs the admin token: as the password, or as a bearer token");
     }
     bufferevent* const connection =
         evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
-    services_.lobby.Register(PeerOf(bufferevent_getfd(connection)));
+    services_.pending_connections.MarkAuthenticated(PeerOf(bufferevent_getfd(connection)));
     const evhttp_uri* uri = evhttp_request_get_evhttp_uri(request);
     const char* path = evhttp_uri_get_path(uri);
-    return PageAt(path == nullptr ? "" : path, QueryOf(uri), services_);
+    if (path == nullptr) path = "";
+    spdlog::debug("HTTP request for {}", Quote(path));
+    return PageAt(path, QueryOf(uri), services_);
   }
 
   void Reply(evhttp_request* request) const {

@@ -125,9 +125,7 @@ class Network {
     const server::StreamId stream_;
   };
 
-  static std::shared_ptr<Dispatcher> NewCoordinator() {
-    return std::make_shared<Dispatcher>([](const std::string& /*entry*/) {});
-  }
+  static std::shared_ptr<Dispatcher> NewCoordinator() { return std::make_shared<Dispatcher>(); }
 
   void Disturb(Pipe& pipe) {
     const MutexLock lock(mutex_);

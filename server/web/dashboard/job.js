@@ -1,4 +1,4 @@
-// One job's page.
+// The page of one job: its summary, findings and ranks, and the panels that other modules draw.
 
 import { drawBuckets } from "./buckets.js";
 import { element, section, table } from "./dom.js";
@@ -23,8 +23,8 @@ const SEVERITIES = { SEVERITY_STOP: "error", SEVERITY_WARNING: "warning", SEVERI
 
 function drawEvidence({ ranks, observation }, culprits) {
   const process = ranks.length === 1 && culprits.find(({ rank, host }) => rank === ranks[0] && host);
-  const place = process ? ` (${process.host}, pid ${process.pid})` : "";
-  return element("pre", ranks.length ? `${nameRanks(ranks)}${place}: ` : "", observation.replaceAll("\n", "\n  "));
+  const where = process ? ` (${process.host}, pid ${process.pid})` : "";
+  return element("pre", ranks.length ? `${nameRanks(ranks)}${where}: ` : "", observation.replaceAll("\n", "\n  "));
 }
 
 function drawFinding(finding) {
@@ -59,9 +59,9 @@ function drawRanks(ranks) {
     .sort((a, b) => a.length - b.length)
     .map((alike) => {
       const { process, state, activity } = alike[0];
-      const place = alike.length === 1 && process.host ? ` (${process.host})` : "";
+      const where = alike.length === 1 && process.host ? ` (${process.host})` : "";
       return [
-        element("td.long", nameRanks(alike.map((rank) => rank.process.rank)) + place),
+        element("td.long", nameRanks(alike.map((rank) => rank.process.rank)) + where),
         word(state, "RANK_STATE_"),
         element("td.long", activity),
       ];
@@ -69,7 +69,8 @@ function drawRanks(ranks) {
   return [element("h2", "Ranks"), element("div.scroll", table(["Ranks", "State", "Doing"], rows))];
 }
 
-// A menu that sets `key` in the address's fragment. `choices` holds pairs of value and label.
+// Creates a menu that stores its choice under `key` in the URL's fragment, which makes main.js
+// refresh the page. `choices` holds pairs of value and label.
 function menu(key, choices, chosen) {
   const select = element("select");
   select.ariaLabel = select.name = key;

@@ -1,19 +1,21 @@
-// Shows the view that the address's fragment chooses, and keeps it current.
+// The dashboard's entry point. It polls the coordinator and shows the page that the URL's fragment
+// selects: one job for "#job=ID", or else the list of jobs.
 
 import { showJob } from "./job.js";
 import { showJobs } from "./jobs.js";
 
 const REFRESH_MS = 2000;
-const PATIENCE_MS = 10000;
+const TIMEOUT_MS = 10000;
 
 let latestRequest = 0;
 let timer;
 let shownJob;
 
 async function get(path) {
-  // Not relative to the page, whose address may hold a password, which fetch() refuses.
+  // Build the URL from the origin. The page's own URL may contain a password, and fetch() refuses
+  // URLs that do.
   const url = new URL(path, location.origin + location.pathname);
-  const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => {
+  const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
     throw new Error("The coordinator does not answer. What is shown may be out of date.");
   });
   if (!response.ok) throw new Error(await response.text());

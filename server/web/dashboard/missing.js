@@ -1,16 +1,17 @@
-// Missing gradients, by module.
+// The "Missing gradients" panel: the parameters that lacked a gradient, grouped by module.
 
 import { element, table } from "./dom.js";
 import { groupBy, nameRanks } from "./format.js";
 
-const MOST_MODULES = 40;
+const MAX_MODULES = 40;
 
-// By the innermost modules of which there are few enough to read.
+// Groups parameters by module, at the deepest level of nesting that gives at most MAX_MODULES
+// groups, or else at the top level.
 function byModule(missing) {
   const pathOf = ({ parameter }) => parameter.split(".").slice(0, -1);
   for (let depth = missing.reduce((most, m) => Math.max(most, pathOf(m).length), 1); ; --depth) {
     const modules = groupBy(missing, (m) => pathOf(m).slice(0, depth).join(".") || m.parameter);
-    if (modules.size <= MOST_MODULES || depth === 1) return modules;
+    if (modules.size <= MAX_MODULES || depth === 1) return modules;
   }
 }
 
@@ -25,7 +26,7 @@ function rowOf(module, missing, steps) {
   ];
 }
 
-function drawSet({ name, steps, missing_gradients }) {
+function drawParameterSet({ name, steps, missing_gradients }) {
   const rows = [...byModule(missing_gradients)].map(([module, all]) => rowOf(module, all, steps));
   return [element("h3", name), table(["Module", "Parameters", "Steps", "Missing on"], rows)];
 }
@@ -34,6 +35,6 @@ export function drawMissing(sets) {
   const lacking = sets.filter((set) => set.missing_gradients.length);
   return [
     element("h2", "Missing gradients"),
-    lacking.length ? element("div.scroll", lacking.map(drawSet)) : element("p.muted", "None."),
+    lacking.length ? element("div.scroll", lacking.map(drawParameterSet)) : element("p.muted", "None."),
   ];
 }

@@ -1,4 +1,4 @@
-#include "server/ctl/remote.h"
+#include "server/ctl/remote_admin.h"
 
 #include <google/protobuf/wrappers.pb.h>
 #include <grpc/support/log.h>
@@ -22,6 +22,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> ChannelTo(const Endpoint& endpoin
   return NewChannel(endpoint.address, endpoint.tls);
 }
 
+// Turns the status of a failed call into an error for the user.
 absl::Status Explain(const grpc::Status& status, const Endpoint& endpoint) {
   const std::string message = Printable(status.error_message());
   const std::string unreachable =
@@ -42,9 +43,9 @@ absl::Status Explain(const grpc::Status& status, const Endpoint& endpoint) {
   }
 }
 
-class Remote final : public Admin {
+class RemoteAdmin final : public Admin {
  public:
-  Remote(Endpoint endpoint, const std::shared_ptr<grpc::Channel>& channel)
+  RemoteAdmin(Endpoint endpoint, const std::shared_ptr<grpc::Channel>& channel)
       : endpoint_(std::move(endpoint)), stub_(channel) {}
 
   absl::StatusOr<v1::GetStatusResponse> GetStatus(const v1::GetStatusRequest& request) override {
@@ -91,11 +92,12 @@ class Remote final : public Admin {
 
 absl::StatusOr<std::unique_ptr<Admin>> Dial(const Endpoint& endpoint) {
   GRADSYNC_ASSIGN_OR_RETURN(const auto channel, ChannelTo(endpoint));
-  return std::make_unique<Remote>(endpoint, channel);
+  return std::make_unique<RemoteAdmin>(endpoint, channel);
 }
 
 absl::Status CheckHealth(const Endpoint& endpoint) {
-  // These have the wire format of grpc.health.v1's messages, which gRPC does not install.
+  // gRPC installs no headers for the messages of grpc.health.v1. These wrapper types are encoded in
+  // the same way, so they stand in for the request and the response.
   google::protobuf::StringValue service;
   google::protobuf::Int32Value state;
   constexpr int kServing = 1;
