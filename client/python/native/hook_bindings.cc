@@ -59,7 +59,7 @@ class PythonCommHook final : public CommHook {
   template <typename Result>
   absl::StatusOr<Result> Ask(const char* method) {
     Result result{};
-    const absl::Status status = CallPython([&] { result = nb::cast<Result>(Method(method)()); });
+    absl::Status status = CallPython([&] { result = nb::cast<Result>(Method(method)()); });
     if (!status.ok()) return status;
     return result;
   }

@@ -51,7 +51,7 @@ JoinOptions JoinOptionsOf(nb::handle follower, Address stream) {
           .stream = Pointer(stream),
           .before_step = [follower]() -> absl::StatusOr<Reducers> {
             Reducers reducers;
-            const absl::Status status =
+            absl::Status status =
                 CallPython([&] { reducers = nb::cast<Reducers>(follower.attr("before_step")()); });
             if (!status.ok()) return status;
             return reducers;
