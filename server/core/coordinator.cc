@@ -8,9 +8,9 @@
 #include "common/secrets.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "server/core/job.h"
-#include "server/core/status.h"
-#include "server/core/validation.h"
+#include "server/core/job/job.h"
+#include "server/core/job/status.h"
+#include "server/core/state/validation.h"
 
 namespace gradsync::server {
 namespace {

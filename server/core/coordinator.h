@@ -17,9 +17,9 @@
 #include "absl/status/statusor.h"
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
-#include "server/core/clock_types.h"
-#include "server/core/effects.h"
-#include "server/core/limits.h"
+#include "server/core/base/clock_types.h"
+#include "server/core/base/effects.h"
+#include "server/core/base/limits.h"
 
 namespace gradsync::server {
 

@@ -5,8 +5,8 @@
 
 #include "common/status_macros.h"
 #include "server/core/coordinator.h"
-#include "server/core/job.h"
-#include "server/core/status.h"
+#include "server/core/job/job.h"
+#include "server/core/job/status.h"
 
 namespace gradsync::server {
 

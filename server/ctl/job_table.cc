@@ -10,7 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
-#include "server/core/status.h"
+#include "server/core/job/status.h"
 #include "server/ctl/status_text.h"
 
 namespace gradsync::server {

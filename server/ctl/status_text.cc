@@ -16,7 +16,7 @@
 #include "common/rank_set.h"
 #include "common/text.h"
 #include "server/core/detectors/missing_gradients.h"
-#include "server/core/status.h"
+#include "server/core/job/status.h"
 
 namespace gradsync::server {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/tls.h"
-#include "server/core/limits.h"
+#include "server/core/base/limits.h"
 #include "server/flags.h"
 #include "server/history/store.h"
 #include "server/service/access.h"

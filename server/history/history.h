@@ -14,7 +14,7 @@
 #include <string>
 #include <vector>
 
-#include "server/core/effects.h"
+#include "server/core/base/effects.h"
 #include "server/history/store.h"
 #include "server/os/descriptor.h"
 

@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "gradsync/v1/admin.pb.h"
-#include "server/core/effects.h"
+#include "server/core/base/effects.h"
 #include "server/history/database.h"
 
 namespace gradsync::server {

@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "gradsync/v1/worker.grpc.pb.h"
-#include "server/core/clock_types.h"
+#include "server/core/base/clock_types.h"
 #include "server/rpc/gate.h"
 #include "server/service/dispatcher.h"
 

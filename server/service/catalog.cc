@@ -15,7 +15,7 @@
 #include "common/finding_text.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "server/core/status.h"
+#include "server/core/job/status.h"
 #include "server/history/directory.h"
 
 namespace gradsync::server {

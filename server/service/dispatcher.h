@@ -13,8 +13,8 @@
 #include "absl/status/status.h"
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
+#include "server/core/base/effects.h"
 #include "server/core/coordinator.h"
-#include "server/core/effects.h"
 
 namespace gradsync::server {
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/core/limits.h"
+#include "server/core/base/limits.h"
 #include "server/os/descriptor.h"
 #include "server/os/sockets.h"
 

@@ -10,7 +10,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "server/core/clock_types.h"
+#include "server/core/base/clock_types.h"
 #include "server/service/counters.h"
 
 namespace gradsync::server {

@@ -7,7 +7,7 @@
 #include <cstddef>
 
 #include "gradsync/v1/worker.pb.h"
-#include "server/core/clock_types.h"
+#include "server/core/base/clock_types.h"
 
 namespace gradsync::server {
 

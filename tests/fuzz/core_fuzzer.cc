@@ -11,7 +11,7 @@
 #include "server/ctl/status_text.h"
 #include "server/ctl/trace.h"
 #include "tests/fuzz/mutate.h"
-#include "tests/server/harness.h"
+#include "tests/server/core/harness.h"
 
 namespace gradsync::server {
 namespace {

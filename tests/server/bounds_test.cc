@@ -9,8 +9,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "server/core/limits.h"
-#include "server/core/timeline.h"
+#include "server/core/base/limits.h"
+#include "server/core/state/timeline.h"
 #include "server/os/descriptor.h"
 #include "server/service/pending_connections.h"
 #include "server/service/rate_limiter.h"

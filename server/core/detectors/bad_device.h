@@ -10,8 +10,8 @@
 
 #include "gradsync/v1/finding.pb.h"
 #include "gradsync/v1/observation.pb.h"
-#include "server/core/group.h"
-#include "server/core/rank.h"
+#include "server/core/state/group.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "gradsync/v1/finding.pb.h"
-#include "server/core/rank.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

@@ -4,10 +4,10 @@
 
 #include <optional>
 
-#include "server/core/finding_log.h"
-#include "server/core/group.h"
-#include "server/core/peer_transfers.h"
-#include "server/core/rank.h"
+#include "server/core/findings/finding_log.h"
+#include "server/core/state/group.h"
+#include "server/core/state/peer_transfers.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

@@ -12,8 +12,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/rank_set.h"
-#include "server/core/detectors/evidence.h"
 #include "server/core/detectors/rank_left.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "gradsync/v1/finding.pb.h"
-#include "server/core/clock_types.h"
-#include "server/core/group.h"
-#include "server/core/rank.h"
+#include "server/core/base/clock_types.h"
+#include "server/core/state/group.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "gradsync/v1/finding.pb.h"
-#include "server/core/clock_types.h"
-#include "server/core/event_outcome.h"
-#include "server/core/rank.h"
-#include "server/core/waits.h"
+#include "server/core/base/clock_types.h"
+#include "server/core/state/event_outcome.h"
+#include "server/core/state/rank.h"
+#include "server/core/state/waits.h"
 
 namespace gradsync::server {
 

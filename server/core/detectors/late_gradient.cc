@@ -10,7 +10,7 @@
 #include "common/bitmap.h"
 #include "common/module_names.h"
 #include "common/rank_set.h"
-#include "server/core/detectors/evidence.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {

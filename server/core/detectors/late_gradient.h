@@ -6,9 +6,9 @@
 #include <span>
 
 #include "gradsync/v1/finding.pb.h"
-#include "server/core/group.h"
-#include "server/core/parameter_set.h"
-#include "server/core/rank.h"
+#include "server/core/state/group.h"
+#include "server/core/state/parameter_set.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

@@ -10,8 +10,8 @@
 #include "common/as_span.h"
 #include "common/bitmap.h"
 #include "common/rank_set.h"
-#include "server/core/detectors/evidence.h"
-#include "server/core/tensors.h"
+#include "server/core/base/tensors.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {

@@ -11,8 +11,8 @@
 #include "common/module_names.h"
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/operation.pb.h"
-#include "server/core/finding_log.h"
-#include "server/core/rank.h"
+#include "server/core/findings/finding_log.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

@@ -12,8 +12,8 @@
 #include "common/averaging.h"
 #include "common/rank_set.h"
 #include "common/text.h"
-#include "server/core/detectors/evidence.h"
-#include "server/core/tensors.h"
+#include "server/core/base/tensors.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {

@@ -7,9 +7,9 @@
 
 #include "gradsync/v1/finding.pb.h"
 #include "gradsync/v1/operation.pb.h"
-#include "server/core/group.h"
-#include "server/core/parameter_set.h"
-#include "server/core/rank.h"
+#include "server/core/state/group.h"
+#include "server/core/state/parameter_set.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

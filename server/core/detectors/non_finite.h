@@ -10,10 +10,10 @@
 #include <utility>
 
 #include "gradsync/v1/observation.pb.h"
-#include "server/core/clock_types.h"
-#include "server/core/finding_log.h"
-#include "server/core/group.h"
-#include "server/core/rank.h"
+#include "server/core/base/clock_types.h"
+#include "server/core/findings/finding_log.h"
+#include "server/core/state/group.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/rank_set.h"
-#include "server/core/detectors/evidence.h"
+#include "server/core/base/tensors.h"
 #include "server/core/detectors/model_mismatch.h"
-#include "server/core/tensors.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "gradsync/v1/finding.pb.h"
-#include "server/core/clock_types.h"
-#include "server/core/rank.h"
+#include "server/core/base/clock_types.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
-#include "server/core/detectors/evidence.h"
-#include "server/core/group.h"
+#include "server/core/findings/evidence.h"
+#include "server/core/state/group.h"
 
 namespace gradsync::server {
 namespace {

@@ -8,10 +8,10 @@
 #include <set>
 
 #include "gradsync/v1/finding.pb.h"
-#include "server/core/clock_types.h"
-#include "server/core/detectors/evidence.h"
-#include "server/core/finding_log.h"
-#include "server/core/rank.h"
+#include "server/core/base/clock_types.h"
+#include "server/core/findings/evidence.h"
+#include "server/core/findings/finding_log.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

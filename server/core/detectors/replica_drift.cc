@@ -6,10 +6,10 @@
 #include "absl/strings/str_cat.h"
 #include "common/bitmap.h"
 #include "common/rank_set.h"
+#include "server/core/base/limits.h"
 #include "server/core/detectors/bypass.h"
-#include "server/core/detectors/evidence.h"
-#include "server/core/limits.h"
-#include "server/core/parameter_set.h"
+#include "server/core/findings/evidence.h"
+#include "server/core/state/parameter_set.h"
 
 namespace gradsync::server {
 namespace {

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "gradsync/v1/observation.pb.h"
-#include "server/core/detectors/replica_groups.h"
-#include "server/core/finding_log.h"
-#include "server/core/rank.h"
+#include "server/core/detectors/replica_clusters.h"
+#include "server/core/findings/finding_log.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

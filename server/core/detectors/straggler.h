@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "gradsync/v1/operation.pb.h"
-#include "server/core/finding_log.h"
-#include "server/core/rank.h"
+#include "server/core/findings/finding_log.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 

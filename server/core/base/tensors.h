@@ -1,0 +1,56 @@
+// Sizes and descriptions of tensors that have passed validation.
+#ifndef GRADSYNC_SERVER_CORE_BASE_TENSORS_H_
+#define GRADSYNC_SERVER_CORE_BASE_TENSORS_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "gradsync/dtype.h"
+#include "gradsync/v1/model.pb.h"
+
+namespace gradsync::server {
+
+inline DType ToDType(v1::DataType dtype) { return static_cast<DType>(dtype); }
+
+inline std::uint64_t ElementCount(const v1::Shape& shape) {
+  std::uint64_t count = 1;
+  for (const std::int64_t size : shape.sizes()) count *= static_cast<std::uint64_t>(size);
+  return count;
+}
+
+inline std::uint64_t ByteSize(const v1::TensorSpec& spec) {
+  return ElementCount(spec.shape()) * static_cast<std::uint64_t>(SizeOf(ToDType(spec.dtype())));
+}
+
+// Whether ranks that declare `a` and `b` agree. Their layouts need not.
+inline bool SameTensor(const v1::TensorSpec& a, const v1::TensorSpec& b) {
+  return a.name() == b.name() && a.dtype() == b.dtype() &&
+         std::ranges::equal(a.shape().sizes(), b.shape().sizes());
+}
+
+// Such as "float32 [7, 8]".
+inline std::string DescribeTensor(v1::DataType dtype, const v1::Shape& shape) {
+  return absl::StrCat(std::string(NameOf(ToDType(dtype))), " [", absl::StrJoin(shape.sizes(), ", "),
+                      "]");
+}
+
+// Completes "tensors ...".
+inline const char* DescribeBackend(v1::Backend backend) {
+  switch (backend) {
+    case v1::BACKEND_CPU:
+      return "on the CPU";
+    case v1::BACKEND_NCCL:
+      return "on a GPU, moved by NCCL";
+    case v1::BACKEND_STAGED:
+      return "on a GPU, staged through the host";
+    default:
+      return "on no stated device";
+  }
+}
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_BASE_TENSORS_H_

@@ -1,0 +1,94 @@
+#include "server/core/decide/usage.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace gradsync::server {
+namespace {
+
+constexpr int kHistory = 32;
+constexpr int kWindow = 16;
+// So many steps running, used or frozen, are taken for a change of regime.
+constexpr int kStreak = 3;
+// A backward that throws makes gradients late once, so lateness is forgiven, ever more slowly.
+constexpr std::uint32_t kFirstLateSpell = 64;
+constexpr std::uint32_t kLongestLateSpell = 1U << 28U;
+constexpr std::uint32_t kSparseSpell = 32;
+
+int CountLatest(std::uint32_t history, int steps) {
+  return std::popcount(history & ((1U << static_cast<unsigned>(steps)) - 1));
+}
+
+}  // namespace
+
+Usage::Usage(Tier tier)
+    : frequency_(tier == Tier::kHeld ? Tier::kCommon : tier),
+      used_by_any_(frequency_ == Tier::kDeferred ? 0 : ~0U),
+      used_by_all_(frequency_ == Tier::kCommon ? ~0U : 0),
+      samples_(kHistory),
+      late_steps_left_(tier == Tier::kHeld ? kFirstLateSpell : 0) {}
+
+bool Usage::Observe(const Sample& sample) {
+  const Tier before = tier();
+  const bool first = samples_ == 0;
+  // A first use after a long rest, or after a freeze, starts the record afresh.
+  if (frequency_ == Tier::kDeferred && sample.used_by_any && (used_by_any_ == 0 || frozen_ != 0)) {
+    thawing_ = frozen_ != 0;
+    used_by_any_ = used_by_all_ = frozen_ = 0;
+    samples_ = 0;
+  }
+  used_by_any_ = (used_by_any_ << 1U) | (sample.used_by_any ? 1U : 0U);
+  used_by_all_ = (used_by_all_ << 1U) | (sample.used_by_all ? 1U : 0U);
+  frozen_ = (frozen_ << 1U) | (sample.frozen && !sample.used_by_any ? 1U : 0U);
+  samples_ = std::min(samples_ + 1, kHistory);
+
+  if (!first) {
+    Reconsider();
+  } else if (sample.used_by_any) {
+    frequency_ = sample.used_by_all ? Tier::kCommon : Tier::kOccasional;
+  }
+
+  repeated_ |= sample.repeated;
+  if (sample.late) {
+    late_spell_ = std::clamp(late_spell_ * 4, kFirstLateSpell, kLongestLateSpell);
+    late_steps_left_ = late_spell_;
+  } else if (late_steps_left_ > 0) {
+    --late_steps_left_;
+  }
+  if (sample.sparse) {
+    sparse_steps_left_ = kSparseSpell;
+  } else if (sparse_steps_left_ > 0 && sample.used_by_any) {
+    --sparse_steps_left_;
+  }
+
+  const bool sent_twice = sample.late || sample.repeated || sample.sparse;
+  const bool thawed = thawing_ && samples_ == kStreak;
+  return tier() != before && (sent_twice || thawed);
+}
+
+void Usage::Reconsider() {
+  const int window = std::min(samples_, kWindow);
+  const int uses = CountLatest(used_by_any_, window);
+  const int misses = window - CountLatest(used_by_all_, window);
+  const bool rare = (window >= kWindow / 2 && uses * 8 <= window) ||  //
+                    std::countr_one(frozen_) >= kStreak;
+  if (frequency_ == Tier::kDeferred) {
+    const bool used_ever_since_waking = samples_ >= kStreak && uses == window;
+    if (used_ever_since_waking || (uses >= kWindow / 2 && !rare)) {
+      frequency_ = misses == 0 ? Tier::kCommon : Tier::kOccasional;
+    }
+  } else if (rare) {
+    frequency_ = Tier::kDeferred;
+  } else if (frequency_ == Tier::kCommon) {
+    if (misses >= 2 && misses * 4 >= window) frequency_ = Tier::kOccasional;
+  } else if (std::countr_one(used_by_all_) == kHistory) {
+    frequency_ = Tier::kCommon;
+  }
+}
+
+Tier Usage::tier() const {
+  if (frequency_ == Tier::kDeferred || sparse_steps_left_ > 0) return Tier::kDeferred;
+  return repeated_ || late_steps_left_ > 0 ? Tier::kHeld : frequency_;
+}
+
+}  // namespace gradsync::server

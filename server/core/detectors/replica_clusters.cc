@@ -1,0 +1,141 @@
+#include "server/core/detectors/replica_clusters.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <set>
+#include <span>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/bitmap.h"
+#include "common/module_names.h"
+#include "server/core/findings/evidence.h"
+
+namespace gradsync::server {
+namespace {
+
+constexpr std::size_t kMaxReplicaGroups = 8;
+
+// The share of a tensor's norm by which rounding alone may move it: far above what the optimizers
+// of unlike hardware add up to, and a few units in the last place for 16-bit types.
+double Tolerance(v1::DataType dtype) {
+  switch (dtype) {
+    case v1::DATA_TYPE_BFLOAT16:
+      return 2e-2;
+    case v1::DATA_TYPE_FLOAT16:
+    case v1::DATA_TYPE_COMPLEX32:
+      return 4e-3;
+    case v1::DATA_TYPE_FLOAT64:
+    case v1::DATA_TYPE_COMPLEX128:
+      return 1e-8;
+    default:
+      return 1e-4;
+  }
+}
+
+// How far apart a parameter is in two fingerprints, as a share of its size.
+double Distance(const v1::Fingerprint& a, const v1::Fingerprint& b, int index) {
+  const auto size = [&](const v1::Fingerprint& of) {
+    return std::max(of.norms(index), std::abs(of.projections(index)));
+  };
+  const auto finite = [&](const v1::Fingerprint& of) {
+    return std::isfinite(of.norms(index)) && std::isfinite(of.projections(index));
+  };
+  if (!finite(a) || !finite(b)) return finite(a) == finite(b) ? 0 : 1;
+  const double apart = std::max(std::abs(a.norms(index) - b.norms(index)),
+                                std::abs(a.projections(index) - b.projections(index)));
+  return apart == 0 ? 0 : apart / std::max(size(a), size(b));
+}
+
+std::string DescribeRates(const v1::Fingerprint& fingerprint) {
+  constexpr int kMaxShown = 4;
+  const auto& rates = fingerprint.learning_rates();
+  if (rates.empty()) return "";
+  return "; learning rate " +
+         absl::StrJoin(rates.begin(), rates.begin() + std::min(rates.size(), kMaxShown), ", ");
+}
+
+}  // namespace
+
+std::vector<int> ReplicaGroups::Differing(const v1::Fingerprint& a, const v1::Fingerprint& b,
+                                          const v1::Parameters& parameters) const {
+  std::vector<int> differing;
+  for (int index = 0; index < parameters.specs_size(); ++index) {
+    if (TestBit(compared_, index) &&
+        Distance(a, b, index) > Tolerance(parameters.specs(index).dtype())) {
+      differing.push_back(index);
+    }
+  }
+  return differing;
+}
+
+void ReplicaGroups::Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,
+                        const v1::Parameters& parameters) {
+  auto group = std::ranges::find_if(groups_, [&](const Replica& known) {
+    return Differing(known.fingerprint, fingerprint, parameters).empty();
+  });
+  if (group == groups_.end()) {
+    if (groups_.size() == kMaxReplicaGroups) {
+      unsorted_.push_back(rank);
+      return;
+    }
+    group = groups_.insert(groups_.end(), {fingerprint, {}});
+  }
+  group->ranks.insert(std::ranges::upper_bound(group->ranks, rank), rank);
+  std::ranges::sort(groups_, [](const Replica& a, const Replica& b) {
+    return a.ranks.size() != b.ranks.size() ? a.ranks.size() > b.ranks.size() : a.ranks < b.ranks;
+  });
+}
+
+Ranks ReplicaGroups::OddRanks() const {
+  Ranks odd = unsorted_;
+  for (const Replica& group : std::span(groups_).subspan(1)) {
+    odd.insert(odd.end(), group.ranks.begin(), group.ranks.end());
+  }
+  std::ranges::sort(odd);
+  return odd;
+}
+
+bool ReplicaGroups::LearningRatesDiffer() const {
+  const auto& reference = groups_.front().fingerprint.learning_rates();
+  return std::ranges::any_of(groups_, [&](const Replica& group) {
+    const auto& rates = group.fingerprint.learning_rates();
+    return rates.size() == reference.size() &&
+           !std::equal(rates.begin(), rates.end(), reference.begin());
+  });
+}
+
+void ReplicaGroups::Describe(const v1::Parameters& parameters, v1::Finding& finding) const {
+  const Replica& reference = groups_.front();
+  std::vector<std::string> all;
+  for (const v1::TensorSpec& spec : parameters.specs()) all.push_back(spec.name());
+  const ModuleNames modules(all);
+  AddEvidence(reference.ranks, "taken as the reference" + DescribeRates(reference.fingerprint),
+              finding);
+  std::set<std::string> drifted;
+  for (const Replica& group : std::span(groups_).subspan(1)) {
+    const auto distance = [&](int index) {
+      return Distance(reference.fingerprint, group.fingerprint, index);
+    };
+    const std::vector<int> differing =
+        Differing(reference.fingerprint, group.fingerprint, parameters);
+    std::vector<std::string> names;
+    names.reserve(differing.size());
+    for (const int index : differing) names.push_back(all[index]);
+    drifted.insert(names.begin(), names.end());
+    const int worst = std::ranges::max(differing, {}, distance);
+    AddEvidence(group.ranks,
+                absl::StrFormat("%d of %s differ, %s the most (by %.2g%%)%s\n%s", names.size(),
+                                Count(all.size(), "parameter"), Printable(all[worst]),
+                                100 * distance(worst), DescribeRates(group.fingerprint),
+                                modules.List(names)),
+                finding);
+  }
+  Ranks unsorted = unsorted_;
+  std::ranges::sort(unsorted);
+  if (!unsorted.empty()) AddEvidence(unsorted, "differ from all of those", finding);
+  for (const std::string& name : drifted) finding.add_parameters(name);
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,51 @@
+// Sorts the ranks of a group by the values that their fingerprints show.
+#ifndef GRADSYNC_SERVER_CORE_DETECTORS_REPLICA_CLUSTERS_H_
+#define GRADSYNC_SERVER_CORE_DETECTORS_REPLICA_CLUSTERS_H_
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradsync/v1/finding.pb.h"
+#include "gradsync/v1/model.pb.h"
+#include "gradsync/v1/observation.pb.h"
+
+namespace gradsync::server {
+
+// Ranks whose parameters are equal but for rounding form a group. Only a few groups are kept, with
+// one fingerprint each, however many ranks there are. Fingerprints must fit `parameters`.
+class ReplicaGroups {
+ public:
+  // `compared` is a bitmap of the parameters that count.
+  explicit ReplicaGroups(std::string compared) : compared_(std::move(compared)) {}
+
+  void Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,
+           const v1::Parameters& parameters);
+
+  bool differ() const { return groups_.size() > 1; }
+
+  // These require differ(). The largest group is the reference, and all other ranks are odd.
+  const std::vector<std::uint32_t>& reference() const { return groups_.front().ranks; }
+  std::vector<std::uint32_t> OddRanks() const;
+  bool LearningRatesDiffer() const;
+  // Adds each group to the evidence of `finding`, and names the parameters that differ.
+  void Describe(const v1::Parameters& parameters, v1::Finding& finding) const;
+
+ private:
+  struct Replica {
+    v1::Fingerprint fingerprint;
+    std::vector<std::uint32_t> ranks;  // Ascending.
+  };
+
+  std::vector<int> Differing(const v1::Fingerprint& a, const v1::Fingerprint& b,
+                             const v1::Parameters& parameters) const;
+
+  std::string compared_;
+  std::vector<Replica> groups_;  // The largest first; of equal ones, that of the lowest rank.
+  std::vector<std::uint32_t> unsorted_;  // Ranks that fit none of the groups that are kept.
+};
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_DETECTORS_REPLICA_CLUSTERS_H_

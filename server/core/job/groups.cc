@@ -1,0 +1,302 @@
+#include "server/core/job/groups.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <numeric>
+#include <optional>
+#include <set>
+
+#include "common/policy.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "server/core/detectors/collective_arguments.h"
+#include "server/core/job/resume.h"
+#include "server/core/state/validation.h"
+#include "server/core/state/waits.h"
+
+namespace gradsync::server {
+namespace {
+
+constexpr std::size_t kReleasedSetsKept = 8;
+
+constexpr Duration kLeastStallWarning = std::chrono::seconds(10);
+constexpr int kStepsBeforeStallWarning = 5;
+// Ranks that download or compile keep the others waiting for longer than any step will.
+constexpr Duration kStartUpStallWarning = std::chrono::seconds(60);
+
+void NoteAction(Rank& rank, Time now) {
+  rank.last_action = rank.last_progress = now;
+  if (rank.wait && !rank.wait->wait.on_device()) rank.wait.reset();
+}
+
+}  // namespace
+
+absl::Status Groups::Open(std::uint32_t rank, const v1::OpenGroup& open) {
+  GRADSYNC_RETURN_IF_ERROR(ValidateOpenGroup(open, rank, roster_.size()));
+  std::map<std::uint32_t, Membership>& handles = roster_[rank].handles;
+  if (handles.contains(open.handle())) {
+    return Malformed("group handle ", open.handle(), " is already in use");
+  }
+  if (handles.size() >= kMaxHandlesPerRank) {
+    return Malformed("it opened more than ", kMaxHandlesPerRank, " groups");
+  }
+  std::vector<std::uint32_t> ranks(open.ranks().begin(), open.ranks().end());
+  const std::uint32_t member =
+      ranks.empty() ? rank : std::ranges::find(ranks, rank) - ranks.begin();
+  if (ranks.size() == roster_.size() && std::ranges::is_sorted(ranks)) ranks.clear();
+  const std::size_t size = ranks.empty() ? roster_.size() : ranks.size();
+  Key key{open.name(), std::move(ranks)};
+  if (seats_ + size > kMaxSeatsPerJob && !by_key_.contains(key)) {
+    return Malformed("the job's groups would have more than ", kMaxSeatsPerJob, " members in all");
+  }
+  Group& group = FindOrCreate(std::move(key));
+  group.AddHandle();
+  handles[open.handle()] = {&group, member};
+  return SetTimeout(rank, open.handle(), open.timeout_ms());
+}
+
+absl::Status Groups::SetTimeout(std::uint32_t rank, std::uint32_t handle,
+                                std::uint64_t timeout_ms) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, handle));
+  seat.group->SetTimeout(seat.member, DurationOf(timeout_ms, roster_[rank].timeout));
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Close(std::uint32_t rank, std::uint32_t handle) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, handle));
+  Rank& sender = roster_[rank];
+  sender.handles.erase(handle);
+  if (sender.wait && sender.wait->wait.group() == handle) sender.wait.reset();
+  seat.group->RemoveHandle();
+  if (seat.group->is_disused()) Forget(*seat.group);
+  return absl::OkStatus();
+}
+
+void Groups::Forget(const Group& group) {
+  for (const std::uint32_t rank : group.ranks()) {
+    std::erase_if(roster_[rank].seats,
+                  [&](const Membership& seat) { return seat.group == &group; });
+  }
+  seats_ -= group.size();
+  transfers_.Forget(group);
+  devices_.Forget(group);
+  by_key_.erase({group.name(), group.whole_job() ? std::vector<std::uint32_t>() : group.ranks()});
+  std::erase_if(groups_, [&](const std::unique_ptr<Group>& each) { return each.get() == &group; });
+}
+
+Group& Groups::FindOrCreate(Key key) {
+  if (const auto found = by_key_.find(key); found != by_key_.end()) return *found->second;
+  std::vector<std::uint32_t> ranks = key.second;
+  if (ranks.empty()) {
+    ranks.resize(roster_.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  Group& group = *groups_.emplace_back(
+      std::make_unique<Group>(key.first, std::move(ranks), key.second.empty(),
+                              Tolerates(settings_, v1::FINDING_KIND_OPERATION_MISMATCH)));
+  by_key_[std::move(key)] = &group;
+  seats_ += group.size();
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    Rank& rank = roster_[group.ranks()[member]];
+    rank.seats.push_back({&group, member});
+    if (rank.left()) group.Leave(member, rank.raised());
+  }
+  return group;
+}
+
+absl::StatusOr<Membership> Groups::SeatOf(std::uint32_t rank, std::uint32_t handle) const {
+  const auto found = roster_[rank].handles.find(handle);
+  if (found == roster_[rank].handles.end()) {
+    return Malformed("group handle ", handle, " has not been opened");
+  }
+  return found->second;
+}
+
+absl::Status Groups::Submit(std::uint32_t rank, v1::Operation operation, Time now,
+                            EventOutcome& progress) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, operation.group()));
+  if (operation.request() != 0 && operation.request() <= roster_[rank].last_request) {
+    return absl::OkStatus();
+  }
+  GRADSYNC_RETURN_IF_ERROR(Enqueue(seat, std::move(operation), now));
+  Advance(*seat.group, roster_, now, progress);
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Enqueue(const Membership& seat, v1::Operation operation, Time now) {
+  Group& group = *seat.group;
+  Rank& sender = roster_[group.ranks()[seat.member]];
+  sender.last_request = std::max(sender.last_request, operation.request());
+  group.ledger().Acknowledge(seat.member, operation.known());
+  GRADSYNC_RETURN_IF_ERROR(group.Push(seat.member, std::move(operation), sender.queued_bytes, now));
+  NoteAction(sender, now);
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Release(std::uint32_t rank, const v1::ReleaseSet& release) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, release.group()));
+  GRADSYNC_ASSIGN_OR_RETURN(const std::shared_ptr<ParameterSet> forgotten,
+                            seat.group->ReleaseSet(seat.member, release.set()));
+  if (forgotten != nullptr) {
+    released_sets_.push_back(forgotten->Status(seat.group->name(), seat.group->ranks()));
+    if (released_sets_.size() > kReleasedSetsKept) released_sets_.pop_front();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
+                              EventOutcome& progress) {
+  GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, progress));
+  NoteAction(roster_[rank], now);
+  return absl::OkStatus();
+}
+
+absl::Status Groups::NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& transfer,
+                                  EventOutcome& progress) {
+  GRADSYNC_RETURN_IF_ERROR(ValidateTransfer(transfer, roster_.size()));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, transfer.group()));
+  if (const std::optional<Misfit> misfit = transfers_.Note(rank, *seat.group, transfer)) {
+    progress.reports.push_back(TransferMisfit(*misfit, roster_));
+  }
+  return absl::OkStatus();
+}
+
+// Nothing is matched until all of the rank's state is in.
+absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time now,
+                            EventOutcome& progress) {
+  Rank& sender = roster_[rank];
+  const std::uint64_t last_request = sender.last_request;
+  std::map<std::uint32_t, Membership> closed = sender.handles;  // Their `CloseGroup` was lost.
+  for (const v1::ResumedGroup& resumed : resume.groups()) {
+    closed.erase(resumed.open().handle());
+    if (!sender.handles.contains(resumed.open().handle())) {
+      GRADSYNC_RETURN_IF_ERROR(Open(rank, resumed.open()));
+    }
+    GRADSYNC_RETURN_IF_ERROR(
+        SetTimeout(rank, resumed.open().handle(), resumed.open().timeout_ms()));
+    const Membership seat = sender.handles.at(resumed.open().handle());
+    GRADSYNC_RETURN_IF_ERROR(ValidateResumedGroup(resumed, seat.group->size()));
+    GRADSYNC_ASSIGN_OR_RETURN(std::vector<v1::Operation> fresh,
+                              Reconcile(seat, resumed, last_request, progress));
+    for (v1::Operation& operation : fresh) {
+      GRADSYNC_RETURN_IF_ERROR(Enqueue(seat, std::move(operation), now));
+    }
+    for (const v1::Operation& operation : resumed.operations()) {
+      sender.last_request = std::max(sender.last_request, operation.request());
+    }
+  }
+  for (const v1::PeerTransfer& transfer : resume.transfers()) {
+    GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, progress));
+  }
+  sender.steps = std::max(sender.steps, resume.steps());
+  for (const auto& [handle, seat] : closed) GRADSYNC_RETURN_IF_ERROR(Close(rank, handle));
+  for (const Membership& seat : sender.seats) Advance(*seat.group, roster_, now, progress);
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
+                               v1::Pong& pong) {
+  for (const v1::GroupMark& mark : heartbeat.marks()) {
+    GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, mark.group()));
+    AnswerLog& ledger = seat.group->ledger();
+    ledger.Acknowledge(seat.member, mark.known());
+    v1::GroupMark& reply = *pong.add_marks();
+    reply.set_group(mark.group());
+    reply.set_known(ledger.completed());
+    reply.set_settled(ledger.settled());
+  }
+  roster_[rank].wait.reset();
+  if (!heartbeat.has_wait()) return absl::OkStatus();
+  v1::Wait wait = heartbeat.wait();
+  GRADSYNC_RETURN_IF_ERROR(ValidateTransfer(wait.transfer(), roster_.size()));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, wait.group()));
+  wait.set_description(Clip(wait.description(), kMaxTextBytes));
+  const Time since = now - DurationOf(wait.waited_ms(), {});
+  roster_[rank].wait = {std::move(wait), seat, since, now};
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Compare(std::uint32_t rank, const v1::Fingerprint& fingerprint,
+                             EventOutcome& progress) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, fingerprint.group()));
+  // The set may have been released or declared anew since the fingerprint was taken.
+  const auto found = seat.group->sets().find(fingerprint.set());
+  if (found == seat.group->sets().end()) return absl::OkStatus();
+  ParameterSet& set = *found->second;
+  set.drift().Add(rank, fingerprint, seat.group->size(), set, roster_, progress.reports);
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Claim(std::uint32_t rank, const v1::DeviceClaim& claim,
+                           EventOutcome& progress) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, claim.group()));
+  progress.stop = devices_.Add(rank, *seat.group, claim, roster_);
+  return absl::OkStatus();
+}
+
+void Groups::OnLeft(std::uint32_t rank, Time now, EventOutcome& progress) {
+  for (const Membership& seat : roster_[rank].seats) {
+    seat.group->Leave(seat.member, roster_[rank].raised());
+    Advance(*seat.group, roster_, now, progress);
+  }
+}
+
+void Groups::OnTick(Time now, EventOutcome& progress) {
+  for (const std::unique_ptr<Group>& group : groups_) {
+    if (group->conflict_since()) Advance(*group, roster_, now, progress);
+    group->ledger().Settle();
+  }
+  if (progress.stop) return;
+  const Waits waits = FindWaits(roster_, transfers_, now);
+  deadlocks_.Check(waits, roster_, now, progress);
+  if (progress.stop) return;
+  stalls_.Check(waits, StallWarning(), settings_, roster_, now, progress);
+  hangs_.Check(waits, StallWarning(), IsUnderWay(), settings_, roster_, now, progress);
+}
+
+bool Groups::IsUnderWay() const {
+  return std::ranges::any_of(groups_, [](const auto& group) { return group->pace().under_way(); });
+}
+
+Duration Groups::StallWarning() const {
+  Duration usual_step{};
+  for (const std::unique_ptr<Group>& group : groups_) {
+    usual_step = std::max(usual_step, group->pace().UsualStep());
+  }
+  return DurationOf(settings_.stall_warning_ms(),
+                    std::max(IsUnderWay() ? kLeastStallWarning : kStartUpStallWarning,
+                             kStepsBeforeStallWarning * usual_step));
+}
+
+void Groups::DescribeSets(v1::JobStatus& status) const {
+  for (const v1::SetStatus& set : released_sets_) *status.add_sets() = set;
+  for (const std::unique_ptr<Group>& group : groups_) {
+    for (const auto& [id, set] : group->sets()) {
+      *status.add_sets() = set->Status(group->name(), group->ranks());
+    }
+  }
+}
+
+void Groups::DescribePace(Time now, v1::JobSummary& summary) const {
+  const auto busiest = std::ranges::max_element(
+      groups_, {}, [](const std::unique_ptr<Group>& group) { return group->timeline().steps(); });
+  if (busiest == groups_.end()) return;
+  summary.set_step_us(ClampMicroseconds((*busiest)->timeline().step_us()));
+  summary.set_wait_us(ClampMicroseconds((*busiest)->timeline().wait_us()));
+  if (summary.state() != v1::JOB_STATE_RUNNING) return;
+  std::optional<Time> last_step;
+  for (const auto& group : groups_) last_step = std::max(last_step, group->pace().last_step());
+  if (last_step) summary.set_since_last_step_ms((now - *last_step) / std::chrono::milliseconds(1));
+}
+
+void Groups::DescribeTimelines(v1::GetJobResponse& detail) const {
+  for (const std::unique_ptr<Group>& group : groups_) {
+    if (group->timeline().steps() == 0) continue;
+    v1::Timeline& timeline = *detail.add_timelines();
+    timeline.set_group(group->name());
+    timeline.mutable_ranks()->Add(group->ranks().begin(), group->ranks().end());
+    group->timeline().Describe(timeline);
+  }
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,455 @@
+#include "server/core/job/job.h"
+
+#include <algorithm>
+#include <chrono>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "server/core/detectors/bad_device.h"
+#include "server/core/detectors/bypass.h"
+#include "server/core/detectors/protocol_error.h"
+#include "server/core/state/validation.h"
+
+namespace gradsync::server {
+namespace {
+
+constexpr Duration kDefaultTimeout = std::chrono::minutes(30);
+// How long an exit code waits for the end of the rank's own stream, which may hold a goodbye.
+constexpr Duration kLastWordsGrace = std::chrono::milliseconds(500);
+constexpr Duration kLongestGoodbye = std::chrono::seconds(3);
+
+// Whether `later` is the same process as `earlier`, on a newer stream.
+bool Succeeds(const v1::Attempt& later, const v1::Attempt& earlier) {
+  return later.incarnation() != 0 && later.incarnation() == earlier.incarnation() &&
+         later.number() > earlier.number();
+}
+
+absl::Status Replaced() { return absl::CancelledError("this process has opened a newer stream"); }
+
+absl::Status Unexpected(const v1::AttachRequest& message, const char* sender) {
+  const auto* field = v1::AttachRequest::descriptor()->FindFieldByNumber(message.kind_case());
+  if (field == nullptr) return Malformed("the message has no known kind");
+  return Malformed("`", field->name(), "` is not expected from an attached ", sender);
+}
+
+}  // namespace
+
+Job::Job(std::uint64_t id, v1::JobKey key, Record origin, const std::int64_t& unix_ms)
+    : id_(id),
+      key_(std::move(key)),
+      origin_(std::move(origin)),
+      unix_ms_(unix_ms),
+      roster_(key_.world_size()),
+      groups_(roster_, settings_),
+      bulletin_(origin_.job) {
+  for (std::uint32_t rank = 0; rank < roster_.size(); ++rank) roster_[rank].process.set_rank(rank);
+}
+
+bool Job::Expects(const v1::Hello& hello) const {
+  const Rank& rank = roster_[hello.process().rank()];
+  if (!rank.connected) return stopped() || !rank.exit;
+  return Succeeds(hello.attempt(), rank.attempt) && !rank.exit && !rank.process_gone;
+}
+
+bool Job::Expects(const v1::LauncherHello& hello) const {
+  return std::ranges::all_of(hello.processes(), [&](const v1::Process& process) {
+    const Rank& rank = roster_[process.rank()];
+    return !rank.supervised || Succeeds(hello.attempt(), rank.launcher_attempt);
+  });
+}
+
+absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Time now,
+                         Effects& effects) {
+  Rank& rank = roster_[hello.process().rank()];
+  if (!Expects(hello)) {
+    return absl::AlreadyExistsError(absl::StrCat(
+        "rank ", rank.process.rank(), " of job ", Quote(key_.name()), " is already taken, by pid ",
+        rank.process.pid(), " on ", Quote(rank.process.host())));
+  }
+  if (rank.stream) Detach(*rank.stream, Replaced(), effects);
+  if (!rank.left()) first_cause_.OnReturn(rank.process.rank());
+  if (!std::exchange(has_settings_, true)) settings_ = hello.settings();
+  rank.process = hello.process();
+  rank.attempt = hello.attempt();
+  rank.has_stacks = hello.has_stacks();
+  rank.connected = true;
+  rank.stream = stream;
+  rank.local = local && hello.process().pid() != 0;
+  rank.timeout = DurationOf(hello.timeout_ms(), kDefaultTimeout);
+  rank.dropped = false;
+  rank.Hear(now);
+  ranks_by_stream_[stream] = hello.process().rank();
+  Welcome(stream, effects);
+  if (!hello.has_resume() || stopped() || rank.left()) return absl::OkStatus();
+
+  if (hello.resume().has_stop()) {
+    v1::Finding stop = hello.resume().stop();
+    stop.set_severity(v1::SEVERITY_STOP);
+    Stop(std::move(stop), now, effects);
+    return absl::OkStatus();
+  }
+  EventOutcome progress;
+  const absl::Status status = groups_.Resume(rank.process.rank(), hello.resume(), now, progress);
+  if (!status.ok()) {
+    OnMalformed(stream, status, now, effects);
+    return absl::OkStatus();
+  }
+  if (hello.resume().finished()) progress.deserted = nullptr;
+  Deliver(std::move(progress), now, effects);
+  if (hello.resume().finished()) OnGoodbye(rank.process.rank(), {}, now, effects);
+  return absl::OkStatus();
+}
+
+absl::Status Job::Attach(StreamId stream, const v1::LauncherHello& hello, Time now,
+                         Effects& effects) {
+  if (!Expects(hello)) {
+    return absl::AlreadyExistsError(
+        absl::StrCat("some of these ranks of job ", Quote(key_.name()), " have another launcher"));
+  }
+  for (const v1::Process& process : hello.processes()) {
+    if (const auto older = roster_[process.rank()].launcher) Detach(*older, Replaced(), effects);
+  }
+  Launcher& launcher = launchers_[stream];
+  launcher.last_heard = now;
+  for (const v1::Process& process : hello.processes()) {
+    Rank& rank = roster_[process.rank()];
+    if (!rank.connected) rank.process = process;
+    rank.supervised = true;
+    rank.launcher = stream;
+    rank.launcher_attempt = hello.attempt();
+    launcher.ranks.push_back(process.rank());
+  }
+  Welcome(stream, effects);
+  return absl::OkStatus();
+}
+
+void Job::OnMessage(StreamId stream, v1::AttachRequest message, Time now, Effects& effects) {
+  const auto rank = ranks_by_stream_.find(stream);
+  const absl::Status status = rank == ranks_by_stream_.end()
+                                  ? OnLauncherMessage(stream, message, now, effects)
+                                  : OnRankMessage(rank->second, std::move(message), now, effects);
+  if (!status.ok()) OnMalformed(stream, status, now, effects);
+}
+
+absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
+                                Effects& effects) {
+  Rank& sender = roster_[rank];
+  const StreamId stream = sender.stream.value_or(0);
+  sender.Hear(now);
+  EventOutcome progress;
+  if (message.has_heartbeat()) {
+    const v1::Heartbeat& heartbeat = message.heartbeat();
+    if (!v1::Phase_IsValid(heartbeat.phase())) {
+      return Malformed("phase ", heartbeat.phase(), " is unknown");
+    }
+    sender.phase = heartbeat.phase();
+    sender.buckets_launched = heartbeat.buckets_launched();
+    if (std::exchange(sender.activity, heartbeat.activity()) != heartbeat.activity()) {
+      sender.last_progress = now;
+    }
+    v1::Pong& pong = *effects.SendTo(stream).mutable_pong();
+    return stopped() || sender.left() ? absl::OkStatus()
+                                      : groups_.Heartbeat(rank, heartbeat, now, pong);
+  }
+  if (message.has_goodbye()) {
+    OnGoodbye(rank, message.goodbye(), now, effects);
+    return absl::OkStatus();
+  }
+  if (message.has_hello() || message.has_launcher_hello() || message.has_rank_exit() ||
+      message.has_shutdown() || message.kind_case() == v1::AttachRequest::KIND_NOT_SET) {
+    return Unexpected(message, "rank");
+  }
+  if (sender.left()) return absl::OkStatus();
+  if (message.has_stack()) {
+    sender.stack = sender.latest_stack = Clip(message.stack().text(), kMaxTextBytes);
+    sender.in_data_loader = message.stack().in_data_loader();
+    sender.owes_stack = false;
+  } else if (message.has_transport_failure()) {
+    if (sender.transport_error) return absl::OkStatus();
+    sender.transport_error = Clip(message.transport_failure().error(), kMaxTextBytes);
+    sender.failed_call = Clip(message.transport_failure().call(), kMaxTextBytes);
+    first_cause_.OnTransportFailure(rank, now);
+  } else if (!stopped()) {
+    GRADSYNC_RETURN_IF_ERROR(OnTraining(rank, std::move(message), now, progress));
+  }
+  Deliver(std::move(progress), now, effects);
+  return absl::OkStatus();
+}
+
+absl::Status Job::OnTraining(std::uint32_t rank, v1::AttachRequest message, Time now,
+                             EventOutcome& progress) {
+  switch (message.kind_case()) {
+    case v1::AttachRequest::kOpenGroup:
+      return groups_.Open(rank, message.open_group());
+    case v1::AttachRequest::kCloseGroup:
+      return groups_.Close(rank, message.close_group().group());
+    case v1::AttachRequest::kSetTimeout:
+      return groups_.SetTimeout(rank, message.set_timeout().group(),
+                                message.set_timeout().timeout_ms());
+    case v1::AttachRequest::kOperation:
+      return groups_.Submit(rank, std::move(*message.mutable_operation()), now, progress);
+    case v1::AttachRequest::kReleaseSet:
+      return groups_.Release(rank, message.release_set());
+    case v1::AttachRequest::kPeerTransfer:
+      return groups_.Transfer(rank, message.peer_transfer(), now, progress);
+    case v1::AttachRequest::kFingerprint:
+      return groups_.Compare(rank, message.fingerprint(), progress);
+    case v1::AttachRequest::kDeviceClaim:
+      return groups_.Claim(rank, message.device_claim(), progress);
+    case v1::AttachRequest::kNonFinite: {
+      GRADSYNC_RETURN_IF_ERROR(ValidateNonFinite(message.non_finite()));
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership seat,
+                                groups_.SeatOf(rank, message.non_finite().group()));
+      non_finite_.Add(rank, *seat.group, message.non_finite(), now);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kNonFiniteUpdate: {
+      const v1::NonFiniteUpdate& update = message.non_finite_update();
+      GRADSYNC_RETURN_IF_ERROR(ValidateNonFiniteUpdate(update));
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, groups_.SeatOf(rank, update.group()));
+      non_finite_.AddUpdate(rank, *seat.group, update, now);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kDataParallelUse:
+      if (roster_.size() > 1 && !std::exchange(saw_data_parallel_, true)) {
+        const std::string call_site = Clip(message.data_parallel_use().call_site(), kMaxTextBytes);
+        progress.reports.push_back({DataParallelWarning(rank, call_site, roster_)});
+      }
+      return absl::OkStatus();
+    default:
+      return Unexpected(message, "rank");
+  }
+}
+
+void Job::OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Effects& effects) {
+  Rank& sender = roster_[rank];
+  const bool repeated = sender.goodbye.has_value();
+  // With the ranks gone, nobody might be left to print it.
+  PublishNonFinite(now, effects);
+  if (!repeated) sender.goodbye = Clip(goodbye.error(), kMaxTextBytes);
+  if (!goodbye.device_problem().empty()) {
+    Stop(MissingDevice(rank, goodbye.device_problem(), roster_), now, effects);
+  }
+  if (sender.raised()) {
+    Detach(sender.stream.value_or(0), absl::OkStatus(), effects);
+  } else {
+    finishing_.try_emplace(rank, now);
+  }
+  if (!repeated) OnRankDetached(rank, now, effects);
+  // Ticks look at all of them, so that each goodbye costs O(1) in a large job.
+  if (finishing_.size() == ranks_by_stream_.size() || stopped()) DismissFinished(now, effects);
+}
+
+void Job::DismissFinished(Time now, Effects& effects) {
+  std::set<Group*> unsettled;
+  for (auto next = finishing_.begin(); next != finishing_.end();) {
+    const auto [rank, since] = *next++;
+    bool needed = false;
+    for (const Membership& seat : roster_[rank].seats) {
+      AnswerLog& ledger = seat.group->ledger();
+      ledger.Settle();
+      const bool all_left = seat.group->departed() == seat.group->size();
+      if (all_left ||
+          (ledger.settled() == ledger.completed() && seat.group->depth(seat.member) == 0)) {
+        continue;
+      }
+      needed = true;
+      unsettled.insert(seat.group);
+    }
+    if (!needed || stopped() || now - since >= kLongestGoodbye) {
+      Detach(roster_[rank].stream.value_or(0), absl::OkStatus(), effects);
+    }
+  }
+  for (const Group* group : unsettled) {
+    for (std::uint32_t member = 0; member < group->size(); ++member) {
+      const Rank& rank = roster_[group->ranks()[member]];
+      if (rank.stream && !group->ledger().IsKnownTo(member)) {
+        effects.SendTo(*rank.stream).mutable_pong()->set_prompt(true);
+      }
+    }
+  }
+}
+
+absl::Status Job::OnLauncherMessage(StreamId stream, const v1::AttachRequest& message, Time now,
+                                    Effects& effects) {
+  launchers_.at(stream).last_heard = now;
+  if (message.has_heartbeat()) {
+    effects.SendTo(stream).mutable_pong();
+  } else if (message.has_goodbye()) {
+    PublishNonFinite(now, effects);
+    Detach(stream, absl::OkStatus(), effects);
+    Deliver({}, now, effects);
+  } else if (message.has_shutdown()) {
+    NoteSignal(message.shutdown().signal());
+    restarting_ |= message.shutdown().signal() == 0;
+  } else if (message.has_rank_exit()) {
+    const v1::RankExit& exit = message.rank_exit();
+    if (exit.rank() >= roster_.size() || roster_[exit.rank()].launcher != stream) {
+      return Malformed("rank ", exit.rank(), " is not one of this launcher's processes");
+    }
+    if (roster_[exit.rank()].exit || early_exits_.contains(exit.rank())) return absl::OkStatus();
+    OnRankExit(exit.rank(), {exit.signal() == 0 ? exit.exit_code() : 0, exit.signal()}, now,
+               effects);
+  } else {
+    return Unexpected(message, "launcher");
+  }
+  return absl::OkStatus();
+}
+
+void Job::NoteSignal(std::uint32_t signal) {
+  if (signal_ == 0 && !stopped() && !restarting_) signal_ = signal;
+}
+
+void Job::OnMalformed(StreamId stream, const absl::Status& problem, Time now, Effects& effects) {
+  const auto found = ranks_by_stream_.find(stream);
+  if (found == ranks_by_stream_.end()) {
+    Detach(stream, problem, effects);
+    return;
+  }
+  const std::uint32_t rank = found->second;
+  Detach(stream, problem, effects);
+  Stop(MalformedMessage(rank, std::string(problem.message()), roster_), now, effects);
+  OnRankDetached(rank, now, effects);
+}
+
+void Job::OnStreamBroken(StreamId stream, Time now, Effects& effects) {
+  const auto found = ranks_by_stream_.find(stream);
+  if (found == ranks_by_stream_.end()) {
+    Detach(stream, std::nullopt, effects);
+    return;
+  }
+  const std::uint32_t rank = found->second;
+  Detach(stream, std::nullopt, effects);
+  if (roster_[rank].goodbye) return;
+  OnRankDetached(rank, now, effects);
+  if (roster_[rank].local && !roster_[rank].ended()) {
+    effects.probes.push_back({id_, rank, roster_[rank].process.pid()});
+  }
+}
+
+void Job::Detach(StreamId stream, std::optional<absl::Status> status, Effects& effects) {
+  last_detached_unix_ms_ = unix_ms_;
+  if (const auto rank = ranks_by_stream_.extract(stream)) {
+    roster_[rank.mapped()].stream.reset();
+    finishing_.erase(rank.mapped());
+  } else if (const auto launcher = launchers_.extract(stream)) {
+    for (const std::uint32_t index : launcher.mapped().ranks) roster_[index].launcher.reset();
+  }
+  if (status) effects.closes.push_back({stream, *std::move(status)});
+}
+
+void Job::OnRankDetached(std::uint32_t rank, Time now, Effects& effects) {
+  first_cause_.OnDeparture(rank, roster_, now);
+  EventOutcome progress;
+  if (roster_[rank].goodbye && !stopped()) groups_.OnLeft(rank, now, progress);
+  Deliver(std::move(progress), now, effects);
+  if (const auto early = early_exits_.extract(rank)) {
+    SettleExit(rank, early.mapped().exit, now, effects);
+  }
+}
+
+void Job::OnRankExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) {
+  first_cause_.OnDeparture(rank, roster_, now);
+  if (roster_[rank].stream && !roster_[rank].goodbye && exit.signal == 0) {
+    early_exits_[rank] = {exit, now};
+  } else {
+    SettleExit(rank, exit, now, effects);
+  }
+}
+
+void Job::SettleExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) {
+  Rank& exited = roster_[rank];
+  if (exited.stream) {
+    // A forked child can hold the connection open.
+    Detach(*exited.stream, absl::FailedPreconditionError("the launcher saw this rank exit"),
+           effects);
+  }
+  exited.exit = exit;
+  first_cause_.OnExit(rank, roster_, now);
+  EventOutcome progress;
+  if (exit.clean() && !exited.goodbye && !stopped()) groups_.OnLeft(rank, now, progress);
+  if (exited.goodbye && !exited.raised()) NoteSignal(exit.signal);
+  Deliver(std::move(progress), now, effects);
+}
+
+void Job::OnProcessGone(std::uint32_t rank, Time now, Effects& effects) {
+  Rank& gone = roster_[rank];
+  if (gone.ended()) return;
+  if (gone.stream) {
+    Detach(*gone.stream, absl::FailedPreconditionError("this rank's process is gone"), effects);
+  }
+  gone.process_gone = true;
+  first_cause_.OnProcessGone(rank, roster_, now);
+  OnRankDetached(rank, now, effects);
+}
+
+void Job::OnTick(Time now, Effects& effects) {
+  for (auto early = early_exits_.begin(); early != early_exits_.end();) {
+    const auto [rank, overtaking] = *early;
+    if (now - overtaking.since < kLastWordsGrace) {
+      ++early;
+      continue;
+    }
+    early = early_exits_.erase(early);
+    SettleExit(rank, overtaking.exit, now, effects);
+  }
+  Deliver({}, now, effects);  // A death comes before the silence and the stall that it causes.
+  if (!stopped()) {
+    if (auto report = non_finite_.Check(roster_, now)) Publish(*std::move(report), now, effects);
+    if (auto report = silence_.Check(roster_, settings_, now)) {
+      Publish(*std::move(report), now, effects);
+    }
+  }
+  if (!stopped()) {
+    EventOutcome progress;
+    groups_.OnTick(now, progress);
+    Deliver(std::move(progress), now, effects);
+  }
+  DismissFinished(now, effects);
+  DropSilentStreams(now, effects);
+  for (const Rank& rank : roster_) {
+    if (rank.local && !rank.ended() && (rank.broken() || rank.QuietFor(kMissedHeartbeats, now))) {
+      effects.probes.push_back({id_, rank.process.rank(), rank.process.pid()});
+    }
+  }
+}
+
+// A vanished host never ends its streams, and would hold the job's name. A job that was only
+// suspended loses nothing by this: its processes attach again when they wake.
+void Job::DropSilentStreams(Time now, Effects& effects) {
+  const absl::Status silent = absl::UnavailableError("no heartbeat came");
+  const auto is_silent = [&](Time last_heard) { return now - last_heard >= kSilenceLimit; };
+  const bool all_are_silent =
+      std::ranges::all_of(
+          ranks_by_stream_,
+          [&](const auto& entry) { return is_silent(roster_[entry.second].last_heard); }) &&
+      std::ranges::all_of(launchers_,
+                          [&](const auto& entry) { return is_silent(entry.second.last_heard); });
+  for (Rank& rank : roster_) {
+    if (rank.stream &&
+        (all_are_silent || (stopped() && now - rank.last_heard >= kMissedHeartbeats))) {
+      rank.dropped = !stopped();
+      Detach(rank.stream.value_or(0), silent, effects);
+    }
+  }
+  if (!stopped() && !ranks_by_stream_.empty()) return;
+  for (auto next = launchers_.begin(); next != launchers_.end();) {
+    const auto& [stream, launcher] = *next++;
+    if (now - launcher.last_heard >= (stopped() ? kSilenceWarning : kSilenceLimit)) {
+      Detach(stream, silent, effects);
+    }
+  }
+}
+
+void Job::Supersede(std::uint32_t successor, Effects& effects) {
+  superseded_ = has_streams();
+  const absl::Status status = absl::FailedPreconditionError(
+      absl::StrCat("generation ", key_.generation(), " of job ", Quote(key_.name()),
+                   " has been superseded by generation ", successor));
+  while (!ranks_by_stream_.empty()) Detach(ranks_by_stream_.begin()->first, status, effects);
+  while (!launchers_.empty()) Detach(launchers_.begin()->first, status, effects);
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,90 @@
+// The part of Job that tells its streams of answers and findings.
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/finding_text.h"
+#include "common/text.h"
+#include "server/core/job/job.h"
+
+namespace gradsync::server {
+
+void Job::Welcome(StreamId stream, Effects& effects) {
+  effects.SendTo(stream).mutable_welcome();
+  if (!stopped()) return;
+  v1::Notice& notice = *effects.SendTo(stream).mutable_notice();
+  *notice.mutable_finding() = bulletin_.stop();
+  notice.set_print(!std::exchange(stop_printed_, true));
+}
+
+void Job::Deliver(EventOutcome progress, Time now, Effects& effects) {
+  // Findings go first, so that a rank that exits on its answer has printed them.
+  for (FindingDraft& report : progress.reports) Publish(std::move(report), now, effects);
+  if (stopped()) return;
+  for (auto& [rank, request, answer] : progress.answers) {
+    if (const std::optional<StreamId> stream = roster_[rank].stream) {
+      effects.SendTo(*stream).mutable_answer()->set_request(request);
+      effects.sends.back().rest_of_answer = std::move(answer);
+    }
+  }
+  for (const std::uint32_t rank : progress.stacks_wanted) {
+    if (const std::optional<StreamId> stream = roster_[rank].stream) {
+      effects.SendTo(*stream).mutable_stack_request()->set_sample(progress.stacks_are_samples);
+    }
+  }
+  if (progress.deserted != nullptr) first_cause_.OnDeserted(*progress.deserted, now);
+  std::optional<v1::Finding> stop = restarting_ ? std::nullopt : first_cause_.Check(roster_, now);
+  if (!stop) stop = std::move(progress.stop);
+  if (stop) Stop(*std::move(stop), now, effects);
+}
+
+void Job::Stop(v1::Finding finding, Time now, Effects& effects) {
+  // It may well be what led to the stop.
+  PublishNonFinite(now, effects);
+  Publish({.finding = std::move(finding), .adjustable = false}, now, effects);
+}
+
+void Job::PublishNonFinite(Time now, Effects& effects) {
+  if (auto report = non_finite_.Check(roster_, now, /*wait=*/false)) {
+    Publish(*std::move(report), now, effects);
+  }
+}
+
+void Job::Publish(FindingDraft report, Time now, Effects& effects) {
+  if (report.finding.unix_ms() == 0) report.finding.set_unix_ms(unix_ms_);
+  const std::optional<v1::Notice> notice = bulletin_.Admit(std::move(report), settings_);
+  if (!notice) return;
+  effects.records.emplace_back(NewRecord(now)).finding = notice->finding();
+  const std::optional<StreamId> printer = ChoosePrinter(now);
+  const auto send = [&](StreamId stream) {
+    v1::Notice& copy = *effects.SendTo(stream).mutable_notice() = *notice;
+    copy.set_print(stream == printer);
+  };
+  for (const auto& [stream, launcher] : launchers_) send(stream);
+  for (const auto& [stream, rank] : ranks_by_stream_) send(stream);
+  std::string entry =
+      absl::StrCat("job ", Quote(key_.name()), ": ", RenderFinding(notice->finding(), ""));
+  entry.pop_back();
+  effects.log.push_back(std::move(entry));
+  stop_printed_ = stopped() && printer;
+}
+
+std::optional<StreamId> Job::ChoosePrinter(Time now) const {
+  for (const Rank& rank : roster_) {
+    if (rank.launcher && now - launchers_.at(*rank.launcher).last_heard < kMissedHeartbeats) {
+      return rank.launcher;
+    }
+  }
+  for (const Rank& rank : roster_) {
+    const bool exiting = early_exits_.contains(rank.process.rank());
+    if (rank.stream && !exiting && !rank.QuietFor(kMissedHeartbeats, now)) return rank.stream;
+  }
+  // Nobody is healthy, but one of them may yet wake up.
+  if (!launchers_.empty()) return launchers_.begin()->first;
+  if (!ranks_by_stream_.empty()) return ranks_by_stream_.begin()->first;
+  return std::nullopt;
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,53 @@
+#include "server/core/state/answer_log.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <limits>
+#include <utility>
+
+namespace gradsync::server {
+namespace {
+
+// A rank awaits each answer, so it lacks only the last few. This bounds what a client that never
+// acknowledges any can make the coordinator hold.
+constexpr std::size_t kMaxAnswersKept = 64;
+
+}  // namespace
+
+void AnswerLog::Append(std::optional<v1::Answer> answer) {
+  if (answer) answers_[completed_] = *std::move(answer);
+  ++completed_;
+  changed_ = true;
+}
+
+void AnswerLog::Merge(const v1::ResumedGroup& resumed) {
+  completed_ = std::max(completed_, resumed.known());
+  for (const auto& [place, answer] : resumed.answers()) answers_.try_emplace(place, answer);
+  changed_ = true;
+}
+
+void AnswerLog::Acknowledge(std::uint32_t member, std::uint64_t known) {
+  known = std::min(known, completed_);
+  if (known <= known_[member]) return;
+  known_[member] = known;
+  changed_ = true;
+}
+
+void AnswerLog::Excuse(std::uint32_t member) {
+  known_[member] = std::numeric_limits<std::uint64_t>::max();
+  changed_ = true;
+}
+
+void AnswerLog::Settle() {
+  if (!std::exchange(changed_, false)) return;
+  settled_ = std::min(completed_, std::ranges::min(known_));
+  answers_.erase(answers_.begin(), answers_.lower_bound(settled_));
+  while (answers_.size() > kMaxAnswersKept) answers_.erase(answers_.begin());
+}
+
+const v1::Answer* AnswerLog::AnswerAt(std::uint64_t place) const {
+  const auto found = answers_.find(place);
+  return found == answers_.end() ? nullptr : &found->second;
+}
+
+}  // namespace gradsync::server

@@ -1,0 +1,224 @@
+#include "server/core/state/group.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "common/as_span.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "server/core/detectors/operation_mismatch.h"
+#include "server/core/state/validation.h"
+
+namespace gradsync::server {
+namespace {
+
+// They are most of a report, and memory that is freed at once is still in the cache for the next.
+void TakeBucketTimes(std::uint32_t rank, Pending& step) {
+  auto set = step.sets.begin();
+  for (v1::SetReport& report : *step.operation.mutable_step()->mutable_reports()) {
+    google::protobuf::RepeatedField<std::uint64_t> ready_us;
+    ready_us.Swap(report.mutable_bucket_ready_us());
+    if (!report.skipped()) (*set)->bucket_times().Add(rank, AsSpan(ready_us));
+    ++set;
+  }
+}
+
+}  // namespace
+
+Group::Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job, bool lenient)
+    : name_(std::move(name)),
+      ranks_(std::move(ranks)),
+      whole_job_(whole_job),
+      lenient_(lenient),
+      ledger_(size()),
+      timeline_(size()),
+      members_(ranks_.size()) {}
+
+absl::Status Group::Push(std::uint32_t member, v1::Operation operation, std::uint64_t& queued_bytes,
+                         Time now) {
+  GRADSYNC_RETURN_IF_ERROR(ValidateOperation(operation, size()));
+  Member& state = members_[member];
+  if (queued_bytes > kMaxQueuedBytes) {
+    return Malformed("it is more than ", DescribeBytes(kMaxQueuedBytes),
+                     " of operations ahead of the other ranks");
+  }
+  if (operation.has_register_set() && sets_.size() >= kMaxSetsPerGroup) {
+    return Malformed("the group already has ", kMaxSetsPerGroup, " models, which is the limit");
+  }
+  Pending pending{.operation = std::move(operation), .since = now};
+  if (pending.operation.has_step()) {
+    GRADSYNC_RETURN_IF_ERROR(ResolveSets(member, pending));
+    TakeBucketTimes(ranks_[member], pending);
+  }
+  constexpr std::uint64_t kBookkeepingBytes = 512;
+  const std::uint64_t bytes = kBookkeepingBytes + pending.operation.ByteSizeLong();
+  queued_bytes += bytes;
+  pending.charge = Charge(&queued_bytes, {bytes});
+  if (pending.operation.has_register_set()) ShareRegistration(pending);
+  if (pending.answered()) ++state.awaited;
+  const bool is_head = state.queue.empty();
+  if (is_head) Withdraw(member);
+  state.queue.push_back(std::move(pending));
+  if (is_head) Enrol(member);
+  return absl::OkStatus();
+}
+
+void Group::ShareRegistration(Pending& pending) {
+  const std::unique_ptr<v1::Register> given(pending.operation.release_register_set());
+  pending.operation.mutable_register_set()->set_name(given->name());
+  std::string bytes = given->SerializeAsString();
+  if (bytes == latest_registration_bytes_) pending.registration = latest_registration_.lock();
+  if (pending.registration != nullptr) return;
+  latest_registration_ = pending.registration = std::make_shared<v1::Register>(std::move(*given));
+  latest_registration_bytes_ = std::move(bytes);
+}
+
+absl::StatusOr<std::shared_ptr<ParameterSet>> Group::HeldSet(std::uint32_t member,
+                                                             std::uint32_t id) const {
+  const auto found = sets_.find(id);
+  if (found == sets_.end() || found->second->released_by(member)) {
+    return Malformed("set ", id, " is not registered in this group, or has been released");
+  }
+  return found->second;
+}
+
+absl::Status Group::ResolveSets(std::uint32_t member, Pending& step) const {
+  const auto& reports = step.operation.step().reports();
+  for (const v1::SetReport& report : reports) {
+    GRADSYNC_ASSIGN_OR_RETURN(std::shared_ptr<ParameterSet> set, HeldSet(member, report.set()));
+    if (const absl::Status status = ValidateReport(report, *set); !status.ok()) {
+      return Malformed("report of ", Quote(set->name()), ": ", status.message());
+    }
+    step.sets.push_back(std::move(set));
+  }
+  if (members_[member].awaited == 0) return absl::OkStatus();
+
+  // An earlier step may change the plan or the declaration that this one was checked against.
+  const auto reported = [&](const std::shared_ptr<ParameterSet>& set) {
+    return std::ranges::binary_search(reports, set->id(), {}, &v1::SetReport::set);
+  };
+  for (const Pending& earlier : members_[member].queue) {
+    if (earlier.operation.has_follow() || std::ranges::any_of(earlier.sets, reported)) {
+      return Malformed("a set is reported before its previous step has been answered");
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Group::Pop(std::uint32_t member) {
+  Member& state = members_[member];
+  Withdraw(member);
+  if (state.queue.front().answered()) --state.awaited;
+  state.queue.pop_front();
+  Enrol(member);
+}
+
+void Group::Leave(std::uint32_t member, bool raised) {
+  Member& state = members_[member];
+  Withdraw(member);
+  state.left = true;
+  ledger_.Excuse(member);
+  // The heads of a conflict stay, as its evidence.
+  if (raised && !conflict_since_) {
+    state.queue.erase(std::ranges::find_if(state.queue, &Pending::answered), state.queue.end());
+    state.awaited = 0;
+  }
+  Enrol(member);
+  // Heads that were compared with the withdrawn one need another to stand for them.
+  for (std::uint32_t other = 0; !reference_ && arrived_ > 0 && other < size(); ++other) {
+    if (head(other) != nullptr) reference_ = other;
+  }
+}
+
+const Pending* Group::head(std::uint32_t member) const {
+  const std::list<Pending>& queue = members_[member].queue;
+  return queue.empty() ? nullptr : &queue.front();
+}
+
+const Pending* Group::awaited(std::uint32_t member) const {
+  const Member& state = members_[member];
+  return state.awaited == 0 ? nullptr : &*std::ranges::find_if(state.queue, &Pending::answered);
+}
+
+void Group::Enrol(std::uint32_t member) {
+  const Pending* pending = head(member);
+  if (has_left(member)) ++departed_;
+  if (pending == nullptr) {
+    if (has_left(member)) ++departed_without_head_;
+    return;
+  }
+  ++arrived_;
+  if (pending->operation.has_follow()) ++following_;
+  uncompared_.push_back(member);
+}
+
+void Group::Withdraw(std::uint32_t member) {
+  const Pending* pending = head(member);
+  if (has_left(member)) --departed_;
+  if (pending == nullptr) {
+    if (has_left(member)) --departed_without_head_;
+    return;
+  }
+  --arrived_;
+  if (pending->operation.has_follow()) --following_;
+  if (reference_ == member) reference_.reset();
+}
+
+void Group::CompareHeads(Time now) {
+  for (const std::uint32_t member : uncompared_) {
+    const Pending* pending = head(member);
+    if (pending == nullptr) continue;
+    if (!reference_) {
+      reference_ = member;
+    } else if (!conflict_since_ && !Alike(*head(*reference_), *pending, lenient_)) {
+      conflict_since_ = now;
+    }
+  }
+  uncompared_.clear();
+}
+
+ParameterSet& Group::AddSet(const v1::Register& registration) {
+  const std::uint32_t id = ++last_set_id_;
+  return *(sets_[id] = std::make_shared<ParameterSet>(id, registration, size()));
+}
+
+absl::StatusOr<std::shared_ptr<ParameterSet>> Group::ReleaseSet(std::uint32_t member,
+                                                                std::uint32_t id) {
+  GRADSYNC_ASSIGN_OR_RETURN(std::shared_ptr<ParameterSet> set, HeldSet(member, id));
+  set->Release(member);
+  if (!set->released_by_all()) return nullptr;
+  sets_.erase(id);
+  return set;
+}
+
+void Group::RestoreSet(std::uint32_t member, const v1::ResumedSet& brought) {
+  std::shared_ptr<ParameterSet>& set = sets_[brought.set()];
+  if (set != nullptr) {
+    if (brought.steps() > set->steps()) set->Restore(brought);
+    return;
+  }
+  set = std::make_shared<ParameterSet>(brought.set(), brought.declaration(), size());
+  set->Restore(brought);
+  for (std::uint32_t other = 0; other < size(); ++other) {
+    if (other != member && members_[other].last_set_resumed >= set->id()) set->Release(other);
+  }
+}
+
+void Group::RestoreSets(std::uint32_t member, const v1::ResumedGroup& resumed) {
+  std::set<std::uint32_t> held;
+  for (const v1::ResumedSet& brought : resumed.sets()) {
+    held.insert(brought.set());
+    RestoreSet(member, brought);
+  }
+  members_[member].last_set_resumed = resumed.last_set();
+  last_set_id_ = std::max(last_set_id_, resumed.last_set());
+  for (const auto& [id, set] : sets_) {
+    if (id <= resumed.last_set() && !held.contains(id) && !set->released_by(member)) {
+      set->Release(member);
+    }
+  }
+  std::erase_if(sets_, [](const auto& entry) { return entry.second->released_by_all(); });
+}
+
+}  // namespace gradsync::server
