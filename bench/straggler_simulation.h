@@ -52,18 +52,18 @@ class StragglerSimulation {
       times_[rank].set_backward_us(noisy(phases[2]));
       times_[rank].set_optimizer_us(noisy(phases[3]));
     }
-    detector_.Observe(pointers_, ranks_, roster_, reports_);
+    detector_.Observe(pointers_, ranks_, roster_, findings_);
   }
 
   void Starve(std::uint32_t rank, std::uint64_t microseconds) {
     times_[rank].set_starved_us(microseconds);
   }
-  const std::vector<FindingDraft>& reports() const { return reports_; }
+  const std::vector<FindingDraft>& findings() const { return findings_; }
 
   std::vector<v1::Finding> Warnings() const {
     std::vector<v1::Finding> warnings;
-    for (const FindingDraft& report : reports_) {
-      if (report.finding.severity() == v1::SEVERITY_WARNING) warnings.push_back(report.finding);
+    for (const FindingDraft& draft : findings_) {
+      if (draft.finding.severity() == v1::SEVERITY_WARNING) warnings.push_back(draft.finding);
     }
     return warnings;
   }
@@ -90,7 +90,7 @@ class StragglerSimulation {
   std::vector<const v1::PhaseTimes*> pointers_;
   std::mt19937_64 random_;
   StragglerDetector detector_;
-  std::vector<FindingDraft> reports_;
+  std::vector<FindingDraft> findings_;
 };
 
 }  // namespace gradsync::server

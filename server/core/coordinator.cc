@@ -17,16 +17,16 @@ namespace {
 
 // A longer gap between events means that the coordinator was suspended or starved. The ranks'
 // messages are then waiting to be read, so the gap must not count as their silence.
-constexpr Duration kLongestGap = std::chrono::milliseconds(500);
+constexpr Duration kLongestEventGap = std::chrono::milliseconds(500);
 constexpr std::size_t kIdDigits = 12;
 
 // A digest, so that the time of a lookup says nothing of another job's secret.
-std::string LaunchOf(const v1::JobKey& key) {
+std::string LaunchDigest(const v1::JobKey& key) {
   return Digest(
       absl::StrCat(key.launch_id(), "/", key.name().size(), "/", key.name(), key.secret()));
 }
 
-std::string Describe(const v1::JobKey& key) {
+std::string DescribeJobKey(const v1::JobKey& key) {
   return absl::StrCat("job ", Quote(key.name()),
                       key.generation() == 0 ? "" : absl::StrCat(", generation ", key.generation()));
 }
@@ -43,13 +43,13 @@ void Coordinator::Expect(Record interrupted) {
   kept = std::move(interrupted);
 }
 
-void Coordinator::Observe(Time now) {
-  clock_ += std::min(now - last_event_.value_or(now), kLongestGap);
+void Coordinator::AdvanceClock(Time now) {
+  clock_ += std::min(now - last_event_.value_or(now), kLongestEventGap);
   last_event_ = now;
 }
 
 Effects Coordinator::OnStreamOpened(StreamId stream, Time now) {
-  Observe(now);
+  AdvanceClock(now);
   awaiting_hello_[stream] = clock_;
   Effects effects;
   if (awaiting_hello_.size() > limits_.unregistered) {
@@ -65,12 +65,12 @@ Effects Coordinator::OnStreamOpened(StreamId stream, Time now) {
 }
 
 Effects Coordinator::OnMessage(StreamId stream, v1::AttachRequest message, Time now) {
-  Observe(now);
+  AdvanceClock(now);
   Effects effects;
   if (const auto found = jobs_by_stream_.find(stream); found != jobs_by_stream_.end()) {
     Job& job = *found->second;
     job.OnMessage(stream, std::move(message), clock_, effects);
-    Settle(job, effects);
+    AfterJobEvent(job, effects);
   } else if (awaiting_hello_.erase(stream) > 0) {
     const absl::Status status = OnFirstMessage(stream, message, effects);
     if (!status.ok()) Refuse(stream, status, effects);
@@ -83,7 +83,8 @@ absl::StatusOr<Job*> Coordinator::JobFor(const Hello& hello, Effects& effects) {
   const v1::JobKey& key = hello.job();
   const bool returning = hello.attempt().number() > 0;
   bool restarts = false;
-  if (const auto found = latest_by_launch_.find(LaunchOf(key)); found != latest_by_launch_.end()) {
+  if (const auto found = latest_by_launch_.find(LaunchDigest(key));
+      found != latest_by_launch_.end()) {
     Job& latest = *found->second;
     const v1::JobKey& known = latest.key();
     const bool live = latest.has_streams();
@@ -97,7 +98,7 @@ absl::StatusOr<Job*> Coordinator::JobFor(const Hello& hello, Effects& effects) {
       if (key.generation() > known.generation()) {
         restarts = true;
         latest.Supersede(key.generation(), effects);
-        if (live) Settle(latest, effects);
+        if (live) AfterJobEvent(latest, effects);
       } else if (key.world_size() == known.world_size()) {
         if (live) return &latest;
         if (latest.Expects(hello)) {
@@ -105,15 +106,15 @@ absl::StatusOr<Job*> Coordinator::JobFor(const Hello& hello, Effects& effects) {
           return &latest;
         }
       } else if (live) {
-        return absl::FailedPreconditionError(absl::StrCat(Describe(known), " has a world size of ",
-                                                          known.world_size(), ", not ",
-                                                          key.world_size()));
+        return absl::FailedPreconditionError(
+            absl::StrCat(DescribeJobKey(known), " has a world size of ", known.world_size(),
+                         ", not ", key.world_size()));
       }
     }
   }
   GRADSYNC_RETURN_IF_ERROR(Admit(key, returning || restarts));
   effects.log.push_back(
-      absl::StrCat(Describe(key), ": started, with ", Count(key.world_size(), "rank")));
+      absl::StrCat(DescribeJobKey(key), ": started, with ", Count(key.world_size(), "rank")));
   return &StartJob(key, returning);
 }
 
@@ -149,7 +150,7 @@ absl::Status Coordinator::Admit(const v1::JobKey& key, bool returning) const {
 
 Job& Coordinator::StartJob(const v1::JobKey& key, bool returning) {
   const std::uint64_t id = ++last_job_id_;
-  const std::string launch = LaunchOf(key);
+  const std::string launch = LaunchDigest(key);
   Record origin{.fingerprint = Digest(absl::StrCat(launch, "/", key.generation()))};
   const auto earlier = interrupted_.extract(origin.fingerprint);
   if (earlier && (returning || key.launch_id() != 0)) {
@@ -181,7 +182,7 @@ absl::Status Coordinator::OnFirstMessage(StreamId stream, const v1::AttachReques
   }
   jobs_by_stream_[stream] = job;
   if (job->id() > last_job_id) effects.records.push_back(job->NewRecord(clock_));
-  Settle(*job, effects);
+  AfterJobEvent(*job, effects);
   return absl::OkStatus();
 }
 
@@ -191,13 +192,13 @@ void Coordinator::Refuse(StreamId stream, const absl::Status& reason, Effects& e
 }
 
 Effects Coordinator::OnUnparsable(StreamId stream, Time now) {
-  Observe(now);
+  AdvanceClock(now);
   Effects effects;
   const absl::Status problem = Malformed("the bytes do not parse as a gradsync.v1.AttachRequest");
   if (const auto found = jobs_by_stream_.find(stream); found != jobs_by_stream_.end()) {
     Job& job = *found->second;
     job.OnMalformed(stream, problem, clock_, effects);
-    Settle(job, effects);
+    AfterJobEvent(job, effects);
   } else if (awaiting_hello_.erase(stream) > 0) {
     Refuse(stream, problem, effects);
   }
@@ -205,30 +206,30 @@ Effects Coordinator::OnUnparsable(StreamId stream, Time now) {
 }
 
 Effects Coordinator::OnStreamBroken(StreamId stream, Time now) {
-  Observe(now);
+  AdvanceClock(now);
   Effects effects;
   awaiting_hello_.erase(stream);
   if (const auto attached = jobs_by_stream_.extract(stream)) {
     attached.mapped()->OnStreamBroken(stream, clock_, effects);
-    Settle(*attached.mapped(), effects);
+    AfterJobEvent(*attached.mapped(), effects);
   }
   return effects;
 }
 
 Effects Coordinator::OnProcessGone(const ProcessProbe& probe, Time now) {
-  Observe(now);
+  AdvanceClock(now);
   Effects effects;
   if (const auto found = jobs_.find(probe.job); found != jobs_.end()) {
     Job& job = *found->second;
     const bool live = job.has_streams();
     job.OnProcessGone(probe.rank, clock_, effects);
-    if (live) Settle(job, effects);
+    if (live) AfterJobEvent(job, effects);
   }
   return effects;
 }
 
 Effects Coordinator::OnTick(Time now) {
-  Observe(now);
+  AdvanceClock(now);
   Effects effects;
   std::erase_if(awaiting_hello_, [&](const auto& waiting) {
     if (clock_ - waiting.second < kHelloDeadline) return false;
@@ -242,15 +243,15 @@ Effects Coordinator::OnTick(Time now) {
   }
   for (Job* job : live) {
     job->OnTick(clock_, effects);
-    Settle(*job, effects);
+    AfterJobEvent(*job, effects);
   }
   return effects;
 }
 
-void Coordinator::Settle(Job& job, Effects& effects) {
+void Coordinator::AfterJobEvent(Job& job, Effects& effects) {
   for (const Close& close : effects.closes) jobs_by_stream_.erase(close.stream);
   if (job.has_streams()) return;
-  effects.log.push_back(absl::StrCat(Describe(job.key()), ": ", StateName(job.state())));
+  effects.log.push_back(absl::StrCat(DescribeJobKey(job.key()), ": ", StateName(job.state())));
   effects.records.push_back(SnapshotOf(job));
   ended_.push_back(job.id());
   if (ended_.size() <= kEndedJobsKept) return;

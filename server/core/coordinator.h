@@ -72,7 +72,7 @@ class Coordinator {
 
  private:
   // Moves `clock_` on.
-  void Observe(Time now);
+  void AdvanceClock(Time now);
   absl::Status OnFirstMessage(StreamId stream, const v1::AttachRequest& message, Effects& effects);
   // The job that a valid hello belongs to, which may be new.
   template <typename Hello>
@@ -84,7 +84,7 @@ class Coordinator {
   Record SnapshotOf(const Job& job) const;
   void Refuse(StreamId stream, const absl::Status& reason, Effects& effects);
   // To be called after each event in a job that had streams. May destroy other, ended jobs.
-  void Settle(Job& job, Effects& effects);
+  void AfterJobEvent(Job& job, Effects& effects);
 
   std::string pid_space_;
   Limits limits_;

@@ -62,7 +62,7 @@ absl::StatusOr<v1::JobSummary> Coordinator::Abort(const std::string& id, const s
 
 void Coordinator::DescribeFindings(const std::string& id, v1::JobStatus& status) const {
   if (const absl::StatusOr<Job*> found = Find(id); found.ok())
-    (*found)->bulletin().Describe(status);
+    (*found)->finding_log().Describe(status);
 }
 
 absl::Status Coordinator::RequestStacks(const std::string& id, Effects& effects) {

@@ -16,7 +16,7 @@ inline constexpr std::size_t kMaxTextBytes = 4096;
 inline constexpr std::size_t kMaxSetsPerGroup = 4096;
 inline constexpr std::size_t kMaxHandlesPerRank = 1U << 16U;
 // The sizes of one job's groups, added up.
-inline constexpr std::size_t kMaxSeatsPerJob = 1U << 22U;
+inline constexpr std::size_t kMaxMembershipsPerJob = 1U << 22U;
 // Of one rank's operations that the other members have not reached.
 inline constexpr std::uint64_t kMaxQueuedBytes = 512U << 20U;
 inline constexpr std::chrono::seconds kHelloDeadline{20};

@@ -11,9 +11,9 @@ constexpr int kWindow = 16;
 // So many steps running, used or frozen, are taken for a change of regime.
 constexpr int kStreak = 3;
 // A backward that throws makes gradients late once, so lateness is forgiven, ever more slowly.
-constexpr std::uint32_t kFirstLateSpell = 64;
-constexpr std::uint32_t kLongestLateSpell = 1U << 28U;
-constexpr std::uint32_t kSparseSpell = 32;
+constexpr std::uint32_t kFirstHoldSteps = 64;
+constexpr std::uint32_t kLongestHoldSteps = 1U << 28U;
+constexpr std::uint32_t kSparseDeferralSteps = 32;
 
 int CountLatest(std::uint32_t history, int steps) {
   return std::popcount(history & ((1U << static_cast<unsigned>(steps)) - 1));
@@ -26,14 +26,14 @@ Usage::Usage(Tier tier)
       used_by_any_(frequency_ == Tier::kDeferred ? 0 : ~0U),
       used_by_all_(frequency_ == Tier::kCommon ? ~0U : 0),
       samples_(kHistory),
-      late_steps_left_(tier == Tier::kHeld ? kFirstLateSpell : 0) {}
+      late_steps_left_(tier == Tier::kHeld ? kFirstHoldSteps : 0) {}
 
 bool Usage::Observe(const Sample& sample) {
   const Tier before = tier();
   const bool first = samples_ == 0;
   // A first use after a long rest, or after a freeze, starts the record afresh.
   if (frequency_ == Tier::kDeferred && sample.used_by_any && (used_by_any_ == 0 || frozen_ != 0)) {
-    thawing_ = frozen_ != 0;
+    began_at_unfreeze_ = frozen_ != 0;
     used_by_any_ = used_by_all_ = frozen_ = 0;
     samples_ = 0;
   }
@@ -50,20 +50,20 @@ bool Usage::Observe(const Sample& sample) {
 
   repeated_ |= sample.repeated;
   if (sample.late) {
-    late_spell_ = std::clamp(late_spell_ * 4, kFirstLateSpell, kLongestLateSpell);
-    late_steps_left_ = late_spell_;
+    last_hold_steps_ = std::clamp(last_hold_steps_ * 4, kFirstHoldSteps, kLongestHoldSteps);
+    late_steps_left_ = last_hold_steps_;
   } else if (late_steps_left_ > 0) {
     --late_steps_left_;
   }
   if (sample.sparse) {
-    sparse_steps_left_ = kSparseSpell;
+    sparse_steps_left_ = kSparseDeferralSteps;
   } else if (sparse_steps_left_ > 0 && sample.used_by_any) {
     --sparse_steps_left_;
   }
 
   const bool sent_twice = sample.late || sample.repeated || sample.sparse;
-  const bool thawed = thawing_ && samples_ == kStreak;
-  return tier() != before && (sent_twice || thawed);
+  const bool used_since_unfreeze = began_at_unfreeze_ && samples_ == kStreak;
+  return tier() != before && (sent_twice || used_since_unfreeze);
 }
 
 void Usage::Reconsider() {
@@ -73,8 +73,8 @@ void Usage::Reconsider() {
   const bool rare = (window >= kWindow / 2 && uses * 8 <= window) ||  //
                     std::countr_one(frozen_) >= kStreak;
   if (frequency_ == Tier::kDeferred) {
-    const bool used_ever_since_waking = samples_ >= kStreak && uses == window;
-    if (used_ever_since_waking || (uses >= kWindow / 2 && !rare)) {
+    const bool used_in_every_step = samples_ >= kStreak && uses == window;
+    if (used_in_every_step || (uses >= kWindow / 2 && !rare)) {
       frequency_ = misses == 0 ? Tier::kCommon : Tier::kOccasional;
     }
   } else if (rare) {

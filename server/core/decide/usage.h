@@ -46,11 +46,11 @@ class Usage {
   std::uint32_t used_by_all_ = 0;
   std::uint32_t frozen_ = 0;
   int samples_ = 0;
-  bool thawing_ = false;  // The record began when the parameter was unfrozen.
+  bool began_at_unfreeze_ = false;  // The record began when the parameter was unfrozen.
 
   bool repeated_ = false;
   std::uint32_t late_steps_left_ = 0;
-  std::uint32_t late_spell_ = 0;  // The length of its last spell of being held for lateness.
+  std::uint32_t last_hold_steps_ = 0;  // The length of its last spell of being held for lateness.
   std::uint32_t sparse_steps_left_ = 0;
 };
 

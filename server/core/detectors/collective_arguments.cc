@@ -32,14 +32,14 @@ const v1::FrameworkCollective& CallOf(const Group& group, std::uint32_t member) 
 
 // The ranks whose `key` is not the most common one. Those without a key abstain.
 template <typename Key>
-Ranks Dissenters(const Group& group, const Key& key) {
-  Tally camps;
+Ranks RanksInMinority(const Group& group, const Key& key) {
+  Tally variants;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     if (std::optional<std::string> value = key(CallOf(group, member))) {
-      camps.Add(group.ranks()[member], *std::move(value));
+      variants.Add(group.ranks()[member], *std::move(value));
     }
   }
-  return OddRanks(camps.Entries());
+  return OddRanks(variants.Entries());
 }
 
 bool MovesAnything(const v1::FrameworkCollective& call) {
@@ -55,24 +55,24 @@ std::uint64_t CountFor(const Counts& counts, std::uint32_t member) {
 // Compares what each member sends with what each expects of it.
 std::optional<Difference> CompareSplits(const Group& group) {
   Difference difference{.what = "sizes that do not fit the other ranks'"};
-  std::vector<std::uint32_t> misfits(group.size());
+  std::vector<std::uint32_t> mismatches(group.size());
   for (std::uint32_t from = 0; from < group.size(); ++from) {
     const Counts& sends = CallOf(group, from).sends();
     for (std::uint32_t to = 0; !sends.empty() && to < group.size(); ++to) {
       const Counts& receives = CallOf(group, to).receives();
       if (receives.empty() || CountFor(sends, to) == CountFor(receives, from)) continue;
-      ++misfits[from];
-      if (to != from) ++misfits[to];
+      ++mismatches[from];
+      if (to != from) ++mismatches[to];
       if (difference.details.size() == kMaxPairsShown) continue;
       difference.details.push_back(absl::StrCat(
           "rank ", group.ranks()[from], " sends ", Count(CountFor(sends, to), "element"),
           " to rank ", group.ranks()[to], ", which expects ", CountFor(receives, from)));
     }
   }
-  const std::uint32_t most = std::ranges::max(misfits);
+  const std::uint32_t most = std::ranges::max(mismatches);
   if (most == 0) return std::nullopt;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
-    if (misfits[member] == most) difference.odd.push_back(group.ranks()[member]);
+    if (mismatches[member] == most) difference.odd.push_back(group.ranks()[member]);
   }
   std::ranges::sort(difference.odd);
   return difference;
@@ -86,7 +86,7 @@ std::optional<Difference> CompareSizes(const Group& group) {
                           (sends.empty() || receives.empty() || sends[0] == receives[0]);
     if (!one_size) return CompareSplits(group);
   }
-  Ranks odd = Dissenters(group, [](const auto& call) -> std::optional<std::string> {
+  Ranks odd = RanksInMinority(group, [](const auto& call) -> std::optional<std::string> {
     const Counts& counts = call.sends().empty() ? call.receives() : call.sends();
     if (counts.empty()) return std::nullopt;
     return absl::StrCat(counts[0]);
@@ -103,10 +103,11 @@ std::vector<std::int64_t> Squeezed(const v1::Shape& shape) {
 
 std::optional<Difference> Compare(const Group& group) {
   using Call = v1::FrameworkCollective;
-  Ranks odd = Dissenters(group, [](const Call& call) { return std::optional(call.signature()); });
+  Ranks odd =
+      RanksInMinority(group, [](const Call& call) { return std::optional(call.signature()); });
   if (!odd.empty()) return Difference{"another collective", std::move(odd)};
 
-  odd = Dissenters(group, [](const Call& call) {
+  odd = RanksInMinority(group, [](const Call& call) {
     return MovesAnything(call) ? std::optional(call.dtype()) : std::nullopt;
   });
   if (!odd.empty()) return Difference{"a tensor of another dtype", std::move(odd)};
@@ -114,7 +115,7 @@ std::optional<Difference> Compare(const Group& group) {
   if (std::optional<Difference> sizes = CompareSizes(group)) return sizes;
 
   const std::size_t dimensions = Squeezed(CallOf(group, 0).common_shape()).size();
-  odd = Dissenters(group, [&](const Call& call) -> std::optional<std::string> {
+  odd = RanksInMinority(group, [&](const Call& call) -> std::optional<std::string> {
     const std::vector<std::int64_t> sizes = Squeezed(call.common_shape());
     if (sizes.size() != dimensions || !call.has_common_shape() || !MovesAnything(call)) {
       return std::nullopt;
@@ -150,8 +151,8 @@ std::optional<FindingDraft> CheckArguments(const Group& group, const Roster& ros
   return FindingDraft{std::move(finding), call.call_site() + call.signature()};
 }
 
-FindingDraft TransferMisfit(const Misfit& misfit, const Roster& roster) {
-  const auto& [sender, receiver, send, receive] = misfit;
+FindingDraft TransferSizeFinding(const TransferSizeMismatch& mismatch, const Roster& roster) {
+  const auto& [sender, receiver, send, receive] = mismatch;
   Ranks both{std::min(sender, receiver), std::max(sender, receiver)};
   v1::Finding finding =
       NewFinding(v1::FINDING_KIND_OPERATION_MISMATCH, v1::SEVERITY_STOP,

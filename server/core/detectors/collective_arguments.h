@@ -14,7 +14,7 @@ namespace gradsync::server {
 // Every member's head is one of the framework's collectives. Linear in the counts that they give.
 std::optional<FindingDraft> CheckArguments(const Group& group, const Roster& roster);
 
-FindingDraft TransferMisfit(const Misfit& misfit, const Roster& roster);
+FindingDraft TransferSizeFinding(const TransferSizeMismatch& mismatch, const Roster& roster);
 
 }  // namespace gradsync::server
 

@@ -26,7 +26,7 @@ class AwaitedRanks {
   const Ranks& Of(const Waiting& waiting) {
     const bool shared = waiting.what == For::kMembers;
     const auto [entry, added] =
-        known_.try_emplace(shared ? static_cast<const void*>(waiting.seat.group) : &waiting);
+        known_.try_emplace(shared ? static_cast<const void*>(waiting.membership.group) : &waiting);
     if (added) entry->second = waiting.Awaited();
     return entry->second;
   }
@@ -43,12 +43,12 @@ void KeepDeadlocked(const Waits& waits, const Roster& roster, AwaitedRanks& awai
     return is_stuck(rank) || roster[rank].left();
   };
   for (bool shrank = true; shrank;) {
-    std::map<const Ranks*, bool> hopeless;
+    std::map<const Ranks*, bool> stays_blocked;
     Ranks released;
     for (const std::uint32_t rank : stuck) {
       const Waiting& waiting = *waits[rank];  // NOLINT(bugprone-unchecked-optional-access)
       const Ranks& ranks = awaited.Of(waiting);
-      const auto [entry, added] = hopeless.try_emplace(&ranks);
+      const auto [entry, added] = stays_blocked.try_emplace(&ranks);
       if (added) {
         entry->second = std::ranges::any_of(ranks, is_stuck) &&
                         (waiting.what != For::kAnyPeer || std::ranges::all_of(ranks, cannot_send));
@@ -63,7 +63,7 @@ void KeepDeadlocked(const Waits& waits, const Roster& roster, AwaitedRanks& awai
 FindingDraft Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits,
                       AwaitedRanks& awaited, const Roster& roster) {
   Tally seen;
-  Tally places;
+  Tally locations;
   std::set<std::uint32_t> needed;
   std::map<const Ranks*, std::string> named;
   bool any_transfer = false;
@@ -79,13 +79,14 @@ FindingDraft Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits,
     }
     any_transfer |= waiting.what != For::kMembers;
     seen.Add(rank, absl::StrCat("waiting for ", name->second, " at ", waiting.Describe()));
-    places.Add(rank, waiting.what == For::kMembers ? waiting.seat.group->name() + name->second
-                                                   : absl::StrCat(rank));
+    locations.Add(rank, waiting.what == For::kMembers
+                            ? waiting.membership.group->name() + name->second
+                            : absl::StrCat(rank));
   }
   // Those outside a clear majority are the likely cause. Without one, all in the cycle are.
-  const std::vector<Tally::Entry> camps = places.Entries();
-  Ranks culprits = OddRanks(camps);
-  if (camps.size() < 2 || camps[0].ranks.size() == camps[1].ranks.size()) {
+  const std::vector<Tally::Entry> variants = locations.Entries();
+  Ranks culprits = OddRanks(variants);
+  if (variants.size() < 2 || variants[0].ranks.size() == variants[1].ranks.size()) {
     culprits.assign(stuck.begin(), stuck.end());
   }
   std::erase_if(culprits, [&](std::uint32_t rank) { return !needed.contains(rank); });
@@ -108,7 +109,7 @@ FindingDraft Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits,
 }  // namespace
 
 void DeadlockDetector::Check(const Waits& waits, const Roster& roster, Time now,
-                             EventOutcome& progress) {
+                             EventOutcome& outcome) {
   AwaitedRanks awaited;
   std::set<std::uint32_t> stuck;
   for (std::uint32_t rank = 0; rank < waits.size(); ++rank) {
@@ -119,7 +120,7 @@ void DeadlockDetector::Check(const Waits& waits, const Roster& roster, Time now,
     const Ranks& peers = awaited.Of(*waiting);
     const auto has_left = [&](std::uint32_t peer) { return roster[peer].left(); };
     if (!peers.empty() && std::ranges::all_of(peers, has_left)) {
-      progress.stop = RankLeft(peers.front(), roster, now);
+      outcome.stop = RankLeft(peers.front(), roster, now);
       return;
     }
   }
@@ -132,7 +133,7 @@ void DeadlockDetector::Check(const Waits& waits, const Roster& roster, Time now,
     if (waiting && waiting->certain && waiting->what != For::kTensors) stuck.insert(rank);
   }
   KeepDeadlocked(waits, roster, awaited, stuck);
-  progress.reports.push_back(Deadlock(stuck, waits, awaited, roster));
+  outcome.findings.push_back(Deadlock(stuck, waits, awaited, roster));
 }
 
 }  // namespace gradsync::server

@@ -17,7 +17,7 @@ inline constexpr Duration kDeadlockGrace = std::chrono::milliseconds(250);
 class DeadlockDetector {
  public:
   // Reports each deadlock once. O(ranks) for each link in the longest chain of waits.
-  void Check(const Waits& waits, const Roster& roster, Time now, EventOutcome& progress);
+  void Check(const Waits& waits, const Roster& roster, Time now, EventOutcome& outcome);
 
  private:
   bool reported_ = false;

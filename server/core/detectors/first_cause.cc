@@ -30,11 +30,11 @@ void FirstCause::OnExit(std::uint32_t rank, const Roster& roster, Time now) {
   vanished_.erase(rank);
   const Rank& exited = roster[rank];
   if (exited.dead()) {
-    Doom(now);
+    MarkFailed(now);
   } else if (exited.raised() && exited.exit && !exited.exit->clean() &&
              departed_.size() < roster.size()) {
     needed_.insert(rank);
-    Doom(now);
+    MarkFailed(now);
   }
 }
 
@@ -46,21 +46,21 @@ void FirstCause::OnProcessGone(std::uint32_t rank, const Roster& roster, Time no
 
 void FirstCause::OnTransportFailure(std::uint32_t rank, Time now) {
   if (!first_failed_transport_) first_failed_transport_ = rank;
-  Doom(now);
+  MarkFailed(now);
 }
 
-void FirstCause::OnDeserted(const Group& group, Time now) {
+void FirstCause::OnLeftMemberNeeded(const Group& group, Time now) {
   if (!needed_.empty()) return;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     if (group.has_left(member) && group.head(member) == nullptr) {
       needed_.insert(group.ranks()[member]);
     }
   }
-  Doom(now);
+  MarkFailed(now);
 }
 
-void FirstCause::Doom(Time now) {
-  if (!doomed_since_) doomed_since_ = now;
+void FirstCause::MarkFailed(Time now) {
+  if (!failed_since_) failed_since_ = now;
 }
 
 bool FirstCause::IsSuspect(const Departure& departure, const Rank& rank, Time failure) const {
@@ -72,8 +72,8 @@ bool FirstCause::IsSuspect(const Departure& departure, const Rank& rank, Time fa
 }
 
 std::optional<v1::Finding> FirstCause::Check(const Roster& roster, Time now) const {
-  if (!doomed_since_ && vanished_.empty()) return std::nullopt;
-  const Time failure = doomed_since_.value_or(vanished_since_);
+  if (!failed_since_ && vanished_.empty()) return std::nullopt;
+  const Time failure = failed_since_.value_or(vanished_since_);
   const bool patient = now - failure < kCauseGrace;
 
   for (const Departure& departure : departures_) {
@@ -81,7 +81,7 @@ std::optional<v1::Finding> FirstCause::Check(const Roster& roster, Time now) con
     if (!IsSuspect(departure, rank, failure)) continue;
     if (rank.left()) {
       // A process that has vanished may yet turn out to have exited cleanly.
-      if (!doomed_since_ && patient) return std::nullopt;
+      if (!failed_since_ && patient) return std::nullopt;
       return RankLeft(departure.rank, roster, now);
     }
     if (rank.exit) return RankDied(departure.rank, roster, now);
@@ -103,12 +103,13 @@ std::optional<v1::Finding> FirstCause::Check(const Roster& roster, Time now) con
 
 std::optional<std::uint32_t> FirstCause::FinishedPeer(const Roster& roster) const {
   if (!first_failed_transport_) return std::nullopt;
-  const std::vector<Membership>& seats = roster[*first_failed_transport_].seats;
+  const std::vector<Membership>& memberships = roster[*first_failed_transport_].memberships;
   for (const Departure& departure : departures_) {
     const Rank& rank = roster[departure.rank];
     if (!rank.left() || rank.transport_error) continue;
-    const bool shares_group = std::ranges::find_first_of(rank.seats, seats, {}, &Membership::group,
-                                                         &Membership::group) != rank.seats.end();
+    const bool shares_group =
+        std::ranges::find_first_of(rank.memberships, memberships, {}, &Membership::group,
+                                   &Membership::group) != rank.memberships.end();
     if (shares_group) return departure.rank;
   }
   return std::nullopt;

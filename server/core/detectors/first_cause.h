@@ -33,7 +33,7 @@ class FirstCause {
   void OnProcessGone(std::uint32_t rank, const Roster& roster, Time now);
   void OnTransportFailure(std::uint32_t rank, Time now);
   // Members of `group` wait for an operation that one who has left never gave.
-  void OnDeserted(const Group& group, Time now);
+  void OnLeftMemberNeeded(const Group& group, Time now);
 
   // Returns the finding that stops the job, once it is certain. O(1) while nothing is wrong.
   std::optional<v1::Finding> Check(const Roster& roster, Time now) const;
@@ -44,7 +44,7 @@ class FirstCause {
     Time time;
   };
 
-  void Doom(Time now);
+  void MarkFailed(Time now);
   bool IsSuspect(const Departure& departure, const Rank& rank, Time failure) const;
   // A rank that finished while one that shares a group with it was still moving tensors.
   std::optional<std::uint32_t> FinishedPeer(const Roster& roster) const;
@@ -54,7 +54,7 @@ class FirstCause {
   std::set<std::uint32_t> needed_;    // Ranks that left too early for certain.
   std::set<std::uint32_t> vanished_;  // Processes that are gone, and may yet have exited cleanly.
   Time vanished_since_;
-  std::optional<Time> doomed_since_;
+  std::optional<Time> failed_since_;
   std::optional<std::uint32_t> first_failed_transport_;
   std::optional<Time> last_raise_;
 };

@@ -34,11 +34,11 @@ std::size_t HashOfMainThread(std::string_view stack) {
   return std::hash<std::string_view>()(stack) | 1U;
 }
 
-void AskAllForStacks(bool samples, Roster& roster, EventOutcome& progress) {
-  progress.stacks_are_samples = samples;
+void AskAllForStacks(bool samples, Roster& roster, EventOutcome& outcome) {
+  outcome.stacks_are_samples = samples;
   for (Rank& rank : roster) {
     rank.stack.reset();
-    if (rank.has_stacks) progress.stacks_wanted.push_back(rank.process.rank());
+    if (rank.has_stacks) outcome.stack_requests.push_back(rank.process.rank());
   }
 }
 
@@ -46,7 +46,7 @@ void AskAllForStacks(bool samples, Roster& roster, EventOutcome& progress) {
 
 void HangDetector::Check(const Waits& waits, Duration stall_warning, bool under_way,
                          const v1::Settings& settings, Roster& roster, Time now,
-                         EventOutcome& progress) {
+                         EventOutcome& outcome) {
   Time last_progress;
   bool is_explained = false;  // Another detector knows why the job stands still.
   for (const Rank& rank : roster) {
@@ -70,24 +70,24 @@ void HangDetector::Check(const Waits& waits, Duration stall_warning, bool under_
   if (length < due / 2) return;
 
   if (!pause_.collecting_since) {
-    SampleStacks(due / kSamplesPerHang, roster, now, progress);
+    SampleStacks(due / kSamplesPerHang, roster, now, outcome);
     const bool is_still = now - pause_.still_since.value_or(now) >= due / 2;
     if (length < due || !(is_still || (under_way && length / kPatienceForMovingStacks >= due)))
       return;
   }
-  if (!CollectStacks(roster, now, progress)) return;
+  if (!CollectStacks(roster, now, outcome)) return;
 
   if (due == timeout) {
-    progress.stop = Hang(v1::SEVERITY_STOP, roster, now);
+    outcome.stop = Hang(v1::SEVERITY_STOP, roster, now);
     return;
   }
-  progress.reports.push_back({Hang(v1::SEVERITY_WARNING, roster, now),
+  outcome.findings.push_back({Hang(v1::SEVERITY_WARNING, roster, now),
                               pause_.warned_at == Duration::zero() ? "hang" : ""});
   pause_ = {.since = pause_.since, .under_way = pause_.under_way, .warned_at = length};
 }
 
 void HangDetector::SampleStacks(Duration interval, Roster& roster, Time now,
-                                EventOutcome& progress) {
+                                EventOutcome& outcome) {
   if (!pause_.still_since) {
     pause_.still_since = now;
     pause_.stack_hashes.assign(roster.size(), 0);
@@ -102,14 +102,14 @@ void HangDetector::SampleStacks(Duration interval, Roster& roster, Time now,
     }
   }
   pause_.sampled = now;
-  AskAllForStacks(/*samples=*/true, roster, progress);
+  AskAllForStacks(/*samples=*/true, roster, outcome);
 }
 
-bool HangDetector::CollectStacks(Roster& roster, Time now, EventOutcome& progress) {
+bool HangDetector::CollectStacks(Roster& roster, Time now, EventOutcome& outcome) {
   if (!pause_.collecting_since) {
     pause_.collecting_since = now;
-    progress.stacks_wanted.clear();
-    AskAllForStacks(/*samples=*/false, roster, progress);
+    outcome.stack_requests.clear();
+    AskAllForStacks(/*samples=*/false, roster, outcome);
   }
   return now - *pause_.collecting_since >= kLongestWaitForStacks ||
          std::ranges::all_of(roster,

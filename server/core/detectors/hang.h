@@ -22,7 +22,7 @@ class HangDetector {
   // `stall_warning` is how long one rank may wait for another. `under_way` says that start-up is
   // over. Stops the job only at `settings.hang_timeout_ms`. O(ranks).
   void Check(const Waits& waits, Duration stall_warning, bool under_way,
-             const v1::Settings& settings, Roster& roster, Time now, EventOutcome& progress);
+             const v1::Settings& settings, Roster& roster, Time now, EventOutcome& outcome);
 
  private:
   struct Pause {
@@ -35,9 +35,9 @@ class HangDetector {
     std::optional<Time> collecting_since;   // When the stacks for a finding were asked for.
   };
 
-  void SampleStacks(Duration interval, Roster& roster, Time now, EventOutcome& progress);
+  void SampleStacks(Duration interval, Roster& roster, Time now, EventOutcome& outcome);
   // Returns whether the stacks for a finding are in, or have been awaited for long enough.
-  bool CollectStacks(Roster& roster, Time now, EventOutcome& progress);
+  bool CollectStacks(Roster& roster, Time now, EventOutcome& outcome);
   v1::Finding Hang(v1::Severity severity, const Roster& roster, Time now) const;
 
   Pause pause_;

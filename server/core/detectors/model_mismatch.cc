@@ -49,7 +49,7 @@ bool Same(const Model& a, const Model& b) {
 }
 
 // Each tensor's description, by name.
-std::map<std::string, std::string> Describe(const Model& model) {
+std::map<std::string, std::string> DescribeTensors(const Model& model) {
   std::map<std::string, std::string> tensors;
   for (const v1::TensorSpec& spec : model.parameters->specs()) {
     tensors[spec.name()] = DescribeTensor(spec.dtype(), spec.shape());
@@ -68,7 +68,7 @@ std::vector<Tally::Entry> Variants(const Models& models) {
   for (const auto& [rank, model] : models) {
     std::string signature =
         DescribeHandling(*model.parameters) + model.parameters->averaging().hook();
-    for (const auto& [name, text] : Describe(model)) {
+    for (const auto& [name, text] : DescribeTensors(model)) {
       absl::StrAppend(&signature, "/", name.size(), ":", name, text);
     }
     tally.Add(rank, std::move(signature));
@@ -83,7 +83,7 @@ void AddDifferences(const Models& models, const std::vector<Tally::Entry>& varia
   std::vector<std::map<std::string, std::string>> tensors;
   std::map<std::string, std::size_t> agreeing;  // By name, the variants that agree with the first.
   for (std::size_t i = 0; i < shown; ++i) {
-    tensors.push_back(Describe(models.at(variants[i].ranks.front())));
+    tensors.push_back(DescribeTensors(models.at(variants[i].ranks.front())));
     for (const auto& [name, text] : tensors.back()) {
       const auto usual = tensors.front().find(name);
       agreeing[name] += usual != tensors.front().end() && usual->second == text ? 1 : 0;
@@ -114,7 +114,7 @@ void AddDifferences(const Models& models, const std::vector<Tally::Entry>& varia
   }
 }
 
-v1::Finding Mismatch(const Models& models, const std::string& subject, const Roster& roster) {
+v1::Finding ModelMismatch(const Models& models, const std::string& subject, const Roster& roster) {
   const std::vector<Tally::Entry> variants = Variants(models);
   const Ranks odd = OddRanks(variants);
   v1::Finding finding = NewFinding(v1::FINDING_KIND_MODEL_MISMATCH, v1::SEVERITY_STOP,
@@ -144,7 +144,7 @@ v1::Finding RegistrationMismatch(const Group& group, const Roster& roster) {
     if (models.empty()) name = registration.name();
     models[group.ranks()[member]] = {&registration.parameters(), &registration.buffers()};
   }
-  v1::Finding finding = Mismatch(models, "the model " + Quote(name), roster);
+  v1::Finding finding = ModelMismatch(models, "the model " + Quote(name), roster);
   std::ranges::sort(absent);
   if (!absent.empty()) AddEvidence(absent, "no model registered yet", finding);
   finding.set_advice(
@@ -173,7 +173,7 @@ std::optional<v1::Finding> CheckRedeclaration(const ParameterSet& set,
     models[group.ranks()[member]] = effective(reports[member]);
     if (reports[member] == nullptr) following.push_back(group.ranks()[member]);
   }
-  v1::Finding finding = Mismatch(
+  v1::Finding finding = ModelMismatch(
       models, absl::StrCat("at step ", set.steps(), ", the model ", Quote(set.name())), roster);
   std::ranges::sort(following);
   if (!following.empty()) AddEvidence(following, "out of data, inside join()", finding);

@@ -13,9 +13,9 @@
 namespace gradsync::server {
 namespace {
 
-constexpr Duration kGathering = std::chrono::milliseconds(300);
+constexpr Duration kWaitForOtherRanks = std::chrono::milliseconds(300);
 constexpr int kMaxNamesShown = 4;
-constexpr std::size_t kOutbreaksRemembered = 8;
+constexpr std::size_t kStepsRemembered = 8;
 
 std::string DescribeParameters(const v1::NonFinite& seen) {
   const int shown = std::min(seen.parameters_size(), kMaxNamesShown);
@@ -28,23 +28,23 @@ std::string DescribeParameters(const v1::NonFinite& seen) {
 }
 
 // Says where the outbreak began. It has no culprits if that was on every member.
-v1::Finding Origin(const NonFiniteDetector::Outbreak& outbreak, const Roster& roster) {
+v1::Finding Origin(const NonFiniteDetector::NonFiniteStep& affected, const Roster& roster) {
   Ranks ranks;
   Tally seen;
-  for (const auto& [rank, message] : outbreak.by_rank) {
+  for (const auto& [rank, message] : affected.by_rank) {
     ranks.push_back(rank);
     seen.Add(rank, "before averaging, not finite in " + DescribeParameters(message));
   }
-  const v1::NonFinite& first = outbreak.by_rank.begin()->second;
-  const bool everywhere = outbreak.members > 1 && ranks.size() == outbreak.members;
+  const v1::NonFinite& first = affected.by_rank.begin()->second;
+  const bool everywhere = affected.members > 1 && ranks.size() == affected.members;
   v1::Finding finding = NewFinding(
       v1::FINDING_KIND_NON_FINITE, v1::SEVERITY_WARNING,
       absl::StrCat(everywhere ? "every rank" : NameRanks(ranks),
                    " had NaN or infinity in the gradient of ", Printable(first.parameters(0)),
-                   ", in step ", outbreak.step, " of ", Quote(first.model()), "."),
+                   ", in step ", affected.step, " of ", Quote(first.model()), "."),
       everywhere ? Ranks() : ranks, roster);
   std::set<std::string> listed;
-  for (const auto& [rank, message] : outbreak.by_rank) {
+  for (const auto& [rank, message] : affected.by_rank) {
     for (const std::string& name : message.parameters()) {
       if (listed.insert(name).second) finding.add_parameters(name);
     }
@@ -53,7 +53,7 @@ v1::Finding Origin(const NonFiniteDetector::Outbreak& outbreak, const Roster& ro
   if (first.overflowed_steps() > 0) {
     finding.set_advice(absl::StrCat("It has lasted for ", first.overflowed_steps(),
                                     " steps, so no loss scale will cure it. Look at the weights."));
-  } else if (everywhere || outbreak.members == 1) {
+  } else if (everywhere || affected.members == 1) {
     finding.set_advice(
         "Look at the learning rate, the loss scale, the inputs and unstable operations. Parameters "
         "are listed from the loss backwards.");
@@ -81,31 +81,31 @@ std::string DescribeOutcome(const v1::NonFiniteUpdate& update) {
 
 void NonFiniteDetector::Add(std::uint32_t rank, const Group& group, const v1::NonFinite& seen,
                             Time now) {
-  Outbreak blank{{&group, seen.model()}, group.size(), seen.step(), now, {}};
+  NonFiniteStep blank{{&group, seen.model()}, group.size(), seen.step(), now, {}};
   Remember(rank, blank, seen);
   if (seen.quiet()) return;
   const Model model = blank.model;
-  const bool follows = spread_ && spread_->first == model && seen.step() <= spread_->second + 1;
-  if (!outbreak_ && !follows) {
-    outbreak_ = blank;
+  const bool continues = spread_ && spread_->first == model && seen.step() <= spread_->second + 1;
+  if (!unreported_ && !continues) {
+    unreported_ = blank;
     spread_ = {model, seen.step()};
   }
-  if (follows) spread_->second = std::max(spread_->second, seen.step());
-  if (!outbreak_ || outbreak_->model != model || seen.step() > outbreak_->step) return;
-  if (seen.step() < outbreak_->step) {
-    blank.since = outbreak_->since;
-    outbreak_ = blank;
+  if (continues) spread_->second = std::max(spread_->second, seen.step());
+  if (!unreported_ || unreported_->model != model || seen.step() > unreported_->step) return;
+  if (seen.step() < unreported_->step) {
+    blank.since = unreported_->since;
+    unreported_ = blank;
   }
-  outbreak_->by_rank[rank] = seen;
+  unreported_->by_rank[rank] = seen;
 }
 
-void NonFiniteDetector::Remember(std::uint32_t rank, const Outbreak& blank,
+void NonFiniteDetector::Remember(std::uint32_t rank, const NonFiniteStep& blank,
                                  const v1::NonFinite& seen) {
-  const auto known = std::ranges::find_if(recent_, [&](const Outbreak& outbreak) {
-    return outbreak.model == blank.model && outbreak.step == blank.step;
+  const auto known = std::ranges::find_if(recent_, [&](const NonFiniteStep& affected) {
+    return affected.model == blank.model && affected.step == blank.step;
   });
   (known == recent_.end() ? recent_.emplace_back(blank) : *known).by_rank[rank] = seen;
-  if (recent_.size() > kOutbreaksRemembered) recent_.pop_front();
+  if (recent_.size() > kStepsRemembered) recent_.pop_front();
 }
 
 void NonFiniteDetector::AddUpdate(std::uint32_t rank, const Group& group,
@@ -121,35 +121,35 @@ void NonFiniteDetector::AddUpdate(std::uint32_t rank, const Group& group,
 
 std::optional<FindingDraft> NonFiniteDetector::Check(const Roster& roster, Time now, bool wait) {
   if (update_) {
-    if (wait && now - update_->since < kGathering) return std::nullopt;
+    if (wait && now - update_->since < kWaitForOtherRanks) return std::nullopt;
     FindingDraft stop{.finding = UpdateStop(*update_, roster), .adjustable = false};
     update_.reset();
-    outbreak_.reset();
+    unreported_.reset();
     return stop;
   }
-  if (!outbreak_ || (wait && now - outbreak_->since < kGathering)) return std::nullopt;
-  const Outbreak outbreak = *std::move(outbreak_);
-  outbreak_.reset();
+  if (!unreported_ || (wait && now - unreported_->since < kWaitForOtherRanks)) return std::nullopt;
+  const NonFiniteStep affected = *std::move(unreported_);
+  unreported_.reset();
   Ranks ranks;
-  for (const auto& [rank, message] : outbreak.by_rank) ranks.push_back(rank);
-  const std::string& parameter = outbreak.by_rank.begin()->second.parameters(0);
-  return FindingDraft{Origin(outbreak, roster), absl::StrCat(FormatRankSet(ranks), "/", parameter)};
+  for (const auto& [rank, message] : affected.by_rank) ranks.push_back(rank);
+  const std::string& parameter = affected.by_rank.begin()->second.parameters(0);
+  return FindingDraft{Origin(affected, roster), absl::StrCat(FormatRankSet(ranks), "/", parameter)};
 }
 
 v1::Finding NonFiniteDetector::UpdateStop(const Update& update, const Roster& roster) const {
-  const auto outbreak_in = [&](std::uint64_t step) -> const Outbreak* {
-    const auto found = std::ranges::find_if(recent_, [&](const Outbreak& outbreak) {
-      return outbreak.model == update.model && outbreak.step == step;
+  const auto find_step = [&](std::uint64_t step) -> const NonFiniteStep* {
+    const auto found = std::ranges::find_if(recent_, [&](const NonFiniteStep& affected) {
+      return affected.model == update.model && affected.step == step;
     });
     return found == recent_.end() ? nullptr : &*found;
   };
   const v1::NonFiniteUpdate& message = update.message;
   v1::Finding finding;
-  if (const Outbreak* origin = outbreak_in(message.step())) {
+  if (const NonFiniteStep* origin = find_step(message.step())) {
     // Gradients that accumulate keep an earlier step's NaN, which by then is on every rank.
     while (origin->by_rank.size() == origin->members && origin->step > 0 &&
-           outbreak_in(origin->step - 1) != nullptr) {
-      origin = outbreak_in(origin->step - 1);
+           find_step(origin->step - 1) != nullptr) {
+      origin = find_step(origin->step - 1);
     }
     finding = Origin(*origin, roster);
   } else {

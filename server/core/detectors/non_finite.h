@@ -30,7 +30,7 @@ class NonFiniteDetector {
   std::optional<FindingDraft> Check(const Roster& roster, Time now, bool wait = true);
 
   // The ranks whose own gradients were not finite in one step of one model.
-  struct Outbreak {
+  struct NonFiniteStep {
     std::pair<const Group*, std::string> model;  // The group is only ever compared.
     std::uint32_t members;
     std::uint64_t step;
@@ -48,13 +48,13 @@ class NonFiniteDetector {
     Time since;
   };
 
-  void Remember(std::uint32_t rank, const Outbreak& blank, const v1::NonFinite& seen);
+  void Remember(std::uint32_t rank, const NonFiniteStep& blank, const v1::NonFinite& seen);
   v1::Finding UpdateStop(const Update& update, const Roster& roster) const;
 
-  std::optional<Outbreak> outbreak_;  // Yet to be warned of.
+  std::optional<NonFiniteStep> unreported_;  // Yet to be warned of.
   // The last step that the last outbreak is known to have spread to.
   std::optional<std::pair<Model, std::uint64_t>> spread_;
-  std::deque<Outbreak> recent_;  // Quiet ones too.
+  std::deque<NonFiniteStep> recent_;  // Quiet ones too.
   std::optional<Update> update_;
 };
 

@@ -46,7 +46,7 @@ std::string Signature(const v1::Operation& operation, bool only_steps) {
 
 }  // namespace
 
-bool Alike(const Pending& first, const Pending& second, bool lenient) {
+bool Alike(const PendingOperation& first, const PendingOperation& second, bool lenient) {
   const v1::Operation& a = first.operation;
   const v1::Operation& b = second.operation;
   if (IsStepOrFollow(a)) return IsStepOrFollow(b);
@@ -60,12 +60,12 @@ bool Alike(const Pending& first, const Pending& second, bool lenient) {
 
 v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now) {
   const bool only_steps = !group.conflict_since();
-  Tally camps;
+  Tally variants;
   Tally seen;
   bool any_step = false;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     const std::uint32_t rank = group.ranks()[member];
-    const Pending* head = group.head(member);
+    const PendingOperation* head = group.head(member);
     if (head == nullptr) {
       seen.Add(rank, "not arrived; " + DescribeRank(roster[rank], now));
       continue;
@@ -73,9 +73,9 @@ v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now
     seen.Add(rank, "at " + DescribeOperation(*head, group));
     any_step |= IsStepOrFollow(head->operation);
     if (only_steps && head->operation.has_follow()) continue;
-    camps.Add(rank, Signature(head->operation, only_steps));
+    variants.Add(rank, Signature(head->operation, only_steps));
   }
-  const std::vector<Tally::Entry> entries = camps.Entries();
+  const std::vector<Tally::Entry> entries = variants.Entries();
   const Ranks odd = OddRanks(entries);
   v1::Finding finding = NewFinding(
       v1::FINDING_KIND_OPERATION_MISMATCH, v1::SEVERITY_STOP,

@@ -33,12 +33,12 @@ const char* Advice(const Rank& rank) {
 }  // namespace
 
 v1::Finding RankDied(std::uint32_t rank, const Roster& roster, Time now) {
-  const Rank& victim = roster[rank];
+  const Rank& dead = roster[rank];
   v1::Finding finding =
       NewFinding(v1::FINDING_KIND_RANK_DIED, v1::SEVERITY_STOP,
-                 absl::StrCat("rank ", rank, " ", victim.exit ? DescribeExit(*victim.exit) : "died",
-                              victim.connected ? " after " + Count(victim.steps, "step")
-                                               : " before it connected to the coordinator",
+                 absl::StrCat("rank ", rank, " ", dead.exit ? DescribeExit(*dead.exit) : "died",
+                              dead.connected ? " after " + Count(dead.steps, "step")
+                                             : " before it connected to the coordinator",
                               "."),
                  {rank}, roster);
   Tally seen;
@@ -46,8 +46,8 @@ v1::Finding RankDied(std::uint32_t rank, const Roster& roster, Time now) {
     if (other != rank) seen.Add(other, DescribeRank(roster[other], now));
   }
   seen.AddTo(finding);
-  AddEvidence({rank}, DescribeRank(victim, now), finding);
-  finding.set_advice(Advice(victim));
+  AddEvidence({rank}, DescribeRank(dead, now), finding);
+  finding.set_advice(Advice(dead));
   return finding;
 }
 

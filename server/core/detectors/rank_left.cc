@@ -13,16 +13,16 @@ namespace {
 
 // An operation that `rank` never gave, and that another member is at.
 struct Need {
-  const Pending* pending = nullptr;
+  const PendingOperation* pending = nullptr;
   const Group* group = nullptr;
 };
 
 Need FindNeed(const Rank& rank) {
-  for (const Membership& seat : rank.seats) {
-    const Group& group = *seat.group;
-    if (group.head(seat.member) != nullptr) continue;
+  for (const Membership& membership : rank.memberships) {
+    const Group& group = *membership.group;
+    if (group.head(membership.member) != nullptr) continue;
     for (std::uint32_t member = 0; member < group.size(); ++member) {
-      if (const Pending* head = group.head(member)) return {head, &group};
+      if (const PendingOperation* head = group.head(member)) return {head, &group};
     }
   }
   return {};
@@ -55,8 +55,8 @@ std::string DescribeEnding(const Rank& rank) {
 bool GradientsFailed(const Roster& roster) {
   for (const Rank& rank : roster) {
     if (!rank.transport_error) continue;
-    for (const Membership& seat : rank.seats) {
-      if (!seat.group->sets().empty()) return true;
+    for (const Membership& membership : rank.memberships) {
+      if (!membership.group->sets().empty()) return true;
     }
   }
   return false;

@@ -15,7 +15,7 @@
 namespace gradsync::server {
 namespace {
 
-constexpr std::size_t kMaxReplicaGroups = 8;
+constexpr std::size_t kMaxClusters = 8;
 
 // The share of a tensor's norm by which rounding alone may move it: far above what the optimizers
 // of unlike hardware add up to, and a few units in the last place for 16-bit types.
@@ -58,8 +58,8 @@ std::string DescribeRates(const v1::Fingerprint& fingerprint) {
 
 }  // namespace
 
-std::vector<int> ReplicaGroups::Differing(const v1::Fingerprint& a, const v1::Fingerprint& b,
-                                          const v1::Parameters& parameters) const {
+std::vector<int> ReplicaClusters::Differing(const v1::Fingerprint& a, const v1::Fingerprint& b,
+                                            const v1::Parameters& parameters) const {
   std::vector<int> differing;
   for (int index = 0; index < parameters.specs_size(); ++index) {
     if (TestBit(compared_, index) &&
@@ -70,71 +70,71 @@ std::vector<int> ReplicaGroups::Differing(const v1::Fingerprint& a, const v1::Fi
   return differing;
 }
 
-void ReplicaGroups::Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,
-                        const v1::Parameters& parameters) {
-  auto group = std::ranges::find_if(groups_, [&](const Replica& known) {
+void ReplicaClusters::Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,
+                          const v1::Parameters& parameters) {
+  auto cluster = std::ranges::find_if(clusters_, [&](const Cluster& known) {
     return Differing(known.fingerprint, fingerprint, parameters).empty();
   });
-  if (group == groups_.end()) {
-    if (groups_.size() == kMaxReplicaGroups) {
-      unsorted_.push_back(rank);
+  if (cluster == clusters_.end()) {
+    if (clusters_.size() == kMaxClusters) {
+      unclustered_.push_back(rank);
       return;
     }
-    group = groups_.insert(groups_.end(), {fingerprint, {}});
+    cluster = clusters_.insert(clusters_.end(), {fingerprint, {}});
   }
-  group->ranks.insert(std::ranges::upper_bound(group->ranks, rank), rank);
-  std::ranges::sort(groups_, [](const Replica& a, const Replica& b) {
+  cluster->ranks.insert(std::ranges::upper_bound(cluster->ranks, rank), rank);
+  std::ranges::sort(clusters_, [](const Cluster& a, const Cluster& b) {
     return a.ranks.size() != b.ranks.size() ? a.ranks.size() > b.ranks.size() : a.ranks < b.ranks;
   });
 }
 
-Ranks ReplicaGroups::OddRanks() const {
-  Ranks odd = unsorted_;
-  for (const Replica& group : std::span(groups_).subspan(1)) {
-    odd.insert(odd.end(), group.ranks.begin(), group.ranks.end());
+Ranks ReplicaClusters::OddRanks() const {
+  Ranks odd = unclustered_;
+  for (const Cluster& cluster : std::span(clusters_).subspan(1)) {
+    odd.insert(odd.end(), cluster.ranks.begin(), cluster.ranks.end());
   }
   std::ranges::sort(odd);
   return odd;
 }
 
-bool ReplicaGroups::LearningRatesDiffer() const {
-  const auto& reference = groups_.front().fingerprint.learning_rates();
-  return std::ranges::any_of(groups_, [&](const Replica& group) {
-    const auto& rates = group.fingerprint.learning_rates();
+bool ReplicaClusters::LearningRatesDiffer() const {
+  const auto& reference = clusters_.front().fingerprint.learning_rates();
+  return std::ranges::any_of(clusters_, [&](const Cluster& cluster) {
+    const auto& rates = cluster.fingerprint.learning_rates();
     return rates.size() == reference.size() &&
            !std::equal(rates.begin(), rates.end(), reference.begin());
   });
 }
 
-void ReplicaGroups::Describe(const v1::Parameters& parameters, v1::Finding& finding) const {
-  const Replica& reference = groups_.front();
+void ReplicaClusters::Describe(const v1::Parameters& parameters, v1::Finding& finding) const {
+  const Cluster& reference = clusters_.front();
   std::vector<std::string> all;
   for (const v1::TensorSpec& spec : parameters.specs()) all.push_back(spec.name());
   const ModuleNames modules(all);
   AddEvidence(reference.ranks, "taken as the reference" + DescribeRates(reference.fingerprint),
               finding);
   std::set<std::string> drifted;
-  for (const Replica& group : std::span(groups_).subspan(1)) {
+  for (const Cluster& cluster : std::span(clusters_).subspan(1)) {
     const auto distance = [&](int index) {
-      return Distance(reference.fingerprint, group.fingerprint, index);
+      return Distance(reference.fingerprint, cluster.fingerprint, index);
     };
     const std::vector<int> differing =
-        Differing(reference.fingerprint, group.fingerprint, parameters);
+        Differing(reference.fingerprint, cluster.fingerprint, parameters);
     std::vector<std::string> names;
     names.reserve(differing.size());
     for (const int index : differing) names.push_back(all[index]);
     drifted.insert(names.begin(), names.end());
     const int worst = std::ranges::max(differing, {}, distance);
-    AddEvidence(group.ranks,
+    AddEvidence(cluster.ranks,
                 absl::StrFormat("%d of %s differ, %s the most (by %.2g%%)%s\n%s", names.size(),
                                 Count(all.size(), "parameter"), Printable(all[worst]),
-                                100 * distance(worst), DescribeRates(group.fingerprint),
+                                100 * distance(worst), DescribeRates(cluster.fingerprint),
                                 modules.List(names)),
                 finding);
   }
-  Ranks unsorted = unsorted_;
-  std::ranges::sort(unsorted);
-  if (!unsorted.empty()) AddEvidence(unsorted, "differ from all of those", finding);
+  Ranks unclustered = unclustered_;
+  std::ranges::sort(unclustered);
+  if (!unclustered.empty()) AddEvidence(unclustered, "differ from all of those", finding);
   for (const std::string& name : drifted) finding.add_parameters(name);
 }
 

@@ -15,25 +15,25 @@ namespace gradsync::server {
 
 // Ranks whose parameters are equal but for rounding form a group. Only a few groups are kept, with
 // one fingerprint each, however many ranks there are. Fingerprints must fit `parameters`.
-class ReplicaGroups {
+class ReplicaClusters {
  public:
   // `compared` is a bitmap of the parameters that count.
-  explicit ReplicaGroups(std::string compared) : compared_(std::move(compared)) {}
+  explicit ReplicaClusters(std::string compared) : compared_(std::move(compared)) {}
 
   void Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,
            const v1::Parameters& parameters);
 
-  bool differ() const { return groups_.size() > 1; }
+  bool differ() const { return clusters_.size() > 1; }
 
   // These require differ(). The largest group is the reference, and all other ranks are odd.
-  const std::vector<std::uint32_t>& reference() const { return groups_.front().ranks; }
+  const std::vector<std::uint32_t>& reference() const { return clusters_.front().ranks; }
   std::vector<std::uint32_t> OddRanks() const;
   bool LearningRatesDiffer() const;
   // Adds each group to the evidence of `finding`, and names the parameters that differ.
   void Describe(const v1::Parameters& parameters, v1::Finding& finding) const;
 
  private:
-  struct Replica {
+  struct Cluster {
     v1::Fingerprint fingerprint;
     std::vector<std::uint32_t> ranks;  // Ascending.
   };
@@ -42,8 +42,8 @@ class ReplicaGroups {
                              const v1::Parameters& parameters) const;
 
   std::string compared_;
-  std::vector<Replica> groups_;  // The largest first; of equal ones, that of the lowest rank.
-  std::vector<std::uint32_t> unsorted_;  // Ranks that fit none of the groups that are kept.
+  std::vector<Cluster> clusters_;  // The largest first; of equal ones, that of the lowest rank.
+  std::vector<std::uint32_t> unclustered_;  // Ranks that fit none of the groups that are kept.
 };
 
 }  // namespace gradsync::server

@@ -30,27 +30,27 @@ std::string Without(std::string bitmap, const std::string& removed) {
 
 void DriftDetector::Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,
                         std::uint32_t group_size, const ParameterSet& set, const Roster& roster,
-                        std::vector<FindingDraft>& reports) {
+                        std::vector<FindingDraft>& findings) {
   const int count = set.parameters().specs_size();
   if (fingerprint.norms_size() != count || fingerprint.projections_size() != count) return;
   if (fingerprint.between_steps()) {
-    AddBetweenSteps(rank, fingerprint, set, roster, reports);
+    AddBetweenSteps(rank, fingerprint, set, roster, findings);
     return;
   }
   if (!round_steps_ || fingerprint.steps() > *round_steps_) {
-    EndRound(set, roster, reports);
+    EndRound(set, roster, findings);
     round_steps_ = fingerprint.steps();
     const std::string trained =
         Without(ever_used_.value_or(set.differentiable()), fingerprint.frozen());
-    round_ = {ReplicaGroups(trained),
-              ReplicaGroups(Without(std::string((count + 7) / 8, '\xFF'), trained)),
+    round_ = {ReplicaClusters(trained),
+              ReplicaClusters(Without(std::string((count + 7) / 8, '\xFF'), trained)),
               {}};
   }
   if (!round_ || fingerprint.steps() != round_steps_ || !round_->heard.insert(rank).second) return;
   NoteLocalUpdates(rank, fingerprint);
   round_->trained.Add(rank, fingerprint, set.parameters());
   round_->untrained.Add(rank, fingerprint, set.parameters());
-  if (round_->heard.size() == group_size) EndRound(set, roster, reports);
+  if (round_->heard.size() == group_size) EndRound(set, roster, findings);
 }
 
 void DriftDetector::NoteLocalUpdates(std::uint32_t rank, const v1::Fingerprint& fingerprint) {
@@ -65,26 +65,27 @@ void DriftDetector::NoteLocalUpdates(std::uint32_t rank, const v1::Fingerprint& 
 
 void DriftDetector::AddBetweenSteps(std::uint32_t rank, const v1::Fingerprint& fingerprint,
                                     const ParameterSet& set, const Roster& roster,
-                                    std::vector<FindingDraft>& reports) {
+                                    std::vector<FindingDraft>& findings) {
   NoteLocalUpdates(rank, fingerprint);
-  ReplicaGroups& replicas = between_steps_
-                                .try_emplace({fingerprint.bypassed_updates(), fingerprint.steps()},
-                                             Without(set.differentiable(), fingerprint.frozen()))
-                                .first->second;
+  ReplicaClusters& replicas =
+      between_steps_
+          .try_emplace({fingerprint.bypassed_updates(), fingerprint.steps()},
+                       Without(set.differentiable(), fingerprint.frozen()))
+          .first->second;
   replicas.Add(rank, fingerprint, set.parameters());
-  if (replicas.differ()) ReportBypass(replicas, set, roster, reports);
+  if (replicas.differ()) ReportBypass(replicas, set, roster, findings);
   if (between_steps_.size() > kMaxComparisonsBetweenSteps)
     between_steps_.erase(between_steps_.begin());
 }
 
 void DriftDetector::OnStep(const std::string& used, const ParameterSet& set, const Roster& roster,
-                           std::vector<FindingDraft>& reports) {
+                           std::vector<FindingDraft>& findings) {
   AddBits(ever_used_ ? *ever_used_ : ever_used_.emplace(), used);
-  if (round_steps_ && set.steps() > *round_steps_ + kStepsAwaited) EndRound(set, roster, reports);
+  if (round_steps_ && set.steps() > *round_steps_ + kStepsAwaited) EndRound(set, roster, findings);
 }
 
 void DriftDetector::EndRound(const ParameterSet& set, const Roster& roster,
-                             std::vector<FindingDraft>& reports) {
+                             std::vector<FindingDraft>& findings) {
   if (!round_) return;
   const Round round = *std::move(round_);
   round_.reset();
@@ -97,9 +98,9 @@ void DriftDetector::EndRound(const ParameterSet& set, const Roster& roster,
     for (auto& [rank, updates] : local_updates_) {
       updates.has_new_unsynced = updates.has_new_bypassed = false;
     }
-  } else if (!ReportBypass(round.trained, set, roster, reports) &&
+  } else if (!ReportBypass(round.trained, set, roster, findings) &&
              ++trained_rounds_differing_ == 2) {
-    reports.push_back(TrainedDrift(round.trained, set, roster));
+    findings.push_back(TrainedDrift(round.trained, set, roster));
   }
 
   if (!round.untrained.differ() || reported_bypass_) {
@@ -109,12 +110,12 @@ void DriftDetector::EndRound(const ParameterSet& set, const Roster& roster,
     finding.set_advice(absl::StrCat(
         "These parameters are frozen or have had no gradient, so nothing keeps them equal.",
         kHowToExempt));
-    reports.push_back({std::move(finding), "untrained, of " + set.name()});
+    findings.push_back({std::move(finding), "untrained, of " + set.name()});
   }
 }
 
-bool DriftDetector::ReportBypass(const ReplicaGroups& replicas, const ParameterSet& set,
-                                 const Roster& roster, std::vector<FindingDraft>& reports) {
+bool DriftDetector::ReportBypass(const ReplicaClusters& replicas, const ParameterSet& set,
+                                 const Roster& roster, std::vector<FindingDraft>& findings) {
   if (reported_bypass_) return true;
   std::map<std::uint32_t, std::string> sites;
   for (const auto& [rank, updates] : local_updates_) {
@@ -124,11 +125,11 @@ bool DriftDetector::ReportBypass(const ReplicaGroups& replicas, const ParameterS
   reported_bypass_ = true;
   v1::Finding finding = BypassStop(set.name(), sites, roster);
   replicas.Describe(set.parameters(), finding);
-  reports.push_back({std::move(finding), "of " + set.name()});
+  findings.push_back({std::move(finding), "of " + set.name()});
   return true;
 }
 
-v1::Finding DriftDetector::Drift(const ReplicaGroups& replicas, const ParameterSet& set,
+v1::Finding DriftDetector::Drift(const ReplicaClusters& replicas, const ParameterSet& set,
                                  const Roster& roster) const {
   const Ranks odd = replicas.OddRanks();
   v1::Finding finding = NewFinding(
@@ -142,7 +143,7 @@ v1::Finding DriftDetector::Drift(const ReplicaGroups& replicas, const ParameterS
 }
 
 // It is only a warning where replicas part under stock DDP too, in a script that may mean them to.
-FindingDraft DriftDetector::TrainedDrift(const ReplicaGroups& replicas, const ParameterSet& set,
+FindingDraft DriftDetector::TrainedDrift(const ReplicaClusters& replicas, const ParameterSet& set,
                                          const Roster& roster) const {
   v1::Finding finding = Drift(replicas, set, roster);
   if (last_agreed_) {

@@ -26,16 +26,16 @@ class DriftDetector {
  public:
   // Ignores a fingerprint that is late, or does not fit the set.
   void Add(std::uint32_t rank, const v1::Fingerprint& fingerprint, std::uint32_t group_size,
-           const ParameterSet& set, const Roster& roster, std::vector<FindingDraft>& reports);
+           const ParameterSet& set, const Roster& roster, std::vector<FindingDraft>& findings);
 
   // `used` is the verdict's bitmap. Ends a round from which some members have abstained.
   void OnStep(const std::string& used, const ParameterSet& set, const Roster& roster,
-              std::vector<FindingDraft>& reports);
+              std::vector<FindingDraft>& findings);
 
  private:
   struct Round {
-    ReplicaGroups trained;
-    ReplicaGroups untrained;
+    ReplicaClusters trained;
+    ReplicaClusters untrained;
     std::set<std::uint32_t> heard;
   };
   // How often a rank has applied gradients that were not averaged.
@@ -51,14 +51,14 @@ class DriftDetector {
   void NoteLocalUpdates(std::uint32_t rank, const v1::Fingerprint& fingerprint);
   void AddBetweenSteps(std::uint32_t rank, const v1::Fingerprint& fingerprint,
                        const ParameterSet& set, const Roster& roster,
-                       std::vector<FindingDraft>& reports);
-  void EndRound(const ParameterSet& set, const Roster& roster, std::vector<FindingDraft>& reports);
+                       std::vector<FindingDraft>& findings);
+  void EndRound(const ParameterSet& set, const Roster& roster, std::vector<FindingDraft>& findings);
   // Returns false, and reports nothing, if no rank has made a new bypassed update.
-  bool ReportBypass(const ReplicaGroups& replicas, const ParameterSet& set, const Roster& roster,
-                    std::vector<FindingDraft>& reports);
-  v1::Finding Drift(const ReplicaGroups& replicas, const ParameterSet& set,
+  bool ReportBypass(const ReplicaClusters& replicas, const ParameterSet& set, const Roster& roster,
+                    std::vector<FindingDraft>& findings);
+  v1::Finding Drift(const ReplicaClusters& replicas, const ParameterSet& set,
                     const Roster& roster) const;
-  FindingDraft TrainedDrift(const ReplicaGroups& replicas, const ParameterSet& set,
+  FindingDraft TrainedDrift(const ReplicaClusters& replicas, const ParameterSet& set,
                             const Roster& roster) const;
 
   std::optional<std::string> ever_used_;      // A bitmap, from the first step on.
@@ -70,7 +70,7 @@ class DriftDetector {
 
   std::map<std::uint32_t, LocalUpdates> local_updates_;  // Of the ranks that have made any.
   // By `bypassed_updates` and `steps`. Nothing keeps ranks in step there, so several stay open.
-  std::map<std::pair<std::uint64_t, std::uint64_t>, ReplicaGroups> between_steps_;
+  std::map<std::pair<std::uint64_t, std::uint64_t>, ReplicaClusters> between_steps_;
   bool reported_bypass_ = false;
 };
 

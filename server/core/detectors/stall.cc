@@ -26,7 +26,7 @@ constexpr Duration kStackLead = std::chrono::milliseconds(450);
 constexpr std::size_t kMaxStacks = 8;
 
 Duration TimeoutOf(const Waiting& waiting) {
-  return waiting.seat.group->timeout(waiting.seat.member);
+  return waiting.membership.group->timeout(waiting.membership.member);
 }
 
 // The next thing to be said about a wait.
@@ -44,16 +44,16 @@ struct Chain {
   bool cycle = false;
 };
 
-Chain Follow(const Waiting& first, const Waits& waits, const Roster& roster) {
+Chain TraceWaits(const Waiting& first, const Waits& waits, const Roster& roster) {
   Chain chain;
   std::set<std::uint32_t> awaited;
   std::set<const Group*> searched;
   std::vector<const Waiting*> frontier{&first};
-  chain.involved.insert(first.seat.group->ranks()[first.seat.member]);
+  chain.involved.insert(first.membership.group->ranks()[first.membership.member]);
   while (!frontier.empty()) {
     const Waiting& waiting = *frontier.back();
     frontier.pop_back();
-    const Group& group = *waiting.seat.group;
+    const Group& group = *waiting.membership.group;
     if (waiting.what == For::kTensors && chain.transfer == nullptr) chain.transfer = &waiting;
     if (waiting.what == For::kMembers) {
       if (!searched.insert(&group).second) continue;
@@ -76,9 +76,9 @@ Chain Follow(const Waiting& first, const Waits& waits, const Roster& roster) {
   } else if (chain.transfer != nullptr) {
     // A member that is not waiting for these tensors may be what keeps them.
     const v1::Wait& wait = *chain.transfer->reported;
-    const Membership& seat = chain.transfer->seat;
-    Ranks parties = seat.group->ranks();
-    if (wait.transfer().has_peer()) parties = {parties[seat.member], wait.transfer().peer()};
+    const Membership& membership = chain.transfer->membership;
+    Ranks parties = membership.group->ranks();
+    if (wait.transfer().has_peer()) parties = {parties[membership.member], wait.transfer().peer()};
     for (const std::uint32_t rank : parties) {
       chain.involved.insert(rank);
       if (!waits[rank] && !roster[rank].left()) chain.culprits.push_back(rank);
@@ -168,7 +168,7 @@ Due NextDue(const Waits& waits, std::optional<Duration> next_warning) {
 }  // namespace
 
 void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settings& settings,
-                          Roster& roster, Time now, EventOutcome& progress) {
+                          Roster& roster, Time now, EventOutcome& outcome) {
   const auto is_stalled = [&](const auto& waiting) { return waiting && waiting->age >= warning; };
   if (std::ranges::none_of(waits, is_stalled)) warnings_ = 0;
   std::optional<Duration> next_warning = warning;
@@ -181,10 +181,10 @@ void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settin
     asked_for_stacks_.reset();
     return;
   }
-  const Chain chain = Follow(*due.waiting, waits, roster);
+  const Chain chain = TraceWaits(*due.waiting, waits, roster);
   if (const Ranks quiet = QuietAmong(chain.culprits, roster, now); !quiet.empty()) {
     // Their silence has a warning of its own.
-    if (due.stop && due.in <= Duration::zero()) progress.stop = SilenceStop(quiet, roster, now);
+    if (due.stop && due.in <= Duration::zero()) outcome.stop = SilenceStop(quiet, roster, now);
     if (quiet.size() == chain.culprits.size() || due.stop) return;
   }
 
@@ -195,7 +195,7 @@ void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settin
   if (!asked_for_stacks_) {
     asked_for_stacks_ = now;
     for (Rank& rank : roster) rank.stack.reset();
-    progress.stacks_wanted = traceable;
+    outcome.stack_requests = traceable;
   }
   const bool stacks_are_in = std::ranges::all_of(traceable, [&](std::uint32_t rank) {
     return roster[rank].stack || !roster[rank].has_stacks;
@@ -208,7 +208,7 @@ void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settin
   v1::Finding finding = Stall(due, chain, roster, now);
   if (due.stop) {
     absl::StrAppend(finding.mutable_advice(), " If it is merely slow, raise GRADSYNC_TIMEOUT.");
-    progress.stop = std::move(finding);
+    outcome.stop = std::move(finding);
     return;
   }
   if (due.waiting->blocked && action != v1::ACTION_STOP) {
@@ -216,7 +216,7 @@ void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settin
                     DescribeDuration(TimeoutOf(*due.waiting) - due.waiting->age),
                     " (GRADSYNC_TIMEOUT).");
   }
-  progress.reports.push_back({std::move(finding), warnings_ == 0 ? FoldKey(chain, roster) : ""});
+  outcome.findings.push_back({std::move(finding), warnings_ == 0 ? FoldKey(chain, roster) : ""});
   ++warnings_;
 }
 

@@ -18,7 +18,7 @@ class StallDetector {
  public:
   // O(ranks).
   void Check(const Waits& waits, Duration warning, const v1::Settings& settings, Roster& roster,
-             Time now, EventOutcome& progress);
+             Time now, EventOutcome& outcome);
 
  private:
   int warnings_ = 0;  // Of the stall that is going on.

@@ -107,7 +107,7 @@ std::size_t StragglerDetector::Streak::SlowPhase() const {
 
 std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> times,
                                          std::span<const std::uint32_t> ranks, const Roster& roster,
-                                         std::vector<FindingDraft>& reports) {
+                                         std::vector<FindingDraft>& findings) {
   // The first step's times are those of start-up.
   if (times.size() < 2 || !std::exchange(started_, true)) return 0;
   members_.resize(times.size());
@@ -137,11 +137,11 @@ std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> 
     member = {};
     recovered.push_back(ranks[index]);
   }
-  Blame(ranks, roster, reports);
-  JudgeLoaders(times, roster, reports);
+  Blame(ranks, roster, findings);
+  JudgeLoaders(times, roster, findings);
   if (!recovered.empty()) {
     std::ranges::sort(recovered);
-    reports.push_back(
+    findings.push_back(
         Note(absl::StrCat(NameRanks(recovered), recovered.size() == 1 ? " has" : " have",
                           " recovered: the ranks keep pace again."),
              recovered, "", roster, "recovered " + FormatRankSet(recovered), false));
@@ -155,7 +155,7 @@ std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> 
   for (std::size_t phase = 0; phase < step.phases.size(); ++phase) {
     window_.phases[phase] += step.phases[phase] / size;
   }
-  if (window_.typical.size() == kWindowSteps) JudgeWindow(roster, reports);
+  if (window_.typical.size() == kWindowSteps) JudgeWindow(roster, findings);
 
   constexpr double kLongestWaitUs = 1e15;
   const double mean = std::reduce(work_.begin(), work_.end()) / size;
@@ -204,7 +204,7 @@ void StragglerDetector::Extend(std::size_t member, const v1::PhaseTimes& times, 
 }
 
 void StragglerDetector::Blame(std::span<const std::uint32_t> ranks, const Roster& roster,
-                              std::vector<FindingDraft>& reports) {
+                              std::vector<FindingDraft>& findings) {
   const double significance = Significance(members_.size());
   const auto is_suspect = [](const Streak& streak, double level) {
     return streak.lead >= kLeastLead && streak.score * streak.score >= level * streak.squares;
@@ -256,11 +256,11 @@ void StragglerDetector::Blame(std::span<const std::uint32_t> ranks, const Roster
               DescribeMicroseconds((streak.typical + streak.excess) / steps) + " of work a step",
               finding);
   finding.set_advice(Advice(phase, streak.IsStarved()));
-  reports.push_back({std::move(finding), absl::StrCat(FormatRankSet(slow), "/", phase)});
+  findings.push_back({std::move(finding), absl::StrCat(FormatRankSet(slow), "/", phase)});
 }
 
 void StragglerDetector::JudgeLoaders(std::span<const v1::PhaseTimes* const> times,
-                                     const Roster& roster, std::vector<FindingDraft>& reports) {
+                                     const Roster& roster, std::vector<FindingDraft>& findings) {
   if (input_bound_) return;
   double quickest_loader = std::numeric_limits<double>::max();
   double least_work = std::numeric_limits<double>::max();
@@ -280,7 +280,7 @@ void StragglerDetector::JudgeLoaders(std::span<const v1::PhaseTimes* const> time
   if (!input_bound_) return;
   // Where ranks wait for each other, people would otherwise go looking for a slow one.
   const bool has_lag = seen.lag >= kNotableImbalance * seen.slowest_member;
-  reports.push_back(
+  findings.push_back(
       Note(absl::StrCat("the job is bound by its input: every rank's DataLoader needs ",
                         DescribeMicroseconds(seen.quickest / static_cast<double>(seen.steps)),
                         " or more for a step's batches."),
@@ -288,7 +288,7 @@ void StragglerDetector::JudgeLoaders(std::span<const v1::PhaseTimes* const> time
            roster, "input", /*quiet=*/!has_lag));
 }
 
-void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<FindingDraft>& reports) {
+void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<FindingDraft>& findings) {
   Window window = std::exchange(window_, {});
   const double typical = LowerMedian(window.typical);
   const double imbalance = window.imbalance / kWindowSteps;
@@ -302,7 +302,7 @@ void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<FindingDra
   const bool rotating = !any_blamed && most_often <= kWindowSteps * 7 / 10 &&
                         imbalance >= std::max(kNotableImbalance * typical, kLeastExcessUs);
   if (rotating && !std::exchange(rotating_, true)) {
-    reports.push_back(
+    findings.push_back(
         Note(absl::StrFormat("the ranks take turns to be slow. Waiting for the slowest costs the "
                              "job %s a step, on top of %s of work.",
                              DescribeMicroseconds(imbalance), DescribeMicroseconds(typical)),
@@ -320,7 +320,7 @@ void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<FindingDra
   if (!std::exchange(slowed_, slowed) && slowed) {
     ByPhase growth;
     std::ranges::transform(window.phases, best_phases_, growth.begin(), std::minus());
-    reports.push_back(Note(
+    findings.push_back(Note(
         absl::StrFormat("the whole job has slowed down, from %s to %s of work a step, most of "
                         "all in the %s phase.",
                         DescribeMicroseconds(best_typical_), DescribeMicroseconds(typical),

@@ -21,7 +21,7 @@ class StragglerDetector {
   // in microseconds.
   std::uint64_t Observe(std::span<const v1::PhaseTimes* const> times,
                         std::span<const std::uint32_t> ranks, const Roster& roster,
-                        std::vector<FindingDraft>& reports);
+                        std::vector<FindingDraft>& findings);
 
  private:
   using ByPhase = std::array<double, 4>;
@@ -77,10 +77,10 @@ class StragglerDetector {
   void Score();
   void Extend(std::size_t member, const v1::PhaseTimes& times, const Step& step);
   void Blame(std::span<const std::uint32_t> ranks, const Roster& roster,
-             std::vector<FindingDraft>& reports);
+             std::vector<FindingDraft>& findings);
   void JudgeLoaders(std::span<const v1::PhaseTimes* const> times, const Roster& roster,
-                    std::vector<FindingDraft>& reports);
-  void JudgeWindow(const Roster& roster, std::vector<FindingDraft>& reports);
+                    std::vector<FindingDraft>& findings);
+  void JudgeWindow(const Roster& roster, std::vector<FindingDraft>& findings);
 
   std::vector<Member> members_;
   bool started_ = false;

@@ -29,7 +29,7 @@ std::string DescribeCollective(const v1::Collective& collective, const Group& gr
   return absl::StrCat(text, " ", DescribeBackend(collective.backend()));
 }
 
-std::string DescribeStep(const Pending& step) {
+std::string DescribeStep(const PendingOperation& step) {
   std::string text = "the end of backward, with the gradients of ";
   for (std::size_t i = 0; i < step.sets.size(); ++i) {
     const ParameterSet& set = *step.sets[i];
@@ -42,8 +42,9 @@ std::string DescribeStep(const Pending& step) {
 
 // Forward and backward are seen only on a model that is registered, which FSDP's is not.
 bool KnowsPhases(const Rank& rank) {
-  return std::ranges::any_of(rank.seats,
-                             [](const Membership& seat) { return !seat.group->sets().empty(); });
+  return std::ranges::any_of(rank.memberships, [](const Membership& membership) {
+    return !membership.group->sets().empty();
+  });
 }
 
 std::string DescribePhase(const Rank& rank) {
@@ -132,7 +133,7 @@ std::string DescribeCall(const std::string& description, const std::string& call
                                      : absl::StrCat(description, " (", call_site, ")"));
 }
 
-std::string DescribeOperation(const Pending& pending, const Group& group) {
+std::string DescribeOperation(const PendingOperation& pending, const Group& group) {
   const v1::Operation& operation = pending.operation;
   std::string text;
   if (operation.has_register_set()) {
@@ -174,19 +175,20 @@ std::string DescribeRank(const Rank& rank, Time now) {
   if (rank.QuietFor(kMissedHeartbeats, now)) {
     return "no heartbeat for " + DescribeDuration(now - rank.last_heard);
   }
-  for (const Membership& seat : rank.seats) {
-    if (const Pending* awaited = seat.group->awaited(seat.member)) {
-      return "waiting at " + DescribeOperation(*awaited, *seat.group);
+  for (const Membership& membership : rank.memberships) {
+    if (const PendingOperation* awaited = membership.group->awaited(membership.member)) {
+      return "waiting at " + DescribeOperation(*awaited, *membership.group);
     }
   }
   if (rank.wait) {
     return absl::StrCat(rank.wait->wait.on_device() ? "its GPU is waiting at " : "waiting at ",
-                        Printable(rank.wait->wait.description()), InGroup(*rank.wait->seat.group));
+                        Printable(rank.wait->wait.description()),
+                        InGroup(*rank.wait->membership.group));
   }
-  for (const Membership& seat : rank.seats) {
-    if (const Pending* head = seat.group->head(seat.member)) {
+  for (const Membership& membership : rank.memberships) {
+    if (const PendingOperation* head = membership.group->head(membership.member)) {
       return absl::StrCat(DescribePhase(rank), "; has begun ",
-                          DescribeOperation(*head, *seat.group));
+                          DescribeOperation(*head, *membership.group));
     }
   }
   return DescribePhase(rank);
@@ -204,7 +206,7 @@ bool AllWaitForDataLoaders(const Ranks& ranks, const Roster& roster) {
 
 std::optional<std::string> AdviceOfHeads(const Group& group) {
   for (std::uint32_t member = 0; member < group.size(); ++member) {
-    const Pending* head = group.head(member);
+    const PendingOperation* head = group.head(member);
     if (head == nullptr || head->operation.framework_collective().advice().empty()) continue;
     return head->operation.framework_collective().advice();
   }

@@ -54,7 +54,7 @@ std::string InGroup(const Group& group);
 std::string DescribeCall(const std::string& description, const std::string& call_site);
 
 // Such as "all-reduce (sum) of float32 [8]", then InGroup().
-std::string DescribeOperation(const Pending& pending, const Group& group);
+std::string DescribeOperation(const PendingOperation& pending, const Group& group);
 
 // For a rank with a `transport_error`. Completes "rank 3: ...".
 std::string DescribeTransportFailure(const Rank& rank);

@@ -22,20 +22,20 @@ bool IsPowerOfTen(std::uint64_t count) {
 
 }  // namespace
 
-std::optional<v1::Notice> FindingLog::Admit(FindingDraft report, const v1::Settings& settings) {
+std::optional<v1::Notice> FindingLog::Admit(FindingDraft draft, const v1::Settings& settings) {
   if (stopped_) return std::nullopt;
-  v1::Finding& finding = report.finding;
+  v1::Finding& finding = draft.finding;
   const v1::Action action = ActionFor(settings, finding.kind());
   if (action == v1::ACTION_IGNORE) {
-    if (report.adjustable || finding.severity() != v1::SEVERITY_STOP) return std::nullopt;
-  } else if (report.adjustable && action != v1::ACTION_UNSPECIFIED) {
+    if (draft.adjustable || finding.severity() != v1::SEVERITY_STOP) return std::nullopt;
+  } else if (draft.adjustable && action != v1::ACTION_UNSPECIFIED) {
     finding.set_severity(action == v1::ACTION_STOP ? v1::SEVERITY_STOP : v1::SEVERITY_WARNING);
   }
   stopped_ = finding.severity() == v1::SEVERITY_STOP;
 
   Repeats alone;
-  const bool folds = !stopped_ && !report.fold_key.empty();
-  Repeats& repeats = folds ? RepeatsOf(finding.kind(), report.fold_key) : alone;
+  const bool folds = !stopped_ && !draft.fold_key.empty();
+  Repeats& repeats = folds ? RepeatsOf(finding.kind(), draft.fold_key) : alone;
   if (++repeats.count == 1) repeats.number = ++last_number_;
   finding.set_count(repeats.count);
   finding.set_number(repeats.number);
@@ -45,15 +45,15 @@ std::optional<v1::Notice> FindingLog::Admit(FindingDraft report, const v1::Setti
   }
   if (folds) {
     std::erase_if(kept_, [&](const Kept& earlier) {
-      return earlier.finding.kind() == finding.kind() && earlier.fold_key == report.fold_key;
+      return earlier.finding.kind() == finding.kind() && earlier.fold_key == draft.fold_key;
     });
   }
-  kept_.push_back({finding, report.fold_key});
+  kept_.push_back({finding, draft.fold_key});
   if (kept_.size() > kFindingsKept) kept_.pop_front();
   if (!IsPowerOfTen(finding.count())) return std::nullopt;
 
   v1::Notice notice;
-  notice.set_quiet(report.quiet && finding.severity() == v1::SEVERITY_NOTE);
+  notice.set_quiet(draft.quiet && finding.severity() == v1::SEVERITY_NOTE);
   *notice.mutable_finding() = std::move(finding);
   return notice;
 }

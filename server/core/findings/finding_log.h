@@ -31,7 +31,7 @@ class FindingLog {
       : last_number_(earlier.findings()), headline_(earlier.headline()) {}
 
   // Records a finding, and returns what is to be delivered, if anything.
-  std::optional<v1::Notice> Admit(FindingDraft report, const v1::Settings& settings);
+  std::optional<v1::Notice> Admit(FindingDraft draft, const v1::Settings& settings);
 
   bool stopped() const { return stopped_; }
   // Only if stopped().

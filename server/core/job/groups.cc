@@ -46,8 +46,9 @@ absl::Status Groups::Open(std::uint32_t rank, const v1::OpenGroup& open) {
   if (ranks.size() == roster_.size() && std::ranges::is_sorted(ranks)) ranks.clear();
   const std::size_t size = ranks.empty() ? roster_.size() : ranks.size();
   Key key{open.name(), std::move(ranks)};
-  if (seats_ + size > kMaxSeatsPerJob && !by_key_.contains(key)) {
-    return Malformed("the job's groups would have more than ", kMaxSeatsPerJob, " members in all");
+  if (membership_count_ + size > kMaxMembershipsPerJob && !by_key_.contains(key)) {
+    return Malformed("the job's groups would have more than ", kMaxMembershipsPerJob,
+                     " members in all");
   }
   Group& group = FindOrCreate(std::move(key));
   group.AddHandle();
@@ -57,27 +58,27 @@ absl::Status Groups::Open(std::uint32_t rank, const v1::OpenGroup& open) {
 
 absl::Status Groups::SetTimeout(std::uint32_t rank, std::uint32_t handle,
                                 std::uint64_t timeout_ms) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, handle));
-  seat.group->SetTimeout(seat.member, DurationOf(timeout_ms, roster_[rank].timeout));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, handle));
+  membership.group->SetTimeout(membership.member, DurationOf(timeout_ms, roster_[rank].timeout));
   return absl::OkStatus();
 }
 
 absl::Status Groups::Close(std::uint32_t rank, std::uint32_t handle) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, handle));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, handle));
   Rank& sender = roster_[rank];
   sender.handles.erase(handle);
   if (sender.wait && sender.wait->wait.group() == handle) sender.wait.reset();
-  seat.group->RemoveHandle();
-  if (seat.group->is_disused()) Forget(*seat.group);
+  membership.group->RemoveHandle();
+  if (membership.group->is_disused()) Forget(*membership.group);
   return absl::OkStatus();
 }
 
 void Groups::Forget(const Group& group) {
   for (const std::uint32_t rank : group.ranks()) {
-    std::erase_if(roster_[rank].seats,
-                  [&](const Membership& seat) { return seat.group == &group; });
+    std::erase_if(roster_[rank].memberships,
+                  [&](const Membership& membership) { return membership.group == &group; });
   }
-  seats_ -= group.size();
+  membership_count_ -= group.size();
   transfers_.Forget(group);
   devices_.Forget(group);
   by_key_.erase({group.name(), group.whole_job() ? std::vector<std::uint32_t>() : group.ranks()});
@@ -95,16 +96,16 @@ Group& Groups::FindOrCreate(Key key) {
       std::make_unique<Group>(key.first, std::move(ranks), key.second.empty(),
                               Tolerates(settings_, v1::FINDING_KIND_OPERATION_MISMATCH)));
   by_key_[std::move(key)] = &group;
-  seats_ += group.size();
+  membership_count_ += group.size();
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     Rank& rank = roster_[group.ranks()[member]];
-    rank.seats.push_back({&group, member});
+    rank.memberships.push_back({&group, member});
     if (rank.left()) group.Leave(member, rank.raised());
   }
   return group;
 }
 
-absl::StatusOr<Membership> Groups::SeatOf(std::uint32_t rank, std::uint32_t handle) const {
+absl::StatusOr<Membership> Groups::MembershipOf(std::uint32_t rank, std::uint32_t handle) const {
   const auto found = roster_[rank].handles.find(handle);
   if (found == roster_[rank].handles.end()) {
     return Malformed("group handle ", handle, " has not been opened");
@@ -113,57 +114,60 @@ absl::StatusOr<Membership> Groups::SeatOf(std::uint32_t rank, std::uint32_t hand
 }
 
 absl::Status Groups::Submit(std::uint32_t rank, v1::Operation operation, Time now,
-                            EventOutcome& progress) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, operation.group()));
+                            EventOutcome& outcome) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, operation.group()));
   if (operation.request() != 0 && operation.request() <= roster_[rank].last_request) {
     return absl::OkStatus();
   }
-  GRADSYNC_RETURN_IF_ERROR(Enqueue(seat, std::move(operation), now));
-  Advance(*seat.group, roster_, now, progress);
+  GRADSYNC_RETURN_IF_ERROR(Enqueue(membership, std::move(operation), now));
+  Advance(*membership.group, roster_, now, outcome);
   return absl::OkStatus();
 }
 
-absl::Status Groups::Enqueue(const Membership& seat, v1::Operation operation, Time now) {
-  Group& group = *seat.group;
-  Rank& sender = roster_[group.ranks()[seat.member]];
+absl::Status Groups::Enqueue(const Membership& membership, v1::Operation operation, Time now) {
+  Group& group = *membership.group;
+  Rank& sender = roster_[group.ranks()[membership.member]];
   sender.last_request = std::max(sender.last_request, operation.request());
-  group.ledger().Acknowledge(seat.member, operation.known());
-  GRADSYNC_RETURN_IF_ERROR(group.Push(seat.member, std::move(operation), sender.queued_bytes, now));
+  group.answer_log().Acknowledge(membership.member, operation.known());
+  GRADSYNC_RETURN_IF_ERROR(
+      group.Push(membership.member, std::move(operation), sender.queued_bytes, now));
   NoteAction(sender, now);
   return absl::OkStatus();
 }
 
 absl::Status Groups::Release(std::uint32_t rank, const v1::ReleaseSet& release) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, release.group()));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, release.group()));
   GRADSYNC_ASSIGN_OR_RETURN(const std::shared_ptr<ParameterSet> forgotten,
-                            seat.group->ReleaseSet(seat.member, release.set()));
+                            membership.group->ReleaseSet(membership.member, release.set()));
   if (forgotten != nullptr) {
-    released_sets_.push_back(forgotten->Status(seat.group->name(), seat.group->ranks()));
+    released_sets_.push_back(
+        forgotten->Status(membership.group->name(), membership.group->ranks()));
     if (released_sets_.size() > kReleasedSetsKept) released_sets_.pop_front();
   }
   return absl::OkStatus();
 }
 
 absl::Status Groups::Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
-                              EventOutcome& progress) {
-  GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, progress));
+                              EventOutcome& outcome) {
+  GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, outcome));
   NoteAction(roster_[rank], now);
   return absl::OkStatus();
 }
 
 absl::Status Groups::NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& transfer,
-                                  EventOutcome& progress) {
+                                  EventOutcome& outcome) {
   GRADSYNC_RETURN_IF_ERROR(ValidateTransfer(transfer, roster_.size()));
-  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, transfer.group()));
-  if (const std::optional<Misfit> misfit = transfers_.Note(rank, *seat.group, transfer)) {
-    progress.reports.push_back(TransferMisfit(*misfit, roster_));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, transfer.group()));
+  if (const std::optional<TransferSizeMismatch> mismatch =
+          transfers_.Note(rank, *membership.group, transfer)) {
+    outcome.findings.push_back(TransferSizeFinding(*mismatch, roster_));
   }
   return absl::OkStatus();
 }
 
 // Nothing is matched until all of the rank's state is in.
 absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time now,
-                            EventOutcome& progress) {
+                            EventOutcome& outcome) {
   Rank& sender = roster_[rank];
   const std::uint64_t last_request = sender.last_request;
   std::map<std::uint32_t, Membership> closed = sender.handles;  // Their `CloseGroup` was lost.
@@ -174,84 +178,85 @@ absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time n
     }
     GRADSYNC_RETURN_IF_ERROR(
         SetTimeout(rank, resumed.open().handle(), resumed.open().timeout_ms()));
-    const Membership seat = sender.handles.at(resumed.open().handle());
-    GRADSYNC_RETURN_IF_ERROR(ValidateResumedGroup(resumed, seat.group->size()));
+    const Membership membership = sender.handles.at(resumed.open().handle());
+    GRADSYNC_RETURN_IF_ERROR(ValidateResumedGroup(resumed, membership.group->size()));
     GRADSYNC_ASSIGN_OR_RETURN(std::vector<v1::Operation> fresh,
-                              Reconcile(seat, resumed, last_request, progress));
+                              Reconcile(membership, resumed, last_request, outcome));
     for (v1::Operation& operation : fresh) {
-      GRADSYNC_RETURN_IF_ERROR(Enqueue(seat, std::move(operation), now));
+      GRADSYNC_RETURN_IF_ERROR(Enqueue(membership, std::move(operation), now));
     }
     for (const v1::Operation& operation : resumed.operations()) {
       sender.last_request = std::max(sender.last_request, operation.request());
     }
   }
   for (const v1::PeerTransfer& transfer : resume.transfers()) {
-    GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, progress));
+    GRADSYNC_RETURN_IF_ERROR(NoteTransfer(rank, transfer, outcome));
   }
   sender.steps = std::max(sender.steps, resume.steps());
-  for (const auto& [handle, seat] : closed) GRADSYNC_RETURN_IF_ERROR(Close(rank, handle));
-  for (const Membership& seat : sender.seats) Advance(*seat.group, roster_, now, progress);
+  for (const auto& [handle, membership] : closed) GRADSYNC_RETURN_IF_ERROR(Close(rank, handle));
+  for (const Membership& membership : sender.memberships)
+    Advance(*membership.group, roster_, now, outcome);
   return absl::OkStatus();
 }
 
 absl::Status Groups::Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
                                v1::Pong& pong) {
   for (const v1::GroupMark& mark : heartbeat.marks()) {
-    GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, mark.group()));
-    AnswerLog& ledger = seat.group->ledger();
-    ledger.Acknowledge(seat.member, mark.known());
+    GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, mark.group()));
+    AnswerLog& answer_log = membership.group->answer_log();
+    answer_log.Acknowledge(membership.member, mark.known());
     v1::GroupMark& reply = *pong.add_marks();
     reply.set_group(mark.group());
-    reply.set_known(ledger.completed());
-    reply.set_settled(ledger.settled());
+    reply.set_known(answer_log.completed());
+    reply.set_settled(answer_log.settled());
   }
   roster_[rank].wait.reset();
   if (!heartbeat.has_wait()) return absl::OkStatus();
   v1::Wait wait = heartbeat.wait();
   GRADSYNC_RETURN_IF_ERROR(ValidateTransfer(wait.transfer(), roster_.size()));
-  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, wait.group()));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, wait.group()));
   wait.set_description(Clip(wait.description(), kMaxTextBytes));
   const Time since = now - DurationOf(wait.waited_ms(), {});
-  roster_[rank].wait = {std::move(wait), seat, since, now};
+  roster_[rank].wait = {std::move(wait), membership, since, now};
   return absl::OkStatus();
 }
 
 absl::Status Groups::Compare(std::uint32_t rank, const v1::Fingerprint& fingerprint,
-                             EventOutcome& progress) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, fingerprint.group()));
+                             EventOutcome& outcome) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, fingerprint.group()));
   // The set may have been released or declared anew since the fingerprint was taken.
-  const auto found = seat.group->sets().find(fingerprint.set());
-  if (found == seat.group->sets().end()) return absl::OkStatus();
+  const auto found = membership.group->sets().find(fingerprint.set());
+  if (found == membership.group->sets().end()) return absl::OkStatus();
   ParameterSet& set = *found->second;
-  set.drift().Add(rank, fingerprint, seat.group->size(), set, roster_, progress.reports);
+  set.drift().Add(rank, fingerprint, membership.group->size(), set, roster_, outcome.findings);
   return absl::OkStatus();
 }
 
 absl::Status Groups::Claim(std::uint32_t rank, const v1::DeviceClaim& claim,
-                           EventOutcome& progress) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, SeatOf(rank, claim.group()));
-  progress.stop = devices_.Add(rank, *seat.group, claim, roster_);
+                           EventOutcome& outcome) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, claim.group()));
+  outcome.stop = devices_.Add(rank, *membership.group, claim, roster_);
   return absl::OkStatus();
 }
 
-void Groups::OnLeft(std::uint32_t rank, Time now, EventOutcome& progress) {
-  for (const Membership& seat : roster_[rank].seats) {
-    seat.group->Leave(seat.member, roster_[rank].raised());
-    Advance(*seat.group, roster_, now, progress);
+void Groups::OnLeft(std::uint32_t rank, Time now, EventOutcome& outcome) {
+  for (const Membership& membership : roster_[rank].memberships) {
+    membership.group->Leave(membership.member, roster_[rank].raised());
+    Advance(*membership.group, roster_, now, outcome);
   }
 }
 
-void Groups::OnTick(Time now, EventOutcome& progress) {
+void Groups::OnTick(Time now, EventOutcome& outcome) {
   for (const std::unique_ptr<Group>& group : groups_) {
-    if (group->conflict_since()) Advance(*group, roster_, now, progress);
-    group->ledger().Settle();
+    if (group->conflict_since()) Advance(*group, roster_, now, outcome);
+    group->answer_log().Settle();
   }
-  if (progress.stop) return;
+  if (outcome.stop) return;
   const Waits waits = FindWaits(roster_, transfers_, now);
-  deadlocks_.Check(waits, roster_, now, progress);
-  if (progress.stop) return;
-  stalls_.Check(waits, StallWarning(), settings_, roster_, now, progress);
-  hangs_.Check(waits, StallWarning(), IsUnderWay(), settings_, roster_, now, progress);
+  deadlocks_.Check(waits, roster_, now, outcome);
+  if (outcome.stop) return;
+  stalls_.Check(waits, StallWarning(), settings_, roster_, now, outcome);
+  hangs_.Check(waits, StallWarning(), IsUnderWay(), settings_, roster_, now, outcome);
 }
 
 bool Groups::IsUnderWay() const {

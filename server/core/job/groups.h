@@ -33,28 +33,27 @@ class Groups {
   // Both must outlive this.
   Groups(Roster& roster, const v1::Settings& settings) : roster_(roster), settings_(settings) {}
 
-  absl::StatusOr<Membership> SeatOf(std::uint32_t rank, std::uint32_t handle) const;
+  absl::StatusOr<Membership> MembershipOf(std::uint32_t rank, std::uint32_t handle) const;
 
   absl::Status Open(std::uint32_t rank, const v1::OpenGroup& open);
   absl::Status Close(std::uint32_t rank, std::uint32_t handle);
   absl::Status SetTimeout(std::uint32_t rank, std::uint32_t handle, std::uint64_t timeout_ms);
-  absl::Status Submit(std::uint32_t rank, v1::Operation operation, Time now,
-                      EventOutcome& progress);
+  absl::Status Submit(std::uint32_t rank, v1::Operation operation, Time now, EventOutcome& outcome);
   absl::Status Release(std::uint32_t rank, const v1::ReleaseSet& release);
   absl::Status Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
-                        EventOutcome& progress);
+                        EventOutcome& outcome);
   absl::Status Resume(std::uint32_t rank, const v1::Resume& resume, Time now,
-                      EventOutcome& progress);
+                      EventOutcome& outcome);
   // Takes the heartbeat's wait and marks, and fills in the answer.
   absl::Status Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
                          v1::Pong& pong);
   absl::Status Compare(std::uint32_t rank, const v1::Fingerprint& fingerprint,
-                       EventOutcome& progress);
-  absl::Status Claim(std::uint32_t rank, const v1::DeviceClaim& claim, EventOutcome& progress);
+                       EventOutcome& outcome);
+  absl::Status Claim(std::uint32_t rank, const v1::DeviceClaim& claim, EventOutcome& outcome);
 
   // `rank` has left. To be called once for it.
-  void OnLeft(std::uint32_t rank, Time now, EventOutcome& progress);
-  void OnTick(Time now, EventOutcome& progress);
+  void OnLeft(std::uint32_t rank, Time now, EventOutcome& outcome);
+  void OnTick(Time now, EventOutcome& outcome);
 
   // Fills in `status.sets`.
   void DescribeSets(v1::JobStatus& status) const;
@@ -68,9 +67,9 @@ class Groups {
 
   Group& FindOrCreate(Key key);
   // Queues an operation that the coordinator has not had before.
-  absl::Status Enqueue(const Membership& seat, v1::Operation operation, Time now);
+  absl::Status Enqueue(const Membership& membership, v1::Operation operation, Time now);
   absl::Status NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& transfer,
-                            EventOutcome& progress);
+                            EventOutcome& outcome);
   void Forget(const Group& group);
 
   bool IsUnderWay() const;
@@ -81,7 +80,7 @@ class Groups {
   const v1::Settings& settings_;
   std::vector<std::unique_ptr<Group>> groups_;  // In order of creation.
   std::map<Key, Group*> by_key_;
-  std::size_t seats_ = 0;
+  std::size_t membership_count_ = 0;
   PeerTransfers transfers_;
   StallDetector stalls_;
   HangDetector hangs_;

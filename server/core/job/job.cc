@@ -17,7 +17,7 @@ namespace {
 
 constexpr Duration kDefaultTimeout = std::chrono::minutes(30);
 // How long an exit code waits for the end of the rank's own stream, which may hold a goodbye.
-constexpr Duration kLastWordsGrace = std::chrono::milliseconds(500);
+constexpr Duration kFinalMessagesGrace = std::chrono::milliseconds(500);
 constexpr Duration kLongestGoodbye = std::chrono::seconds(3);
 
 // Whether `later` is the same process as `earlier`, on a newer stream.
@@ -43,7 +43,7 @@ Job::Job(std::uint64_t id, v1::JobKey key, Record origin, const std::int64_t& un
       unix_ms_(unix_ms),
       roster_(key_.world_size()),
       groups_(roster_, settings_),
-      bulletin_(origin_.job) {
+      finding_log_(origin_.job) {
   for (std::uint32_t rank = 0; rank < roster_.size(); ++rank) roster_[rank].process.set_rank(rank);
 }
 
@@ -79,7 +79,7 @@ absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Ti
   rank.local = local && hello.process().pid() != 0;
   rank.timeout = DurationOf(hello.timeout_ms(), kDefaultTimeout);
   rank.dropped = false;
-  rank.Hear(now);
+  rank.NoteHeard(now);
   ranks_by_stream_[stream] = hello.process().rank();
   Welcome(stream, effects);
   if (!hello.has_resume() || stopped() || rank.left()) return absl::OkStatus();
@@ -90,14 +90,14 @@ absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Ti
     Stop(std::move(stop), now, effects);
     return absl::OkStatus();
   }
-  EventOutcome progress;
-  const absl::Status status = groups_.Resume(rank.process.rank(), hello.resume(), now, progress);
+  EventOutcome outcome;
+  const absl::Status status = groups_.Resume(rank.process.rank(), hello.resume(), now, outcome);
   if (!status.ok()) {
     OnMalformed(stream, status, now, effects);
     return absl::OkStatus();
   }
-  if (hello.resume().finished()) progress.deserted = nullptr;
-  Deliver(std::move(progress), now, effects);
+  if (hello.resume().finished()) outcome.group_missing_member = nullptr;
+  Deliver(std::move(outcome), now, effects);
   if (hello.resume().finished()) OnGoodbye(rank.process.rank(), {}, now, effects);
   return absl::OkStatus();
 }
@@ -137,8 +137,8 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
                                 Effects& effects) {
   Rank& sender = roster_[rank];
   const StreamId stream = sender.stream.value_or(0);
-  sender.Hear(now);
-  EventOutcome progress;
+  sender.NoteHeard(now);
+  EventOutcome outcome;
   if (message.has_heartbeat()) {
     const v1::Heartbeat& heartbeat = message.heartbeat();
     if (!v1::Phase_IsValid(heartbeat.phase())) {
@@ -172,14 +172,14 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
     sender.failed_call = Clip(message.transport_failure().call(), kMaxTextBytes);
     first_cause_.OnTransportFailure(rank, now);
   } else if (!stopped()) {
-    GRADSYNC_RETURN_IF_ERROR(OnTraining(rank, std::move(message), now, progress));
+    GRADSYNC_RETURN_IF_ERROR(OnTrainingMessage(rank, std::move(message), now, outcome));
   }
-  Deliver(std::move(progress), now, effects);
+  Deliver(std::move(outcome), now, effects);
   return absl::OkStatus();
 }
 
-absl::Status Job::OnTraining(std::uint32_t rank, v1::AttachRequest message, Time now,
-                             EventOutcome& progress) {
+absl::Status Job::OnTrainingMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
+                                    EventOutcome& outcome) {
   switch (message.kind_case()) {
     case v1::AttachRequest::kOpenGroup:
       return groups_.Open(rank, message.open_group());
@@ -189,33 +189,34 @@ absl::Status Job::OnTraining(std::uint32_t rank, v1::AttachRequest message, Time
       return groups_.SetTimeout(rank, message.set_timeout().group(),
                                 message.set_timeout().timeout_ms());
     case v1::AttachRequest::kOperation:
-      return groups_.Submit(rank, std::move(*message.mutable_operation()), now, progress);
+      return groups_.Submit(rank, std::move(*message.mutable_operation()), now, outcome);
     case v1::AttachRequest::kReleaseSet:
       return groups_.Release(rank, message.release_set());
     case v1::AttachRequest::kPeerTransfer:
-      return groups_.Transfer(rank, message.peer_transfer(), now, progress);
+      return groups_.Transfer(rank, message.peer_transfer(), now, outcome);
     case v1::AttachRequest::kFingerprint:
-      return groups_.Compare(rank, message.fingerprint(), progress);
+      return groups_.Compare(rank, message.fingerprint(), outcome);
     case v1::AttachRequest::kDeviceClaim:
-      return groups_.Claim(rank, message.device_claim(), progress);
+      return groups_.Claim(rank, message.device_claim(), outcome);
     case v1::AttachRequest::kNonFinite: {
       GRADSYNC_RETURN_IF_ERROR(ValidateNonFinite(message.non_finite()));
-      GRADSYNC_ASSIGN_OR_RETURN(const Membership seat,
-                                groups_.SeatOf(rank, message.non_finite().group()));
-      non_finite_.Add(rank, *seat.group, message.non_finite(), now);
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
+                                groups_.MembershipOf(rank, message.non_finite().group()));
+      non_finite_.Add(rank, *membership.group, message.non_finite(), now);
       return absl::OkStatus();
     }
     case v1::AttachRequest::kNonFiniteUpdate: {
       const v1::NonFiniteUpdate& update = message.non_finite_update();
       GRADSYNC_RETURN_IF_ERROR(ValidateNonFiniteUpdate(update));
-      GRADSYNC_ASSIGN_OR_RETURN(const Membership seat, groups_.SeatOf(rank, update.group()));
-      non_finite_.AddUpdate(rank, *seat.group, update, now);
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
+                                groups_.MembershipOf(rank, update.group()));
+      non_finite_.AddUpdate(rank, *membership.group, update, now);
       return absl::OkStatus();
     }
     case v1::AttachRequest::kDataParallelUse:
       if (roster_.size() > 1 && !std::exchange(saw_data_parallel_, true)) {
         const std::string call_site = Clip(message.data_parallel_use().call_site(), kMaxTextBytes);
-        progress.reports.push_back({DataParallelWarning(rank, call_site, roster_)});
+        outcome.findings.push_back({DataParallelWarning(rank, call_site, roster_)});
       }
       return absl::OkStatus();
     default:
@@ -239,24 +240,24 @@ void Job::OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Ef
   }
   if (!repeated) OnRankDetached(rank, now, effects);
   // Ticks look at all of them, so that each goodbye costs O(1) in a large job.
-  if (finishing_.size() == ranks_by_stream_.size() || stopped()) DismissFinished(now, effects);
+  if (finishing_.size() == ranks_by_stream_.size() || stopped()) CloseFinishedStreams(now, effects);
 }
 
-void Job::DismissFinished(Time now, Effects& effects) {
+void Job::CloseFinishedStreams(Time now, Effects& effects) {
   std::set<Group*> unsettled;
   for (auto next = finishing_.begin(); next != finishing_.end();) {
     const auto [rank, since] = *next++;
     bool needed = false;
-    for (const Membership& seat : roster_[rank].seats) {
-      AnswerLog& ledger = seat.group->ledger();
-      ledger.Settle();
-      const bool all_left = seat.group->departed() == seat.group->size();
-      if (all_left ||
-          (ledger.settled() == ledger.completed() && seat.group->depth(seat.member) == 0)) {
+    for (const Membership& membership : roster_[rank].memberships) {
+      AnswerLog& answer_log = membership.group->answer_log();
+      answer_log.Settle();
+      const bool all_left = membership.group->departed() == membership.group->size();
+      if (all_left || (answer_log.settled() == answer_log.completed() &&
+                       membership.group->depth(membership.member) == 0)) {
         continue;
       }
       needed = true;
-      unsettled.insert(seat.group);
+      unsettled.insert(membership.group);
     }
     if (!needed || stopped() || now - since >= kLongestGoodbye) {
       Detach(roster_[rank].stream.value_or(0), absl::OkStatus(), effects);
@@ -265,7 +266,7 @@ void Job::DismissFinished(Time now, Effects& effects) {
   for (const Group* group : unsettled) {
     for (std::uint32_t member = 0; member < group->size(); ++member) {
       const Rank& rank = roster_[group->ranks()[member]];
-      if (rank.stream && !group->ledger().IsKnownTo(member)) {
+      if (rank.stream && !group->answer_log().IsKnownTo(member)) {
         effects.SendTo(*rank.stream).mutable_pong()->set_prompt(true);
       }
     }
@@ -342,11 +343,11 @@ void Job::Detach(StreamId stream, std::optional<absl::Status> status, Effects& e
 
 void Job::OnRankDetached(std::uint32_t rank, Time now, Effects& effects) {
   first_cause_.OnDeparture(rank, roster_, now);
-  EventOutcome progress;
-  if (roster_[rank].goodbye && !stopped()) groups_.OnLeft(rank, now, progress);
-  Deliver(std::move(progress), now, effects);
+  EventOutcome outcome;
+  if (roster_[rank].goodbye && !stopped()) groups_.OnLeft(rank, now, outcome);
+  Deliver(std::move(outcome), now, effects);
   if (const auto early = early_exits_.extract(rank)) {
-    SettleExit(rank, early.mapped().exit, now, effects);
+    ApplyExit(rank, early.mapped().exit, now, effects);
   }
 }
 
@@ -355,11 +356,11 @@ void Job::OnRankExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) 
   if (roster_[rank].stream && !roster_[rank].goodbye && exit.signal == 0) {
     early_exits_[rank] = {exit, now};
   } else {
-    SettleExit(rank, exit, now, effects);
+    ApplyExit(rank, exit, now, effects);
   }
 }
 
-void Job::SettleExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) {
+void Job::ApplyExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) {
   Rank& exited = roster_[rank];
   if (exited.stream) {
     // A forked child can hold the connection open.
@@ -368,10 +369,10 @@ void Job::SettleExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) 
   }
   exited.exit = exit;
   first_cause_.OnExit(rank, roster_, now);
-  EventOutcome progress;
-  if (exit.clean() && !exited.goodbye && !stopped()) groups_.OnLeft(rank, now, progress);
+  EventOutcome outcome;
+  if (exit.clean() && !exited.goodbye && !stopped()) groups_.OnLeft(rank, now, outcome);
   if (exited.goodbye && !exited.raised()) NoteSignal(exit.signal);
-  Deliver(std::move(progress), now, effects);
+  Deliver(std::move(outcome), now, effects);
 }
 
 void Job::OnProcessGone(std::uint32_t rank, Time now, Effects& effects) {
@@ -388,26 +389,26 @@ void Job::OnProcessGone(std::uint32_t rank, Time now, Effects& effects) {
 void Job::OnTick(Time now, Effects& effects) {
   for (auto early = early_exits_.begin(); early != early_exits_.end();) {
     const auto [rank, overtaking] = *early;
-    if (now - overtaking.since < kLastWordsGrace) {
+    if (now - overtaking.since < kFinalMessagesGrace) {
       ++early;
       continue;
     }
     early = early_exits_.erase(early);
-    SettleExit(rank, overtaking.exit, now, effects);
+    ApplyExit(rank, overtaking.exit, now, effects);
   }
   Deliver({}, now, effects);  // A death comes before the silence and the stall that it causes.
   if (!stopped()) {
-    if (auto report = non_finite_.Check(roster_, now)) Publish(*std::move(report), now, effects);
-    if (auto report = silence_.Check(roster_, settings_, now)) {
-      Publish(*std::move(report), now, effects);
+    if (auto draft = non_finite_.Check(roster_, now)) Publish(*std::move(draft), now, effects);
+    if (auto draft = silence_.Check(roster_, settings_, now)) {
+      Publish(*std::move(draft), now, effects);
     }
   }
   if (!stopped()) {
-    EventOutcome progress;
-    groups_.OnTick(now, progress);
-    Deliver(std::move(progress), now, effects);
+    EventOutcome outcome;
+    groups_.OnTick(now, outcome);
+    Deliver(std::move(outcome), now, effects);
   }
-  DismissFinished(now, effects);
+  CloseFinishedStreams(now, effects);
   DropSilentStreams(now, effects);
   for (const Rank& rank : roster_) {
     if (rank.local && !rank.ended() && (rank.broken() || rank.QuietFor(kMissedHeartbeats, now))) {

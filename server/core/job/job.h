@@ -64,7 +64,7 @@ class Job {
   v1::GetStacksResponse Stacks(Time now) const;
 
   const std::string& public_id() const { return origin_.job.id(); }
-  const FindingLog& bulletin() const { return bulletin_; }
+  const FindingLog& finding_log() const { return finding_log_; }
   v1::JobState state() const;
   v1::JobSummary Summary(Time now) const;
   v1::JobStatus Status(Time now) const;
@@ -86,8 +86,8 @@ class Job {
   absl::Status OnRankMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
                              Effects& effects);
   // A message that only a running job has a use for.
-  absl::Status OnTraining(std::uint32_t rank, v1::AttachRequest message, Time now,
-                          EventOutcome& progress);
+  absl::Status OnTrainingMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
+                                 EventOutcome& outcome);
   void OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Effects& effects);
   absl::Status OnLauncherMessage(StreamId stream, const v1::AttachRequest& message, Time now,
                                  Effects& effects);
@@ -97,19 +97,19 @@ class Job {
   // Draws the consequences of a rank's goodbye, or of the end of its stream without one.
   void OnRankDetached(std::uint32_t rank, Time now, Effects& effects);
   void OnRankExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
-  void SettleExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
+  void ApplyExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
   // Closes the streams of the finished ranks whose replay nobody can need.
-  void DismissFinished(Time now, Effects& effects);
+  void CloseFinishedStreams(Time now, Effects& effects);
   void DropSilentStreams(Time now, Effects& effects);
   void NoteSignal(std::uint32_t signal);
 
   // Sends the answers and findings of the groups, then looks for a reason to stop.
-  void Deliver(EventOutcome progress, Time now, Effects& effects);
-  void Publish(FindingDraft report, Time now, Effects& effects);
+  void Deliver(EventOutcome outcome, Time now, Effects& effects);
+  void Publish(FindingDraft draft, Time now, Effects& effects);
   // Without waiting for more ranks to tell of it.
   void PublishNonFinite(Time now, Effects& effects);
   void Stop(v1::Finding finding, Time now, Effects& effects);
-  bool stopped() const { return bulletin_.stopped(); }
+  bool stopped() const { return finding_log_.stopped(); }
   std::optional<StreamId> ChoosePrinter(Time now) const;
 
   std::uint64_t id_;
@@ -130,7 +130,7 @@ class Job {
   SilenceDetector silence_;
   NonFiniteDetector non_finite_;
   bool saw_data_parallel_ = false;
-  FindingLog bulletin_;
+  FindingLog finding_log_;
   bool stop_printed_ = false;
   bool superseded_ = false;
   bool restarting_ = false;   // A launcher ends its ranks on purpose, so their deaths are no news.

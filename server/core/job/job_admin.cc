@@ -38,19 +38,20 @@ bool Job::AwaitsStacks(Time now) const {
 }
 
 v1::GetStacksResponse Job::Stacks(Time now) const {
-  Tally places;
+  Tally locations;
   for (const Rank& rank : roster_) {
     const bool unanswered = rank.owes_stack && !rank.ended();
-    std::string place = absl::StrCat(DescribeRank(rank, now), "\n",
-                                     unanswered ? "it did not send its stack" : rank.latest_stack);
-    absl::StripTrailingAsciiWhitespace(&place);
-    places.Add(rank.process.rank(), std::move(place));
+    std::string location =
+        absl::StrCat(DescribeRank(rank, now), "\n",
+                     unanswered ? "it did not send its stack" : rank.latest_stack);
+    absl::StripTrailingAsciiWhitespace(&location);
+    locations.Add(rank.process.rank(), std::move(location));
   }
   v1::GetStacksResponse response;
-  for (const auto& [observation, ranks] : places.Entries()) {
-    v1::Evidence& place = *response.add_places();
-    place.set_observation(observation);
-    place.mutable_ranks()->Add(ranks.begin(), ranks.end());
+  for (const auto& [observation, ranks] : locations.Entries()) {
+    v1::Evidence& location = *response.add_places();
+    location.set_observation(observation);
+    location.mutable_ranks()->Add(ranks.begin(), ranks.end());
   }
   return response;
 }
@@ -82,7 +83,7 @@ v1::JobSummary Job::Summary(Time now) const {
   summary.set_silent_ranks(silent);
   summary.clear_since_last_step_ms();
   groups_.DescribePace(now, summary);
-  bulletin_.Describe(summary);
+  finding_log_.Describe(summary);
   summary.set_signal(signal_);
   if (signal_ != 0) summary.set_headline("ended by " + DescribeSignal(signal_));
   return summary;
@@ -92,7 +93,7 @@ v1::JobStatus Job::Status(Time now) const {
   v1::JobStatus status = StatusOf(Summary(now));
   for (const Rank& rank : roster_) *status.add_ranks() = StatusOf(rank, now);
   groups_.DescribeSets(status);
-  bulletin_.Describe(status);
+  finding_log_.Describe(status);
   return status;
 }
 

@@ -15,28 +15,29 @@ void Job::Welcome(StreamId stream, Effects& effects) {
   effects.SendTo(stream).mutable_welcome();
   if (!stopped()) return;
   v1::Notice& notice = *effects.SendTo(stream).mutable_notice();
-  *notice.mutable_finding() = bulletin_.stop();
+  *notice.mutable_finding() = finding_log_.stop();
   notice.set_print(!std::exchange(stop_printed_, true));
 }
 
-void Job::Deliver(EventOutcome progress, Time now, Effects& effects) {
+void Job::Deliver(EventOutcome outcome, Time now, Effects& effects) {
   // Findings go first, so that a rank that exits on its answer has printed them.
-  for (FindingDraft& report : progress.reports) Publish(std::move(report), now, effects);
+  for (FindingDraft& draft : outcome.findings) Publish(std::move(draft), now, effects);
   if (stopped()) return;
-  for (auto& [rank, request, answer] : progress.answers) {
+  for (auto& [rank, request, answer] : outcome.answers) {
     if (const std::optional<StreamId> stream = roster_[rank].stream) {
       effects.SendTo(*stream).mutable_answer()->set_request(request);
       effects.sends.back().rest_of_answer = std::move(answer);
     }
   }
-  for (const std::uint32_t rank : progress.stacks_wanted) {
+  for (const std::uint32_t rank : outcome.stack_requests) {
     if (const std::optional<StreamId> stream = roster_[rank].stream) {
-      effects.SendTo(*stream).mutable_stack_request()->set_sample(progress.stacks_are_samples);
+      effects.SendTo(*stream).mutable_stack_request()->set_sample(outcome.stacks_are_samples);
     }
   }
-  if (progress.deserted != nullptr) first_cause_.OnDeserted(*progress.deserted, now);
+  if (outcome.group_missing_member != nullptr)
+    first_cause_.OnLeftMemberNeeded(*outcome.group_missing_member, now);
   std::optional<v1::Finding> stop = restarting_ ? std::nullopt : first_cause_.Check(roster_, now);
-  if (!stop) stop = std::move(progress.stop);
+  if (!stop) stop = std::move(outcome.stop);
   if (stop) Stop(*std::move(stop), now, effects);
 }
 
@@ -47,14 +48,14 @@ void Job::Stop(v1::Finding finding, Time now, Effects& effects) {
 }
 
 void Job::PublishNonFinite(Time now, Effects& effects) {
-  if (auto report = non_finite_.Check(roster_, now, /*wait=*/false)) {
-    Publish(*std::move(report), now, effects);
+  if (auto draft = non_finite_.Check(roster_, now, /*wait=*/false)) {
+    Publish(*std::move(draft), now, effects);
   }
 }
 
-void Job::Publish(FindingDraft report, Time now, Effects& effects) {
-  if (report.finding.unix_ms() == 0) report.finding.set_unix_ms(unix_ms_);
-  const std::optional<v1::Notice> notice = bulletin_.Admit(std::move(report), settings_);
+void Job::Publish(FindingDraft draft, Time now, Effects& effects) {
+  if (draft.finding.unix_ms() == 0) draft.finding.set_unix_ms(unix_ms_);
+  const std::optional<v1::Notice> notice = finding_log_.Admit(std::move(draft), settings_);
   if (!notice) return;
   effects.records.emplace_back(NewRecord(now)).finding = notice->finding();
   const std::optional<StreamId> printer = ChoosePrinter(now);

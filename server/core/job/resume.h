@@ -15,10 +15,10 @@ namespace gradsync::server {
 // Brings the group up to the member, and the member and all others up to the group, with the
 // answers already given. Returns the member's operations that the group has yet to queue. The
 // coordinator has had those up to `last_request`. `resumed` is valid.
-absl::StatusOr<std::vector<v1::Operation>> Reconcile(const Membership& seat,
+absl::StatusOr<std::vector<v1::Operation>> Reconcile(const Membership& membership,
                                                      const v1::ResumedGroup& resumed,
                                                      std::uint64_t last_request,
-                                                     EventOutcome& progress);
+                                                     EventOutcome& outcome);
 
 }  // namespace gradsync::server
 

@@ -18,68 +18,68 @@ namespace gradsync::server {
 namespace {
 
 // What the stepping members say about one set.
-struct Listing {
+struct ReportsOfSet {
   ParameterSet* set = nullptr;
   std::vector<const v1::SetReport*> reports;  // By member; null for one that does not list it.
   std::uint32_t count = 0;
 };
 
 void Reply(Group& group, std::uint32_t member, const std::shared_ptr<const v1::Answer>& answer,
-           EventOutcome& progress) {
-  progress.answers.push_back(
+           EventOutcome& outcome) {
+  outcome.answers.push_back(
       {group.ranks()[member], group.head(member)->operation.request(), answer});
   group.Pop(member);
 }
 
 // Completes a place.
-void ReplyToAll(Group& group, v1::Answer answer, Time now, EventOutcome& progress) {
-  group.ledger().Settle();
-  answer.set_settled(group.ledger().settled());
+void ReplyToAll(Group& group, v1::Answer answer, Time now, EventOutcome& outcome) {
+  group.answer_log().Settle();
+  answer.set_settled(group.answer_log().settled());
   const auto shared = std::make_shared<const v1::Answer>(answer);
   bool any_answered = false;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
-    const bool answered = group.head(member)->answered();
+    const bool answered = group.head(member)->needs_answer();
     any_answered |= answered;
-    answered ? Reply(group, member, shared, progress) : group.Pop(member);
+    answered ? Reply(group, member, shared, outcome) : group.Pop(member);
   }
   group.pace().OnCompletion(answer.has_verdict(), now);
-  group.ledger().Append(any_answered ? std::optional(std::move(answer)) : std::nullopt);
+  group.answer_log().Append(any_answered ? std::optional(std::move(answer)) : std::nullopt);
 }
 
 // By set id.
-std::map<std::uint32_t, Listing> ListSets(const Group& group) {
-  std::map<std::uint32_t, Listing> listings;
+std::map<std::uint32_t, ReportsOfSet> CollectReports(const Group& group) {
+  std::map<std::uint32_t, ReportsOfSet> by_set;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
-    const Pending* head = group.head(member);
+    const PendingOperation* head = group.head(member);
     for (std::size_t i = 0; head != nullptr && i < head->sets.size(); ++i) {
       const v1::SetReport& report = head->operation.step().reports(static_cast<int>(i));
-      Listing& listing = listings[report.set()];
-      listing.set = head->sets[i].get();
-      listing.reports.resize(group.size());
-      listing.reports[member] = &report;
-      ++listing.count;
+      ReportsOfSet& reported = by_set[report.set()];
+      reported.set = head->sets[i].get();
+      reported.reports.resize(group.size());
+      reported.reports[member] = &report;
+      ++reported.count;
     }
   }
-  return listings;
+  return by_set;
 }
 
-v1::SetVerdict Decide(const Listing& listing, std::uint32_t divisor, const Group& group,
-                      const Roster& roster, EventOutcome& progress) {
-  ParameterSet& set = *listing.set;
-  for (const v1::SetReport* report : listing.reports) {
+v1::SetVerdict Decide(const ReportsOfSet& reported, std::uint32_t divisor, const Group& group,
+                      const Roster& roster, EventOutcome& outcome) {
+  ParameterSet& set = *reported.set;
+  for (const v1::SetReport* report : reported.reports) {
     if (report != nullptr && report->skipped() && report->leave_divisor()) --divisor;
   }
-  v1::SetVerdict verdict = set.Decide(listing.reports, std::max(divisor, 1U));
+  v1::SetVerdict verdict = set.Decide(reported.reports, std::max(divisor, 1U));
   if (set.TakeNewlyMissing()) {
-    progress.reports.push_back(
+    outcome.findings.push_back(
         MissingGradientNote(set.Status(group.name(), group.ranks()), roster));
   }
-  set.drift().OnStep(verdict.used(), set, roster, progress.reports);
+  set.drift().OnStep(verdict.used(), set, roster, outcome.findings);
   return verdict;
 }
 
 // Returns how long the average member waited, or zero unless every member worked and was timed.
-std::uint64_t CompareTimes(Group& group, const Roster& roster, Time now, EventOutcome& progress) {
+std::uint64_t CompareTimes(Group& group, const Roster& roster, Time now, EventOutcome& outcome) {
   std::vector<const v1::PhaseTimes*> times;
   times.reserve(group.size());
   std::uint64_t steps = 1;
@@ -92,7 +92,7 @@ std::uint64_t CompareTimes(Group& group, const Roster& roster, Time now, EventOu
   const std::uint64_t wait_us =
       std::ranges::count(times, nullptr) > 0
           ? 0
-          : group.stragglers().Observe(times, group.ranks(), roster, progress.reports);
+          : group.stragglers().Observe(times, group.ranks(), roster, outcome.findings);
   group.timeline().Add(steps - 1, times, wait_us, now);
   return wait_us;
 }
@@ -114,26 +114,26 @@ std::optional<v1::Uneven> RefuseUneven(const Group& group) {
 }
 
 // Every head is a step or a follow, and at least one is a step.
-void CompleteStep(Group& group, Roster& roster, Time now, EventOutcome& progress) {
-  const std::map<std::uint32_t, Listing> listings = ListSets(group);
+void CompleteStep(Group& group, Roster& roster, Time now, EventOutcome& outcome) {
+  const std::map<std::uint32_t, ReportsOfSet> by_set = CollectReports(group);
   const std::uint32_t stepping = group.size() - group.following();
-  for (const auto& [id, listing] : listings) {
-    if (listing.count == stepping) continue;
-    progress.stop = OperationMismatch(group, roster, now);
+  for (const auto& [id, reported] : by_set) {
+    if (reported.count == stepping) continue;
+    outcome.stop = OperationMismatch(group, roster, now);
     return;
   }
   v1::Answer answer;
   if (std::optional<v1::Uneven> uneven = RefuseUneven(group)) {
     *answer.mutable_uneven() = *std::move(uneven);
-    for (const auto& [id, listing] : listings) answer.mutable_uneven()->add_sets(id);
-    ReplyToAll(group, std::move(answer), now, progress);
+    for (const auto& [id, reported] : by_set) answer.mutable_uneven()->add_sets(id);
+    ReplyToAll(group, std::move(answer), now, outcome);
     return;
   }
-  for (const auto& [id, listing] : listings) {
-    progress.stop = CheckRedeclaration(*listing.set, listing.reports, group, roster);
-    if (progress.stop) return;
-    progress.stop = CheckLateGradients(*listing.set, listing.reports, group, roster);
-    if (progress.stop) return;
+  for (const auto& [id, reported] : by_set) {
+    outcome.stop = CheckRedeclaration(*reported.set, reported.reports, group, roster);
+    if (outcome.stop) return;
+    outcome.stop = CheckLateGradients(*reported.set, reported.reports, group, roster);
+    if (outcome.stop) return;
   }
 
   std::uint32_t divisor = group.size();
@@ -142,11 +142,11 @@ void CompleteStep(Group& group, Roster& roster, Time now, EventOutcome& progress
     if (operation.has_step()) ++roster[group.ranks()[member]].steps;
     if (operation.follow().leave_divisor()) --divisor;
   }
-  for (const auto& [id, listing] : listings) {
-    *answer.mutable_verdict()->add_sets() = Decide(listing, divisor, group, roster, progress);
+  for (const auto& [id, reported] : by_set) {
+    *answer.mutable_verdict()->add_sets() = Decide(reported, divisor, group, roster, outcome);
   }
-  answer.mutable_verdict()->set_wait_us(CompareTimes(group, roster, now, progress));
-  ReplyToAll(group, std::move(answer), now, progress);
+  answer.mutable_verdict()->set_wait_us(CompareTimes(group, roster, now, outcome));
+  ReplyToAll(group, std::move(answer), now, outcome);
 }
 
 v1::AllJoined AllJoined(const Group& group) {
@@ -161,12 +161,12 @@ v1::AllJoined AllJoined(const Group& group) {
 }
 
 // Every member has a head, and the heads are alike.
-void Complete(Group& group, Roster& roster, Time now, EventOutcome& progress) {
+void Complete(Group& group, Roster& roster, Time now, EventOutcome& outcome) {
   const v1::Operation& first = group.head(0)->operation;
   v1::Answer answer;
   if (first.has_framework_collective()) {
     if (auto mismatch = CheckArguments(group, roster)) {
-      progress.reports.push_back(*std::move(mismatch));
+      outcome.findings.push_back(*std::move(mismatch));
     }
     answer.mutable_matched();
   } else if (first.has_register_set()) {
@@ -183,21 +183,21 @@ void Complete(Group& group, Roster& roster, Time now, EventOutcome& progress) {
     }
     constexpr std::size_t kEnvelopeBytes = 32;
     if (answer.ByteSizeLong() + kEnvelopeBytes > kMaxMessageBytes) {
-      progress.stop = OversizedExchange(answer.ByteSizeLong());
+      outcome.stop = OversizedExchange(answer.ByteSizeLong());
       return;
     }
   } else if (group.following() == group.size()) {
     *answer.mutable_all_joined() = AllJoined(group);
   } else {
-    CompleteStep(group, roster, now, progress);
+    CompleteStep(group, roster, now, outcome);
     return;
   }
-  ReplyToAll(group, std::move(answer), now, progress);
+  ReplyToAll(group, std::move(answer), now, outcome);
 }
 
-v1::Finding Mismatch(const Group& group, const Roster& roster, Time now) {
+v1::Finding ExplainConflict(const Group& group, const Roster& roster, Time now) {
   for (std::uint32_t member = 0; member < group.size(); ++member) {
-    const Pending* head = group.head(member);
+    const PendingOperation* head = group.head(member);
     if (head != nullptr && !head->operation.has_register_set()) {
       return OperationMismatch(group, roster, now);
     }
@@ -207,21 +207,21 @@ v1::Finding Mismatch(const Group& group, const Roster& roster, Time now) {
 
 }  // namespace
 
-void Advance(Group& group, Roster& roster, Time now, EventOutcome& progress) {
-  while (!progress.stop) {
+void Advance(Group& group, Roster& roster, Time now, EventOutcome& outcome) {
+  while (!outcome.stop) {
     group.CompareHeads(now);
     const bool all_arrived = group.arrived() == group.size();
     if (const std::optional<Time> since = group.conflict_since()) {
       if (all_arrived || now - *since >= kMismatchGrace) {
-        progress.stop = Mismatch(group, roster, now);
+        outcome.stop = ExplainConflict(group, roster, now);
       }
       return;
     } else if (all_arrived) {
-      Complete(group, roster, now, progress);
+      Complete(group, roster, now, outcome);
     } else {
       const std::uint32_t gone = group.departed_without_head();
       const std::uint32_t still_waiting = group.arrived() - (group.departed() - gone);
-      if (gone > 0 && still_waiting > 0) progress.deserted = &group;
+      if (gone > 0 && still_waiting > 0) outcome.group_missing_member = &group;
       return;
     }
   }

@@ -16,7 +16,7 @@ namespace gradsync::server {
 inline constexpr Duration kMismatchGrace = std::chrono::milliseconds(500);
 
 // Completes every operation that can be completed. O(1) if there is none.
-void Advance(Group& group, Roster& roster, Time now, EventOutcome& progress);
+void Advance(Group& group, Roster& roster, Time now, EventOutcome& outcome);
 
 }  // namespace gradsync::server
 

@@ -22,7 +22,8 @@ void AnswerLog::Append(std::optional<v1::Answer> answer) {
 
 void AnswerLog::Merge(const v1::ResumedGroup& resumed) {
   completed_ = std::max(completed_, resumed.known());
-  for (const auto& [place, answer] : resumed.answers()) answers_.try_emplace(place, answer);
+  for (const auto& [sequence_number, answer] : resumed.answers())
+    answers_.try_emplace(sequence_number, answer);
   changed_ = true;
 }
 
@@ -33,7 +34,7 @@ void AnswerLog::Acknowledge(std::uint32_t member, std::uint64_t known) {
   changed_ = true;
 }
 
-void AnswerLog::Excuse(std::uint32_t member) {
+void AnswerLog::MarkLeft(std::uint32_t member) {
   known_[member] = std::numeric_limits<std::uint64_t>::max();
   changed_ = true;
 }
@@ -45,8 +46,8 @@ void AnswerLog::Settle() {
   while (answers_.size() > kMaxAnswersKept) answers_.erase(answers_.begin());
 }
 
-const v1::Answer* AnswerLog::AnswerAt(std::uint64_t place) const {
-  const auto found = answers_.find(place);
+const v1::Answer* AnswerLog::AnswerAt(std::uint64_t sequence_number) const {
+  const auto found = answers_.find(sequence_number);
   return found == answers_.end() ? nullptr : &found->second;
 }
 

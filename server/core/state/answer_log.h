@@ -28,12 +28,12 @@ class AnswerLog {
 
   void Acknowledge(std::uint32_t member, std::uint64_t known);
   // The member has left, and will ask for nothing.
-  void Excuse(std::uint32_t member);
+  void MarkLeft(std::uint32_t member);
   // Drops the answers that nobody can need. O(members) if anything has changed.
   void Settle();
 
   // Null if that place had no answer, or is settled.
-  const v1::Answer* AnswerAt(std::uint64_t place) const;
+  const v1::Answer* AnswerAt(std::uint64_t sequence_number) const;
 
  private:
   std::uint64_t completed_ = 0;

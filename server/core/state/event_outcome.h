@@ -24,14 +24,14 @@ struct Delivery {
 
 struct EventOutcome {
   // Published before the answers, which are withheld if one of these stops the job.
-  std::vector<FindingDraft> reports;
+  std::vector<FindingDraft> findings;
   std::vector<Delivery> answers;
   // A reason to stop that no policy can lift, though an earlier cause takes its place.
   std::optional<v1::Finding> stop;
   // A group whose members wait for an operation that one who has left never gave.
-  const Group* deserted = nullptr;
-  std::vector<std::uint32_t> stacks_wanted;  // Ranks.
-  bool stacks_are_samples = false;           // As in `StackRequest`.
+  const Group* group_missing_member = nullptr;
+  std::vector<std::uint32_t> stack_requests;  // Ranks.
+  bool stacks_are_samples = false;            // As in `StackRequest`.
 };
 
 }  // namespace gradsync::server

@@ -14,7 +14,7 @@ namespace gradsync::server {
 namespace {
 
 // They are most of a report, and memory that is freed at once is still in the cache for the next.
-void TakeBucketTimes(std::uint32_t rank, Pending& step) {
+void TakeBucketTimes(std::uint32_t rank, PendingOperation& step) {
   auto set = step.sets.begin();
   for (v1::SetReport& report : *step.operation.mutable_step()->mutable_reports()) {
     google::protobuf::RepeatedField<std::uint64_t> ready_us;
@@ -31,7 +31,7 @@ Group::Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job,
       ranks_(std::move(ranks)),
       whole_job_(whole_job),
       lenient_(lenient),
-      ledger_(size()),
+      answer_log_(size()),
       timeline_(size()),
       members_(ranks_.size()) {}
 
@@ -46,7 +46,7 @@ absl::Status Group::Push(std::uint32_t member, v1::Operation operation, std::uin
   if (operation.has_register_set() && sets_.size() >= kMaxSetsPerGroup) {
     return Malformed("the group already has ", kMaxSetsPerGroup, " models, which is the limit");
   }
-  Pending pending{.operation = std::move(operation), .since = now};
+  PendingOperation pending{.operation = std::move(operation), .since = now};
   if (pending.operation.has_step()) {
     GRADSYNC_RETURN_IF_ERROR(ResolveSets(member, pending));
     TakeBucketTimes(ranks_[member], pending);
@@ -54,17 +54,17 @@ absl::Status Group::Push(std::uint32_t member, v1::Operation operation, std::uin
   constexpr std::uint64_t kBookkeepingBytes = 512;
   const std::uint64_t bytes = kBookkeepingBytes + pending.operation.ByteSizeLong();
   queued_bytes += bytes;
-  pending.charge = Charge(&queued_bytes, {bytes});
+  pending.reservation = ByteReservation(&queued_bytes, {bytes});
   if (pending.operation.has_register_set()) ShareRegistration(pending);
-  if (pending.answered()) ++state.awaited;
+  if (pending.needs_answer()) ++state.awaited;
   const bool is_head = state.queue.empty();
-  if (is_head) Withdraw(member);
+  if (is_head) RemoveFromCounts(member);
   state.queue.push_back(std::move(pending));
-  if (is_head) Enrol(member);
+  if (is_head) AddToCounts(member);
   return absl::OkStatus();
 }
 
-void Group::ShareRegistration(Pending& pending) {
+void Group::ShareRegistration(PendingOperation& pending) {
   const std::unique_ptr<v1::Register> given(pending.operation.release_register_set());
   pending.operation.mutable_register_set()->set_name(given->name());
   std::string bytes = given->SerializeAsString();
@@ -74,8 +74,8 @@ void Group::ShareRegistration(Pending& pending) {
   latest_registration_bytes_ = std::move(bytes);
 }
 
-absl::StatusOr<std::shared_ptr<ParameterSet>> Group::HeldSet(std::uint32_t member,
-                                                             std::uint32_t id) const {
+absl::StatusOr<std::shared_ptr<ParameterSet>> Group::FindUnreleasedSet(std::uint32_t member,
+                                                                       std::uint32_t id) const {
   const auto found = sets_.find(id);
   if (found == sets_.end() || found->second->released_by(member)) {
     return Malformed("set ", id, " is not registered in this group, or has been released");
@@ -83,10 +83,11 @@ absl::StatusOr<std::shared_ptr<ParameterSet>> Group::HeldSet(std::uint32_t membe
   return found->second;
 }
 
-absl::Status Group::ResolveSets(std::uint32_t member, Pending& step) const {
+absl::Status Group::ResolveSets(std::uint32_t member, PendingOperation& step) const {
   const auto& reports = step.operation.step().reports();
   for (const v1::SetReport& report : reports) {
-    GRADSYNC_ASSIGN_OR_RETURN(std::shared_ptr<ParameterSet> set, HeldSet(member, report.set()));
+    GRADSYNC_ASSIGN_OR_RETURN(std::shared_ptr<ParameterSet> set,
+                              FindUnreleasedSet(member, report.set()));
     if (const absl::Status status = ValidateReport(report, *set); !status.ok()) {
       return Malformed("report of ", Quote(set->name()), ": ", status.message());
     }
@@ -98,7 +99,7 @@ absl::Status Group::ResolveSets(std::uint32_t member, Pending& step) const {
   const auto reported = [&](const std::shared_ptr<ParameterSet>& set) {
     return std::ranges::binary_search(reports, set->id(), {}, &v1::SetReport::set);
   };
-  for (const Pending& earlier : members_[member].queue) {
+  for (const PendingOperation& earlier : members_[member].queue) {
     if (earlier.operation.has_follow() || std::ranges::any_of(earlier.sets, reported)) {
       return Malformed("a set is reported before its previous step has been answered");
     }
@@ -108,41 +109,43 @@ absl::Status Group::ResolveSets(std::uint32_t member, Pending& step) const {
 
 void Group::Pop(std::uint32_t member) {
   Member& state = members_[member];
-  Withdraw(member);
-  if (state.queue.front().answered()) --state.awaited;
+  RemoveFromCounts(member);
+  if (state.queue.front().needs_answer()) --state.awaited;
   state.queue.pop_front();
-  Enrol(member);
+  AddToCounts(member);
 }
 
 void Group::Leave(std::uint32_t member, bool raised) {
   Member& state = members_[member];
-  Withdraw(member);
+  RemoveFromCounts(member);
   state.left = true;
-  ledger_.Excuse(member);
+  answer_log_.MarkLeft(member);
   // The heads of a conflict stay, as its evidence.
   if (raised && !conflict_since_) {
-    state.queue.erase(std::ranges::find_if(state.queue, &Pending::answered), state.queue.end());
+    state.queue.erase(std::ranges::find_if(state.queue, &PendingOperation::needs_answer),
+                      state.queue.end());
     state.awaited = 0;
   }
-  Enrol(member);
+  AddToCounts(member);
   // Heads that were compared with the withdrawn one need another to stand for them.
   for (std::uint32_t other = 0; !reference_ && arrived_ > 0 && other < size(); ++other) {
     if (head(other) != nullptr) reference_ = other;
   }
 }
 
-const Pending* Group::head(std::uint32_t member) const {
-  const std::list<Pending>& queue = members_[member].queue;
+const PendingOperation* Group::head(std::uint32_t member) const {
+  const std::list<PendingOperation>& queue = members_[member].queue;
   return queue.empty() ? nullptr : &queue.front();
 }
 
-const Pending* Group::awaited(std::uint32_t member) const {
+const PendingOperation* Group::awaited(std::uint32_t member) const {
   const Member& state = members_[member];
-  return state.awaited == 0 ? nullptr : &*std::ranges::find_if(state.queue, &Pending::answered);
+  return state.awaited == 0 ? nullptr
+                            : &*std::ranges::find_if(state.queue, &PendingOperation::needs_answer);
 }
 
-void Group::Enrol(std::uint32_t member) {
-  const Pending* pending = head(member);
+void Group::AddToCounts(std::uint32_t member) {
+  const PendingOperation* pending = head(member);
   if (has_left(member)) ++departed_;
   if (pending == nullptr) {
     if (has_left(member)) ++departed_without_head_;
@@ -153,8 +156,8 @@ void Group::Enrol(std::uint32_t member) {
   uncompared_.push_back(member);
 }
 
-void Group::Withdraw(std::uint32_t member) {
-  const Pending* pending = head(member);
+void Group::RemoveFromCounts(std::uint32_t member) {
+  const PendingOperation* pending = head(member);
   if (has_left(member)) --departed_;
   if (pending == nullptr) {
     if (has_left(member)) --departed_without_head_;
@@ -167,7 +170,7 @@ void Group::Withdraw(std::uint32_t member) {
 
 void Group::CompareHeads(Time now) {
   for (const std::uint32_t member : uncompared_) {
-    const Pending* pending = head(member);
+    const PendingOperation* pending = head(member);
     if (pending == nullptr) continue;
     if (!reference_) {
       reference_ = member;
@@ -185,36 +188,36 @@ ParameterSet& Group::AddSet(const v1::Register& registration) {
 
 absl::StatusOr<std::shared_ptr<ParameterSet>> Group::ReleaseSet(std::uint32_t member,
                                                                 std::uint32_t id) {
-  GRADSYNC_ASSIGN_OR_RETURN(std::shared_ptr<ParameterSet> set, HeldSet(member, id));
+  GRADSYNC_ASSIGN_OR_RETURN(std::shared_ptr<ParameterSet> set, FindUnreleasedSet(member, id));
   set->Release(member);
   if (!set->released_by_all()) return nullptr;
   sets_.erase(id);
   return set;
 }
 
-void Group::RestoreSet(std::uint32_t member, const v1::ResumedSet& brought) {
-  std::shared_ptr<ParameterSet>& set = sets_[brought.set()];
+void Group::RestoreSet(std::uint32_t member, const v1::ResumedSet& resumed_set) {
+  std::shared_ptr<ParameterSet>& set = sets_[resumed_set.set()];
   if (set != nullptr) {
-    if (brought.steps() > set->steps()) set->Restore(brought);
+    if (resumed_set.steps() > set->steps()) set->Restore(resumed_set);
     return;
   }
-  set = std::make_shared<ParameterSet>(brought.set(), brought.declaration(), size());
-  set->Restore(brought);
+  set = std::make_shared<ParameterSet>(resumed_set.set(), resumed_set.declaration(), size());
+  set->Restore(resumed_set);
   for (std::uint32_t other = 0; other < size(); ++other) {
     if (other != member && members_[other].last_set_resumed >= set->id()) set->Release(other);
   }
 }
 
 void Group::RestoreSets(std::uint32_t member, const v1::ResumedGroup& resumed) {
-  std::set<std::uint32_t> held;
-  for (const v1::ResumedSet& brought : resumed.sets()) {
-    held.insert(brought.set());
-    RestoreSet(member, brought);
+  std::set<std::uint32_t> still_in_use;
+  for (const v1::ResumedSet& resumed_set : resumed.sets()) {
+    still_in_use.insert(resumed_set.set());
+    RestoreSet(member, resumed_set);
   }
   members_[member].last_set_resumed = resumed.last_set();
   last_set_id_ = std::max(last_set_id_, resumed.last_set());
   for (const auto& [id, set] : sets_) {
-    if (id <= resumed.last_set() && !held.contains(id) && !set->released_by(member)) {
+    if (id <= resumed.last_set() && !still_in_use.contains(id) && !set->released_by(member)) {
       set->Release(member);
     }
   }

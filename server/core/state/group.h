@@ -26,15 +26,15 @@
 namespace gradsync::server {
 
 // Bytes that count towards a total for as long as this lives.
-struct Refund {
+struct ReleaseBytes {
   void operator()(std::uint64_t* total) const { *total -= bytes; }
   std::uint64_t bytes;
 };
-using Charge = std::unique_ptr<std::uint64_t, Refund>;
+using ByteReservation = std::unique_ptr<std::uint64_t, ReleaseBytes>;
 
 // An operation that has not been matched yet.
-struct Pending {
-  bool answered() const { return IsAnswered(operation); }
+struct PendingOperation {
+  bool needs_answer() const { return IsAnswered(operation); }
 
   v1::Operation operation;
   // Stands in for the operation's, which keeps only its name. Members that declare the same share
@@ -43,7 +43,7 @@ struct Pending {
   Time since;
   // For a step, the set of each report. Shared, because members may release it meanwhile.
   std::vector<std::shared_ptr<ParameterSet>> sets;
-  Charge charge;
+  ByteReservation reservation;
 };
 
 class Group {
@@ -56,8 +56,8 @@ class Group {
   std::uint32_t size() const { return ranks_.size(); }
   bool whole_job() const { return whole_job_; }
 
-  AnswerLog& ledger() { return ledger_; }
-  const AnswerLog& ledger() const { return ledger_; }
+  AnswerLog& answer_log() { return answer_log_; }
+  const AnswerLog& answer_log() const { return answer_log_; }
   Pace& pace() { return pace_; }
   const Pace& pace() const { return pace_; }
   StragglerDetector& stragglers() { return stragglers_; }
@@ -75,10 +75,10 @@ class Group {
   void Leave(std::uint32_t member, bool raised);
 
   // Null if the member's queue is empty.
-  const Pending* head(std::uint32_t member) const;
+  const PendingOperation* head(std::uint32_t member) const;
   std::size_t depth(std::uint32_t member) const { return members_[member].queue.size(); }
   // The member's oldest operation that awaits an answer, or null.
-  const Pending* awaited(std::uint32_t member) const;
+  const PendingOperation* awaited(std::uint32_t member) const;
   bool has_left(std::uint32_t member) const { return members_[member].left; }
 
   // How long the member waits for an answer here.
@@ -100,7 +100,7 @@ class Group {
   // Returns the set if that was its last holder. The group then forgets it.
   absl::StatusOr<std::shared_ptr<ParameterSet>> ReleaseSet(std::uint32_t member, std::uint32_t id);
   // Takes on a valid set that `member` holds, unless the group's is as new.
-  void RestoreSet(std::uint32_t member, const v1::ResumedSet& brought);
+  void RestoreSet(std::uint32_t member, const v1::ResumedSet& resumed_set);
   // Does so for all the sets of a member that comes back, and notes which it has released.
   void RestoreSets(std::uint32_t member, const v1::ResumedGroup& resumed);
   const std::map<std::uint32_t, std::shared_ptr<ParameterSet>>& sets() const { return sets_; }
@@ -115,7 +115,7 @@ class Group {
 
  private:
   struct Member {
-    std::list<Pending> queue;
+    std::list<PendingOperation> queue;
     std::size_t awaited = 0;  // Operations in `queue` that are answered.
     bool left = false;
     Duration timeout{};
@@ -123,19 +123,19 @@ class Group {
     std::uint32_t last_set_resumed = 0;
   };
 
-  absl::StatusOr<std::shared_ptr<ParameterSet>> HeldSet(std::uint32_t member,
-                                                        std::uint32_t id) const;
-  void ShareRegistration(Pending& pending);
-  absl::Status ResolveSets(std::uint32_t member, Pending& step) const;
+  absl::StatusOr<std::shared_ptr<ParameterSet>> FindUnreleasedSet(std::uint32_t member,
+                                                                  std::uint32_t id) const;
+  void ShareRegistration(PendingOperation& pending);
+  absl::Status ResolveSets(std::uint32_t member, PendingOperation& step) const;
   // Add a member's state to the counts, and take it out again, around each change to its head.
-  void Enrol(std::uint32_t member);
-  void Withdraw(std::uint32_t member);
+  void AddToCounts(std::uint32_t member);
+  void RemoveFromCounts(std::uint32_t member);
 
   std::string name_;
   std::vector<std::uint32_t> ranks_;
   bool whole_job_;
   bool lenient_;
-  AnswerLog ledger_;
+  AnswerLog answer_log_;
   Pace pace_;
   StragglerDetector stragglers_;
   Timeline timeline_;

@@ -47,31 +47,32 @@ StepSummary Summarise(Reports reports) {
 
 // Bitmaps over every member that reported. One that skips the step still holds what it had used,
 // and may have launched buckets first.
-struct Held {
+struct MergedBitmaps {
   std::string used;
   std::string sparse;
   std::string late;
 };
 
-Held MergeHeld(Reports reports, const StepSummary& active) {
-  Held held = {.used = active.used_by_any, .sparse = active.sparse, .late = active.late};
-  if (active.active_members == reports.size()) return held;
+MergedBitmaps MergeBitmaps(Reports reports, const StepSummary& active) {
+  MergedBitmaps merged = {.used = active.used_by_any, .sparse = active.sparse, .late = active.late};
+  if (active.active_members == reports.size()) return merged;
   for (const v1::SetReport* report : reports) {
     if (report == nullptr || !report->skipped()) continue;
-    AddBits(held.used, report->used());
-    AddBits(held.late, report->late());
+    AddBits(merged.used, report->used());
+    AddBits(merged.late, report->late());
     for (const v1::SparseGradient& sparse : report->sparse()) {
-      SetBit(held.sparse, sparse.parameter());
+      SetBit(merged.sparse, sparse.parameter());
     }
   }
-  return held;
+  return merged;
 }
 
 // Adds to `verdict` the used parameters that can be gathered as rows, and returns their bitmap.
-std::string AddSparseExchanges(Reports reports, const Held& held, v1::SetVerdict& verdict) {
-  if (held.sparse.empty()) return "";
-  std::string gathered = held.sparse;
-  KeepBits(gathered, held.used);
+std::string AddSparseExchanges(Reports reports, const MergedBitmaps& merged,
+                               v1::SetVerdict& verdict) {
+  if (merged.sparse.empty()) return "";
+  std::string gathered = merged.sparse;
+  KeepBits(gathered, merged.used);
   std::string unlike;
   std::map<std::uint32_t, v1::SparseExchange> exchanges;
   for (std::size_t member = 0; member < reports.size(); ++member) {
@@ -95,12 +96,12 @@ std::string AddSparseExchanges(Reports reports, const Held& held, v1::SetVerdict
   return gathered;
 }
 
-void AddUnsentBuckets(const Held& held, const std::string& gathered, const v1::Plan& plan,
-                      v1::SetVerdict& verdict) {
-  std::string reduced = held.used;
+void AddUnsentBuckets(const MergedBitmaps& merged, const std::string& gathered,
+                      const v1::Plan& plan, v1::SetVerdict& verdict) {
+  std::string reduced = merged.used;
   RemoveBits(reduced, gathered);
-  std::string stale = held.sparse;
-  AddBits(stale, held.late);
+  std::string stale = merged.sparse;
+  AddBits(stale, merged.late);
   for (int position = 0; position < plan.buckets_size(); ++position) {
     const v1::Bucket& bucket = plan.buckets(position);
     const bool deferred = bucket.launch() == v1::LAUNCH_DEFERRED;
@@ -185,19 +186,19 @@ v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
   bucket_times_.Close(plan().version());
   if (Redeclare(reports)) *verdict.mutable_redeclared() = Registered();
   const StepSummary step = Summarise(reports);
-  const Held held = MergeHeld(reports, step);
+  const MergedBitmaps merged = MergeBitmaps(reports, step);
   verdict.set_set(id_);
   verdict.set_step(steps_++);
-  verdict.set_used(held.used);
+  verdict.set_used(merged.used);
   verdict.set_divisor(divisor);
   verdict.set_buffer_root(BufferRoot(reports));
-  const std::string gathered = AddSparseExchanges(reports, held, verdict);
+  const std::string gathered = AddSparseExchanges(reports, merged, verdict);
   const bool hooked = !parameters_.averaging().hook().empty();
   if (hooked) {
-    verdict.set_late(held.late);
-    KeepBits(*verdict.mutable_late(), held.used);
+    verdict.set_late(merged.late);
+    KeepBits(*verdict.mutable_late(), merged.used);
   } else {
-    AddUnsentBuckets(held, gathered, plan(), verdict);
+    AddUnsentBuckets(merged, gathered, plan(), verdict);
   }
 
   // Less and less often, because a script that averages such gradients itself is healthy.
@@ -213,7 +214,7 @@ v1::SetVerdict ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
                                      .used = step.used_by_any,
                                      .used_by_all = step.used_by_all,
                                      .frozen_on_all = step.frozen_on_all,
-                                     .sent = SentBitmap(plan(), held.used, gathered)});
+                                     .sent = SentBitmap(plan(), merged.used, gathered)});
   const auto reporter =
       std::ranges::find_if(reports, [](const auto* report) { return report != nullptr; });
   route_ = (*reporter)->route();

@@ -32,8 +32,8 @@ PeerTransfers::Key PeerTransfers::KeyOf(std::uint32_t rank, const Group& group,
   return {transfer.send() ? transfer.peer() : rank, &group, transfer.tag() % kTagClasses};
 }
 
-std::optional<Misfit> PeerTransfers::Note(std::uint32_t rank, const Group& group,
-                                          const v1::PeerTransfer& transfer) {
+std::optional<TransferSizeMismatch> PeerTransfers::Note(std::uint32_t rank, const Group& group,
+                                                        const v1::PeerTransfer& transfer) {
   const Key key = KeyOf(rank, group, transfer);
   Inbox& inbox = inboxes_[key];
   if (!transfer.has_peer()) {
@@ -52,7 +52,7 @@ std::optional<Misfit> PeerTransfers::Note(std::uint32_t rank, const Group& group
   const bool fits =
       receive.exact() ? send.bytes() == receive.bytes() : send.bytes() <= receive.bytes();
   if (!partners || fits) return std::nullopt;
-  return Misfit{sender, std::get<0>(key), send, receive};
+  return TransferSizeMismatch{sender, std::get<0>(key), send, receive};
 }
 
 bool PeerTransfers::IsOpen(std::uint32_t rank, const Group& group,

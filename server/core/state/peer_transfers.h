@@ -14,7 +14,7 @@ namespace gradsync::server {
 class Group;
 
 // A send, and the receive that it does not fit.
-struct Misfit {
+struct TransferSizeMismatch {
   std::uint32_t sender;
   std::uint32_t receiver;
   v1::PeerTransfer send;
@@ -26,8 +26,8 @@ struct Misfit {
 class PeerTransfers {
  public:
   // `rank` has begun `transfer`, which is valid.
-  std::optional<Misfit> Note(std::uint32_t rank, const Group& group,
-                             const v1::PeerTransfer& transfer);
+  std::optional<TransferSizeMismatch> Note(std::uint32_t rank, const Group& group,
+                                           const v1::PeerTransfer& transfer);
 
   // Whether the other side of `rank`'s transfer has certainly not begun.
   bool IsOpen(std::uint32_t rank, const Group& group, const v1::PeerTransfer& transfer) const;

@@ -38,7 +38,7 @@ struct Exit {
 // What a rank's latest heartbeat said it is blocked on.
 struct ReportedWait {
   v1::Wait wait;
-  Membership seat;
+  Membership membership;
   Time since;
   Time confirmed;  // It had not ended by then.
 };
@@ -56,7 +56,7 @@ struct Rank {
     return connected && !ended() && now - last_heard >= duration;
   }
   // Notes a message from the rank.
-  void Hear(Time now) {
+  void NoteHeard(Time now) {
     if (now - last_heard >= kMissedHeartbeats) awake_since = now;
     last_heard = now;
   }
@@ -97,7 +97,7 @@ struct Rank {
   std::optional<Exit> exit;
   bool process_gone = false;
 
-  std::vector<Membership> seats;  // In every group that anyone has opened with it.
+  std::vector<Membership> memberships;  // In every group that anyone has opened with it.
   std::map<std::uint32_t, Membership> handles;
 };
 

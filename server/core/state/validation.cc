@@ -120,9 +120,9 @@ absl::Status ValidateParameters(const v1::Parameters& parameters) {
     return Malformed("the parameters' backend is missing or unknown");
   }
   GRADSYNC_RETURN_IF_ERROR(ValidateName("the hook's name", parameters.averaging().hook()));
-  if (const v1::DataType wire = parameters.averaging().wire_dtype();
-      wire != v1::DATA_TYPE_UNSPECIFIED && wire != v1::DATA_TYPE_FLOAT16 &&
-      wire != v1::DATA_TYPE_BFLOAT16) {
+  if (const v1::DataType wire_dtype = parameters.averaging().wire_dtype();
+      wire_dtype != v1::DATA_TYPE_UNSPECIFIED && wire_dtype != v1::DATA_TYPE_FLOAT16 &&
+      wire_dtype != v1::DATA_TYPE_BFLOAT16) {
     return Malformed("the dtype on the wire is neither float16 nor bfloat16");
   }
   return ValidateSpecs("parameter", parameters.specs());
@@ -297,8 +297,9 @@ absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t
     previous = set.set();
     GRADSYNC_RETURN_IF_ERROR(ValidateResumedSet(set));
   }
-  for (const auto& [place, answer] : resumed.answers()) {
-    if (place >= resumed.known()) return Malformed("an answer is for a place that is not known");
+  for (const auto& [sequence_number, answer] : resumed.answers()) {
+    if (sequence_number >= resumed.known())
+      return Malformed("an answer is for a place that is not known");
   }
   for (const v1::Operation& operation : resumed.operations()) {
     GRADSYNC_RETURN_IF_ERROR(ValidateOperation(operation, group_size));

@@ -12,11 +12,11 @@ using For = Waiting::For;
 
 std::optional<Waiting> ForAnswer(const Rank& rank, Time now) {
   std::optional<Waiting> oldest;
-  for (const Membership& seat : rank.seats) {
-    const Pending* awaited = seat.group->awaited(seat.member);
+  for (const Membership& membership : rank.memberships) {
+    const PendingOperation* awaited = membership.group->awaited(membership.member);
     if (awaited == nullptr || (oldest && oldest->age >= now - awaited->since)) continue;
     oldest = {.what = For::kMembers,
-              .seat = seat,
+              .membership = membership,
               .age = now - awaited->since,
               .certain = !awaited->operation.concurrent(),
               .pending = awaited};
@@ -27,16 +27,16 @@ std::optional<Waiting> ForAnswer(const Rank& rank, Time now) {
 // A rank's clock counts time in which the whole job was suspended, and the coordinator's does not.
 // So a wait is never taken to be older than the message that led to it.
 Waiting AsReported(const Rank& rank, const ReportedWait& reported, const PeerTransfers& transfers) {
-  const auto& [wait, seat, since, confirmed] = reported;
+  const auto& [wait, membership, since, confirmed] = reported;
   Waiting waiting{.what = For::kTensors,
-                  .seat = seat,
+                  .membership = membership,
                   .peer = wait.transfer().peer(),
                   .age = confirmed - since,
                   .certain = !wait.concurrent() && !wait.on_device(),
                   .reported = &wait};
-  const Pending* head = seat.group->head(seat.member);
+  const PendingOperation* head = membership.group->head(membership.member);
   if (wait.has_transfer()) {
-    if (transfers.IsOpen(rank.process.rank(), *seat.group, wait.transfer())) {
+    if (transfers.IsOpen(rank.process.rank(), *membership.group, wait.transfer())) {
       waiting.what = wait.transfer().has_peer() ? For::kPeer : For::kAnyPeer;
     }
     if (waiting.certain) waiting.age = confirmed - std::max(since, rank.last_action);
@@ -44,17 +44,17 @@ Waiting AsReported(const Rank& rank, const ReportedWait& reported, const PeerTra
     waiting.what = For::kMembers;
     waiting.age = confirmed - std::max(since, head->since);
   } else {
-    waiting.age = confirmed - std::max(since, seat.group->pace().last_completion());
+    waiting.age = confirmed - std::max(since, membership.group->pace().last_completion());
   }
   return waiting;
 }
 
 std::optional<Waiting> ForAnnouncement(const Rank& rank, Time now) {
-  for (const Membership& seat : rank.seats) {
-    const Pending* head = seat.group->head(seat.member);
+  for (const Membership& membership : rank.memberships) {
+    const PendingOperation* head = membership.group->head(membership.member);
     if (head == nullptr) continue;
     return Waiting{.what = For::kMembers,
-                   .seat = seat,
+                   .membership = membership,
                    .age = now - rank.last_action,
                    .blocked = false,
                    .pending = head};
@@ -67,9 +67,9 @@ std::optional<Waiting> ForAnnouncement(const Rank& rank, Time now) {
 std::vector<std::uint32_t> Waiting::Awaited() const {
   if (what == For::kPeer) return {peer};
   std::vector<std::uint32_t> ranks;
-  const Group& group = *seat.group;
+  const Group& group = *membership.group;
   for (std::uint32_t member = 0; what != For::kTensors && member < group.size(); ++member) {
-    if (what == For::kAnyPeer ? member != seat.member : group.head(member) == nullptr) {
+    if (what == For::kAnyPeer ? member != membership.member : group.head(member) == nullptr) {
       ranks.push_back(group.ranks()[member]);
     }
   }
@@ -77,8 +77,8 @@ std::vector<std::uint32_t> Waiting::Awaited() const {
 }
 
 std::string Waiting::Describe() const {
-  if (pending != nullptr) return DescribeOperation(*pending, *seat.group);
-  return Printable(reported->description()) + InGroup(*seat.group);
+  if (pending != nullptr) return DescribeOperation(*pending, *membership.group);
+  return Printable(reported->description()) + InGroup(*membership.group);
 }
 
 Waits FindWaits(const Roster& roster, const PeerTransfers& transfers, Time now) {
@@ -91,7 +91,7 @@ Waits FindWaits(const Roster& roster, const PeerTransfers& transfers, Time now) 
     if (!waiting && rank.wait) waiting = AsReported(rank, *rank.wait, transfers);
     if (!waiting) waiting = ForAnnouncement(rank, now);
     // Its group is about to be stopped for another reason.
-    if (waiting && waiting->seat.group->conflict_since()) waiting.reset();
+    if (waiting && waiting->membership.group->conflict_since()) waiting.reset();
     if (waiting) waiting->age = std::min(waiting->age, now - rank.awake_since);
   }
   return waits;

@@ -28,7 +28,7 @@ struct Waiting {
   std::string Describe() const;
 
   For what;
-  Membership seat;
+  Membership membership;
   std::uint32_t peer = 0;
   Duration age{};  // For how long it is known to have lasted.
   // False for an operation that the rank has begun, and may not be waiting for yet.
@@ -36,7 +36,7 @@ struct Waiting {
   // Nothing on this rank can give another operation until the wait ends.
   bool certain = false;
   // One of these says what it is.
-  const Pending* pending = nullptr;
+  const PendingOperation* pending = nullptr;
   const v1::Wait* reported = nullptr;
 };
 

@@ -25,9 +25,9 @@ using Phases = StragglerSimulation::Phases;
 
 std::vector<std::string> Texts(const StragglerSimulation& simulation) {
   std::vector<std::string> texts;
-  for (const FindingDraft& report : simulation.reports()) {
-    if (report.quiet && report.fold_key == "rotating") continue;  // Noise alone can cause it.
-    texts.push_back(RenderFinding(report.finding, ""));
+  for (const FindingDraft& draft : simulation.findings()) {
+    if (draft.quiet && draft.fold_key == "rotating") continue;  // Noise alone can cause it.
+    texts.push_back(RenderFinding(draft.finding, ""));
   }
   return texts;
 }
@@ -79,25 +79,26 @@ std::vector<FindingDraft> WithLoaders(std::array<int, 2> waits_us, std::array<in
   const std::array<const v1::PhaseTimes*, 2> pointers = {times.data(), &times[1]};
   const std::array<std::uint32_t, 2> ranks = {0, 1};
   StragglerDetector detector;
-  std::vector<FindingDraft> reports;
-  for (int step = 0; step < 200; ++step) detector.Observe(pointers, ranks, Roster(2), reports);
-  return reports;
+  std::vector<FindingDraft> findings;
+  for (int step = 0; step < 200; ++step) detector.Observe(pointers, ranks, Roster(2), findings);
+  return findings;
 }
 
 TEST(StragglerTest, RankThatLagsBehindEquallySlowLoadersIsNotBlamed) {
   for (const int first_wait : {0, 90'000}) {
-    const std::vector<FindingDraft> reports = WithLoaders({first_wait, 90'000}, {100'000, 100'000});
-    ASSERT_THAT(reports, SizeIs(1));
-    EXPECT_THAT(RenderFinding(reports[0].finding, ""),
+    const std::vector<FindingDraft> findings =
+        WithLoaders({first_wait, 90'000}, {100'000, 100'000});
+    ASSERT_THAT(findings, SizeIs(1));
+    EXPECT_THAT(RenderFinding(findings[0].finding, ""),
                 HasSubstr("note (straggler): the job is bound by its input"));
-    EXPECT_EQ(reports[0].quiet, first_wait > 0);
+    EXPECT_EQ(findings[0].quiet, first_wait > 0);
   }
 }
 
 TEST(StragglerTest, SlowestLoaderCostsOnlyWhatTheOthersCouldGain) {
-  const std::vector<FindingDraft> reports = WithLoaders({0, 140'000}, {100'000, 150'000});
-  ASSERT_THAT(reports, SizeIs(1));
-  EXPECT_THAT(reports[0].finding.summary(),
+  const std::vector<FindingDraft> findings = WithLoaders({0, 140'000}, {100'000, 150'000});
+  ASSERT_THAT(findings, SizeIs(1));
+  EXPECT_THAT(findings[0].finding.summary(),
               AllOf(HasSubstr("rank 1 is 50% slower"), HasSubstr("input"), HasSubstr("50 ms")));
 }
 
@@ -126,9 +127,9 @@ TEST(StragglerTest, ImbalanceThatRotatesIsAQuietNote) {
       });
     }
     EXPECT_THAT(simulation.Warnings(), IsEmpty());
-    ASSERT_THAT(simulation.reports(), Not(IsEmpty()));
-    EXPECT_TRUE(simulation.reports()[0].quiet);
-    EXPECT_THAT(simulation.reports()[0].finding.summary(), HasSubstr("take turns"));
+    ASSERT_THAT(simulation.findings(), Not(IsEmpty()));
+    EXPECT_TRUE(simulation.findings()[0].quiet);
+    EXPECT_THAT(simulation.findings()[0].finding.summary(), HasSubstr("take turns"));
   }
 }
 
