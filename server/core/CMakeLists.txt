@@ -10,7 +10,12 @@
 # coordinator.h is the entry point, and routes each event to its job.
 gradsync_library(gradsync_core
   SOURCES
+    decide/join.cc
+    decide/lost_gradients.cc
+    decide/matching.cc
     decide/planner.cc
+    decide/set_decider.cc
+    decide/step_times.cc
     decide/usage.cc
     state/answer_log.cc
     state/bucket_times.cc
@@ -20,12 +25,14 @@ gradsync_library(gradsync_core
     state/timeline.cc
     state/validation.cc
     state/waits.cc
+    findings/descriptions.cc
     findings/evidence.cc
     findings/finding_log.cc
     detectors/bad_device.cc
     detectors/bypass.cc
     detectors/collective_arguments.cc
     detectors/deadlock.cc
+    detectors/detectors.cc
     detectors/first_cause.cc
     detectors/hang.cc
     detectors/late_gradient.cc

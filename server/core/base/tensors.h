@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/bitmap.h"
 #include "gradsync/dtype.h"
 #include "gradsync/v1/model.pb.h"
 
@@ -23,6 +24,15 @@ inline std::uint64_t ElementCount(const v1::Shape& shape) {
 
 inline std::uint64_t ByteSize(const v1::TensorSpec& spec) {
   return ElementCount(spec.shape()) * static_cast<std::uint64_t>(SizeOf(ToDType(spec.dtype())));
+}
+
+// The bitmap of the parameters whose dtype can have a gradient.
+inline std::string DifferentiableBitmap(const v1::Parameters& parameters) {
+  std::string bitmap;
+  for (int index = 0; index < parameters.specs_size(); ++index) {
+    if (IsDifferentiable(ToDType(parameters.specs(index).dtype()))) SetBit(bitmap, index);
+  }
+  return bitmap;
 }
 
 // Whether ranks that declare `a` and `b` agree. Their layouts need not.

@@ -1,8 +1,8 @@
 #include "server/core/detectors/bad_device.h"
 
 #include "absl/strings/str_cat.h"
+#include "server/core/base/limits.h"
 #include "server/core/findings/evidence.h"
-#include "server/core/state/validation.h"
 
 namespace gradsync::server {
 v1::Finding MissingDevice(std::uint32_t rank, const std::string& problem, const Roster& roster) {

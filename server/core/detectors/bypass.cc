@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
+#include "server/core/findings/descriptions.h"
 #include "server/core/findings/evidence.h"
 
 namespace gradsync::server {

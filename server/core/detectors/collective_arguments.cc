@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/rank_set.h"
+#include "server/core/findings/descriptions.h"
 #include "server/core/findings/evidence.h"
 
 namespace gradsync::server {

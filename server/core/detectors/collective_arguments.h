@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "server/core/findings/finding_log.h"
+#include "server/core/base/finding_draft.h"
 #include "server/core/state/group.h"
 #include "server/core/state/peer_transfers.h"
 #include "server/core/state/rank.h"

@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/rank_set.h"
 #include "server/core/detectors/rank_left.h"
+#include "server/core/findings/descriptions.h"
 #include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
@@ -78,7 +79,7 @@ FindingDraft Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits,
       needed.insert(ranks.begin(), ranks.end());
     }
     any_transfer |= waiting.what != For::kMembers;
-    seen.Add(rank, absl::StrCat("waiting for ", name->second, " at ", waiting.Describe()));
+    seen.Add(rank, absl::StrCat("waiting for ", name->second, " at ", DescribeWait(waiting)));
     locations.Add(rank, waiting.what == For::kMembers
                             ? waiting.membership.group->name() + name->second
                             : absl::StrCat(rank));

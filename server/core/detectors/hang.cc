@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/policy.h"
 #include "common/protocol.h"
+#include "server/core/findings/descriptions.h"
 #include "server/core/findings/evidence.h"
 
 namespace gradsync::server {

@@ -2,10 +2,9 @@
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_LATE_GRADIENT_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_LATE_GRADIENT_H_
 
-#include <optional>
-#include <span>
-
 #include "gradsync/v1/finding.pb.h"
+#include "server/core/decide/lost_gradients.h"
+#include "server/core/decide/step_record.h"
 #include "server/core/state/group.h"
 #include "server/core/state/parameter_set.h"
 #include "server/core/state/rank.h"
@@ -13,9 +12,8 @@
 namespace gradsync::server {
 
 // `reports` is by member, with null for one that follows. Their declarations agree.
-std::optional<v1::Finding> CheckLateGradients(const ParameterSet& set,
-                                              std::span<const v1::SetReport* const> reports,
-                                              const Group& group, const Roster& roster);
+v1::Finding LateGradientStop(const LostGradients& lost, const ParameterSet& set, Reports reports,
+                             const Group& group, const Roster& roster);
 
 }  // namespace gradsync::server
 

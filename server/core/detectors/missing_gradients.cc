@@ -28,17 +28,22 @@ std::string DescribeRecord(const v1::MissingGradient& missing, const v1::SetStat
 
 }  // namespace
 
-bool MissingGradients::Record(const Step& step) {
+bool MissingGradients::Observe(const ParameterSet& set, const SetStepRecord& step) {
+  if (step.replaced_parameters && !counts_.empty())
+    Redeclare(*step.replaced_parameters, set.parameters());
+  counts_.resize(set.parameters().specs_size());
+  ever_missed_.resize(step.reports.size());
+
   // A large group's reports do not fit the cache, so they are read again only if there is cause.
-  std::string missed(step.differentiable);
-  RemoveBits(missed, step.used_by_all);
-  RemoveBits(missed, step.frozen_on_all);
+  std::string missed(set.differentiable());
+  RemoveBits(missed, step.summary.used_by_all);
+  RemoveBits(missed, step.summary.frozen_on_all);
   const bool may_have_missed = AnyBit(missed);
   std::string missed_by_any;
   for (std::size_t member = 0; may_have_missed && member < step.reports.size(); ++member) {
     const v1::SetReport* report = step.reports[member];
     if (report == nullptr || report->skipped()) continue;
-    missed = step.differentiable;
+    missed = set.differentiable();
     RemoveBits(missed, report->used());
     RemoveBits(missed, report->frozen());
     if (!AnyBit(missed)) continue;
@@ -50,20 +55,22 @@ bool MissingGradients::Record(const Step& step) {
   bool any_new = false;
   for (std::size_t index = 0; index < counts_.size(); ++index) {
     Counts& counts = counts_[index];
-    counts.ever_used |= TestBit(step.used, index);
+    counts.ever_used |= TestBit(step.summary.used_by_any, index);
     if (!TestBit(missed_by_any, index)) continue;
     if (counts.missed++ == 0) {
-      counts.first_step = step.number;
+      counts.first_step = step.verdict.step();
       any_new = true;
     }
-    counts.last_step = step.number;
-    if (!TestBit(step.used, index)) ++counts.unused;
+    counts.last_step = step.verdict.step();
+    if (!TestBit(step.summary.used_by_any, index)) ++counts.unused;
   }
   return any_new;
 }
 
 void MissingGradients::Redeclare(const v1::Parameters& before, const v1::Parameters& after) {
-  MissingGradients kept(after.specs_size(), ever_missed_.size());
+  MissingGradients kept;
+  kept.counts_.resize(after.specs_size());
+  kept.ever_missed_.resize(ever_missed_.size());
   int old_index = 0;
   for (int index = 0; index < after.specs_size(); ++index) {
     const std::string& name = after.specs(index).name();
@@ -80,7 +87,7 @@ void MissingGradients::Redeclare(const v1::Parameters& before, const v1::Paramet
 
 void MissingGradients::Describe(const v1::Parameters& parameters,
                                 std::span<const std::uint32_t> ranks, v1::SetStatus& status) const {
-  for (int index = 0; index < parameters.specs_size(); ++index) {
+  for (int index = 0; index < std::ssize(counts_); ++index) {
     const Counts& counts = counts_[index];
     if (counts.missed == 0) continue;
     v1::MissingGradient& missing = *status.add_missing_gradients();

@@ -5,13 +5,13 @@
 #include <cstdint>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "common/module_names.h"
 #include "gradsync/v1/admin.pb.h"
-#include "gradsync/v1/operation.pb.h"
-#include "server/core/findings/finding_log.h"
+#include "server/core/base/finding_draft.h"
+#include "server/core/decide/step_record.h"
+#include "server/core/state/parameter_set.h"
 #include "server/core/state/rank.h"
 
 namespace gradsync::server {
@@ -19,25 +19,8 @@ namespace gradsync::server {
 // Takes a few counters for each parameter, and a bit for each parameter and member.
 class MissingGradients {
  public:
-  MissingGradients(std::uint32_t parameter_count, std::uint32_t group_size)
-      : counts_(parameter_count), ever_missed_(group_size) {}
-
-  // The strings are bitmaps.
-  struct Step {
-    std::uint64_t number;
-    std::span<const v1::SetReport* const> reports;  // By member; null for one that followed.
-    std::string_view differentiable;
-    std::string_view used;  // By any active member.
-    std::string_view used_by_all;
-    std::string_view frozen_on_all;
-    std::string_view sent;  // By every member, with or without a gradient.
-  };
-
-  // Returns whether a parameter lacked a gradient for the first time.
-  bool Record(const Step& step);
-
-  // Keeps the record of the parameters whose names last from `before` to `after`.
-  void Redeclare(const v1::Parameters& before, const v1::Parameters& after);
+  // Adds a step of `set`. Returns whether a parameter lacked a gradient for the first time.
+  bool Observe(const ParameterSet& set, const SetStepRecord& step);
 
   // Fills in `status.missing_gradients`. `ranks` is by member.
   void Describe(const v1::Parameters& parameters, std::span<const std::uint32_t> ranks,
@@ -52,6 +35,9 @@ class MissingGradients {
     std::uint64_t sent_as_zeros = 0;  // Once for each member and step.
     bool ever_used = false;
   };
+
+  // Carries the counts over to a new list of parameters, matching them by name.
+  void Redeclare(const v1::Parameters& before, const v1::Parameters& after);
 
   std::vector<Counts> counts_;            // By parameter.
   std::vector<std::string> ever_missed_;  // A bitmap for each member.

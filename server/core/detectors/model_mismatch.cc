@@ -13,27 +13,17 @@
 #include "common/rank_set.h"
 #include "common/text.h"
 #include "server/core/base/tensors.h"
+#include "server/core/decide/matching.h"
 #include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {
 
-using Specs = google::protobuf::RepeatedPtrField<v1::TensorSpec>;
-
 constexpr std::size_t kMaxVariants = 4;
 constexpr std::size_t kMaxTensors = 8;
 
-struct Model {
-  const v1::Parameters* parameters;
-  const v1::Buffers* buffers;
-};
-
 // By rank.
-using Models = std::map<std::uint32_t, Model>;
-
-bool SameSpecs(const Specs& a, const Specs& b) {
-  return &a == &b || std::ranges::equal(a, b, SameTensor);
-}
+using Models = std::map<std::uint32_t, DeclaredModel>;
 
 // Where the gradients are, and how they are averaged.
 std::string DescribeHandling(const v1::Parameters& parameters) {
@@ -41,15 +31,8 @@ std::string DescribeHandling(const v1::Parameters& parameters) {
                       DescribeAveraging(parameters.averaging()));
 }
 
-bool Same(const Model& a, const Model& b) {
-  return a.parameters->backend() == b.parameters->backend() &&
-         SameAveraging(a.parameters->averaging(), b.parameters->averaging()) &&
-         SameSpecs(a.parameters->specs(), b.parameters->specs()) &&
-         SameSpecs(a.buffers->specs(), b.buffers->specs());
-}
-
 // Each tensor's description, by name.
-std::map<std::string, std::string> DescribeTensors(const Model& model) {
+std::map<std::string, std::string> DescribeTensors(const DeclaredModel& model) {
   std::map<std::string, std::string> tensors;
   for (const v1::TensorSpec& spec : model.parameters->specs()) {
     tensors[spec.name()] = DescribeTensor(spec.dtype(), spec.shape());
@@ -94,7 +77,7 @@ void AddDifferences(const Models& models, const std::vector<Tally::Entry>& varia
     if (count != shown && ++differing <= kMaxTensors) finding.add_parameters(name);
   }
   for (std::size_t i = 0; i < shown; ++i) {
-    const Model& model = models.at(variants[i].ranks.front());
+    const DeclaredModel& model = models.at(variants[i].ranks.front());
     std::string text = absl::StrCat(Count(model.parameters->specs_size(), "parameter"), " and ",
                                     Count(model.buffers->specs_size(), "buffer"), " ",
                                     DescribeHandling(*model.parameters));
@@ -127,10 +110,6 @@ v1::Finding ModelMismatch(const Models& models, const std::string& subject, cons
 
 }  // namespace
 
-bool SameModel(const v1::Register& a, const v1::Register& b) {
-  return Same({&a.parameters(), &a.buffers()}, {&b.parameters(), &b.buffers()});
-}
-
 v1::Finding RegistrationMismatch(const Group& group, const Roster& roster) {
   Models models;
   Ranks absent;
@@ -153,24 +132,13 @@ v1::Finding RegistrationMismatch(const Group& group, const Roster& roster) {
   return finding;
 }
 
-std::optional<v1::Finding> CheckRedeclaration(const ParameterSet& set,
-                                              std::span<const v1::SetReport* const> reports,
-                                              const Group& group, const Roster& roster) {
-  const auto effective = [&](const v1::SetReport* report) {
-    Model model{&set.parameters(), &set.buffers()};
-    if (report != nullptr && report->has_parameters()) model.parameters = &report->parameters();
-    if (report != nullptr && report->has_buffers()) model.buffers = &report->buffers();
-    return model;
-  };
-  if (std::ranges::all_of(reports, [&](const v1::SetReport* report) {
-        return Same(effective(reports.front()), effective(report));
-      })) {
-    return std::nullopt;
-  }
+v1::Finding RedeclarationMismatch(const ParameterSet& set, Reports reports, const Group& group,
+                                  const Roster& roster) {
+  const DeclaredModel agreed{&set.parameters(), &set.buffers()};
   Models models;
   Ranks following;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
-    models[group.ranks()[member]] = effective(reports[member]);
+    models[group.ranks()[member]] = ModelInStep(agreed, reports[member]);
     if (reports[member] == nullptr) following.push_back(group.ranks()[member]);
   }
   v1::Finding finding = ModelMismatch(

@@ -11,7 +11,7 @@
 
 #include "gradsync/v1/observation.pb.h"
 #include "server/core/base/clock_types.h"
-#include "server/core/findings/finding_log.h"
+#include "server/core/base/finding_draft.h"
 #include "server/core/state/group.h"
 #include "server/core/state/rank.h"
 

@@ -7,32 +7,17 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/rank_set.h"
-#include "server/core/base/tensors.h"
-#include "server/core/detectors/model_mismatch.h"
+#include "server/core/decide/matching.h"
+#include "server/core/findings/descriptions.h"
 #include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {
 
-bool IsStepOrFollow(const v1::Operation& operation) {
-  return operation.has_step() || operation.has_follow();
-}
-
-// What the members must agree on.
-std::string Signature(const v1::Collective& collective) {
-  std::string signature = absl::StrCat(collective.kind(), "/", collective.backend());
-  if (collective.kind() == v1::COLLECTIVE_KIND_BARRIER) return signature;
-  absl::StrAppend(&signature, "/", collective.dtype());
-  if (collective.kind() == v1::COLLECTIVE_KIND_GATHER) return signature;
-  absl::StrAppend(&signature, "/", ElementCount(collective.shape()), "/");
-  if (collective.kind() == v1::COLLECTIVE_KIND_ALL_REDUCE)
-    return signature + collective.reduction();
-  return absl::StrCat(signature, collective.root());
-}
-
 // Equal for members that are not at odds with each other, so that only the odd ones are blamed.
 std::string Signature(const v1::Operation& operation, bool only_steps) {
-  if (operation.has_collective()) return "collective " + Signature(operation.collective());
+  if (operation.has_collective())
+    return "collective " + CollectiveSignature(operation.collective());
   if (operation.has_framework_collective()) {
     return "framework " + operation.framework_collective().signature();
   }
@@ -45,18 +30,6 @@ std::string Signature(const v1::Operation& operation, bool only_steps) {
 }
 
 }  // namespace
-
-bool Alike(const PendingOperation& first, const PendingOperation& second, bool lenient) {
-  const v1::Operation& a = first.operation;
-  const v1::Operation& b = second.operation;
-  if (IsStepOrFollow(a)) return IsStepOrFollow(b);
-  if (a.kind_case() != b.kind_case()) return false;
-  if (a.has_register_set()) return SameModel(*first.registration, *second.registration);
-  if (a.has_framework_collective()) {
-    return lenient || a.framework_collective().signature() == b.framework_collective().signature();
-  }
-  return !a.has_collective() || Signature(a.collective()) == Signature(b.collective());
-}
 
 v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now) {
   const bool only_steps = !group.conflict_since();

@@ -10,11 +10,6 @@
 
 namespace gradsync::server {
 
-// Whether two members' operations can take the same place in a sequence. An equivalence: all steps
-// and follows are alike, because their sets can only be judged once every member has arrived, and
-// the same goes for the sizes of the framework's collectives. If `lenient`, so do their kinds.
-bool Alike(const PendingOperation& first, const PendingOperation& second, bool lenient);
-
 // The finding for a group whose heads do not belong together.
 v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now);
 

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
+#include "server/core/findings/descriptions.h"
 #include "server/core/findings/evidence.h"
 #include "server/core/state/group.h"
 

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/policy.h"
 #include "common/rank_set.h"
+#include "server/core/findings/descriptions.h"
 
 namespace gradsync::server {
 namespace {

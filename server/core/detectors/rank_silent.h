@@ -9,8 +9,8 @@
 
 #include "gradsync/v1/finding.pb.h"
 #include "server/core/base/clock_types.h"
+#include "server/core/base/finding_draft.h"
 #include "server/core/findings/evidence.h"
-#include "server/core/findings/finding_log.h"
 #include "server/core/state/rank.h"
 
 namespace gradsync::server {

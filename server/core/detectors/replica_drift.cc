@@ -9,7 +9,6 @@
 #include "server/core/base/limits.h"
 #include "server/core/detectors/bypass.h"
 #include "server/core/findings/evidence.h"
-#include "server/core/state/parameter_set.h"
 
 namespace gradsync::server {
 namespace {

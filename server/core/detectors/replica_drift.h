@@ -11,13 +11,12 @@
 #include <vector>
 
 #include "gradsync/v1/observation.pb.h"
+#include "server/core/base/finding_draft.h"
 #include "server/core/detectors/replica_clusters.h"
-#include "server/core/findings/finding_log.h"
+#include "server/core/state/parameter_set.h"
 #include "server/core/state/rank.h"
 
 namespace gradsync::server {
-
-class ParameterSet;
 
 // Compares the fingerprints of one declaration of a set. Those taken after the same number of
 // steps form a *round*. Parameters that are frozen or have never had a gradient are compared apart

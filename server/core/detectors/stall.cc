@@ -13,12 +13,19 @@
 #include "common/policy.h"
 #include "common/rank_set.h"
 #include "server/core/detectors/rank_silent.h"
+#include "server/core/findings/descriptions.h"
 #include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {
 
 using For = Waiting::For;
+
+constexpr Duration kLeastStallWarning = std::chrono::seconds(10);
+constexpr int kStepsBeforeStallWarning = 5;
+// During start-up, a rank that downloads or compiles keeps the others waiting for longer than any
+// step will.
+constexpr Duration kStartUpStallWarning = std::chrono::seconds(60);
 
 constexpr int kGrowthBetweenWarnings = 6;
 // Stacks are asked for this long before they are needed, and awaited for as long again.
@@ -120,11 +127,11 @@ v1::Finding Stall(const Due& due, const Chain& chain, const Roster& roster, Time
   const Waiting& waiting = *due.waiting;
   const std::string summary =
       chain.transfer != nullptr
-          ? absl::StrCat("all ranks have arrived at ", chain.transfer->Describe(),
+          ? absl::StrCat("all ranks have arrived at ", DescribeWait(*chain.transfer),
                          ", but the transport has been stuck for ",
                          DescribeDuration(chain.transfer->age), ".")
           : absl::StrCat("the job has waited ", DescribeDuration(waiting.age), " for ",
-                         NameRanks(chain.culprits), " at ", waiting.Describe(), ".");
+                         NameRanks(chain.culprits), " at ", DescribeWait(waiting), ".");
   v1::Finding finding =
       NewFinding(v1::FINDING_KIND_STALL, due.stop ? v1::SEVERITY_STOP : v1::SEVERITY_WARNING,
                  summary, chain.culprits, roster);
@@ -166,6 +173,12 @@ Due NextDue(const Waits& waits, std::optional<Duration> next_warning) {
 }
 
 }  // namespace
+
+Duration StallWarningTime(Duration usual_step, bool under_way, const v1::Settings& settings) {
+  return DurationOf(settings.stall_warning_ms(),
+                    std::max(under_way ? kLeastStallWarning : kStartUpStallWarning,
+                             kStepsBeforeStallWarning * usual_step));
+}
 
 void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settings& settings,
                           Roster& roster, Time now, EventOutcome& outcome) {

@@ -12,6 +12,10 @@
 
 namespace gradsync::server {
 
+// How long a wait may last before it is warned of. Unless the job has set a time, that is five
+// usual steps, but at least 10 s, or 60 s until the job is `under_way`.
+Duration StallWarningTime(Duration usual_step, bool under_way, const v1::Settings& settings);
+
 // Warns when a wait has lasted for `warning`, and again each time that it has grown sixfold. Stops
 // the job at the waiter's timeout. Asks the late ranks for their stacks shortly before either.
 class StallDetector {

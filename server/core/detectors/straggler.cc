@@ -1,6 +1,7 @@
 #include "server/core/detectors/straggler.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <cstddef>
@@ -45,24 +46,6 @@ constexpr double kInputBoundShare = 0.9;
 
 constexpr auto kPhaseNames = std::to_array({"input", "forward", "backward", "optimizer"});
 
-std::array<double, 4> MeasuredPhasesOf(const v1::PhaseTimes& times) {
-  return {static_cast<double>(times.input_us()), static_cast<double>(times.forward_us()),
-          static_cast<double>(times.backward_us()), static_cast<double>(times.optimizer_us())};
-}
-
-double Total(const std::array<double, 4>& phases) {
-  return std::max(std::reduce(phases.begin(), phases.end()), 1.0);
-}
-
-// The phases of a member that no other holds up. A loader's workers prefetch while their member
-// waits for others, so what it then waited for them says nothing of the pace that they can keep.
-std::array<double, 4> PhasesOf(const v1::PhaseTimes& times) {
-  std::array<double, 4> phases = MeasuredPhasesOf(times);
-  phases[0] -= std::min(phases[0], static_cast<double>(times.loader_wait_us()));
-  phases[0] += std::max(0.0, static_cast<double>(times.loader_us()) - Total(phases));
-  return phases;
-}
-
 double LowerMedian(std::vector<double>& values) {
   const auto middle = values.begin() + ((std::ssize(values) - 1) / 2);
   std::nth_element(values.begin(), middle, values.end());
@@ -105,11 +88,11 @@ std::size_t StragglerDetector::Streak::SlowPhase() const {
   return std::ranges::max_element(phase_excess) - phase_excess.begin();
 }
 
-std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> times,
-                                         std::span<const std::uint32_t> ranks, const Roster& roster,
-                                         std::vector<FindingDraft>& findings) {
+void StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> times,
+                                std::span<const std::uint32_t> ranks, const Roster& roster,
+                                std::vector<FindingDraft>& findings) {
   // The first step's times are those of start-up.
-  if (times.size() < 2 || !std::exchange(started_, true)) return 0;
+  if (times.size() < 2 || !std::exchange(started_, true)) return;
   members_.resize(times.size());
   work_.clear();
   Step step{};
@@ -156,10 +139,6 @@ std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> 
     window_.phases[phase] += step.phases[phase] / size;
   }
   if (window_.typical.size() == kWindowSteps) JudgeWindow(roster, findings);
-
-  constexpr double kLongestWaitUs = 1e15;
-  const double mean = std::reduce(work_.begin(), work_.end()) / size;
-  return static_cast<std::uint64_t>(std::clamp(*slowest - mean, 0.0, kLongestWaitUs));
 }
 
 // The scores of a step add up to zero, so noise that is alike on all members, however skewed,

@@ -2,13 +2,13 @@
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_STRAGGLER_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_STRAGGLER_H_
 
-#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
 
 #include "gradsync/v1/operation.pb.h"
-#include "server/core/findings/finding_log.h"
+#include "server/core/base/finding_draft.h"
+#include "server/core/decide/step_times.h"
 #include "server/core/state/rank.h"
 
 namespace gradsync::server {
@@ -19,13 +19,10 @@ class StragglerDetector {
  public:
   // `times` and `ranks` are by member. Returns how long the average member waited for the slowest,
   // in microseconds.
-  std::uint64_t Observe(std::span<const v1::PhaseTimes* const> times,
-                        std::span<const std::uint32_t> ranks, const Roster& roster,
-                        std::vector<FindingDraft>& findings);
+  void Observe(std::span<const v1::PhaseTimes* const> times, std::span<const std::uint32_t> ranks,
+               const Roster& roster, std::vector<FindingDraft>& findings);
 
  private:
-  using ByPhase = std::array<double, 4>;
-
   // One step, in microseconds.
   struct Step {
     double typical;  // The lower median of the members' work.

@@ -10,19 +10,9 @@
 
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
+#include "server/core/base/finding_draft.h"
 
 namespace gradsync::server {
-
-// A detector's finding, with the severity that it has by default.
-struct FindingDraft {
-  v1::Finding finding;
-  // Findings of one kind are repeats if they have the same key. Empty: never a repeat.
-  std::string fold_key = {};
-  // The job's policy for the kind replaces the severity. Otherwise it can only drop a finding that
-  // does not stop the job.
-  bool adjustable = true;
-  bool quiet = false;  // As a note, it is not printed.
-};
 
 class FindingLog {
  public:

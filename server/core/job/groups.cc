@@ -4,25 +4,18 @@
 #include <cstddef>
 #include <numeric>
 #include <optional>
-#include <set>
 
 #include "common/policy.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "server/core/detectors/collective_arguments.h"
 #include "server/core/job/resume.h"
+#include "server/core/job/sequence.h"
 #include "server/core/state/validation.h"
-#include "server/core/state/waits.h"
 
 namespace gradsync::server {
 namespace {
 
 constexpr std::size_t kReleasedSetsKept = 8;
-
-constexpr Duration kLeastStallWarning = std::chrono::seconds(10);
-constexpr int kStepsBeforeStallWarning = 5;
-// Ranks that download or compile keep the others waiting for longer than any step will.
-constexpr Duration kStartUpStallWarning = std::chrono::seconds(60);
 
 void NoteAction(Rank& rank, Time now) {
   rank.last_action = rank.last_progress = now;
@@ -80,7 +73,7 @@ void Groups::Forget(const Group& group) {
   }
   membership_count_ -= group.size();
   transfers_.Forget(group);
-  devices_.Forget(group);
+  detectors_.Forget(group);
   by_key_.erase({group.name(), group.whole_job() ? std::vector<std::uint32_t>() : group.ranks()});
   std::erase_if(groups_, [&](const std::unique_ptr<Group>& each) { return each.get() == &group; });
 }
@@ -120,7 +113,7 @@ absl::Status Groups::Submit(std::uint32_t rank, v1::Operation operation, Time no
     return absl::OkStatus();
   }
   GRADSYNC_RETURN_IF_ERROR(Enqueue(membership, std::move(operation), now));
-  Advance(*membership.group, roster_, now, outcome);
+  Advance(*membership.group, roster_, detectors_, now, outcome);
   return absl::OkStatus();
 }
 
@@ -140,8 +133,7 @@ absl::Status Groups::Release(std::uint32_t rank, const v1::ReleaseSet& release) 
   GRADSYNC_ASSIGN_OR_RETURN(const std::shared_ptr<ParameterSet> forgotten,
                             membership.group->ReleaseSet(membership.member, release.set()));
   if (forgotten != nullptr) {
-    released_sets_.push_back(
-        forgotten->Status(membership.group->name(), membership.group->ranks()));
+    released_sets_.push_back(detectors_.StatusOf(*membership.group, *forgotten));
     if (released_sets_.size() > kReleasedSetsKept) released_sets_.pop_front();
   }
   return absl::OkStatus();
@@ -160,7 +152,7 @@ absl::Status Groups::NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& tr
   GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, transfer.group()));
   if (const std::optional<TransferSizeMismatch> mismatch =
           transfers_.Note(rank, *membership.group, transfer)) {
-    outcome.findings.push_back(TransferSizeFinding(*mismatch, roster_));
+    detectors_.OnTransferSizeMismatch(*mismatch, outcome);
   }
   return absl::OkStatus();
 }
@@ -195,7 +187,7 @@ absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time n
   sender.steps = std::max(sender.steps, resume.steps());
   for (const auto& [handle, membership] : closed) GRADSYNC_RETURN_IF_ERROR(Close(rank, handle));
   for (const Membership& membership : sender.memberships)
-    Advance(*membership.group, roster_, now, outcome);
+    Advance(*membership.group, roster_, detectors_, now, outcome);
   return absl::OkStatus();
 }
 
@@ -221,63 +213,26 @@ absl::Status Groups::Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbea
   return absl::OkStatus();
 }
 
-absl::Status Groups::Compare(std::uint32_t rank, const v1::Fingerprint& fingerprint,
-                             EventOutcome& outcome) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, fingerprint.group()));
-  // The set may have been released or declared anew since the fingerprint was taken.
-  const auto found = membership.group->sets().find(fingerprint.set());
-  if (found == membership.group->sets().end()) return absl::OkStatus();
-  ParameterSet& set = *found->second;
-  set.drift().Add(rank, fingerprint, membership.group->size(), set, roster_, outcome.findings);
-  return absl::OkStatus();
-}
-
-absl::Status Groups::Claim(std::uint32_t rank, const v1::DeviceClaim& claim,
-                           EventOutcome& outcome) {
-  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, claim.group()));
-  outcome.stop = devices_.Add(rank, *membership.group, claim, roster_);
-  return absl::OkStatus();
-}
-
 void Groups::OnLeft(std::uint32_t rank, Time now, EventOutcome& outcome) {
   for (const Membership& membership : roster_[rank].memberships) {
     membership.group->Leave(membership.member, roster_[rank].raised());
-    Advance(*membership.group, roster_, now, outcome);
+    Advance(*membership.group, roster_, detectors_, now, outcome);
   }
 }
 
 void Groups::OnTick(Time now, EventOutcome& outcome) {
   for (const std::unique_ptr<Group>& group : groups_) {
-    if (group->conflict_since()) Advance(*group, roster_, now, outcome);
+    if (group->conflict_since()) Advance(*group, roster_, detectors_, now, outcome);
     group->answer_log().Settle();
   }
-  if (outcome.stop) return;
-  const Waits waits = FindWaits(roster_, transfers_, now);
-  deadlocks_.Check(waits, roster_, now, outcome);
-  if (outcome.stop) return;
-  stalls_.Check(waits, StallWarning(), settings_, roster_, now, outcome);
-  hangs_.Check(waits, StallWarning(), IsUnderWay(), settings_, roster_, now, outcome);
-}
-
-bool Groups::IsUnderWay() const {
-  return std::ranges::any_of(groups_, [](const auto& group) { return group->pace().under_way(); });
-}
-
-Duration Groups::StallWarning() const {
-  Duration usual_step{};
-  for (const std::unique_ptr<Group>& group : groups_) {
-    usual_step = std::max(usual_step, group->pace().UsualStep());
-  }
-  return DurationOf(settings_.stall_warning_ms(),
-                    std::max(IsUnderWay() ? kLeastStallWarning : kStartUpStallWarning,
-                             kStepsBeforeStallWarning * usual_step));
+  if (!outcome.stop) detectors_.CheckWaits(groups_, transfers_, now, outcome);
 }
 
 void Groups::DescribeSets(v1::JobStatus& status) const {
   for (const v1::SetStatus& set : released_sets_) *status.add_sets() = set;
   for (const std::unique_ptr<Group>& group : groups_) {
     for (const auto& [id, set] : group->sets()) {
-      *status.add_sets() = set->Status(group->name(), group->ranks());
+      *status.add_sets() = detectors_.StatusOf(*group, *set);
     }
   }
 }

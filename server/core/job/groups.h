@@ -16,11 +16,8 @@
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
 #include "server/core/base/clock_types.h"
-#include "server/core/detectors/bad_device.h"
-#include "server/core/detectors/deadlock.h"
-#include "server/core/detectors/hang.h"
-#include "server/core/detectors/stall.h"
-#include "server/core/job/sequence.h"
+#include "server/core/detectors/detectors.h"
+#include "server/core/state/event_outcome.h"
 #include "server/core/state/group.h"
 #include "server/core/state/peer_transfers.h"
 #include "server/core/state/rank.h"
@@ -31,7 +28,8 @@ namespace gradsync::server {
 class Groups {
  public:
   // Both must outlive this.
-  Groups(Roster& roster, const v1::Settings& settings) : roster_(roster), settings_(settings) {}
+  Groups(Roster& roster, const v1::Settings& settings, Detectors& detectors)
+      : roster_(roster), settings_(settings), detectors_(detectors) {}
 
   absl::StatusOr<Membership> MembershipOf(std::uint32_t rank, std::uint32_t handle) const;
 
@@ -47,9 +45,6 @@ class Groups {
   // Takes the heartbeat's wait and marks, and fills in the answer.
   absl::Status Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
                          v1::Pong& pong);
-  absl::Status Compare(std::uint32_t rank, const v1::Fingerprint& fingerprint,
-                       EventOutcome& outcome);
-  absl::Status Claim(std::uint32_t rank, const v1::DeviceClaim& claim, EventOutcome& outcome);
 
   // `rank` has left. To be called once for it.
   void OnLeft(std::uint32_t rank, Time now, EventOutcome& outcome);
@@ -72,20 +67,13 @@ class Groups {
                             EventOutcome& outcome);
   void Forget(const Group& group);
 
-  bool IsUnderWay() const;
-  // How long a wait lasts before it is warned of.
-  Duration StallWarning() const;
-
   Roster& roster_;
   const v1::Settings& settings_;
+  Detectors& detectors_;
   std::vector<std::unique_ptr<Group>> groups_;  // In order of creation.
   std::map<Key, Group*> by_key_;
   std::size_t membership_count_ = 0;
   PeerTransfers transfers_;
-  StallDetector stalls_;
-  HangDetector hangs_;
-  DeadlockDetector deadlocks_;
-  DeviceClaims devices_;
   std::deque<v1::SetStatus> released_sets_;
 };
 

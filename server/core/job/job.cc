@@ -8,8 +8,8 @@
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "server/core/detectors/bad_device.h"
-#include "server/core/detectors/bypass.h"
 #include "server/core/detectors/protocol_error.h"
+#include "server/core/detectors/rank_silent.h"
 #include "server/core/state/validation.h"
 
 namespace gradsync::server {
@@ -42,7 +42,8 @@ Job::Job(std::uint64_t id, v1::JobKey key, Record origin, const std::int64_t& un
       origin_(std::move(origin)),
       unix_ms_(unix_ms),
       roster_(key_.world_size()),
-      groups_(roster_, settings_),
+      detectors_(roster_, settings_),
+      groups_(roster_, settings_, detectors_),
       finding_log_(origin_.job) {
   for (std::uint32_t rank = 0; rank < roster_.size(); ++rank) roster_[rank].process.set_rank(rank);
 }
@@ -69,7 +70,7 @@ absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Ti
         rank.process.pid(), " on ", Quote(rank.process.host())));
   }
   if (rank.stream) Detach(*rank.stream, Replaced(), effects);
-  if (!rank.left()) first_cause_.OnReturn(rank.process.rank());
+  if (!rank.left()) detectors_.first_cause().OnReturn(rank.process.rank());
   if (!std::exchange(has_settings_, true)) settings_ = hello.settings();
   rank.process = hello.process();
   rank.attempt = hello.attempt();
@@ -170,7 +171,7 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
     if (sender.transport_error) return absl::OkStatus();
     sender.transport_error = Clip(message.transport_failure().error(), kMaxTextBytes);
     sender.failed_call = Clip(message.transport_failure().call(), kMaxTextBytes);
-    first_cause_.OnTransportFailure(rank, now);
+    detectors_.first_cause().OnTransportFailure(rank, now);
   } else if (!stopped()) {
     GRADSYNC_RETURN_IF_ERROR(OnTrainingMessage(rank, std::move(message), now, outcome));
   }
@@ -194,15 +195,34 @@ absl::Status Job::OnTrainingMessage(std::uint32_t rank, v1::AttachRequest messag
       return groups_.Release(rank, message.release_set());
     case v1::AttachRequest::kPeerTransfer:
       return groups_.Transfer(rank, message.peer_transfer(), now, outcome);
-    case v1::AttachRequest::kFingerprint:
-      return groups_.Compare(rank, message.fingerprint(), outcome);
-    case v1::AttachRequest::kDeviceClaim:
-      return groups_.Claim(rank, message.device_claim(), outcome);
-    case v1::AttachRequest::kNonFinite: {
-      GRADSYNC_RETURN_IF_ERROR(ValidateNonFinite(message.non_finite()));
+    default:
+      return OnObservation(rank, message, now, outcome);
+  }
+}
+
+absl::Status Job::OnObservation(std::uint32_t rank, const v1::AttachRequest& message, Time now,
+                                EventOutcome& outcome) {
+  switch (message.kind_case()) {
+    case v1::AttachRequest::kFingerprint: {
+      const v1::Fingerprint& fingerprint = message.fingerprint();
       GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
-                                groups_.MembershipOf(rank, message.non_finite().group()));
-      non_finite_.Add(rank, *membership.group, message.non_finite(), now);
+                                groups_.MembershipOf(rank, fingerprint.group()));
+      detectors_.OnFingerprint(rank, *membership.group, fingerprint, outcome);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kDeviceClaim: {
+      const v1::DeviceClaim& claim = message.device_claim();
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
+                                groups_.MembershipOf(rank, claim.group()));
+      detectors_.OnDeviceClaim(rank, *membership.group, claim, outcome);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kNonFinite: {
+      const v1::NonFinite& seen = message.non_finite();
+      GRADSYNC_RETURN_IF_ERROR(ValidateNonFinite(seen));
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
+                                groups_.MembershipOf(rank, seen.group()));
+      detectors_.OnNonFinite(rank, *membership.group, seen, now);
       return absl::OkStatus();
     }
     case v1::AttachRequest::kNonFiniteUpdate: {
@@ -210,14 +230,11 @@ absl::Status Job::OnTrainingMessage(std::uint32_t rank, v1::AttachRequest messag
       GRADSYNC_RETURN_IF_ERROR(ValidateNonFiniteUpdate(update));
       GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
                                 groups_.MembershipOf(rank, update.group()));
-      non_finite_.AddUpdate(rank, *membership.group, update, now);
+      detectors_.OnNonFiniteUpdate(rank, *membership.group, update, now);
       return absl::OkStatus();
     }
     case v1::AttachRequest::kDataParallelUse:
-      if (roster_.size() > 1 && !std::exchange(saw_data_parallel_, true)) {
-        const std::string call_site = Clip(message.data_parallel_use().call_site(), kMaxTextBytes);
-        outcome.findings.push_back({DataParallelWarning(rank, call_site, roster_)});
-      }
+      detectors_.OnDataParallelUse(rank, message.data_parallel_use(), outcome);
       return absl::OkStatus();
     default:
       return Unexpected(message, "rank");
@@ -228,7 +245,7 @@ void Job::OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Ef
   Rank& sender = roster_[rank];
   const bool repeated = sender.goodbye.has_value();
   // With the ranks gone, nobody might be left to print it.
-  PublishNonFinite(now, effects);
+  FlushFindings(now, effects);
   if (!repeated) sender.goodbye = Clip(goodbye.error(), kMaxTextBytes);
   if (!goodbye.device_problem().empty()) {
     Stop(MissingDevice(rank, goodbye.device_problem(), roster_), now, effects);
@@ -279,7 +296,7 @@ absl::Status Job::OnLauncherMessage(StreamId stream, const v1::AttachRequest& me
   if (message.has_heartbeat()) {
     effects.SendTo(stream).mutable_pong();
   } else if (message.has_goodbye()) {
-    PublishNonFinite(now, effects);
+    FlushFindings(now, effects);
     Detach(stream, absl::OkStatus(), effects);
     Deliver({}, now, effects);
   } else if (message.has_shutdown()) {
@@ -342,7 +359,7 @@ void Job::Detach(StreamId stream, std::optional<absl::Status> status, Effects& e
 }
 
 void Job::OnRankDetached(std::uint32_t rank, Time now, Effects& effects) {
-  first_cause_.OnDeparture(rank, roster_, now);
+  detectors_.first_cause().OnDeparture(rank, roster_, now);
   EventOutcome outcome;
   if (roster_[rank].goodbye && !stopped()) groups_.OnLeft(rank, now, outcome);
   Deliver(std::move(outcome), now, effects);
@@ -352,7 +369,7 @@ void Job::OnRankDetached(std::uint32_t rank, Time now, Effects& effects) {
 }
 
 void Job::OnRankExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) {
-  first_cause_.OnDeparture(rank, roster_, now);
+  detectors_.first_cause().OnDeparture(rank, roster_, now);
   if (roster_[rank].stream && !roster_[rank].goodbye && exit.signal == 0) {
     early_exits_[rank] = {exit, now};
   } else {
@@ -368,7 +385,7 @@ void Job::ApplyExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) {
            effects);
   }
   exited.exit = exit;
-  first_cause_.OnExit(rank, roster_, now);
+  detectors_.first_cause().OnExit(rank, roster_, now);
   EventOutcome outcome;
   if (exit.clean() && !exited.goodbye && !stopped()) groups_.OnLeft(rank, now, outcome);
   if (exited.goodbye && !exited.raised()) NoteSignal(exit.signal);
@@ -382,7 +399,7 @@ void Job::OnProcessGone(std::uint32_t rank, Time now, Effects& effects) {
     Detach(*gone.stream, absl::FailedPreconditionError("this rank's process is gone"), effects);
   }
   gone.process_gone = true;
-  first_cause_.OnProcessGone(rank, roster_, now);
+  detectors_.first_cause().OnProcessGone(rank, roster_, now);
   OnRankDetached(rank, now, effects);
 }
 
@@ -398,10 +415,7 @@ void Job::OnTick(Time now, Effects& effects) {
   }
   Deliver({}, now, effects);  // A death comes before the silence and the stall that it causes.
   if (!stopped()) {
-    if (auto draft = non_finite_.Check(roster_, now)) Publish(*std::move(draft), now, effects);
-    if (auto draft = silence_.Check(roster_, settings_, now)) {
-      Publish(*std::move(draft), now, effects);
-    }
+    for (FindingDraft& draft : detectors_.CheckRanks(now)) Publish(std::move(draft), now, effects);
   }
   if (!stopped()) {
     EventOutcome outcome;

@@ -14,9 +14,7 @@
 #include "gradsync/v1/worker.pb.h"
 #include "server/core/base/clock_types.h"
 #include "server/core/base/effects.h"
-#include "server/core/detectors/first_cause.h"
-#include "server/core/detectors/non_finite.h"
-#include "server/core/detectors/rank_silent.h"
+#include "server/core/detectors/detectors.h"
 #include "server/core/findings/finding_log.h"
 #include "server/core/job/groups.h"
 #include "server/core/state/rank.h"
@@ -88,6 +86,9 @@ class Job {
   // A message that only a running job has a use for.
   absl::Status OnTrainingMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
                                  EventOutcome& outcome);
+  // Passes what a rank has seen by itself to the detectors. Refuses any other kind of message.
+  absl::Status OnObservation(std::uint32_t rank, const v1::AttachRequest& message, Time now,
+                             EventOutcome& outcome);
   void OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Effects& effects);
   absl::Status OnLauncherMessage(StreamId stream, const v1::AttachRequest& message, Time now,
                                  Effects& effects);
@@ -107,7 +108,7 @@ class Job {
   void Deliver(EventOutcome outcome, Time now, Effects& effects);
   void Publish(FindingDraft draft, Time now, Effects& effects);
   // Without waiting for more ranks to tell of it.
-  void PublishNonFinite(Time now, Effects& effects);
+  void FlushFindings(Time now, Effects& effects);
   void Stop(v1::Finding finding, Time now, Effects& effects);
   bool stopped() const { return finding_log_.stopped(); }
   std::optional<StreamId> ChoosePrinter(Time now) const;
@@ -124,12 +125,8 @@ class Job {
   std::map<std::uint32_t, Time> finishing_;         // Ranks that await the answer to a goodbye.
   v1::Settings settings_;
   bool has_settings_ = false;
+  Detectors detectors_;
   Groups groups_;
-
-  FirstCause first_cause_;
-  SilenceDetector silence_;
-  NonFiniteDetector non_finite_;
-  bool saw_data_parallel_ = false;
   FindingLog finding_log_;
   bool stop_printed_ = false;
   bool superseded_ = false;

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "server/core/base/limits.h"
+#include "server/core/findings/descriptions.h"
 #include "server/core/findings/evidence.h"
 #include "server/core/job/job.h"
 #include "server/core/job/status.h"

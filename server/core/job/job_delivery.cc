@@ -35,20 +35,21 @@ void Job::Deliver(EventOutcome outcome, Time now, Effects& effects) {
     }
   }
   if (outcome.group_missing_member != nullptr)
-    first_cause_.OnLeftMemberNeeded(*outcome.group_missing_member, now);
-  std::optional<v1::Finding> stop = restarting_ ? std::nullopt : first_cause_.Check(roster_, now);
+    detectors_.first_cause().OnLeftMemberNeeded(*outcome.group_missing_member, now);
+  std::optional<v1::Finding> stop =
+      restarting_ ? std::nullopt : detectors_.first_cause().Check(roster_, now);
   if (!stop) stop = std::move(outcome.stop);
   if (stop) Stop(*std::move(stop), now, effects);
 }
 
 void Job::Stop(v1::Finding finding, Time now, Effects& effects) {
   // It may well be what led to the stop.
-  PublishNonFinite(now, effects);
+  FlushFindings(now, effects);
   Publish({.finding = std::move(finding), .adjustable = false}, now, effects);
 }
 
-void Job::PublishNonFinite(Time now, Effects& effects) {
-  if (auto draft = non_finite_.Check(roster_, now, /*wait=*/false)) {
+void Job::FlushFindings(Time now, Effects& effects) {
+  if (auto draft = detectors_.Flush(now)) {
     Publish(*std::move(draft), now, effects);
   }
 }

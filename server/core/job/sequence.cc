@@ -4,12 +4,16 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "common/protocol.h"
-#include "server/core/detectors/collective_arguments.h"
+#include "server/core/decide/join.h"
+#include "server/core/decide/lost_gradients.h"
+#include "server/core/decide/matching.h"
+#include "server/core/decide/step_times.h"
 #include "server/core/detectors/late_gradient.h"
-#include "server/core/detectors/missing_gradients.h"
 #include "server/core/detectors/model_mismatch.h"
 #include "server/core/detectors/operation_mismatch.h"
 #include "server/core/detectors/protocol_error.h"
@@ -63,58 +67,43 @@ std::map<std::uint32_t, ReportsOfSet> CollectReports(const Group& group) {
   return by_set;
 }
 
-v1::SetVerdict Decide(const ReportsOfSet& reported, std::uint32_t divisor, const Group& group,
-                      const Roster& roster, EventOutcome& outcome) {
-  ParameterSet& set = *reported.set;
-  for (const v1::SetReport* report : reported.reports) {
-    if (report != nullptr && report->skipped() && report->leave_divisor()) --divisor;
-  }
-  v1::SetVerdict verdict = set.Decide(reported.reports, std::max(divisor, 1U));
-  if (set.TakeNewlyMissing()) {
-    outcome.findings.push_back(
-        MissingGradientNote(set.Status(group.name(), group.ranks()), roster));
-  }
-  set.drift().OnStep(verdict.used(), set, roster, outcome.findings);
-  return verdict;
+// The operation at the head of each member's queue. Every member must have arrived.
+std::vector<const v1::Operation*> HeadsOf(const Group& group) {
+  std::vector<const v1::Operation*> heads;
+  heads.reserve(group.size());
+  for (std::uint32_t member = 0; member < group.size(); ++member)
+    heads.push_back(&group.head(member)->operation);
+  return heads;
 }
 
-// Returns how long the average member waited, or zero unless every member worked and was timed.
-std::uint64_t CompareTimes(Group& group, const Roster& roster, Time now, EventOutcome& outcome) {
-  std::vector<const v1::PhaseTimes*> times;
-  times.reserve(group.size());
-  std::uint64_t steps = 1;
+// The finding that stops the job, if no verdict can be given for this parameter set.
+std::optional<v1::Finding> FindObstacle(const ReportsOfSet& reported, const Group& group,
+                                        const Roster& roster) {
+  const ParameterSet& set = *reported.set;
+  if (!DeclarationsAgree({&set.parameters(), &set.buffers()}, reported.reports)) {
+    return RedeclarationMismatch(set, reported.reports, group, roster);
+  }
+  const LostGradients lost = FindLostGradients(set.parameters(), set.plan(), reported.reports);
+  if (lost.empty()) return std::nullopt;
+  return LateGradientStop(lost, set, reported.reports, group, roster);
+}
+
+// Counts a step for each rank that ran a backward. Returns the step's number, from 0, by the rank
+// that has run the most.
+std::uint64_t CountStep(const Group& group, Operations heads, Roster& roster) {
+  std::uint64_t most = 1;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
-    const auto& reports = group.head(member)->operation.step().reports();
-    const bool timed = !reports.empty() && !reports[0].skipped() && reports[0].has_times();
-    times.push_back(timed ? &reports[0].times() : nullptr);
-    steps = std::max(steps, roster[group.ranks()[member]].steps);
+    Rank& rank = roster[group.ranks()[member]];
+    if (heads[member]->has_step()) ++rank.steps;
+    most = std::max(most, rank.steps);
   }
-  const std::uint64_t wait_us =
-      std::ranges::count(times, nullptr) > 0
-          ? 0
-          : group.stragglers().Observe(times, group.ranks(), roster, outcome.findings);
-  group.timeline().Add(steps - 1, times, wait_us, now);
-  return wait_us;
+  return most - 1;
 }
 
-// Present if a member that follows refuses to.
-std::optional<v1::Uneven> RefuseUneven(const Group& group) {
-  if (group.following() == 0) return std::nullopt;
-  v1::Uneven uneven;
-  bool refused = false;
-  for (std::uint32_t member = 0; member < group.size(); ++member) {
-    const v1::Operation& operation = group.head(member)->operation;
-    if (!operation.has_follow()) continue;
-    uneven.add_joined_ranks(group.ranks()[member]);
-    refused |= operation.follow().refuse_uneven();
-  }
-  if (!refused) return std::nullopt;
-  std::sort(uneven.mutable_joined_ranks()->begin(), uneven.mutable_joined_ranks()->end());
-  return uneven;
-}
-
-// Every head is a step or a follow, and at least one is a step.
-void CompleteStep(Group& group, Roster& roster, Time now, EventOutcome& outcome) {
+// Decides a step, shows its records to the detectors, and answers it. Requires that each member has
+// finished a backward or run out of data, and that at least one finished a backward.
+void CompleteStep(Group& group, Roster& roster, Detectors& detectors, Time now,
+                  EventOutcome& outcome) {
   const std::map<std::uint32_t, ReportsOfSet> by_set = CollectReports(group);
   const std::uint32_t stepping = group.size() - group.following();
   for (const auto& [id, reported] : by_set) {
@@ -122,52 +111,43 @@ void CompleteStep(Group& group, Roster& roster, Time now, EventOutcome& outcome)
     outcome.stop = OperationMismatch(group, roster, now);
     return;
   }
+  const std::vector<const v1::Operation*> heads = HeadsOf(group);
   v1::Answer answer;
-  if (std::optional<v1::Uneven> uneven = RefuseUneven(group)) {
+  if (std::optional<v1::Uneven> uneven =
+          group.following() > 0 ? RefuseUneven(heads, group.ranks()) : std::nullopt) {
     *answer.mutable_uneven() = *std::move(uneven);
     for (const auto& [id, reported] : by_set) answer.mutable_uneven()->add_sets(id);
     ReplyToAll(group, std::move(answer), now, outcome);
     return;
   }
   for (const auto& [id, reported] : by_set) {
-    outcome.stop = CheckRedeclaration(*reported.set, reported.reports, group, roster);
-    if (outcome.stop) return;
-    outcome.stop = CheckLateGradients(*reported.set, reported.reports, group, roster);
+    outcome.stop = FindObstacle(reported, group, roster);
     if (outcome.stop) return;
   }
 
-  std::uint32_t divisor = group.size();
-  for (std::uint32_t member = 0; member < group.size(); ++member) {
-    const v1::Operation& operation = group.head(member)->operation;
-    if (operation.has_step()) ++roster[group.ranks()[member]].steps;
-    if (operation.follow().leave_divisor()) --divisor;
-  }
+  const std::uint64_t step_number = CountStep(group, heads, roster);
+  const std::uint32_t counted_members =
+      group.following() > 0 ? CountedMembers(heads) : group.size();
+  v1::Verdict& verdict = *answer.mutable_verdict();
   for (const auto& [id, reported] : by_set) {
-    *answer.mutable_verdict()->add_sets() = Decide(reported, divisor, group, roster, outcome);
+    SetStepRecord record =
+        reported.set->Decide(reported.reports, Divisor(counted_members, reported.reports));
+    detectors.OnSetStep(group, *reported.set, record, outcome);
+    *verdict.add_sets() = std::move(record.verdict);
   }
-  answer.mutable_verdict()->set_wait_us(CompareTimes(group, roster, now, outcome));
+  const StepTimesRecord times = CollectTimes(heads);
+  verdict.set_wait_us(group.wait_estimator().Observe(times));
+  group.timeline().Add(step_number, times.by_member, verdict.wait_us(), now);
+  detectors.OnStepTimes(group, times, outcome);
   ReplyToAll(group, std::move(answer), now, outcome);
 }
 
-v1::AllJoined AllJoined(const Group& group) {
-  const auto followed = [&](std::uint32_t member) {
-    return group.head(member)->operation.follow().steps_followed();
-  };
-  v1::AllJoined joined;
-  for (std::uint32_t member = 1; member < group.size(); ++member) {
-    if (followed(member) <= followed(joined.last_member())) joined.set_last_member(member);
-  }
-  return joined;
-}
-
 // Every member has a head, and the heads are alike.
-void Complete(Group& group, Roster& roster, Time now, EventOutcome& outcome) {
+void Complete(Group& group, Roster& roster, Detectors& detectors, Time now, EventOutcome& outcome) {
   const v1::Operation& first = group.head(0)->operation;
   v1::Answer answer;
   if (first.has_framework_collective()) {
-    if (auto mismatch = CheckArguments(group, roster)) {
-      outcome.findings.push_back(*std::move(mismatch));
-    }
+    detectors.OnFrameworkCollective(group, outcome);
     answer.mutable_matched();
   } else if (first.has_register_set()) {
     *answer.mutable_registered() = group.AddSet(*group.head(0)->registration).Registered();
@@ -187,9 +167,9 @@ void Complete(Group& group, Roster& roster, Time now, EventOutcome& outcome) {
       return;
     }
   } else if (group.following() == group.size()) {
-    *answer.mutable_all_joined() = AllJoined(group);
+    *answer.mutable_all_joined() = AllJoined(HeadsOf(group));
   } else {
-    CompleteStep(group, roster, now, outcome);
+    CompleteStep(group, roster, detectors, now, outcome);
     return;
   }
   ReplyToAll(group, std::move(answer), now, outcome);
@@ -207,7 +187,7 @@ v1::Finding ExplainConflict(const Group& group, const Roster& roster, Time now) 
 
 }  // namespace
 
-void Advance(Group& group, Roster& roster, Time now, EventOutcome& outcome) {
+void Advance(Group& group, Roster& roster, Detectors& detectors, Time now, EventOutcome& outcome) {
   while (!outcome.stop) {
     group.CompareHeads(now);
     const bool all_arrived = group.arrived() == group.size();
@@ -217,7 +197,7 @@ void Advance(Group& group, Roster& roster, Time now, EventOutcome& outcome) {
       }
       return;
     } else if (all_arrived) {
-      Complete(group, roster, now, outcome);
+      Complete(group, roster, detectors, now, outcome);
     } else {
       const std::uint32_t gone = group.departed_without_head();
       const std::uint32_t still_waiting = group.arrived() - (group.departed() - gone);

@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "server/core/base/clock_types.h"
+#include "server/core/detectors/detectors.h"
 #include "server/core/state/event_outcome.h"
 #include "server/core/state/group.h"
 #include "server/core/state/rank.h"
@@ -16,7 +17,7 @@ namespace gradsync::server {
 inline constexpr Duration kMismatchGrace = std::chrono::milliseconds(500);
 
 // Completes every operation that can be completed. O(1) if there is none.
-void Advance(Group& group, Roster& roster, Time now, EventOutcome& outcome);
+void Advance(Group& group, Roster& roster, Detectors& detectors, Time now, EventOutcome& outcome);
 
 }  // namespace gradsync::server
 

@@ -9,7 +9,7 @@
 
 #include "gradsync/v1/finding.pb.h"
 #include "gradsync/v1/operation.pb.h"
-#include "server/core/findings/finding_log.h"
+#include "server/core/base/finding_draft.h"
 
 namespace gradsync::server {
 

@@ -7,7 +7,7 @@
 #include "common/as_span.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "server/core/detectors/operation_mismatch.h"
+#include "server/core/decide/matching.h"
 #include "server/core/state/validation.h"
 
 namespace gradsync::server {
@@ -22,6 +22,12 @@ void TakeBucketTimes(std::uint32_t rank, PendingOperation& step) {
     if (!report.skipped()) (*set)->bucket_times().Add(rank, AsSpan(ready_us));
     ++set;
   }
+}
+
+bool HeadsMatch(const PendingOperation& a, const PendingOperation& b, bool lenient) {
+  if (a.registration != nullptr && b.registration != nullptr)
+    return SameModel(*a.registration, *b.registration);
+  return OperationsMatch(a.operation, b.operation, lenient);
 }
 
 }  // namespace
@@ -174,7 +180,7 @@ void Group::CompareHeads(Time now) {
     if (pending == nullptr) continue;
     if (!reference_) {
       reference_ = member;
-    } else if (!conflict_since_ && !Alike(*head(*reference_), *pending, lenient_)) {
+    } else if (!conflict_since_ && !HeadsMatch(*head(*reference_), *pending, lenient_)) {
       conflict_since_ = now;
     }
   }

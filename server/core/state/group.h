@@ -17,7 +17,7 @@
 #include "common/protocol.h"
 #include "gradsync/v1/operation.pb.h"
 #include "server/core/base/clock_types.h"
-#include "server/core/detectors/straggler.h"
+#include "server/core/decide/step_times.h"
 #include "server/core/state/answer_log.h"
 #include "server/core/state/pace.h"
 #include "server/core/state/parameter_set.h"
@@ -60,7 +60,7 @@ class Group {
   const AnswerLog& answer_log() const { return answer_log_; }
   Pace& pace() { return pace_; }
   const Pace& pace() const { return pace_; }
-  StragglerDetector& stragglers() { return stragglers_; }
+  WaitEstimator& wait_estimator() { return wait_estimator_; }
   Timeline& timeline() { return timeline_; }
   const Timeline& timeline() const { return timeline_; }
 
@@ -137,7 +137,7 @@ class Group {
   bool lenient_;
   AnswerLog answer_log_;
   Pace pace_;
-  StragglerDetector stragglers_;
+  WaitEstimator wait_estimator_;
   Timeline timeline_;
   std::vector<Member> members_;
   std::uint32_t arrived_ = 0;

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "common/text.h"
-#include "server/core/findings/evidence.h"
-
 namespace gradsync::server {
 namespace {
 
@@ -74,11 +71,6 @@ std::vector<std::uint32_t> Waiting::Awaited() const {
     }
   }
   return ranks;
-}
-
-std::string Waiting::Describe() const {
-  if (pending != nullptr) return DescribeOperation(*pending, *membership.group);
-  return Printable(reported->description()) + InGroup(*membership.group);
 }
 
 Waits FindWaits(const Roster& roster, const PeerTransfers& transfers, Time now) {

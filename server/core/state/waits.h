@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "server/core/base/clock_types.h"
@@ -24,8 +23,6 @@ struct Waiting {
 
   // The ranks that it waits for.
   std::vector<std::uint32_t> Awaited() const;
-  // Such as "all_reduce of float32 [8] (train.py:88 in main)".
-  std::string Describe() const;
 
   For what;
   Membership membership;

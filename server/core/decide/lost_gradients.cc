@@ -1,0 +1,61 @@
+#include "server/core/decide/lost_gradients.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/bitmap.h"
+
+namespace gradsync::server {
+namespace {
+
+// The parameters that this member's buckets held wrongly when they left.
+std::string Stale(const v1::SetReport& report, const v1::Plan& plan) {
+  std::string stale = report.late();
+  if (report.sparse().empty()) return stale;
+  std::string sparse;
+  for (const v1::SparseGradient& rows : report.sparse()) SetBit(sparse, rows.parameter());
+  for (const v1::Bucket& bucket : plan.buckets()) {
+    if (bucket.launch() == v1::LAUNCH_DEFERRED) break;
+    for (const std::uint32_t index : bucket.parameters()) {
+      if (TestBit(sparse, index)) SetBit(stale, index);
+    }
+  }
+  return stale;
+}
+
+// The parameters that a verdict would have reduced, not gathered as rows or left alone.
+std::string Reduced(Reports reports) {
+  std::string used;
+  std::string dense;
+  std::string sparse;
+  for (const v1::SetReport* report : reports) {
+    if (report == nullptr) continue;
+    AddBits(used, report->used());
+    AddBits(dense, report->dense());
+    for (const v1::SparseGradient& rows : report->sparse()) SetBit(sparse, rows.parameter());
+  }
+  RemoveBits(sparse, dense);
+  RemoveBits(used, sparse);
+  return used;
+}
+
+}  // namespace
+
+LostGradients FindLostGradients(const v1::Parameters& parameters, const v1::Plan& plan,
+                                Reports reports) {
+  const auto redeclares = [](const v1::SetReport* report) {
+    return report != nullptr && report->has_parameters();
+  };
+  if (!parameters.averaging().in_place() || std::ranges::any_of(reports, redeclares)) return {};
+  const std::string reduced = Reduced(reports);
+  LostGradients lost;
+  for (std::uint32_t member = 0; member < reports.size(); ++member) {
+    if (reports[member] == nullptr) continue;
+    std::string stale = Stale(*reports[member], plan);
+    KeepBits(stale, reduced);
+    if (AnyBit(stale)) lost[member] = std::move(stale);
+  }
+  return lost;
+}
+
+}  // namespace gradsync::server

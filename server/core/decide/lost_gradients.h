@@ -1,0 +1,25 @@
+// The rule for when a step cannot be completed because its gradients were averaged in place.
+#ifndef GRADSYNC_SERVER_CORE_DECIDE_LOST_GRADIENTS_H_
+#define GRADSYNC_SERVER_CORE_DECIDE_LOST_GRADIENTS_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "gradsync/v1/model.pb.h"
+#include "server/core/decide/step_record.h"
+
+namespace gradsync::server {
+
+// By member, a bitmap of parameters. Members with none are left out.
+using LostGradients = std::map<std::uint32_t, std::string>;
+
+// Finds the gradients that a member would have to send again, but cannot. With
+// gradient_as_bucket_view, launching a bucket overwrites the only copy of the member's own
+// gradients. Empty if the step can go ahead. `plan` is the plan that the members followed.
+LostGradients FindLostGradients(const v1::Parameters& parameters, const v1::Plan& plan,
+                                Reports reports);
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_DECIDE_LOST_GRADIENTS_H_

@@ -1,0 +1,44 @@
+// The rules for whether the members of a group are at the same operation, with the same model.
+#ifndef GRADSYNC_SERVER_CORE_DECIDE_MATCHING_H_
+#define GRADSYNC_SERVER_CORE_DECIDE_MATCHING_H_
+
+#include <string>
+
+#include "gradsync/v1/operation.pb.h"
+#include "server/core/decide/step_record.h"
+
+namespace gradsync::server {
+
+// A model as one member declares it. Both pointers are borrowed, and never null.
+struct DeclaredModel {
+  const v1::Parameters* parameters;
+  const v1::Buffers* buffers;
+};
+
+// Whether two members may share a parameter set: names, shapes, dtypes, the backend and the way of
+// averaging agree. Memory layouts may differ.
+bool SameModel(const v1::Register& a, const v1::Register& b);
+
+// The model that a member has in a step: `agreed`, with whatever its `report` declares anew.
+// `report` is null for a member that follows.
+DeclaredModel ModelInStep(DeclaredModel agreed, const v1::SetReport* report);
+
+// Whether all members have the same model in this step.
+bool DeclarationsAgree(DeclaredModel agreed, Reports reports);
+
+bool IsStepOrFollow(const v1::Operation& operation);
+
+// The arguments of one of gradsync's own collectives that all members must agree on, as a string.
+std::string CollectiveSignature(const v1::Collective& collective);
+
+// Whether two members' operations can have the same sequence number. This is an equivalence, so
+// comparing each member with any one other is enough.
+//
+// What can be judged only once every member has arrived is left out: all steps and follows match,
+// whatever their parameter sets, and the sizes of the framework's collectives are not compared. If
+// `lenient`, any two of the framework's collectives match.
+bool OperationsMatch(const v1::Operation& a, const v1::Operation& b, bool lenient);
+
+}  // namespace gradsync::server
+
+#endif  // GRADSYNC_SERVER_CORE_DECIDE_MATCHING_H_
