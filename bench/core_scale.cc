@@ -1,5 +1,6 @@
-// Times the coordinator's core alone, on steps of 100 ms with their heartbeats and ticks. The jobs
-// take turns. Prints a line of JSON for each, with the seconds per rank of each step.
+// Times the coordinator's core alone, with no network, on simulated jobs of several sizes. Each
+// step takes 100 ms of simulated time, with its heartbeats and ticks. The jobs take turns, step by
+// step. Prints a line of JSON for each job, with the real seconds that each step took per rank.
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>

@@ -1,4 +1,5 @@
-// What the ranks of a healthy job say to the coordinator, with no tensors behind it.
+// Builds the messages that the ranks of a healthy job send to the coordinator. No tensors are
+// moved.
 #ifndef GRADSYNC_BENCH_SIMULATED_JOB_H_
 #define GRADSYNC_BENCH_SIMULATED_JOB_H_
 
@@ -13,7 +14,7 @@
 
 namespace gradsync {
 
-// All ranks are in step, so one object keeps the state of them all.
+// All ranks are always at the same operation, so one object keeps the state of them all.
 class SimulatedJob {
  public:
   SimulatedJob(std::uint32_t ranks, int parameters) : ranks_(ranks), parameters_(parameters) {
@@ -44,7 +45,7 @@ class SimulatedJob {
     return request;
   }
 
-  // Each parameter has a million elements.
+  // Registers a model whose parameters have a million elements each.
   [[nodiscard]] v1::AttachRequest Registration() const {
     v1::AttachRequest request = NextOperation();
     v1::Register& registration = *request.mutable_operation()->mutable_register_set();
@@ -87,7 +88,8 @@ class SimulatedJob {
     return request;
   }
 
-  // To be called with one rank's answer, once all have theirs.
+  // Moves on to the next operation. Call it with any one rank's answer, once all ranks have sent
+  // the present operation.
   void Adopt(const v1::Answer& answer) {
     ++answers_;
     if (answer.has_registered()) plan_ = answer.registered().plan();

@@ -1,5 +1,6 @@
-// How surely a rank that is 10% slower is named, and whether healthy steps raise a warning. Exits
-// with 1 if under 99% of runs name it within 100 steps, or if there is any false warning.
+// Measures how reliably the straggler detector names a rank that is 10% slower, and whether it
+// warns during healthy steps. Exits with 1 if under 99% of runs name the rank within 100 steps, or
+// if there is any false warning.
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>

@@ -1,4 +1,5 @@
-// Feeds the straggler detector with seeded step times. The benchmark and the tests share it.
+// Feeds the straggler detector with simulated step times from a seed. Used by straggler_sim.cc and
+// by the detector's tests.
 #ifndef GRADSYNC_BENCH_STRAGGLER_SIMULATION_H_
 #define GRADSYNC_BENCH_STRAGGLER_SIMULATION_H_
 
@@ -30,17 +31,18 @@ class StragglerSimulation {
     }
   }
 
-  // In (0, 1).
+  // A random number between 0 and 1, exclusive.
   double Uniform() { return (static_cast<double>(random_() >> 11U) + 0.5) * 0x1p-53; }
 
-  // Student's t with two degrees of freedom, whose variance is infinite, scaled to a mean absolute
-  // deviation of 5%. One draw in a hundred is off by more than 35%.
+  // A random factor around 1. Follows Student's t with two degrees of freedom, whose variance is
+  // infinite, scaled to a mean absolute deviation of 5%. One draw in a hundred is off by more than
+  // 35%.
   double Noise() {
     const double u = Uniform();
     return std::max(1 + (0.05 * (u - 0.5) / std::sqrt(u * (1 - u))), 0.2);
   }
 
-  // A step of 100 ms, which `disturb` may change for each rank, under noise.
+  // Simulates a step of 100 ms. `disturb` may change each rank's phases before noise is applied.
   void Step(const std::function<void(std::uint32_t, Phases&)>& disturb = {}) {
     for (const std::uint32_t rank : ranks_) {
       Phases phases = kUsualStep;
@@ -55,6 +57,7 @@ class StragglerSimulation {
     detector_.Observe(pointers_, ranks_, roster_, findings_);
   }
 
+  // From now on, `rank` reports this much time without a CPU in each step.
   void Starve(std::uint32_t rank, std::uint64_t microseconds) {
     times_[rank].set_starved_us(microseconds);
   }
@@ -68,8 +71,8 @@ class StragglerSimulation {
     return warnings;
   }
 
-  // After some healthy steps, one rank becomes 10% slower. Returns the steps until it alone was
-  // named, or zero if that did not happen within `limit`.
+  // Runs some healthy steps, and then makes one rank 10% slower. Returns how many steps it took to
+  // blame that rank alone, or zero if that did not happen within `limit`.
   int StepsToName(int limit) {
     for (auto healthy = static_cast<int>(Uniform() * 20); healthy >= 0; --healthy) Step();
     const auto slow = static_cast<std::uint32_t>(Uniform() * static_cast<double>(ranks_.size()));

@@ -20,7 +20,8 @@ namespace {
 constexpr Duration kLongestEventGap = std::chrono::milliseconds(500);
 constexpr std::size_t kIdDigits = 12;
 
-// A digest, so that the time of a lookup says nothing of another job's secret.
+// Identifies a launch across its generations. Using a digest as the key means that the time a
+// lookup takes reveals nothing about another job's secret.
 std::string LaunchDigest(const v1::JobKey& key) {
   return Digest(
       absl::StrCat(key.launch_id(), "/", key.name().size(), "/", key.name(), key.secret()));
@@ -53,7 +54,7 @@ Effects Coordinator::OnStreamOpened(StreamId stream, Time now) {
   awaiting_hello_[stream] = clock_;
   Effects effects;
   if (awaiting_hello_.size() > limits_.unregistered) {
-    // A real rank says hello at once, so it is the oldest stream that gives way.
+    // A real rank says hello at once, so the oldest stream is the least likely to be a rank's.
     const StreamId oldest = awaiting_hello_.extract(awaiting_hello_.begin()).key();
     Refuse(
         oldest,
@@ -88,7 +89,8 @@ absl::StatusOr<Job*> Coordinator::JobFor(const Hello& hello, Effects& effects) {
     Job& latest = *found->second;
     const v1::JobKey& known = latest.key();
     const bool live = latest.has_streams();
-    // Without a launch id, a latecomer to an ended job cannot be told from a new run.
+    // Without a launch id, a rank that comes late to an ended job cannot be told from a new run of
+    // the same name, so its hello starts a new job.
     if (live || key.launch_id() != 0 || returning) {
       if (key.generation() < known.generation()) {
         return absl::FailedPreconditionError(
@@ -128,7 +130,8 @@ absl::Status Coordinator::Admit(const v1::JobKey& key, bool returning) const {
   std::uint64_t ranks = 0;
   for (const auto& [id, job] : jobs_) {
     if (!job->has_streams()) continue;
-    // Or anyone could end a job by taking its name while the coordinator restarts.
+    // A returning job may share its name. Otherwise anyone could end a job by taking the name while
+    // the coordinator restarts.
     if (!returning && job->key().name() == key.name()) {
       return absl::AlreadyExistsError(absl::StrCat("the name ", Quote(key.name()),
                                                    " is taken by another job on this coordinator"));

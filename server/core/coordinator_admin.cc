@@ -1,4 +1,4 @@
-// The part of Coordinator that serves operators.
+// The methods of Coordinator that serve operators.
 
 #include <string>
 #include <vector>

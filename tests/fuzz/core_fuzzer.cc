@@ -20,7 +20,8 @@ using testing::Choices;
 
 constexpr std::uint32_t kRanks = 3;
 
-// Each is valid in a job that has registered three parameters.
+// The messages that mutations start from. Each is valid in a job that has registered three
+// parameters.
 const std::vector<v1::AttachRequest>& Templates() {
   const std::string key = "protocol_version: 2 job { name: 'job' launch_id: 7 world_size: 3 }";
   const std::string declaration = "name: 'Net' " + Parameters(3);
@@ -128,7 +129,8 @@ class Session {
     harness_.Send(stream, message);
   }
 
-  // To any of the streams: as it is to some, and with further changes to others.
+  // Sends one template to a chosen subset of the streams. Mutations add up from stream to stream,
+  // so some streams get the same message and others a slightly different message.
   void SendMutated() {
     v1::AttachRequest message = Templates()[choices_.Below(Templates().size())];
     const auto skipped = static_cast<unsigned>(choices_.Below(16)) ^ (1U << kRanks);
@@ -141,7 +143,7 @@ class Session {
             PlanVersion(streams_[index]));
       }
       for (int count = choices_.Below(4); count > 0; --count) testing::Mutate(message, choices_);
-      // A large job is legal, but slow.
+      // A job of this size is legal, but would slow the fuzzer down.
       if (message.hello().job().world_size() == 65536 ||
           message.launcher_hello().job().world_size() == 65536)
         return;
@@ -163,7 +165,7 @@ class Session {
   Harness harness_;
   FakeJob bystander_;
   FakeJob job_;
-  std::array<StreamId, kRanks + 1> streams_ = {};  // The ranks', then the launcher's.
+  std::array<StreamId, kRanks + 1> streams_ = {};  // The ranks' streams, and then the launcher's.
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Changes any field of any message, as a fuzzer's bytes direct.
+// Changes any field of any protobuf message, as directed by a fuzzer's input.
 #ifndef GRADSYNC_TESTS_FUZZ_MUTATE_H_
 #define GRADSYNC_TESTS_FUZZ_MUTATE_H_
 
@@ -17,7 +17,8 @@
 
 namespace gradsync::testing {
 
-// Gives zeros once the bytes have run out.
+// Turns the fuzzer's input into a series of choices. Every choice is zero once the input has run
+// out.
 class Choices {
  public:
   explicit Choices(std::span<const std::uint8_t> bytes) : bytes_(bytes) {}
@@ -39,7 +40,8 @@ class Choices {
   std::span<const std::uint8_t> bytes_;
 };
 
-// In text format. One that does not fit the field is simply not set.
+// A value for `field` in protobuf's text format: a small number or an edge case. The value may not
+// fit the field's type, and Mutate() then does not set it.
 inline std::string ChooseValue(const google::protobuf::FieldDescriptor& field, Choices& choices) {
   using Field = google::protobuf::FieldDescriptor;
   static const std::vector<std::string> edges = {"255",
@@ -67,10 +69,12 @@ inline std::string ChooseValue(const google::protobuf::FieldDescriptor& field, C
   return choice < 16 ? absl::StrCat(choice) : edges[choice - 16];
 }
 
+// Sets, clears or extends one field of `message`, or of a message nested in it.
 inline void Mutate(google::protobuf::Message& message, Choices& choices) {
   const google::protobuf::Reflection& access = *message.GetReflection();
   std::vector<const google::protobuf::FieldDescriptor*> fields;
-  // Mostly a field that is there, which leads deep into a message that is otherwise valid.
+  // Half of the time, choose among the fields that are set. That leads deep into a message that is
+  // otherwise valid.
   if (choices.Below(2) == 0) access.ListFields(message, &fields);
   const bool any = fields.empty();
   for (int i = 0; any && i < message.GetDescriptor()->field_count(); ++i) {

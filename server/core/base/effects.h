@@ -1,4 +1,4 @@
-// What the core asks its caller to do.
+// What the core asks its caller to do after an event. The core itself does no I/O.
 #ifndef GRADSYNC_SERVER_CORE_BASE_EFFECTS_H_
 #define GRADSYNC_SERVER_CORE_BASE_EFFECTS_H_
 
@@ -14,10 +14,13 @@
 
 namespace gradsync::server {
 
-// Chosen by the caller, and never used twice.
+// Names the stream of one rank or launcher. The caller chooses the ids, in increasing order, and
+// never uses an id twice.
 using StreamId = std::uint64_t;
 
+// A message to write to a stream.
 struct Send {
+  // `message` with `rest_of_answer` merged in, which is what the stream is to receive.
   [[nodiscard]] v1::AttachResponse Whole() const {
     v1::AttachResponse whole = message;
     if (rest_of_answer != nullptr) whole.mutable_answer()->MergeFrom(*rest_of_answer);
@@ -26,44 +29,47 @@ struct Send {
 
   StreamId stream;
   v1::AttachResponse message;
-  // What many streams are sent alike, so that it is copied and encoded only once. May be null.
+  // The part of an answer that is the same for every member. The members' Sends share it, so that
+  // it is copied and encoded only once. May be null.
   std::shared_ptr<const v1::Answer> rest_of_answer;
 };
 
-// Ends a stream, once all that was sent to it has been written.
+// Ends a stream with `status`, once all messages sent to the stream have been written.
 struct Close {
   StreamId stream;
   absl::Status status;
 };
 
-// Asks whether a process in the coordinator's own pid space still exists. If it does not, the
-// caller hands this back to Coordinator::OnProcessGone().
+// Asks whether a process whose pid the coordinator can see still exists. If the process is gone,
+// the caller passes the probe to Coordinator::OnProcessGone().
 struct ProcessProbe {
   std::uint64_t job;
   std::uint32_t rank;
   std::uint32_t pid;
 };
 
-// News of a job, for its history.
+// An entry for a job's stored history: the job's summary, and perhaps a finding or a full snapshot.
 struct Record {
   v1::JobSummary job;
-  std::string fingerprint;  // Of the job's key, by which a later coordinator knows it again.
+  // A digest of the job's key, by which a restarted coordinator recognises the job.
+  std::string fingerprint;
   std::optional<v1::Finding> finding;
   std::optional<v1::GetJobResponse> detail;
 };
 
-// The outcome of one event. To be carried out in the order of the fields.
+// All that must be done after one event. The caller carries out the fields in their order.
 struct Effects {
-  // Adds a message, to be filled in.
+  // Appends an empty message for `stream`, and returns the message for filling in.
   v1::AttachResponse& SendTo(StreamId stream) {
     return sends.emplace_back(Send{.stream = stream}).message;
   }
 
-  std::vector<Record> records;  // First, so that no finding is shown and then lost.
+  // The records come first, so that a finding is never shown to a rank and then lost from history.
+  std::vector<Record> records;
   std::vector<Send> sends;
   std::vector<Close> closes;
   std::vector<ProcessProbe> probes;
-  std::vector<std::string> log;  // Entries of one or more lines, without a final newline.
+  std::vector<std::string> log;  // Each entry has one or more lines, and no final newline.
 };
 
 }  // namespace gradsync::server

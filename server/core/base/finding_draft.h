@@ -8,15 +8,17 @@
 
 namespace gradsync::server {
 
-// A detector's finding, with the severity that it has by default.
+// FindingLog::Admit() applies the job's policies to a draft, and decides whether to deliver it.
 struct FindingDraft {
-  v1::Finding finding;
-  // Findings of one kind are repeats if they have the same key. Empty: never a repeat.
+  v1::Finding finding;  // Its severity is the default, which a policy may replace.
+  // Findings of one kind with the same key are repeats: they are counted, and shown as one. A
+  // finding with an empty key is never a repeat.
   std::string fold_key = {};
-  // The job's policy for the kind replaces the severity. Otherwise it can only drop a finding that
-  // does not stop the job.
+  // If true, the job's policy for this kind of finding replaces the severity. If false, the policy
+  // can only ignore the finding, and only if the finding does not stop the job.
   bool adjustable = true;
-  bool quiet = false;  // As a note, it is not printed.
+  // If the finding ends up as a note, it is recorded but not printed.
+  bool quiet = false;
 };
 
 }  // namespace gradsync::server

@@ -1,4 +1,5 @@
-// Sizes and descriptions of tensors that have passed validation.
+// Sizes and descriptions of declared tensors. The arguments must have passed validation, which
+// rules out unknown dtypes and sizes that overflow.
 #ifndef GRADSYNC_SERVER_CORE_BASE_TENSORS_H_
 #define GRADSYNC_SERVER_CORE_BASE_TENSORS_H_
 
@@ -35,7 +36,7 @@ inline std::string DifferentiableBitmap(const v1::Parameters& parameters) {
   return bitmap;
 }
 
-// Whether ranks that declare `a` and `b` agree. Their layouts need not.
+// Whether two ranks that declare `a` and `b` mean the same tensor. Memory layouts may differ.
 inline bool SameTensor(const v1::TensorSpec& a, const v1::TensorSpec& b) {
   return a.name() == b.name() && a.dtype() == b.dtype() &&
          std::ranges::equal(a.shape().sizes(), b.shape().sizes());
@@ -47,7 +48,7 @@ inline std::string DescribeTensor(v1::DataType dtype, const v1::Shape& shape) {
                       "]");
 }
 
-// Completes "tensors ...".
+// Where tensors of this backend live, such as "on the CPU".
 inline const char* DescribeBackend(v1::Backend backend) {
   switch (backend) {
     case v1::BACKEND_CPU:

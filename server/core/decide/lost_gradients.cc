@@ -8,7 +8,8 @@
 namespace gradsync::server {
 namespace {
 
-// The parameters that this member's buckets held wrongly when they left.
+// The parameters for which this member's launched buckets had the wrong values: the gradient
+// changed after the launch, or was sparse and so was not in the bucket.
 std::string Stale(const v1::SetReport& report, const v1::Plan& plan) {
   std::string stale = report.late();
   if (report.sparse().empty()) return stale;
@@ -23,7 +24,8 @@ std::string Stale(const v1::SetReport& report, const v1::Plan& plan) {
   return stale;
 }
 
-// The parameters that a verdict would have reduced, not gathered as rows or left alone.
+// The parameters that a verdict would reduce: those that are used, and not sparse on every member
+// that contributes them.
 std::string Reduced(Reports reports) {
   std::string used;
   std::string dense;

@@ -41,8 +41,9 @@ StepSummary Summarise(Reports reports) {
   return step;
 }
 
-// Bitmaps over every member that reported. One that skips the step still holds what it had used,
-// and may have launched buckets first.
+// Bitmaps of parameters, merged over every member that sent a report. Unlike a StepSummary, they
+// include members that skip the step: such a member still has leftover gradients to be overwritten,
+// and may have launched buckets before it skipped.
 struct MergedBitmaps {
   std::string used;
   std::string sparse;
@@ -63,7 +64,9 @@ MergedBitmaps MergeBitmaps(Reports reports, const StepSummary& active) {
   return merged;
 }
 
-// Adds to `verdict` the used parameters that can be gathered as rows, and returns their bitmap.
+// Adds to `verdict` the used parameters that can be gathered as sparse rows, and returns their
+// bitmap. That needs every contributed gradient to be sparse, with the same number of sparse
+// dimensions.
 std::string AddSparseExchanges(Reports reports, const MergedBitmaps& merged,
                                v1::SetVerdict& verdict) {
   if (merged.sparse.empty()) return "";
@@ -92,6 +95,8 @@ std::string AddSparseExchanges(Reports reports, const MergedBitmaps& merged,
   return gathered;
 }
 
+// Adds to `verdict` the buckets that members must still send. Those are the buckets with a
+// parameter that is to be reduced, and that is deferred, or was late or sparse on some member.
 void AddUnsentBuckets(const MergedBitmaps& merged, const std::string& gathered,
                       const v1::Plan& plan, v1::SetVerdict& verdict) {
   std::string reduced = merged.used;
@@ -109,7 +114,8 @@ void AddUnsentBuckets(const MergedBitmaps& merged, const std::string& gathered,
   }
 }
 
-// The parameters that every member sends in a step, with zeros if it has no gradient.
+// The parameters that every member sends in a step: all of those in eager and held buckets, and the
+// deferred parameters that are used and not gathered.
 std::string SentBitmap(const v1::Plan& plan, std::string used, const std::string& gathered) {
   RemoveBits(used, gathered);
   for (const v1::Bucket& bucket : plan.buckets()) {
@@ -119,6 +125,8 @@ std::string SentBitmap(const v1::Plan& plan, std::string used, const std::string
   return used;
 }
 
+// The member whose buffers the others take: the lowest that is active, or else the lowest that
+// skipped.
 std::uint32_t BufferRoot(Reports reports) {
   auto root = std::ranges::find_if(reports, IsActive);
   if (root == reports.end()) root = std::ranges::find_if(reports, IsPresent);

@@ -43,7 +43,7 @@ class SetDecider {
 
  private:
   // Adopts the parameters and buffers that the members declared anew in this step, if any. New
-  // parameters start a new plan, which `record` is told of.
+  // parameters start a new plan, which goes into `record.verdict.redeclared`.
   void Redeclare(SetStepRecord& record);
 
   std::uint32_t id_;

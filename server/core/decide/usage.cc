@@ -6,11 +6,14 @@
 namespace gradsync::server {
 namespace {
 
+// The steps that are remembered, and the latest of them over which uses are counted.
 constexpr int kHistory = 32;
 constexpr int kWindow = 16;
-// So many steps running, used or frozen, are taken for a change of regime.
+// If a parameter is used, or frozen, in this many steps in a row, the change is taken to be
+// lasting.
 constexpr int kStreak = 3;
-// A backward that throws makes gradients late once, so lateness is forgiven, ever more slowly.
+// A backward that raises makes gradients late just once, so a late parameter is held only for a
+// while. Each further late gradient makes that while four times as long.
 constexpr std::uint32_t kFirstHoldSteps = 64;
 constexpr std::uint32_t kLongestHoldSteps = 1U << 28U;
 constexpr std::uint32_t kSparseDeferralSteps = 32;
@@ -31,7 +34,8 @@ Usage::Usage(Tier tier)
 bool Usage::Observe(const Sample& sample) {
   const Tier before = tier();
   const bool first = samples_ == 0;
-  // A first use after a long rest, or after a freeze, starts the record afresh.
+  // The first use after a freeze, or after a whole history without any use, starts the history
+  // afresh.
   if (frequency_ == Tier::kDeferred && sample.used_by_any && (used_by_any_ == 0 || frozen_ != 0)) {
     began_at_unfreeze_ = frozen_ != 0;
     used_by_any_ = used_by_all_ = frozen_ = 0;

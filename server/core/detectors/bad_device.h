@@ -1,4 +1,4 @@
-// Finds ranks without a GPU of their own.
+// Finds ranks that have no GPU of their own: the GPU does not exist, or another rank uses it.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_BAD_DEVICE_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_BAD_DEVICE_H_
 
@@ -15,9 +15,11 @@
 
 namespace gradsync::server {
 
-// `rank` has raised an error for want of a GPU. `problem` is its account of its devices.
+// The stop for a rank that raised an error because its GPU does not exist. `problem` is the rank's
+// own description of its devices.
 v1::Finding MissingDevice(std::uint32_t rank, const std::string& problem, const Roster& roster);
 
+// Remembers which GPU each member of a group uses. NCCL refuses two members on one GPU.
 class DeviceClaims {
  public:
   // Returns a stop if another member of `group` has claimed the same GPU.
@@ -34,6 +36,7 @@ class DeviceClaims {
     std::string description;
   };
 
+  // The first rank to claim each GPU, by group and `DeviceClaim.gpu`.
   std::map<std::pair<const Group*, std::string>, Holder> holders_;
 };
 

@@ -1,4 +1,4 @@
-// The findings about training that bypasses the wrapper, and so synchronises no ranks.
+// The findings about training that bypasses the DDP wrapper, so that gradients are not averaged.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_BYPASS_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_BYPASS_H_
 
@@ -11,11 +11,12 @@
 
 namespace gradsync::server {
 
-// The replicas of the set named `set` differ, after ranks have applied gradients that bypassed its
-// wrapper. `sites` has the line of that backward for each of those ranks.
+// The stop for replicas that differ after ranks applied gradients that bypassed the wrapper. `set`
+// is the parameter set's name. `sites` has, for each of those ranks, the line that called backward.
 v1::Finding BypassStop(const std::string& set, const std::map<std::uint32_t, std::string>& sites,
                        const Roster& roster);
 
+// The warning for a job of several ranks in which `rank` made an nn.DataParallel.
 v1::Finding DataParallelWarning(std::uint32_t rank, const std::string& call_site,
                                 const Roster& roster);
 

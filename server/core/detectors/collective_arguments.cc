@@ -22,8 +22,8 @@ using Counts = google::protobuf::RepeatedField<std::uint64_t>;
 constexpr std::size_t kMaxPairsShown = 4;
 
 struct Difference {
-  std::string what;  // Completes "rank 1 gives ...".
-  Ranks odd;
+  std::string what;  // Completes the sentence "rank 1 gives ...".
+  Ranks odd;         // The ranks to blame, ascending.
   std::vector<std::string> details = {};
 };
 
@@ -31,7 +31,8 @@ const v1::FrameworkCollective& CallOf(const Group& group, std::uint32_t member) 
   return group.head(member)->operation.framework_collective();
 }
 
-// The ranks whose `key` is not the most common one. Those without a key abstain.
+// The ranks for whose call `key` does not give the most common value. Calls for which `key` gives
+// nullopt are left out.
 template <typename Key>
 Ranks RanksInMinority(const Group& group, const Key& key) {
   Tally variants;
@@ -49,11 +50,13 @@ bool MovesAnything(const v1::FrameworkCollective& call) {
          std::ranges::any_of(call.receives(), positive);
 }
 
+// A list with a single count applies to every member.
 std::uint64_t CountFor(const Counts& counts, std::uint32_t member) {
   return counts[counts.size() == 1 ? 0 : static_cast<int>(member)];
 }
 
-// Compares what each member sends with what each expects of it.
+// Compares what each member sends to each other with what that other expects. Blames the members
+// that are in the most mismatched pairs.
 std::optional<Difference> CompareSplits(const Group& group) {
   Difference difference{.what = "sizes that do not fit the other ranks'"};
   std::vector<std::uint32_t> mismatches(group.size());

@@ -1,4 +1,4 @@
-// Finds calls of the framework whose tensors do not fit together.
+// Finds torch.distributed calls whose tensors do not fit together across ranks.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_COLLECTIVE_ARGUMENTS_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_COLLECTIVE_ARGUMENTS_H_
 
@@ -11,9 +11,11 @@
 
 namespace gradsync::server {
 
-// Every member's head is one of the framework's collectives. Linear in the counts that they give.
+// Compares the kind of call, dtypes, sizes and shapes. Requires that every member's head is one of
+// the framework's collectives. Linear in the members, or quadratic if the sizes vary by member.
 std::optional<FindingDraft> CheckArguments(const Group& group, const Roster& roster);
 
+// The finding for a send whose size does not fit its receive.
 FindingDraft TransferSizeFinding(const TransferSizeMismatch& mismatch, const Roster& roster);
 
 }  // namespace gradsync::server

@@ -21,7 +21,8 @@ namespace {
 
 using For = Waiting::For;
 
-// Ranks that wait in one group wait for the same members.
+// Caches Waiting::Awaited(). Ranks that wait in one group all wait for the same members, so they
+// share one list, whose address callers can use as a key.
 class AwaitedRanks {
  public:
   const Ranks& Of(const Waiting& waiting) {
@@ -36,7 +37,8 @@ class AwaitedRanks {
   std::map<const void*, Ranks> known_;
 };
 
-// Removes from `stuck` every rank that someone outside it could release.
+// Removes from `stuck` each rank whose wait could be ended by ranks outside `stuck`, until no such
+// rank is left. What remains is deadlocked.
 void KeepDeadlocked(const Waits& waits, const Roster& roster, AwaitedRanks& awaited,
                     std::set<std::uint32_t>& stuck) {
   const auto is_stuck = [&](std::uint32_t rank) { return stuck.contains(rank); };
@@ -84,7 +86,8 @@ FindingDraft Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits,
                             ? waiting.membership.group->name() + name->second
                             : absl::StrCat(rank));
   }
-  // Those outside a clear majority are the likely cause. Without one, all in the cycle are.
+  // If more ranks wait at one operation than at any other, the rest are the likely cause. Otherwise
+  // all are blamed. In both cases, only ranks that another waits for count.
   const std::vector<Tally::Entry> variants = locations.Entries();
   Ranks culprits = OddRanks(variants);
   if (variants.size() < 2 || variants[0].ranks.size() == variants[1].ranks.size()) {
@@ -128,7 +131,8 @@ void DeadlockDetector::Check(const Waits& waits, const Roster& roster, Time now,
   KeepDeadlocked(waits, roster, awaited, stuck);
   if (std::exchange(reported_, !stuck.empty()) || stuck.empty()) return;
 
-  // Ranks that have only just run into it count too, when it comes to who is in the minority.
+  // The deadlock is proven. Add the ranks whose waits are still young, because they affect who is
+  // in the minority.
   for (std::uint32_t rank = 0; rank < waits.size(); ++rank) {
     const std::optional<Waiting>& waiting = waits[rank];
     if (waiting && waiting->certain && waiting->what != For::kTensors) stuck.insert(rank);

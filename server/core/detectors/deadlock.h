@@ -1,4 +1,4 @@
-// Finds ranks that wait for each other, or for one that has left.
+// Finds ranks that wait for each other, and sends or receives whose partner has left the job.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_DEADLOCK_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_DEADLOCK_H_
 
@@ -11,16 +11,16 @@
 
 namespace gradsync::server {
 
-// A wait that a message now on its way would end is never as old as this.
+// Younger waits are ignored, because a message that would end them may still be on its way.
 inline constexpr Duration kDeadlockGrace = std::chrono::milliseconds(250);
 
 class DeadlockDetector {
  public:
-  // Reports each deadlock once. O(ranks) for each link in the longest chain of waits.
+  // Reports each deadlock once. Costs O(ranks) times the length of the longest chain of waits.
   void Check(const Waits& waits, const Roster& roster, Time now, EventOutcome& outcome);
 
  private:
-  bool reported_ = false;
+  bool reported_ = false;  // The last check found a deadlock.
 };
 
 }  // namespace gradsync::server

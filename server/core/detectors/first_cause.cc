@@ -9,9 +9,10 @@
 namespace gradsync::server {
 namespace {
 
-// An error that nobody was waiting on explains later failures for this long.
+// A rank that ended with an error while no other needed it is blamed for failures within this time.
 constexpr Duration kErrorMemory = std::chrono::seconds(30);
-// A broken stream shows within milliseconds, so after this long a death is ruled out.
+// A dead rank's stream breaks within milliseconds. If none has broken this long after a transport
+// failure, no death caused that failure.
 constexpr Duration kDeathShowsWithin = std::chrono::milliseconds(300);
 
 }  // namespace
@@ -64,7 +65,8 @@ void FirstCause::MarkFailed(Time now) {
 }
 
 bool FirstCause::IsSuspect(const Departure& departure, const Rank& rank, Time failure) const {
-  if (rank.transport_error) return false;  // It gave up because of something else.
+  // A rank whose transport failed ended because of something else.
+  if (rank.transport_error) return false;
   if (!rank.left()) return true;
   if (needed_.contains(departure.rank)) return true;
   const bool failed = rank.raised() || (rank.exit && !rank.exit->clean());
@@ -85,7 +87,8 @@ std::optional<v1::Finding> FirstCause::Check(const Roster& roster, Time now) con
       return RankLeft(departure.rank, roster, now);
     }
     if (rank.exit) return RankDied(departure.rank, roster, now);
-    // Its launcher may be about to name the signal, or its last messages may be on their way.
+    // The rank's launcher may be about to name the signal, or the rank's last messages may still be
+    // on their way.
     const bool news_expected = rank.launcher || (rank.stream && !rank.process_gone);
     if (patient && news_expected) return std::nullopt;
     const bool peer_failed = first_failed_transport_ || last_raise_ >= departure.time;

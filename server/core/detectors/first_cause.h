@@ -1,4 +1,4 @@
-// Decides which rank to blame when processes begin to end.
+// Decides which rank to blame when the processes of a job begin to end.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_FIRST_CAUSE_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_FIRST_CAUSE_H_
 
@@ -15,27 +15,31 @@
 
 namespace gradsync::server {
 
-// How long a failure waits for the news that would explain it, such as a launcher's exit status.
+// How long the finding for a failure waits for a message that would explain the failure, such as a
+// launcher's exit status.
 inline constexpr Duration kCauseGrace = std::chrono::milliseconds(750);
 
 // One failure sets off others: peers lose their connections and raise, and the launcher kills the
-// rest. So this keeps apart *that* the job must stop and *who* showed trouble first.
+// rest. So this class tracks two things separately: whether the job must stop, and which rank
+// showed trouble first.
 //
-// Each On...() is called after the roster has been updated, and is followed by Check().
+// Update the roster before calling an On...() method, and call Check() afterwards.
 class FirstCause {
  public:
   // The rank's stream ended, with or without a goodbye, or its launcher saw it exit.
   void OnDeparture(std::uint32_t rank, const Roster& roster, Time now);
   // A rank whose stream had broken has attached again.
   void OnReturn(std::uint32_t rank);
-  // The launcher's exit status is final: the rank's stream has nothing more to say.
+  // The rank's exit status is in the roster, and no more messages can come from its stream.
   void OnExit(std::uint32_t rank, const Roster& roster, Time now);
+  // A probe found that the rank's pid no longer exists.
   void OnProcessGone(std::uint32_t rank, const Roster& roster, Time now);
   void OnTransportFailure(std::uint32_t rank, Time now);
-  // Members of `group` wait for an operation that one who has left never gave.
+  // Members of `group` wait for an operation that a member who has left the job never sent.
   void OnLeftMemberNeeded(const Group& group, Time now);
 
-  // Returns the finding that stops the job, once it is certain. O(1) while nothing is wrong.
+  // Returns the finding that stops the job, once the cause is known or has been awaited for long
+  // enough. O(1) while nothing is wrong.
   std::optional<v1::Finding> Check(const Roster& roster, Time now) const;
 
  private:
@@ -44,19 +48,22 @@ class FirstCause {
     Time time;
   };
 
+  // Notes that the job cannot go on, whoever turns out to be the cause.
   void MarkFailed(Time now);
+  // Whether this rank's departure could be the cause of a failure at the time `failure`.
   bool IsSuspect(const Departure& departure, const Rank& rank, Time failure) const;
-  // A rank that finished while one that shares a group with it was still moving tensors.
+  // The first rank to have left that shares a group with the rank whose transport failed first.
   std::optional<std::uint32_t> FinishedPeer(const Roster& roster) const;
 
-  std::vector<Departure> departures_;  // Each rank's first, in order.
-  std::set<std::uint32_t> departed_;
-  std::set<std::uint32_t> needed_;    // Ranks that left too early for certain.
-  std::set<std::uint32_t> vanished_;  // Processes that are gone, and may yet have exited cleanly.
+  std::vector<Departure> departures_;  // Each rank's first departure, the earliest first.
+  std::set<std::uint32_t> departed_;   // The ranks in `departures_`.
+  std::set<std::uint32_t> needed_;     // Ranks that certainly left too early.
+  // Ranks whose process is gone but whose exit status is unknown, so they may have exited cleanly.
+  std::set<std::uint32_t> vanished_;
   Time vanished_since_;
   std::optional<Time> failed_since_;
   std::optional<std::uint32_t> first_failed_transport_;
-  std::optional<Time> last_raise_;
+  std::optional<Time> last_raise_;  // When a rank last said goodbye with an error.
 };
 
 }  // namespace gradsync::server

@@ -17,17 +17,20 @@
 namespace gradsync::server {
 namespace {
 
-// A pause is suspect when it is this many times the stall warning, and the longest earlier pause.
+// A pause is suspect once it has lasted for these multiples of both the stall warning's time and
+// the longest earlier pause.
 constexpr int kStallWarningsPerHang = 4;
 constexpr int kLongestPausesPerHang = 3;
-// A loop that spins for ever moves its stack, so such a pause is reported when this much longer.
+// The stack of an endless loop keeps changing. So a pause is reported in spite of changing stacks
+// once it has lasted this many times as long.
 constexpr int kPatienceForMovingStacks = 10;
 constexpr int kGrowthBetweenHangWarnings = 6;
 constexpr int kSamplesPerHang = 16;
 constexpr Duration kLongestWaitForStacks = std::chrono::seconds(1);
 
-// Never zero. Other threads and a loader's workers may well move while the training thread hangs.
-// Their frames are indented, each under a heading.
+// Hashes the frames of the training thread alone, because other threads and a DataLoader's workers
+// may keep moving during a hang. Their frames follow, indented, each under a heading. Never returns
+// zero, which stands for "no sample".
 std::size_t HashOfMainThread(std::string_view stack) {
   if (const std::size_t indent = stack.find("\n  "); indent != std::string_view::npos) {
     stack = stack.substr(0, stack.substr(0, indent).rfind('\n'));

@@ -1,4 +1,5 @@
-// Stops a step that would have to redo a bucket whose gradients were averaged in place.
+// The finding for a step that would have to send a bucket again, although the bucket's gradients
+// were averaged in place. decide/lost_gradients.h has the rule.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_LATE_GRADIENT_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_LATE_GRADIENT_H_
 
@@ -11,7 +12,7 @@
 
 namespace gradsync::server {
 
-// `reports` is by member, with null for one that follows. Their declarations agree.
+// `lost` is from FindLostGradients(), and is not empty.
 v1::Finding LateGradientStop(const LostGradients& lost, const ParameterSet& set, Reports reports,
                              const Group& group, const Roster& roster);
 

@@ -34,7 +34,8 @@ bool MissingGradients::Observe(const ParameterSet& set, const SetStepRecord& ste
   counts_.resize(set.parameters().specs_size());
   ever_missed_.resize(step.reports.size());
 
-  // A large group's reports do not fit the cache, so they are read again only if there is cause.
+  // A large group's reports do not fit in the cache, so read them again only if the summary shows
+  // that a gradient may be missing.
   std::string missed(set.differentiable());
   RemoveBits(missed, step.summary.used_by_all);
   RemoveBits(missed, step.summary.frozen_on_all);

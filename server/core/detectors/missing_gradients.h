@@ -1,4 +1,4 @@
-// The record of which parameters lacked gradients, on which ranks, and how often.
+// Keeps track of which parameters lacked gradients, on which ranks, and how often.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_MISSING_GRADIENTS_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_MISSING_GRADIENTS_H_
 
@@ -16,7 +16,8 @@
 
 namespace gradsync::server {
 
-// Takes a few counters for each parameter, and a bit for each parameter and member.
+// The counts for one parameter set. Memory is a few counters for each parameter, and a bit for each
+// parameter and member. A frozen parameter's gradient does not count as missing.
 class MissingGradients {
  public:
   // Adds a step of `set`. Returns whether a parameter lacked a gradient for the first time.
@@ -28,32 +29,35 @@ class MissingGradients {
 
  private:
   struct Counts {
-    std::uint64_t missed = 0;
-    std::uint64_t unused = 0;
-    std::uint64_t first_step = 0;
+    std::uint64_t missed = 0;      // Steps in which some active member had no gradient.
+    std::uint64_t unused = 0;      // Those of them in which no active member had a gradient.
+    std::uint64_t first_step = 0;  // The first and the last of the `missed` steps.
     std::uint64_t last_step = 0;
-    std::uint64_t sent_as_zeros = 0;  // Once for each member and step.
+    std::uint64_t sent_as_zeros = 0;  // Counted once for each member and step.
     bool ever_used = false;
   };
 
   // Carries the counts over to a new list of parameters, matching them by name.
   void Redeclare(const v1::Parameters& before, const v1::Parameters& after);
 
-  std::vector<Counts> counts_;            // By parameter.
-  std::vector<std::string> ever_missed_;  // A bitmap for each member.
+  std::vector<Counts> counts_;            // By parameter. Empty until the first step.
+  std::vector<std::string> ever_missed_;  // By member, a bitmap of parameters.
 };
 
-// Parameters of one set with the same record, the worst first.
+// Parameters whose gradients were missing on the same ranks, equally often.
 struct MissingAlike {
   std::string how;  // Such as "on rank 1, in 3 of 4 steps (another rank always had one)".
   std::vector<std::string> parameters;
   std::uint64_t wasted_bytes = 0;
 };
+// Puts together the like entries of `set.missing_gradients`. Parameters that were never used come
+// first, and then those that were missing most often.
 std::vector<MissingAlike> GroupMissing(const v1::SetStatus& set);
 
-// For folding lists of the set's parameters.
+// The modules of `set`, by which a list of its parameters can be shortened.
 ModuleNames ModulesOf(const v1::SetStatus& set);
 
+// The note that lists `set.missing_gradients`. It is recorded, but not printed by default.
 FindingDraft MissingGradientNote(const v1::SetStatus& set, const Roster& roster);
 
 }  // namespace gradsync::server

@@ -22,7 +22,7 @@ namespace {
 constexpr std::size_t kMaxVariants = 4;
 constexpr std::size_t kMaxTensors = 8;
 
-// By rank.
+// Each rank's model.
 using Models = std::map<std::uint32_t, DeclaredModel>;
 
 // Where the gradients are, and how they are averaged.
@@ -45,7 +45,7 @@ std::map<std::string, std::string> DescribeTensors(const DeclaredModel& model) {
   return tensors;
 }
 
-// The ranks of each distinct model.
+// Sorts the ranks by their model. The most common model comes first.
 std::vector<Tally::Entry> Variants(const Models& models) {
   Tally tally;
   for (const auto& [rank, model] : models) {
@@ -59,12 +59,13 @@ std::vector<Tally::Entry> Variants(const Models& models) {
   return tally.Entries();
 }
 
-// Adds what sets the first few `variants` apart, and nothing that they share.
+// Adds to `finding` the tensors in which the first few `variants` differ, and none that they share.
 void AddDifferences(const Models& models, const std::vector<Tally::Entry>& variants,
                     v1::Finding& finding) {
   const std::size_t shown = std::min(variants.size(), kMaxVariants);
   std::vector<std::map<std::string, std::string>> tensors;
-  std::map<std::string, std::size_t> agreeing;  // By name, the variants that agree with the first.
+  // For each tensor's name, how many variants agree with the first variant.
+  std::map<std::string, std::size_t> agreeing;
   for (std::size_t i = 0; i < shown; ++i) {
     tensors.push_back(DescribeTensors(models.at(variants[i].ranks.front())));
     for (const auto& [name, text] : tensors.back()) {

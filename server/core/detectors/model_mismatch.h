@@ -1,4 +1,4 @@
-// Finds ranks whose models differ.
+// The findings for ranks whose models differ. decide/matching.h has the rule.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_MODEL_MISMATCH_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_MODEL_MISMATCH_H_
 
@@ -10,11 +10,11 @@
 
 namespace gradsync::server {
 
-// The finding for a group whose heads are all registrations, of models that differ.
+// The stop for a group whose heads are all registrations, of models that differ.
 v1::Finding RegistrationMismatch(const Group& group, const Roster& roster);
 
-// Compares what each member declares now, or else last agreed on. `reports` is by member, with
-// null for one that follows.
+// The stop for a step in which the members' models have come to differ, so that DeclarationsAgree()
+// is false.
 v1::Finding RedeclarationMismatch(const ParameterSet& set, Reports reports, const Group& group,
                                   const Roster& roster);
 

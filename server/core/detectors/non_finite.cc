@@ -27,7 +27,7 @@ std::string DescribeParameters(const v1::NonFinite& seen) {
   return text;
 }
 
-// Says where the outbreak began. It has no culprits if that was on every member.
+// The warning that says on which ranks the NaN began. Blames no rank if that was on every member.
 v1::Finding Origin(const NonFiniteDetector::NonFiniteStep& affected, const Roster& roster) {
   Ranks ranks;
   Tally seen;
@@ -146,7 +146,8 @@ v1::Finding NonFiniteDetector::UpdateStop(const Update& update, const Roster& ro
   const v1::NonFiniteUpdate& message = update.message;
   v1::Finding finding;
   if (const NonFiniteStep* origin = find_step(message.step())) {
-    // Gradients that accumulate keep an earlier step's NaN, which by then is on every rank.
+    // Accumulated gradients keep an earlier step's NaN, which by then is on every rank. So go back
+    // to the step in which only some ranks had it.
     while (origin->by_rank.size() == origin->members && origin->step > 0 &&
            find_step(origin->step - 1) != nullptr) {
       origin = find_step(origin->step - 1);

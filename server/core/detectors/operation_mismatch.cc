@@ -14,7 +14,8 @@
 namespace gradsync::server {
 namespace {
 
-// Equal for members that are not at odds with each other, so that only the odd ones are blamed.
+// A string that is equal for operations that agree, by which the majority is found. With
+// `only_steps`, all heads are steps or follows, and the steps' parameter sets are what differs.
 std::string Signature(const v1::Operation& operation, bool only_steps) {
   if (operation.has_collective())
     return "collective " + CollectiveSignature(operation.collective());

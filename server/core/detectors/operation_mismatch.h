@@ -1,4 +1,5 @@
-// Finds members of a group that are at different operations.
+// The finding for members of a group that are at different operations. decide/matching.h has the
+// rule.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_OPERATION_MISMATCH_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_OPERATION_MISMATCH_H_
 
@@ -10,7 +11,8 @@
 
 namespace gradsync::server {
 
-// The finding for a group whose heads do not belong together.
+// The stop for a group whose heads do not match, or whose steps report different parameter sets.
+// Blames the members that are in the minority.
 v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now);
 
 }  // namespace gradsync::server

@@ -1,4 +1,4 @@
-// Findings for a job that cannot go on because of what it sent.
+// The findings for a job that cannot go on because of a message that it sent.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_PROTOCOL_ERROR_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_PROTOCOL_ERROR_H_
 
@@ -13,7 +13,8 @@ namespace gradsync::server {
 
 v1::Finding MalformedMessage(std::uint32_t rank, const std::string& problem, const Roster& roster);
 
-// The answer to an exchange would take `bytes`, which no stream carries.
+// The stop for an `Exchange` whose answer would take `bytes`, which is more than a message may
+// have.
 v1::Finding OversizedExchange(std::size_t bytes);
 
 }  // namespace gradsync::server

@@ -1,4 +1,4 @@
-// Reports a rank whose process is gone.
+// The finding for a rank that ended without a goodbye. FirstCause decides when to give it.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_RANK_DIED_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_RANK_DIED_H_
 
@@ -10,7 +10,7 @@
 
 namespace gradsync::server {
 
-// `rank` is dead, or its stream broke just before its peers failed.
+// Requires that `rank` is dead, or that its stream broke just before its peers failed.
 v1::Finding RankDied(std::uint32_t rank, const Roster& roster, Time now);
 
 }  // namespace gradsync::server

@@ -12,7 +12,7 @@
 namespace gradsync::server {
 namespace {
 
-// An operation that `rank` never gave, and that another member is at.
+// An operation that another member is at, and that the rank who left never sent.
 struct Need {
   const PendingOperation* pending = nullptr;
   const Group* group = nullptr;
@@ -29,7 +29,8 @@ Need FindNeed(const Rank& rank) {
   return {};
 }
 
-// The framework's call that another rank is blocked in, or that failed on it.
+// A torch.distributed call that failed on some rank, or a send or receive in which a rank may be
+// waiting for `leaver`. Empty if there is none.
 std::string BlockedCall(std::uint32_t leaver, const Roster& roster) {
   for (const Rank& rank : roster) {
     if (!rank.failed_call.empty()) return Printable(rank.failed_call);
@@ -42,7 +43,7 @@ std::string BlockedCall(std::uint32_t leaver, const Roster& roster) {
   return "";
 }
 
-// Such as "finished" or "raised KeyError: 'x'".
+// Such as "finished" or "raised an error (KeyError: 'x')".
 std::string DescribeEnding(const Rank& rank) {
   constexpr std::size_t kMaxQuotedBytes = 120;
   if (!rank.raised()) return "finished";
@@ -51,8 +52,9 @@ std::string DescribeEnding(const Rank& rank) {
                       ")");
 }
 
-// Whether another rank was sending gradients when its transport failed. Buckets leave before the
-// step is reported, so that can be all that shows of the step.
+// Whether a transport failed on a rank that has a registered model, and so may have been sending
+// gradients. Buckets are launched before the step is reported, so the failure can be the only sign
+// of that step.
 bool GradientsFailed(const Roster& roster) {
   for (const Rank& rank : roster) {
     if (!rank.transport_error) continue;

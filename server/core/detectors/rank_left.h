@@ -1,4 +1,4 @@
-// Reports a rank that finished or raised while others still needed it.
+// The finding for a rank that finished or raised an error while other ranks still needed it.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_RANK_LEFT_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_RANK_LEFT_H_
 
@@ -10,7 +10,7 @@
 
 namespace gradsync::server {
 
-// `rank` has left.
+// Requires `roster[rank].left()`. Says what the other ranks needed the rank for, if that is known.
 v1::Finding RankLeft(std::uint32_t rank, const Roster& roster, Time now);
 
 }  // namespace gradsync::server

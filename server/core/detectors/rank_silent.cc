@@ -16,7 +16,9 @@ constexpr const char* kAdvice =
     "The process is frozen (stopped, swapping, or under a debugger), or its host is down or cut "
     "off.";
 
-// However short the timeout, a healthy rank is quiet between heartbeats.
+// How long the rank may be silent before that alone stops the job. Absent if its stream has not
+// broken. Never less than a few heartbeats, however short the timeout, because a healthy rank is
+// quiet between heartbeats.
 std::optional<Duration> LimitOf(const Rank& rank, bool tolerated) {
   if (!rank.broken()) return std::nullopt;
   return std::clamp(rank.timeout, kMissedHeartbeats, tolerated ? Duration::max() : kSilenceLimit);
@@ -65,7 +67,8 @@ std::optional<FindingDraft> SilenceDetector::Check(const Roster& roster,
   const bool tolerated = Tolerates(settings, v1::FINDING_KIND_RANK_SILENT);
   std::erase_if(warned_,
                 [&](std::uint32_t rank) { return !roster[rank].QuietFor(kMissedHeartbeats, now); });
-  // Ranks that fell silent together last spoke up to a heartbeat apart. They share one finding.
+  // Ranks that fell silent together sent their last heartbeats up to an interval apart. So once any
+  // rank is overdue, all quiet ranks share its finding.
   Ranks quiet;
   Ranks unreported;
   bool stop = false;

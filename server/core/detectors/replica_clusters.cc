@@ -17,8 +17,9 @@ namespace {
 
 constexpr std::size_t kMaxClusters = 8;
 
-// The share of a tensor's norm by which rounding alone may move it: far above what the optimizers
-// of unlike hardware add up to, and a few units in the last place for 16-bit types.
+// The fraction of a tensor's size by which two replicas may differ through rounding alone. That is
+// far more than optimizers on different hardware accumulate, and for 16-bit types a few units in
+// the last place.
 double Tolerance(v1::DataType dtype) {
   switch (dtype) {
     case v1::DATA_TYPE_BFLOAT16:
@@ -34,7 +35,8 @@ double Tolerance(v1::DataType dtype) {
   }
 }
 
-// How far apart a parameter is in two fingerprints, as a share of its size.
+// How far apart a parameter is in two fingerprints, as a fraction of its size. Two values that are
+// both not finite count as equal.
 double Distance(const v1::Fingerprint& a, const v1::Fingerprint& b, int index) {
   const auto size = [&](const v1::Fingerprint& of) {
     return std::max(of.norms(index), std::abs(of.projections(index)));

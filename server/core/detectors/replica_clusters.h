@@ -1,4 +1,4 @@
-// Sorts the ranks of a group by the values that their fingerprints show.
+// Sorts the ranks of a group into clusters whose parameters are equal, going by their fingerprints.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_REPLICA_CLUSTERS_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_REPLICA_CLUSTERS_H_
 
@@ -13,23 +13,25 @@
 
 namespace gradsync::server {
 
-// Ranks whose parameters are equal but for rounding form a group. Only a few groups are kept, with
-// one fingerprint each, however many ranks there are. Fingerprints must fit `parameters`.
+// Ranks whose parameters are equal but for rounding form a cluster. Only a few clusters are kept,
+// with one fingerprint each, however many ranks there are.
 class ReplicaClusters {
  public:
-  // `compared` is a bitmap of the parameters that count.
+  // `compared` is a bitmap of the parameters to compare. All others are ignored.
   explicit ReplicaClusters(std::string compared) : compared_(std::move(compared)) {}
 
+  // `fingerprint` must have one entry for each of `parameters`.
   void Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,
            const v1::Parameters& parameters);
 
   bool differ() const { return clusters_.size() > 1; }
 
-  // These require differ(). The largest group is the reference, and all other ranks are odd.
+  // The methods below require differ(). The largest cluster is the reference, and all other ranks
+  // are odd.
   const std::vector<std::uint32_t>& reference() const { return clusters_.front().ranks; }
   std::vector<std::uint32_t> OddRanks() const;
   bool LearningRatesDiffer() const;
-  // Adds each group to the evidence of `finding`, and names the parameters that differ.
+  // Adds each cluster to the evidence of `finding`, and names the parameters that differ.
   void Describe(const v1::Parameters& parameters, v1::Finding& finding) const;
 
  private:
@@ -38,12 +40,14 @@ class ReplicaClusters {
     std::vector<std::uint32_t> ranks;  // Ascending.
   };
 
+  // The indices of the compared parameters that differ by more than rounding.
   std::vector<int> Differing(const v1::Fingerprint& a, const v1::Fingerprint& b,
                              const v1::Parameters& parameters) const;
 
   std::string compared_;
-  std::vector<Cluster> clusters_;  // The largest first; of equal ones, that of the lowest rank.
-  std::vector<std::uint32_t> unclustered_;  // Ranks that fit none of the groups that are kept.
+  // The largest comes first. Ties go to the cluster with the lowest rank.
+  std::vector<Cluster> clusters_;
+  std::vector<std::uint32_t> unclustered_;  // Ranks that fit none of the clusters that are kept.
 };
 
 }  // namespace gradsync::server

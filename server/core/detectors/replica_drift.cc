@@ -13,7 +13,8 @@
 namespace gradsync::server {
 namespace {
 
-// A GPU's fingerprint comes a few steps after it was taken.
+// How many steps a round waits for missing fingerprints. A GPU's fingerprint arrives a few steps
+// after it was taken.
 constexpr std::uint64_t kStepsAwaited = 20;
 constexpr std::size_t kMaxComparisonsBetweenSteps = 32;
 
@@ -141,7 +142,8 @@ v1::Finding DriftDetector::Drift(const ReplicaClusters& replicas, const Paramete
   return finding;
 }
 
-// It is only a warning where replicas part under stock DDP too, in a script that may mean them to.
+// Drift in trained parameters stops the job, except after no_sync or join(). There replicas differ
+// under stock DDP too, and the script may intend that, so the finding is only a warning.
 FindingDraft DriftDetector::TrainedDrift(const ReplicaClusters& replicas, const ParameterSet& set,
                                          const Roster& roster) const {
   v1::Finding finding = Drift(replicas, set, roster);

@@ -1,4 +1,4 @@
-// Finds ranks whose parameters have ceased to be equal, and judges whether that ruins the job.
+// Finds ranks whose parameters are no longer equal, and judges whether that ruins the job.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_REPLICA_DRIFT_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_REPLICA_DRIFT_H_
 
@@ -18,16 +18,20 @@
 
 namespace gradsync::server {
 
-// Compares the fingerprints of one declaration of a set. Those taken after the same number of
-// steps form a *round*. Parameters that are frozen or have never had a gradient are compared apart
-// from the trained ones, because a correct script may keep each rank's own statistics in them.
+// Compares the members' fingerprints of one parameter set, for as long as its list of parameters
+// stays the same. The fingerprints taken after the same number of steps form a *round*, and drift
+// is reported when two rounds in a row differ.
+//
+// Parameters that are frozen or have never had a gradient are compared separately from the trained
+// parameters, because a correct script may keep each rank's own statistics in them.
 class DriftDetector {
  public:
-  // Ignores a fingerprint that is late, or does not fit the set.
+  // Ignores a fingerprint whose round has ended, or whose length does not fit `set`.
   void Add(std::uint32_t rank, const v1::Fingerprint& fingerprint, std::uint32_t group_size,
            const ParameterSet& set, const Roster& roster, std::vector<FindingDraft>& findings);
 
-  // `used` is the verdict's bitmap. Ends a round from which some members have abstained.
+  // Notes the parameters that a step `used`, as a bitmap. Ends a round that has waited too many
+  // steps for some members' fingerprints.
   void OnStep(const std::string& used, const ParameterSet& set, const Roster& roster,
               std::vector<FindingDraft>& findings);
 
@@ -35,14 +39,15 @@ class DriftDetector {
   struct Round {
     ReplicaClusters trained;
     ReplicaClusters untrained;
-    std::set<std::uint32_t> heard;
+    std::set<std::uint32_t> heard;  // The ranks whose fingerprints are in.
   };
-  // How often a rank has applied gradients that were not averaged.
+  // How often a rank has applied gradients that were not averaged, because they were computed under
+  // no_sync or bypassed the wrapper.
   struct LocalUpdates {
     std::uint64_t unsynced = 0;
     std::uint64_t bypassed = 0;
     std::string bypass_site;
-    // Which kinds it has made since the replicas last agreed.
+    // Whether each count has grown since the replicas last agreed.
     bool has_new_unsynced = false;
     bool has_new_bypassed = false;
   };
@@ -52,7 +57,8 @@ class DriftDetector {
                        const ParameterSet& set, const Roster& roster,
                        std::vector<FindingDraft>& findings);
   void EndRound(const ParameterSet& set, const Roster& roster, std::vector<FindingDraft>& findings);
-  // Returns false, and reports nothing, if no rank has made a new bypassed update.
+  // Returns whether updates that bypassed the wrapper explain why `replicas` differ. Reports that
+  // once, until the replicas agree again.
   bool ReportBypass(const ReplicaClusters& replicas, const ParameterSet& set, const Roster& roster,
                     std::vector<FindingDraft>& findings);
   v1::Finding Drift(const ReplicaClusters& replicas, const ParameterSet& set,
@@ -60,15 +66,18 @@ class DriftDetector {
   FindingDraft TrainedDrift(const ReplicaClusters& replicas, const ParameterSet& set,
                             const Roster& roster) const;
 
-  std::optional<std::string> ever_used_;      // A bitmap, from the first step on.
-  std::optional<std::uint64_t> round_steps_;  // Of the latest round, ended or not.
+  // A bitmap of the parameters that have had a gradient. Absent before the first step.
+  std::optional<std::string> ever_used_;
+  std::optional<std::uint64_t> round_steps_;  // The step count of the latest round, ended or not.
   std::optional<Round> round_;
   int trained_rounds_differing_ = 0;
   int untrained_rounds_differing_ = 0;
-  std::optional<std::uint64_t> last_agreed_;
+  std::optional<std::uint64_t> last_agreed_;  // The step count of the last round without drift.
 
-  std::map<std::uint32_t, LocalUpdates> local_updates_;  // Of the ranks that have made any.
-  // By `bypassed_updates` and `steps`. Nothing keeps ranks in step there, so several stay open.
+  // By rank, for the ranks that have made any.
+  std::map<std::uint32_t, LocalUpdates> local_updates_;
+  // The fingerprints taken between steps, by their `bypassed_updates` and `steps`. Nothing
+  // synchronises the ranks between steps, so several comparisons stay open at once.
   std::map<std::pair<std::uint64_t, std::uint64_t>, ReplicaClusters> between_steps_;
   bool reported_bypass_ = false;
 };

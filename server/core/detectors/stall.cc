@@ -28,7 +28,8 @@ constexpr int kStepsBeforeStallWarning = 5;
 constexpr Duration kStartUpStallWarning = std::chrono::seconds(60);
 
 constexpr int kGrowthBetweenWarnings = 6;
-// Stacks are asked for this long before they are needed, and awaited for as long again.
+// Stacks are asked for this long before a finding is due. The finding then waits for them for at
+// most as long again.
 constexpr Duration kStackLead = std::chrono::milliseconds(450);
 constexpr std::size_t kMaxStacks = 8;
 
@@ -36,18 +37,19 @@ Duration TimeoutOf(const Waiting& waiting) {
   return waiting.membership.group->timeout(waiting.membership.member);
 }
 
-// The next thing to be said about a wait.
+// The wait for which a warning or a stop is due next.
 struct Due {
   const Waiting* waiting = nullptr;
   Duration in = Duration::max();  // Negative once overdue.
   bool stop = false;
 };
 
-// Follows a wait to the ranks that hold it up.
+// Where a wait leads: the waiting rank waits for others, which may be waiting in turn.
 struct Chain {
   std::set<std::uint32_t> involved;
-  Ranks culprits;
-  const Waiting* transfer = nullptr;  // Set if it ends at ranks that wait for tensors.
+  Ranks culprits;  // The ranks at the end of the chain, ascending.
+  // Set if the chain ends at ranks that wait only for the transport.
+  const Waiting* transfer = nullptr;
   bool cycle = false;
 };
 
@@ -81,7 +83,8 @@ Chain TraceWaits(const Waiting& first, const Waits& waits, const Roster& roster)
   if (!chain.culprits.empty()) {
     chain.transfer = nullptr;
   } else if (chain.transfer != nullptr) {
-    // A member that is not waiting for these tensors may be what keeps them.
+    // No rank is late. Blame the parties to the transfer that are not waiting themselves, since
+    // they may be what delays the tensors.
     const v1::Wait& wait = *chain.transfer->reported;
     const Membership& membership = chain.transfer->membership;
     Ranks parties = membership.group->ranks();
@@ -151,13 +154,15 @@ v1::Finding Stall(const Due& due, const Chain& chain, const Roster& roster, Time
   return finding;
 }
 
-// The same ranks at the same line.
+// Stalls are repeats if they blame the same ranks at the same line of code.
 std::string FoldKey(const Chain& chain, const Roster& roster) {
   const std::string stack =
       chain.culprits.empty() ? "" : roster[chain.culprits.front()].stack.value_or("");
   return absl::StrCat(FormatRankSet(chain.culprits), "/", stack.substr(0, stack.find('\n')));
 }
 
+// The earliest warning or stop among all waits. A stop that is about to be due comes before any
+// warning. `next_warning` is the age at which a wait is warned of, if warnings are wanted.
 Due NextDue(const Waits& waits, std::optional<Duration> next_warning) {
   Due due;
   for (const std::optional<Waiting>& waiting : waits) {
@@ -196,7 +201,7 @@ void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settin
   }
   const Chain chain = TraceWaits(*due.waiting, waits, roster);
   if (const Ranks quiet = QuietAmong(chain.culprits, roster, now); !quiet.empty()) {
-    // Their silence has a warning of its own.
+    // SilenceDetector warns of silent ranks, so only the stop at the timeout is given here.
     if (due.stop && due.in <= Duration::zero()) outcome.stop = SilenceStop(quiet, roster, now);
     if (quiet.size() == chain.culprits.size() || due.stop) return;
   }

@@ -1,4 +1,4 @@
-// Finds jobs that make no progress although their ranks are alive.
+// Finds ranks that have waited too long, and names the ranks that they are waiting for.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_STALL_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_STALL_H_
 
@@ -16,16 +16,17 @@ namespace gradsync::server {
 // usual steps, but at least 10 s, or 60 s until the job is `under_way`.
 Duration StallWarningTime(Duration usual_step, bool under_way, const v1::Settings& settings);
 
-// Warns when a wait has lasted for `warning`, and again each time that it has grown sixfold. Stops
-// the job at the waiter's timeout. Asks the late ranks for their stacks shortly before either.
+// Warns when a wait has lasted for `warning`, and again each time that the wait has grown sixfold.
+// Stops the job at the waiting rank's timeout. Shortly before either, asks the late ranks for their
+// stacks.
 class StallDetector {
  public:
-  // O(ranks).
+  // To be called on each tick. O(ranks).
   void Check(const Waits& waits, Duration warning, const v1::Settings& settings, Roster& roster,
              Time now, EventOutcome& outcome);
 
  private:
-  int warnings_ = 0;  // Of the stall that is going on.
+  int warnings_ = 0;  // How many warnings the present stall has had.
   std::optional<Time> asked_for_stacks_;
 };
 

@@ -19,18 +19,23 @@
 namespace gradsync::server {
 namespace {
 
-// A member's score in a step is the logarithm of its work over the others', within this bound.
+// A member's score in a step is the logarithm of the ratio of its work to the others', clamped to
+// this bound.
 constexpr double kScoreBound = 0.2;
-// A streak lasts while the scores add up to more than this for each step.
+// A streak lasts for as long as its mean score stays above this allowance.
 constexpr double kAllowance = 0.04;
 constexpr double kLeastLead = 1.2;
-// The square of the z-value that a streak must reach. More members make more chances of a fluke.
+// The square of the z-value that a streak must reach. It grows with the group, because more members
+// give more chances of a false alarm.
 double Significance(std::size_t members) { return 28 + (2 * std::log(members)); }
 
+// A member is blamed only if it is slower by this ratio and by this many microseconds a step, and
+// has been for this long.
 constexpr double kLeastRatio = 0.05;
 constexpr double kLeastExcessUs = 3e3;
 constexpr double kLeastSpanUs = 3e6;
-// A busy host's scheduler can favour some ranks for many seconds, and then others.
+// A member that lacks a CPU is given longer, because a busy host's scheduler can favour some ranks
+// for many seconds, and then others.
 constexpr double kLeastStarvedSpanUs = 60e6;
 
 // A blamed member has recovered once its scores have fallen this far short of the allowance.
@@ -141,11 +146,11 @@ void StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> times,
   if (window_.typical.size() == kWindowSteps) JudgeWindow(roster, findings);
 }
 
-// The scores of a step add up to zero, so noise that is alike on all members, however skewed,
-// gives each a mean of zero.
+// The scores of a step add up to zero. So noise that is alike on all members gives each member a
+// mean score of zero, however skewed the noise is.
 void StragglerDetector::Score() {
   const auto size = static_cast<double>(work_.size());
-  // Two members lie on either side of their middle, so each has half of the difference.
+  // Two members lie on either side of their median, so each shows only half of their difference.
   const double bound = work_.size() == 2 ? kScoreBound / 2 : kScoreBound;
   scores_.clear();
   for (const double work : work_) {
@@ -197,7 +202,8 @@ void StragglerDetector::Blame(std::span<const std::uint32_t> ranks, const Roster
     if (streak.Matters()) {
       proven = &member;
     } else {
-      member.streak = {};  // Or its harmless past would hide a real slowdown.
+      // Start afresh, or this long and harmless streak would dilute a real slowdown later.
+      member.streak = {};
     }
   }
   if (proven == nullptr) return;
@@ -257,7 +263,8 @@ void StragglerDetector::JudgeLoaders(std::span<const v1::PhaseTimes* const> time
   const Loaders seen = std::exchange(loaders_, {});
   input_bound_ = seen.quickest >= kInputBoundShare * seen.slowest_member;
   if (!input_bound_) return;
-  // Where ranks wait for each other, people would otherwise go looking for a slow one.
+  // Print the note only if ranks wait for each other, since people would then go looking for a slow
+  // rank.
   const bool has_lag = seen.lag >= kNotableImbalance * seen.slowest_member;
   findings.push_back(
       Note(absl::StrCat("the job is bound by its input: every rank's DataLoader needs ",

@@ -31,13 +31,14 @@ std::string DescribeStep(const PendingOperation& step) {
   for (std::size_t i = 0; i < step.sets.size(); ++i) {
     const ParameterSet& set = *step.sets[i];
     absl::StrAppend(&text, i == 0 ? "" : " and ", "step ", set.steps(), " of ", Quote(set.name()));
-    // Models of one class have one name.
+    // Models of one class have the same name, so the id tells the later models apart.
     if (set.id() > 1) absl::StrAppend(&text, " (set ", set.id(), ")");
   }
   return text;
 }
 
-// Forward and backward are seen only on a model that is registered, which FSDP's is not.
+// Whether the rank can tell when it is in forward or backward. That needs a registered model, which
+// a job under FSDP, for example, does not have.
 bool KnowsPhases(const Rank& rank) {
   return std::ranges::any_of(rank.memberships, [](const Membership& membership) {
     return !membership.group->sets().empty();

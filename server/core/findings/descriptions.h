@@ -19,19 +19,21 @@ std::string InGroup(const Group& group);
 // Such as "all_reduce of float32 [8] (train.py:88 in main)".
 std::string DescribeCall(const std::string& description, const std::string& call_site);
 
-// Such as "all-reduce (sum) of float32 [8]", then InGroup().
+// Such as "an all-reduce (sum) of float32 [8]", followed by InGroup().
 std::string DescribeOperation(const PendingOperation& pending, const Group& group);
 
-// For a rank with a `transport_error`. Completes "rank 3: ...".
+// The text after "rank 3: " for a rank that has a `transport_error`.
 std::string DescribeTransportFailure(const Rank& rank);
 
-// What a rank is doing or waiting for, or how it ended. Completes "rank 3: ...".
+// The text after "rank 3: ": what the rank is doing or waiting for, or how it ended.
 std::string DescribeRank(const Rank& rank, Time now);
 
-// Whether any of `ranks` has sent a stack, and each that has is waiting for a DataLoader.
+// Whether at least one of `ranks` has sent a stack, and all that have were waiting for a
+// DataLoader.
 bool AllWaitForDataLoaders(const Ranks& ranks, const Roster& roster);
 
-// The advice that comes with the framework's collective at the head of a member's queue, if any.
+// The first `FrameworkCollective.advice` among the operations that the group's members are at, if
+// any.
 std::optional<std::string> AdviceOfHeads(const Group& group);
 
 // Such as "was killed by SIGKILL (signal 9)" or "exited with code 1".

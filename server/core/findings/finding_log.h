@@ -1,4 +1,5 @@
-// A job's findings: what the job has chosen to hear, with repeats folded.
+// A job's findings so far. Applies the job's policies to each new finding, and counts repeats in
+// place of listing them.
 #ifndef GRADSYNC_SERVER_CORE_FINDINGS_FINDING_LOG_H_
 #define GRADSYNC_SERVER_CORE_FINDINGS_FINDING_LOG_H_
 
@@ -16,15 +17,17 @@ namespace gradsync::server {
 
 class FindingLog {
  public:
-  // Carries on from `earlier`, if the job has been with another coordinator.
+  // `earlier` is the job's summary from a previous coordinator, if it had any. The numbering of
+  // findings continues from there.
   explicit FindingLog(const v1::JobSummary& earlier)
       : last_number_(earlier.findings()), headline_(earlier.headline()) {}
 
-  // Records a finding, and returns what is to be delivered, if anything.
+  // Records a finding, and returns the notice to deliver. Returns nothing if the job ignores the
+  // finding or is already stopped. Of repeats, only the 1st, 10th, 100th... are delivered.
   std::optional<v1::Notice> Admit(FindingDraft draft, const v1::Settings& settings);
 
   bool stopped() const { return stopped_; }
-  // Only if stopped().
+  // The finding that stopped the job. Requires stopped().
   const v1::Finding& stop() const { return kept_.back().finding; }
 
   // Fills in `status.findings`.
@@ -43,10 +46,11 @@ class FindingLog {
     std::uint64_t count = 0;
   };
 
-  // Those under `key`, which it replaces once the kind has too many.
+  // The count for this kind and fold key. To bound memory, once a kind has too many keys, any new
+  // `key` is replaced by a single shared key.
   Repeats& RepeatsOf(v1::FindingKind kind, std::string& key);
 
-  std::deque<Kept> kept_;
+  std::deque<Kept> kept_;  // The latest findings, the oldest first.
   std::map<v1::FindingKind, std::map<std::string, Repeats>> repeats_;
   std::uint32_t last_number_;
   std::string headline_;

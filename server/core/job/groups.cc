@@ -17,6 +17,7 @@ namespace {
 
 constexpr std::size_t kReleasedSetsKept = 8;
 
+// A rank that sends an operation or a transfer is no longer blocked, though its GPU may still be.
 void NoteAction(Rank& rank, Time now) {
   rank.last_action = rank.last_progress = now;
   if (rank.wait && !rank.wait->wait.on_device()) rank.wait.reset();
@@ -157,12 +158,13 @@ absl::Status Groups::NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& tr
   return absl::OkStatus();
 }
 
-// Nothing is matched until all of the rank's state is in.
+// No operation is matched until all of the rank's state has been taken over.
 absl::Status Groups::Resume(std::uint32_t rank, const v1::Resume& resume, Time now,
                             EventOutcome& outcome) {
   Rank& sender = roster_[rank];
   const std::uint64_t last_request = sender.last_request;
-  std::map<std::uint32_t, Membership> closed = sender.handles;  // Their `CloseGroup` was lost.
+  // The handles that `resume` does not list were closed while the rank was disconnected.
+  std::map<std::uint32_t, Membership> closed = sender.handles;
   for (const v1::ResumedGroup& resumed : resume.groups()) {
     closed.erase(resumed.open().handle());
     if (!sender.handles.contains(resumed.open().handle())) {

@@ -1,4 +1,4 @@
-// All the groups of one job, and the messages that concern them.
+// All the groups of one job, and the handlers of the messages that concern a group.
 #ifndef GRADSYNC_SERVER_CORE_JOB_GROUPS_H_
 #define GRADSYNC_SERVER_CORE_JOB_GROUPS_H_
 
@@ -24,47 +24,55 @@
 
 namespace gradsync::server {
 
-// Each handler takes a message from `rank`, and returns INVALID_ARGUMENT if it is malformed.
+// Each handler takes a message from `rank`, and returns INVALID_ARGUMENT if the message is
+// malformed. Answers and findings are added to `outcome`.
 class Groups {
  public:
-  // Both must outlive this.
+  // The three arguments belong to the job, and must outlive this object.
   Groups(Roster& roster, const v1::Settings& settings, Detectors& detectors)
       : roster_(roster), settings_(settings), detectors_(detectors) {}
 
+  // Looks up a handle that `rank` has opened.
   absl::StatusOr<Membership> MembershipOf(std::uint32_t rank, std::uint32_t handle) const;
 
   absl::Status Open(std::uint32_t rank, const v1::OpenGroup& open);
   absl::Status Close(std::uint32_t rank, std::uint32_t handle);
   absl::Status SetTimeout(std::uint32_t rank, std::uint32_t handle, std::uint64_t timeout_ms);
+  // Queues an operation, and completes all operations of its group that every member has now
+  // reached. Ignores a duplicate.
   absl::Status Submit(std::uint32_t rank, v1::Operation operation, Time now, EventOutcome& outcome);
   absl::Status Release(std::uint32_t rank, const v1::ReleaseSet& release);
   absl::Status Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
                         EventOutcome& outcome);
+  // Takes over the groups, operations and transfers of a rank that reconnects.
   absl::Status Resume(std::uint32_t rank, const v1::Resume& resume, Time now,
                       EventOutcome& outcome);
-  // Takes the heartbeat's wait and marks, and fills in the answer.
+  // Notes what the rank is blocked on and which answers it has. Tells the rank, in `pong`, how far
+  // each of its groups has come.
   absl::Status Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
                          v1::Pong& pong);
 
-  // `rank` has left. To be called once for it.
+  // Tells the rank's groups that it has left the job. To be called at most once for each rank.
   void OnLeft(std::uint32_t rank, Time now, EventOutcome& outcome);
   void OnTick(Time now, EventOutcome& outcome);
 
   // Fills in `status.sets`.
   void DescribeSets(v1::JobStatus& status) const;
-  // That of the group with the most steps.
+  // Fills in the times of `summary`. Those of a step and its wait are from the group with the most
+  // steps.
   void DescribePace(Time now, v1::JobSummary& summary) const;
   void DescribeTimelines(v1::GetJobResponse& detail) const;
 
  private:
-  // The name, and the ranks unless they are all ranks in order.
+  // A group's name and its ranks. The list is empty for a group of all ranks in order.
   using Key = std::pair<std::string, std::vector<std::uint32_t>>;
 
   Group& FindOrCreate(Key key);
-  // Queues an operation that the coordinator has not had before.
+  // Queues an operation that is not a duplicate, without trying to complete it.
   absl::Status Enqueue(const Membership& membership, v1::Operation operation, Time now);
   absl::Status NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& transfer,
                             EventOutcome& outcome);
+  // Destroys a group that no member has open any more.
   void Forget(const Group& group);
 
   Roster& roster_;
@@ -72,8 +80,9 @@ class Groups {
   Detectors& detectors_;
   std::vector<std::unique_ptr<Group>> groups_;  // In order of creation.
   std::map<Key, Group*> by_key_;
-  std::size_t membership_count_ = 0;
+  std::size_t membership_count_ = 0;  // The sum of the groups' sizes.
   PeerTransfers transfers_;
+  // The final status of the last few parameter sets that were released, for operators.
   std::deque<v1::SetStatus> released_sets_;
 };
 

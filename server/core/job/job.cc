@@ -16,8 +16,10 @@ namespace gradsync::server {
 namespace {
 
 constexpr Duration kDefaultTimeout = std::chrono::minutes(30);
-// How long an exit code waits for the end of the rank's own stream, which may hold a goodbye.
+// How long an exit code waits for the rest of the rank's own stream, which may still bring a
+// goodbye.
 constexpr Duration kFinalMessagesGrace = std::chrono::milliseconds(500);
+// The longest that a finished rank's stream is kept open for the sake of other members.
 constexpr Duration kLongestGoodbye = std::chrono::seconds(3);
 
 // Whether `later` is the same process as `earlier`, on a newer stream.
@@ -244,7 +246,7 @@ absl::Status Job::OnObservation(std::uint32_t rank, const v1::AttachRequest& mes
 void Job::OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Effects& effects) {
   Rank& sender = roster_[rank];
   const bool repeated = sender.goodbye.has_value();
-  // With the ranks gone, nobody might be left to print it.
+  // Publish now, because later there may be no rank left to print the findings.
   FlushFindings(now, effects);
   if (!repeated) sender.goodbye = Clip(goodbye.error(), kMaxTextBytes);
   if (!goodbye.device_problem().empty()) {
@@ -256,7 +258,8 @@ void Job::OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Ef
     finishing_.try_emplace(rank, now);
   }
   if (!repeated) OnRankDetached(rank, now, effects);
-  // Ticks look at all of them, so that each goodbye costs O(1) in a large job.
+  // CloseFinishedStreams() looks at every finished rank. Leave that to the ticks until the last
+  // goodbye, or a large job's goodbyes would take quadratic time.
   if (finishing_.size() == ranks_by_stream_.size() || stopped()) CloseFinishedStreams(now, effects);
 }
 
@@ -380,7 +383,7 @@ void Job::OnRankExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) 
 void Job::ApplyExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) {
   Rank& exited = roster_[rank];
   if (exited.stream) {
-    // A forked child can hold the connection open.
+    // The stream outlives the rank if a forked child still has the connection open.
     Detach(*exited.stream, absl::FailedPreconditionError("the launcher saw this rank exit"),
            effects);
   }
@@ -413,7 +416,9 @@ void Job::OnTick(Time now, Effects& effects) {
     early = early_exits_.erase(early);
     ApplyExit(rank, overtaking.exit, now, effects);
   }
-  Deliver({}, now, effects);  // A death comes before the silence and the stall that it causes.
+  // Look for a death first, so that it is reported in place of the silence and the stall that it
+  // causes.
+  Deliver({}, now, effects);
   if (!stopped()) {
     for (FindingDraft& draft : detectors_.CheckRanks(now)) Publish(std::move(draft), now, effects);
   }
@@ -431,8 +436,8 @@ void Job::OnTick(Time now, Effects& effects) {
   }
 }
 
-// A vanished host never ends its streams, and would hold the job's name. A job that was only
-// suspended loses nothing by this: its processes attach again when they wake.
+// A host that vanishes never ends its streams, so its job would keep its name for ever. A job that
+// was only suspended loses nothing by being dropped: its processes attach again when they wake.
 void Job::DropSilentStreams(Time now, Effects& effects) {
   const absl::Status silent = absl::UnavailableError("no heartbeat came");
   const auto is_silent = [&](Time last_heard) { return now - last_heard >= kSilenceLimit; };

@@ -1,4 +1,4 @@
-// One generation of a job: its ranks, launchers, groups and findings.
+// One generation of a job: its ranks, launchers, groups, detectors and findings.
 #ifndef GRADSYNC_SERVER_CORE_JOB_JOB_H_
 #define GRADSYNC_SERVER_CORE_JOB_JOB_H_
 
@@ -21,11 +21,13 @@
 
 namespace gradsync::server {
 
-// Hellos have been validated, and name this job. Streams have been attached and not closed.
+// Handles the events of the job's streams, and adds what must be done to `effects`. The caller
+// passes only validated hellos that name this job, and only streams that are attached to this job.
 class Job {
  public:
-  // `origin` has the job's public id, its start, and whatever an earlier coordinator knew.
-  // `unix_ms` is the date, which the caller keeps current.
+  // `id` is the coordinator's own number for the job. `origin` has the job's public id, its start
+  // time, and whatever a previous coordinator knew. `unix_ms` is the wall-clock time, which the
+  // caller keeps current and which must outlive the job.
   Job(std::uint64_t id, v1::JobKey key, Record origin, const std::int64_t& unix_ms);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
@@ -34,18 +36,19 @@ class Job {
   const v1::JobKey& key() const { return key_; }
   bool has_streams() const { return !ranks_by_stream_.empty() || !launchers_.empty(); }
 
-  // Whether the job has yet to see the process that sends this hello, or knows it and takes it
-  // back.
+  // Whether the sender of the hello may attach: its ranks are not taken, or the sender is the
+  // process that took them, reconnecting.
   bool Expects(const v1::Hello& hello) const;
   bool Expects(const v1::LauncherHello& hello) const;
 
-  // ALREADY_EXISTS, and nothing changes, unless the job expects the hello. `local` says that the
-  // coordinator can see the rank's pid.
+  // Adds the stream to the job. Returns ALREADY_EXISTS, and changes nothing, unless Expects(hello).
+  // `local` says that the coordinator can see the rank's pid.
   absl::Status Attach(StreamId stream, const v1::Hello& hello, bool local, Time now,
                       Effects& effects);
   absl::Status Attach(StreamId stream, const v1::LauncherHello& hello, Time now, Effects& effects);
 
   void OnMessage(StreamId stream, v1::AttachRequest message, Time now, Effects& effects);
+  // Closes the stream with `problem`. If the stream is a rank's, also stops the job.
   void OnMalformed(StreamId stream, const absl::Status& problem, Time now, Effects& effects);
   void OnStreamBroken(StreamId stream, Time now, Effects& effects);
   void OnProcessGone(std::uint32_t rank, Time now, Effects& effects);
@@ -54,10 +57,10 @@ class Job {
   // Closes every stream, because generation `successor` has begun.
   void Supersede(std::uint32_t successor, Effects& effects);
 
-  // Stops a running job for an operator.
+  // Stops the job at an operator's request. FAILED_PRECONDITION if the job is not running.
   absl::Status Abort(const std::string& reason, Time now, Effects& effects);
   void RequestStacks(Effects& effects);
-  // Whether a rank that could answer RequestStacks() has yet to.
+  // Whether a running rank has yet to answer RequestStacks().
   bool AwaitsStacks(Time now) const;
   v1::GetStacksResponse Stacks(Time now) const;
 
@@ -67,7 +70,7 @@ class Job {
   v1::JobSummary Summary(Time now) const;
   v1::JobStatus Status(Time now) const;
   v1::GetJobResponse Detail(Time now) const;
-  // With neither a finding nor the detail.
+  // An entry for the history, with only the job's summary.
   Record NewRecord(Time now) const { return {Summary(now), origin_.fingerprint}; }
 
  private:
@@ -75,7 +78,8 @@ class Job {
     std::vector<std::uint32_t> ranks;
     Time last_heard;
   };
-  // An exit status that overtook the rank's own last messages.
+  // An exit status that a launcher reported while the rank's own stream was still open. The rank's
+  // goodbye may still be on its way.
   struct EarlyExit {
     Exit exit;
     Time since;
@@ -83,7 +87,7 @@ class Job {
 
   absl::Status OnRankMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
                              Effects& effects);
-  // A message that only a running job has a use for.
+  // Handles the messages that matter only while the job is not stopped.
   absl::Status OnTrainingMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
                                  EventOutcome& outcome);
   // Passes what a rank has seen by itself to the detectors. Refuses any other kind of message.
@@ -92,25 +96,36 @@ class Job {
   void OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Effects& effects);
   absl::Status OnLauncherMessage(StreamId stream, const v1::AttachRequest& message, Time now,
                                  Effects& effects);
+  // Accepts a hello. If the job is already stopped, also sends the finding that stopped it.
   void Welcome(StreamId stream, Effects& effects);
-  // Forgets a stream, and closes it if there is a `status`.
+  // Removes a stream from the job. With a `status`, also closes the stream.
   void Detach(StreamId stream, std::optional<absl::Status> status, Effects& effects);
-  // Draws the consequences of a rank's goodbye, or of the end of its stream without one.
+  // Tells the detectors and the groups that a rank has said goodbye, or that its stream has ended
+  // without a goodbye.
   void OnRankDetached(std::uint32_t rank, Time now, Effects& effects);
+  // A launcher reported an exit. Calls ApplyExit(), unless the exit has to wait as an EarlyExit.
   void OnRankExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
   void ApplyExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
-  // Closes the streams of the finished ranks whose replay nobody can need.
+  // Closes the streams of ranks that have finished, once no other member could need their answers
+  // after a restart of the coordinator, or after a few seconds.
   void CloseFinishedStreams(Time now, Effects& effects);
+  // Closes the streams of a job whose processes have all gone silent, and the silent streams of a
+  // stopped job.
   void DropSilentStreams(Time now, Effects& effects);
+  // Records that `signal` ended the job, unless the job had already ended in another way.
   void NoteSignal(std::uint32_t signal);
 
-  // Sends the answers and findings of the groups, then looks for a reason to stop.
+  // Sends the findings, answers and requests for stacks in `outcome`. Then stops the job if
+  // `outcome` or FirstCause has a reason to.
   void Deliver(EventOutcome outcome, Time now, Effects& effects);
+  // Logs a finding, and unless the log drops it, sends it to the history and to every stream.
   void Publish(FindingDraft draft, Time now, Effects& effects);
-  // Without waiting for more ranks to tell of it.
+  // Publishes what the detectors were keeping back until more ranks had been heard.
   void FlushFindings(Time now, Effects& effects);
   void Stop(v1::Finding finding, Time now, Effects& effects);
   bool stopped() const { return finding_log_.stopped(); }
+  // The one stream whose process is to print a finding: the first responsive launcher, or else the
+  // first responsive rank.
   std::optional<StreamId> ChoosePrinter(Time now) const;
 
   std::uint64_t id_;
@@ -122,16 +137,20 @@ class Job {
   std::map<StreamId, std::uint32_t> ranks_by_stream_;
   std::map<StreamId, Launcher> launchers_;
   std::map<std::uint32_t, EarlyExit> early_exits_;  // By rank.
-  std::map<std::uint32_t, Time> finishing_;         // Ranks that await the answer to a goodbye.
+  // The ranks that have finished but whose streams are still open, with the time of each goodbye.
+  std::map<std::uint32_t, Time> finishing_;
   v1::Settings settings_;
   bool has_settings_ = false;
   Detectors detectors_;
   Groups groups_;
   FindingLog finding_log_;
+  // Some stream has been asked to print the finding that stopped the job.
   bool stop_printed_ = false;
   bool superseded_ = false;
-  bool restarting_ = false;   // A launcher ends its ranks on purpose, so their deaths are no news.
-  std::uint32_t signal_ = 0;  // The one that ended the job before any finding stopped it.
+  // A launcher is ending its ranks in order to restart them, so their deaths are not reported.
+  bool restarting_ = false;
+  // The signal that ended the job before any finding had stopped it, or zero.
+  std::uint32_t signal_ = 0;
 };
 
 }  // namespace gradsync::server

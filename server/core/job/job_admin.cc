@@ -1,4 +1,4 @@
-// The part of Job that serves operators.
+// The methods of Job that serve operators.
 
 #include <algorithm>
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The part of Job that tells its streams of answers and findings.
+// The methods of Job that send answers and findings to its streams.
 
 #include <optional>
 #include <string>
@@ -20,7 +20,8 @@ void Job::Welcome(StreamId stream, Effects& effects) {
 }
 
 void Job::Deliver(EventOutcome outcome, Time now, Effects& effects) {
-  // Findings go first, so that a rank that exits on its answer has printed them.
+  // Findings go first, so that a rank that exits as soon as it has its answer has already printed
+  // them.
   for (FindingDraft& draft : outcome.findings) Publish(std::move(draft), now, effects);
   if (stopped()) return;
   for (auto& [rank, request, answer] : outcome.answers) {
@@ -43,7 +44,7 @@ void Job::Deliver(EventOutcome outcome, Time now, Effects& effects) {
 }
 
 void Job::Stop(v1::Finding finding, Time now, Effects& effects) {
-  // It may well be what led to the stop.
+  // A finding that was kept back, such as a NaN, may be what led to this stop.
   FlushFindings(now, effects);
   Publish({.finding = std::move(finding), .adjustable = false}, now, effects);
 }
@@ -83,7 +84,7 @@ std::optional<StreamId> Job::ChoosePrinter(Time now) const {
     const bool exiting = early_exits_.contains(rank.process.rank());
     if (rank.stream && !exiting && !rank.QuietFor(kMissedHeartbeats, now)) return rank.stream;
   }
-  // Nobody is healthy, but one of them may yet wake up.
+  // No process is responsive. Choose any, since it may yet wake up.
   if (!launchers_.empty()) return launchers_.begin()->first;
   if (!ranks_by_stream_.empty()) return ranks_by_stream_.begin()->first;
   return std::nullopt;

@@ -17,7 +17,8 @@ void Redeliver(const Membership& membership, const v1::Operation& operation, v1:
                              std::make_shared<v1::Answer>(std::move(answer))});
 }
 
-// The members that went on may have released a set since, and so brought no news of it.
+// Applies an earlier answer to the group's parameter sets. This is needed where the members that
+// are ahead have since released a parameter set, and so did not send its newer state.
 absl::Status ApplyToSets(const Membership& membership, const v1::Operation& operation,
                          const v1::Answer& answer) {
   std::vector<v1::ResumedSet> changed;
@@ -36,7 +37,7 @@ absl::Status ApplyToSets(const Membership& membership, const v1::Operation& oper
   return absl::OkStatus();
 }
 
-// Ends an operation that came at `place`, which is complete. Moves `place` on.
+// Answers an operation that the group has already completed, and increments `sequence_number`.
 absl::Status AnswerAgain(const Membership& membership, const v1::Operation& operation,
                          std::uint64_t& sequence_number, EventOutcome& outcome) {
   const v1::Answer* answer = membership.group->answer_log().AnswerAt(sequence_number);
@@ -46,7 +47,7 @@ absl::Status AnswerAgain(const Membership& membership, const v1::Operation& oper
     GRADSYNC_RETURN_IF_ERROR(ApplyToSets(membership, operation, *answer));
     Redeliver(membership, operation, *answer, outcome);
   } else if (operation.has_framework_collective()) {
-    // The members that went on did not block on it, and so hold no answer.
+    // The members that are ahead did not block on this collective, so they have no answer to it.
     v1::Answer matched;
     matched.mutable_matched();
     Redeliver(membership, operation, std::move(matched), outcome);

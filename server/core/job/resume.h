@@ -1,4 +1,4 @@
-// Carries on a group's sequence from what a member that comes back holds.
+// Continues a group's sequence of operations from the state that a reconnecting member sends.
 #ifndef GRADSYNC_SERVER_CORE_JOB_RESUME_H_
 #define GRADSYNC_SERVER_CORE_JOB_RESUME_H_
 
@@ -12,9 +12,10 @@
 
 namespace gradsync::server {
 
-// Brings the group up to the member, and the member and all others up to the group, with the
-// answers already given. Returns the member's operations that the group has yet to queue. The
-// coordinator has had those up to `last_request`. `resumed` is valid.
+// Merges what the member knows, which is validated, into its group. Then every member's operations
+// that turn out to be complete are given the answers that they had before. Returns the member's
+// operations that still have to be queued: those that are not complete and whose request is above
+// `last_request`, the highest that the coordinator has had from the rank.
 absl::StatusOr<std::vector<v1::Operation>> Reconcile(const Membership& membership,
                                                      const v1::ResumedGroup& resumed,
                                                      std::uint64_t last_request,

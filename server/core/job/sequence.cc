@@ -21,11 +21,11 @@
 namespace gradsync::server {
 namespace {
 
-// What the stepping members say about one set.
+// What the members reported about one parameter set in a step.
 struct ReportsOfSet {
   ParameterSet* set = nullptr;
-  std::vector<const v1::SetReport*> reports;  // By member; null for one that does not list it.
-  std::uint32_t count = 0;
+  std::vector<const v1::SetReport*> reports;  // By member; null if the member sent none.
+  std::uint32_t count = 0;                    // How many of `reports` are present.
 };
 
 void Reply(Group& group, std::uint32_t member, const std::shared_ptr<const v1::Answer>& answer,
@@ -35,7 +35,8 @@ void Reply(Group& group, std::uint32_t member, const std::shared_ptr<const v1::A
   group.Pop(member);
 }
 
-// Completes a place.
+// Completes the group's next operation: removes every head, and answers the members that await
+// that.
 void ReplyToAll(Group& group, v1::Answer answer, Time now, EventOutcome& outcome) {
   group.answer_log().Settle();
   answer.set_settled(group.answer_log().settled());
@@ -50,7 +51,7 @@ void ReplyToAll(Group& group, v1::Answer answer, Time now, EventOutcome& outcome
   group.answer_log().Append(any_answered ? std::optional(std::move(answer)) : std::nullopt);
 }
 
-// By set id.
+// Sorts the reports in the members' heads by the id of their parameter set.
 std::map<std::uint32_t, ReportsOfSet> CollectReports(const Group& group) {
   std::map<std::uint32_t, ReportsOfSet> by_set;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
@@ -142,7 +143,7 @@ void CompleteStep(Group& group, Roster& roster, Detectors& detectors, Time now,
   ReplyToAll(group, std::move(answer), now, outcome);
 }
 
-// Every member has a head, and the heads are alike.
+// Completes one operation. Requires that every member has a head, and that the heads match.
 void Complete(Group& group, Roster& roster, Detectors& detectors, Time now, EventOutcome& outcome) {
   const v1::Operation& first = group.head(0)->operation;
   v1::Answer answer;
@@ -175,6 +176,7 @@ void Complete(Group& group, Roster& roster, Detectors& detectors, Time now, Even
   ReplyToAll(group, std::move(answer), now, outcome);
 }
 
+// The finding for heads that do not match. If all are registrations, the models differ.
 v1::Finding ExplainConflict(const Group& group, const Roster& roster, Time now) {
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     const PendingOperation* head = group.head(member);

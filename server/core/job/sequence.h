@@ -1,4 +1,5 @@
-// Matches the heads of a group's queues, and answers them.
+// Matches the heads of a group's queues and answers them. This is where the rules in decide/ are
+// applied, and where their records are passed to the detectors.
 #ifndef GRADSYNC_SERVER_CORE_JOB_SEQUENCE_H_
 #define GRADSYNC_SERVER_CORE_JOB_SEQUENCE_H_
 
@@ -12,11 +13,12 @@
 
 namespace gradsync::server {
 
-// A mismatch is reported when all members have arrived, since only then is it known who is the odd
-// one out, but it waits no longer than this for them.
+// Only when all members have arrived is it known which are in the minority, so the finding of a
+// mismatch waits for them, but no longer than this.
 inline constexpr Duration kMismatchGrace = std::chrono::milliseconds(500);
 
-// Completes every operation that can be completed. O(1) if there is none.
+// Completes, in order, every operation that all members have reached. Sets `outcome.stop` if their
+// operations do not match. O(1) if nothing can be completed.
 void Advance(Group& group, Roster& roster, Detectors& detectors, Time now, EventOutcome& outcome);
 
 }  // namespace gradsync::server

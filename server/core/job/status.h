@@ -1,4 +1,4 @@
-// Puts the core's state into the terms of the admin service.
+// Describes ranks and jobs in the terms of the admin service.
 #ifndef GRADSYNC_SERVER_CORE_JOB_STATUS_H_
 #define GRADSYNC_SERVER_CORE_JOB_STATUS_H_
 
@@ -14,12 +14,14 @@ namespace gradsync::server {
 v1::RankState StateOf(const Rank& rank, Time now);
 v1::RankStatus StatusOf(const Rank& rank, Time now);
 
-// With the key, the state and the summary, but nothing more.
+// A status with only the job's key, state and summary filled in.
 v1::JobStatus StatusOf(const v1::JobSummary& summary);
 
-// Whether `job` is the id or the name, or empty.
+// Whether an operator's filter `job` selects the job with this id and name. An empty filter selects
+// every job.
 bool Chooses(const std::string& job, const std::string& id, const std::string& name);
 
+// The errors for an operator who names an unknown job, or acts on a job that has ended.
 absl::Status NoSuchJob(const std::string& job);
 absl::Status NotRunning(const std::string& name, v1::JobState state);
 

@@ -8,8 +8,8 @@
 namespace gradsync::server {
 namespace {
 
-// A rank awaits each answer, so it lacks only the last few. This bounds what a client that never
-// acknowledges any can make the coordinator hold.
+// A rank awaits each answer, so it can lack only the last few. This limit bounds the memory taken
+// by a client that never acknowledges answers.
 constexpr std::size_t kMaxAnswersKept = 64;
 
 }  // namespace

@@ -1,4 +1,5 @@
-// How far a group's sequence has come, and the answers that a member may yet ask for again.
+// How far a group's sequence of operations has come, and the answers that a reconnecting member may
+// still ask for.
 #ifndef GRADSYNC_SERVER_CORE_STATE_ANSWER_LOG_H_
 #define GRADSYNC_SERVER_CORE_STATE_ANSWER_LOG_H_
 
@@ -11,28 +12,32 @@
 
 namespace gradsync::server {
 
-// worker.proto defines places.
+// Operations have sequence numbers from 0. A count of n means the operations numbered below n.
 class AnswerLog {
  public:
   explicit AnswerLog(std::uint32_t group_size) : known_(group_size) {}
 
   std::uint64_t completed() const { return completed_; }
-  // The places that every member still in the job knows to be complete, as of the last Settle().
+  // How many operations every member still in the job knows to be complete, as of the last
+  // Settle().
   std::uint64_t settled() const { return settled_; }
+  // Whether `member` knows of every completed operation.
   bool IsKnownTo(std::uint32_t member) const { return known_[member] >= completed_; }
 
-  // Completes the next place.
+  // Completes the next operation. `answer` is absent if no member awaited an answer.
   void Append(std::optional<v1::Answer> answer);
-  // Takes on what a member that comes back knows.
+  // Adds the completed operations and the answers that a reconnecting member knows.
   void Merge(const v1::ResumedGroup& resumed);
 
+  // Notes that `member` knows the first `known` operations to be complete.
   void Acknowledge(std::uint32_t member, std::uint64_t known);
-  // The member has left, and will ask for nothing.
+  // Notes that `member` has left the job, and will ask for no answer.
   void MarkLeft(std::uint32_t member);
-  // Drops the answers that nobody can need. O(members) if anything has changed.
+  // Updates settled(), and drops the answers that no member can need. O(members) if anything has
+  // changed.
   void Settle();
 
-  // Null if that place had no answer, or is settled.
+  // Null if that operation had no answer, or its answer has been dropped.
   const v1::Answer* AnswerAt(std::uint64_t sequence_number) const;
 
  private:
@@ -40,7 +45,7 @@ class AnswerLog {
   std::uint64_t settled_ = 0;
   std::vector<std::uint64_t> known_;  // By member.
   bool changed_ = false;
-  std::map<std::uint64_t, v1::Answer> answers_;
+  std::map<std::uint64_t, v1::Answer> answers_;  // By sequence number.
 };
 
 }  // namespace gradsync::server

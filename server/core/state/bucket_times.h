@@ -1,4 +1,5 @@
-// When a set's buckets were ready in its last step, over all ranks.
+// When each bucket of a parameter set was ready to launch in the last step, summarised over the
+// ranks. Only operators see these times.
 #ifndef GRADSYNC_SERVER_CORE_STATE_BUCKET_TIMES_H_
 #define GRADSYNC_SERVER_CORE_STATE_BUCKET_TIMES_H_
 
@@ -12,11 +13,11 @@ namespace gradsync::server {
 
 class BucketTimes {
  public:
-  // One rank's `bucket_ready_us` for the open step.
+  // Adds one rank's `SetReport.bucket_ready_us` to the step that is under way.
   void Add(std::uint32_t rank, std::span<const std::uint64_t> ready_us);
-  // Ends that step, which followed this plan.
+  // Ends the step that is under way, which used the plan numbered `plan_version`.
   void Close(std::uint64_t plan_version);
-  // Fills in each `status.buckets[].ready`, if `status` has the same plan.
+  // Fills in each `status.buckets[].ready`. Does nothing if the plan has changed since the step.
   void Describe(v1::SetStatus& status) const;
 
  private:
@@ -28,8 +29,8 @@ class BucketTimes {
     std::uint32_t ranks = 0;
   };
 
-  std::vector<Spread> open_;
-  std::vector<Spread> closed_;
+  std::vector<Spread> open_;    // By bucket, for the step that is under way.
+  std::vector<Spread> closed_;  // By bucket, for the last complete step.
   std::uint64_t plan_version_ = 0;
 };
 

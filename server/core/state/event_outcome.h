@@ -1,4 +1,4 @@
-// What came of one event in a job's groups.
+// What matching and the detectors produce during one event. Job::Deliver() turns it into Effects.
 #ifndef GRADSYNC_SERVER_CORE_STATE_EVENT_OUTCOME_H_
 #define GRADSYNC_SERVER_CORE_STATE_EVENT_OUTCOME_H_
 
@@ -15,7 +15,8 @@ namespace gradsync::server {
 
 class Group;
 
-// An answer, without its `request`, is shared by all who get it.
+// An answer for one rank. All members share `answer`, so the rank's own `request` is kept beside
+// it.
 struct Delivery {
   std::uint32_t rank;
   std::uint64_t request;
@@ -23,15 +24,17 @@ struct Delivery {
 };
 
 struct EventOutcome {
-  // Published before the answers, which are withheld if one of these stops the job.
+  // Published before the answers. If a finding stops the job, the answers are not sent.
   std::vector<FindingDraft> findings;
   std::vector<Delivery> answers;
-  // A reason to stop that no policy can lift, though an earlier cause takes its place.
+  // A reason to stop that no policy can lift. If FirstCause can name a rank that failed earlier,
+  // its finding is published instead.
   std::optional<v1::Finding> stop;
-  // A group whose members wait for an operation that one who has left never gave.
+  // A group whose members wait for an operation that can never complete, because another member has
+  // left the job. May be null.
   const Group* group_missing_member = nullptr;
-  std::vector<std::uint32_t> stack_requests;  // Ranks.
-  bool stacks_are_samples = false;            // As in `StackRequest`.
+  std::vector<std::uint32_t> stack_requests;  // The ranks to ask for their stacks.
+  bool stacks_are_samples = false;            // The value for `StackRequest.sample`.
 };
 
 }  // namespace gradsync::server

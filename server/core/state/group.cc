@@ -13,7 +13,8 @@
 namespace gradsync::server {
 namespace {
 
-// They are most of a report, and memory that is freed at once is still in the cache for the next.
+// Moves the bucket times out of a step's reports before the step is queued. The times are most of a
+// report, and memory that is freed at once is still in the cache when the next report needs it.
 void TakeBucketTimes(std::uint32_t rank, PendingOperation& step) {
   auto set = step.sets.begin();
   for (v1::SetReport& report : *step.operation.mutable_step()->mutable_reports()) {
@@ -101,7 +102,8 @@ absl::Status Group::ResolveSets(std::uint32_t member, PendingOperation& step) co
   }
   if (members_[member].awaited == 0) return absl::OkStatus();
 
-  // An earlier step may change the plan or the declaration that this one was checked against.
+  // The reports were validated against the current plan and parameters. An earlier step that is
+  // still queued could change both, so refuse a report that would queue behind such a step.
   const auto reported = [&](const std::shared_ptr<ParameterSet>& set) {
     return std::ranges::binary_search(reports, set->id(), {}, &v1::SetReport::set);
   };
@@ -126,14 +128,14 @@ void Group::Leave(std::uint32_t member, bool raised) {
   RemoveFromCounts(member);
   state.left = true;
   answer_log_.MarkLeft(member);
-  // The heads of a conflict stay, as its evidence.
+  // After a conflict the heads are kept, because the finding describes them.
   if (raised && !conflict_since_) {
     state.queue.erase(std::ranges::find_if(state.queue, &PendingOperation::needs_answer),
                       state.queue.end());
     state.awaited = 0;
   }
   AddToCounts(member);
-  // Heads that were compared with the withdrawn one need another to stand for them.
+  // If the leaving member was the reference, another member with a head takes over.
   for (std::uint32_t other = 0; !reference_ && arrived_ > 0 && other < size(); ++other) {
     if (head(other) != nullptr) reference_ = other;
   }

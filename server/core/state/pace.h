@@ -1,4 +1,5 @@
-// How quickly a group has been completing its operations.
+// How quickly a group has been completing its operations. The thresholds for stalls and hangs scale
+// with this pace.
 #ifndef GRADSYNC_SERVER_CORE_STATE_PACE_H_
 #define GRADSYNC_SERVER_CORE_STATE_PACE_H_
 
@@ -15,6 +16,7 @@ namespace gradsync::server {
 
 class Pace {
  public:
+  // Notes a completed operation. `step` says whether the operation was a step.
   void OnCompletion(bool step, Time now) {
     ++completions_;
     last_completion_ = now;
@@ -32,7 +34,7 @@ class Pace {
   // Whether start-up, with its downloads and compilations, is likely to be over.
   bool under_way() const { return steps_ >= 3 || completions_ >= 100; }
 
-  // The median of the last few steps; zero until there have been two.
+  // The median time between the last few steps. Zero until there have been two steps.
   Duration UsualStep() const {
     if (steps_ < 2) return {};
     auto longest_first = intervals_;

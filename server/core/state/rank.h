@@ -1,4 +1,4 @@
-// What the coordinator knows about each process of a job.
+// What the coordinator knows about each rank of a job.
 #ifndef GRADSYNC_SERVER_CORE_STATE_RANK_H_
 #define GRADSYNC_SERVER_CORE_STATE_RANK_H_
 
@@ -18,10 +18,11 @@ namespace gradsync::server {
 
 class Group;
 
-// A process that has been quiet for this long is not counted on, though not yet reported.
+// A process that has been quiet for this long is no longer relied on, for example to print a
+// finding. The warning about its silence comes later.
 inline constexpr Duration kMissedHeartbeats = 3 * kHeartbeatInterval;
 
-// A rank's place in a group.
+// A group that a rank belongs to, and the rank's member number in that group.
 struct Membership {
   Group* group;
   std::uint32_t member;
@@ -35,73 +36,80 @@ struct Exit {
   bool clean() const { return code == 0 && signal == 0; }
 };
 
-// What a rank's latest heartbeat said it is blocked on.
+// What a rank's latest heartbeat said that the rank is blocked on.
 struct ReportedWait {
   v1::Wait wait;
   Membership membership;
-  Time since;
-  Time confirmed;  // It had not ended by then.
+  Time since;      // When the wait began, going by the rank's own clock.
+  Time confirmed;  // When the heartbeat arrived, and so the wait had not yet ended.
 };
 
 struct Rank {
-  // Whether its stream ended from its side, with neither a goodbye nor a known exit.
+  // Whether the rank's stream was lost, with neither a goodbye nor a known exit to explain that.
   bool broken() const { return connected && !stream && !dropped && !goodbye && !exit; }
-  // Whether it chose to end, so that it will give no further operation.
+  // Whether the rank ended in an orderly way: it said goodbye, perhaps with an error, or exited
+  // with code 0.
   bool left() const { return goodbye || (exit && exit->clean()); }
+  // Whether the rank's goodbye named an error.
   bool raised() const { return goodbye && !goodbye->empty(); }
+  // Whether the process ended without having left().
   bool dead() const { return !left() && (exit || process_gone); }
   bool ended() const { return left() || dead(); }
   // Whether a rank that should be sending heartbeats has sent nothing for `duration`.
   bool QuietFor(Duration duration, Time now) const {
     return connected && !ended() && now - last_heard >= duration;
   }
-  // Notes a message from the rank.
+  // Notes that a message has come from the rank.
   void NoteHeard(Time now) {
     if (now - last_heard >= kMissedHeartbeats) awake_since = now;
     last_heard = now;
   }
 
   v1::Process process;
-  bool connected = false;          // It has been welcomed, whatever happened since.
-  std::optional<StreamId> stream;  // While attached.
-  bool dropped = false;            // The coordinator closed its stream for silence.
-  bool local = false;              // The coordinator can see its pid.
-  bool has_stacks = false;
+  bool connected = false;          // The rank has attached at least once.
+  std::optional<StreamId> stream;  // Present while the rank is attached.
+  bool dropped = false;            // The coordinator closed the stream because of silence.
+  bool local = false;              // The coordinator can see the rank's pid.
+  bool has_stacks = false;         // The rank answers requests for its stack.
   v1::Attempt attempt;
-  Duration timeout{};
+  Duration timeout{};  // From the hello; the default for the rank's groups.
 
-  bool supervised = false;           // A launcher has claimed it, whatever happened since.
-  std::optional<StreamId> launcher;  // While that launcher is attached.
+  bool supervised = false;           // A launcher has claimed the rank at least once.
+  std::optional<StreamId> launcher;  // Present while that launcher is attached.
   v1::Attempt launcher_attempt;
 
   Time last_heard;
-  Time awake_since;  // When its last silence ended. Its waits count from then at the earliest.
+  // When the rank's last silence ended. No wait is taken to have begun earlier, so time in which
+  // the rank was suspended does not count.
+  Time awake_since;
   v1::Phase phase = v1::PHASE_UNSPECIFIED;
   std::uint32_t buckets_launched = 0;
   std::uint64_t steps = 0;
-  Time last_action;            // Its latest operation or peer transfer.
-  std::uint64_t activity = 0;  // From its latest heartbeat.
-  Time last_progress;          // Its latest action, or change of `activity`.
-  std::uint64_t last_request = 0;
+  Time last_action;                // When the latest operation or peer transfer came.
+  std::uint64_t activity = 0;      // `Heartbeat.activity`, from the latest heartbeat.
+  Time last_progress;              // The later of `last_action` and the last change of `activity`.
+  std::uint64_t last_request = 0;  // The highest `Operation.request` so far.
   std::optional<ReportedWait> wait;
-  std::optional<std::string> stack;  // Since it was last asked for one.
-  bool in_data_loader = false;       // When it took `stack`.
-  // What an operator was given, which the stall detector neither waits for nor clears.
+  // The stack for detectors. They clear it when they ask for a new stack.
+  std::optional<std::string> stack;
+  bool in_data_loader = false;  // The rank was waiting for a DataLoader when it took `stack`.
+  // The stack for operators. Kept apart from `stack`, so that neither side clears the other's.
   std::string latest_stack;
-  bool owes_stack = false;
-  std::uint64_t queued_bytes = 0;
+  bool owes_stack = false;         // An operator has asked for a stack, and none has come since.
+  std::uint64_t queued_bytes = 0;  // The size of the rank's queued operations, in all groups.
 
   std::optional<std::string> transport_error;
   std::string failed_call;             // The framework's call that `transport_error` came from.
-  std::optional<std::string> goodbye;  // Its error; empty if it finished normally.
+  std::optional<std::string> goodbye;  // The goodbye's error; empty after a normal finish.
   std::optional<Exit> exit;
-  bool process_gone = false;
+  bool process_gone = false;  // A probe found that the pid no longer exists.
 
-  std::vector<Membership> memberships;  // In every group that anyone has opened with it.
-  std::map<std::uint32_t, Membership> handles;
+  // Every group that has this rank as a member, even if only other ranks have opened the group.
+  std::vector<Membership> memberships;
+  std::map<std::uint32_t, Membership> handles;  // The groups that this rank has opened.
 };
 
-// A job's ranks, by rank.
+// All ranks of a job, indexed by rank.
 using Roster = std::vector<Rank>;
 
 }  // namespace gradsync::server

@@ -31,7 +31,7 @@ void Timeline::Add(std::uint64_t step, std::span<const v1::PhaseTimes* const> ti
   if (!before) return;
   Span span;
   if (recent_.size() == recent_kept_) {
-    span = std::move(recent_.front());  // For its memory.
+    span = std::move(recent_.front());  // Reuses the memory of its cells.
     recent_.pop_front();
   }
   span.first_step = step;

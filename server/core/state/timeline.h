@@ -1,4 +1,5 @@
-// Where a group's time went: its last steps one by one, and the whole job in spans that grow.
+// How each member of a group spent its time, for operators: the last steps one by one, and an
+// overview of the whole job in spans of several steps.
 #ifndef GRADSYNC_SERVER_CORE_STATE_TIMELINE_H_
 #define GRADSYNC_SERVER_CORE_STATE_TIMELINE_H_
 
@@ -16,33 +17,37 @@
 
 namespace gradsync::server {
 
-// The protocol's times fit 32 bits, which is 71 minutes.
+// Rounds a time for the admin service, whose fields have 32 bits and so end at 71 minutes.
 std::uint32_t ClampMicroseconds(double microseconds);
 
-// A step costs O(members). Memory does not grow with the steps: a larger group keeps fewer.
+// Adding a step costs O(members). Memory does not grow with the number of steps, and a larger group
+// keeps fewer steps.
 class Timeline {
  public:
   explicit Timeline(std::size_t members);
 
-  // `times` is by member, with null for one that has none. The first step only starts the clock.
+  // Adds the step that ended at `now`. `times` is by member, with null for a member that sent no
+  // times. The first step is not recorded, because its start is unknown.
   void Add(std::uint64_t step, std::span<const v1::PhaseTimes* const> times, std::uint64_t wait_us,
            Time now);
 
-  // Those that it has timed.
+  // How many steps have been recorded.
   std::uint64_t steps() const { return steps_; }
-  // Means that favour the last few steps.
+  // Moving averages of a step's length and of the wait in it, over about the last ten steps.
   double step_us() const { return step_us_; }
   double wait_us() const { return wait_us_; }
 
-  // Fills in the spans.
+  // Fills in `timeline.recent` and `timeline.overview`.
   void Describe(v1::Timeline& timeline) const;
 
  private:
+  // One member's mean times over the steps of a span.
   struct Cell {
-    std::array<float, 4> mean_us = {};  // In the order of PhaseTimes.
+    std::array<float, 4> mean_us = {};  // Input, forward, backward and optimizer.
     std::uint32_t steps = 0;
   };
 
+  // One or more consecutive steps.
   struct Span {
     void Absorb(const Span& later);
     void Describe(v1::StepSpan& span) const;
@@ -53,6 +58,7 @@ class Timeline {
     std::vector<Cell> cells;  // By member.
   };
 
+  // When the overview is full, merges its spans in pairs, which doubles `steps_per_span_`.
   void AddToOverview(const Span& step);
 
   std::size_t recent_kept_;

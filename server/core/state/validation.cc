@@ -20,7 +20,8 @@ namespace {
 using Specs = google::protobuf::RepeatedPtrField<v1::TensorSpec>;
 
 constexpr int kMaxDimensions = 64;
-// Far beyond any device, yet small enough that sizes in bytes, and their sums, cannot overflow.
+// Far more than any device has room for, yet small enough that sizes in bytes, and their sums,
+// cannot overflow.
 constexpr std::uint64_t kMaxElements = std::uint64_t{1} << 48U;
 
 absl::Status ValidateName(const char* what, const std::string& name) {
@@ -73,7 +74,8 @@ absl::Status ValidateTensor(v1::DataType dtype, const v1::Shape& shape) {
   std::uint64_t elements = 1;
   for (const std::int64_t size : shape.sizes()) {
     if (size < 0) return Malformed("the shape has the negative size ", size);
-    // An empty dimension must not hide that the others overflow, as their strides would.
+    // Count an empty dimension as 1. A zero would hide that the product of the other sizes
+    // overflows, as the tensor's strides then would.
     const std::uint64_t factor = std::max<std::uint64_t>(size, 1);
     if (factor > kMaxElements / elements) return Malformed("the shape is too large");
     elements *= factor;

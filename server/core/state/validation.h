@@ -1,5 +1,6 @@
-// Checks of everything that a stream sends. What passes may be indexed and multiplied without
-// further care. Every error is INVALID_ARGUMENT, unless stated, and says what is wrong.
+// Checks of everything that a stream sends. Once a message has passed, its indices are in range and
+// its sizes cannot overflow. Every error is INVALID_ARGUMENT, unless stated, and says what is
+// wrong.
 #ifndef GRADSYNC_SERVER_CORE_STATE_VALIDATION_H_
 #define GRADSYNC_SERVER_CORE_STATE_VALIDATION_H_
 
@@ -14,23 +15,24 @@ namespace gradsync::server {
 
 class ParameterSet;
 
+// An INVALID_ARGUMENT whose message is the pieces joined together.
 template <typename... Pieces>
 absl::Status Malformed(const Pieces&... pieces) {
   return absl::InvalidArgumentError(absl::StrCat(pieces...));
 }
 
-// FAILED_PRECONDITION for another protocol version.
+// Both return FAILED_PRECONDITION for another protocol version.
 absl::Status ValidateHello(const v1::Hello& hello);
 absl::Status ValidateLauncherHello(const v1::LauncherHello& hello);
 
 absl::Status ValidateOpenGroup(const v1::OpenGroup& open, std::uint32_t sender,
                                std::uint32_t world_size);
 
-// Checks all but the contents of a step's reports, which need their sets.
+// Leaves out the contents of a step's reports, which ValidateReport() checks.
 absl::Status ValidateOperation(const v1::Operation& operation, std::uint32_t group_size);
 
 absl::Status ValidateResumedSet(const v1::ResumedSet& set);
-// Checks all but `resumed.open`, and the contents of its answers.
+// Leaves out `resumed.open` and the contents of `resumed.answers`.
 absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t group_size);
 
 absl::Status ValidateTransfer(const v1::PeerTransfer& transfer, std::uint32_t world_size);
@@ -38,6 +40,7 @@ absl::Status ValidateTransfer(const v1::PeerTransfer& transfer, std::uint32_t wo
 absl::Status ValidateNonFinite(const v1::NonFinite& seen);
 absl::Status ValidateNonFiniteUpdate(const v1::NonFiniteUpdate& update);
 
+// Checks a report against the current plan and parameters of `set`.
 absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set);
 
 }  // namespace gradsync::server

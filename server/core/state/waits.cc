@@ -21,8 +21,9 @@ std::optional<Waiting> ForAnswer(const Rank& rank, Time now) {
   return oldest;
 }
 
-// A rank's clock counts time in which the whole job was suspended, and the coordinator's does not.
-// So a wait is never taken to be older than the message that led to it.
+// The wait that a heartbeat reported. The rank's clock counts time in which the whole job was
+// suspended, and the coordinator's does not. So where the coordinator saw the event that led to the
+// wait, the wait is taken to be no older than that event.
 Waiting AsReported(const Rank& rank, const ReportedWait& reported, const PeerTransfers& transfers) {
   const auto& [wait, membership, since, confirmed] = reported;
   Waiting waiting{.what = For::kTensors,
@@ -82,7 +83,7 @@ Waits FindWaits(const Roster& roster, const PeerTransfers& transfers, Time now) 
     waiting = ForAnswer(rank, now);
     if (!waiting && rank.wait) waiting = AsReported(rank, *rank.wait, transfers);
     if (!waiting) waiting = ForAnnouncement(rank, now);
-    // Its group is about to be stopped for another reason.
+    // A group with a conflict is about to be stopped for that, which explains the wait.
     if (waiting && waiting->membership.group->conflict_since()) waiting.reset();
     if (waiting) waiting->age = std::min(waiting->age, now - rank.awake_since);
   }

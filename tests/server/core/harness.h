@@ -1,4 +1,5 @@
-// Drives the core with a fake clock, and keeps what each stream was sent.
+// Drives the core with a fake clock, and keeps what each stream was sent. Messages are written in
+// protobuf's text format.
 #ifndef GRADSYNC_TESTS_SERVER_CORE_HARNESS_H_
 #define GRADSYNC_TESTS_SERVER_CORE_HARNESS_H_
 
@@ -29,6 +30,7 @@ Message Parse(const std::string& text) {
   return message;
 }
 
+// All that the coordinator has sent to one stream.
 struct Inbox {
   bool welcomed = false;
   std::deque<v1::Answer> answers;
@@ -63,11 +65,12 @@ class Harness {
   void Break(StreamId stream) { Apply(core_.OnStreamBroken(stream, now_)); }
   void Freeze(StreamId stream) { beating_.erase(stream); }
   void Thaw(StreamId stream) { beating_.insert(stream); }
-  // From now on the stream's heartbeats come on every tick, with this wait.
+  // From now on the stream sends a heartbeat on every tick, which says that it is blocked on
+  // `wait`.
   void Block(StreamId stream, const std::string& wait) {
     blocked_[stream] = {Parse<v1::Wait>(wait), now_};
   }
-  // Later probes find the process gone.
+  // Makes later probes of `pid` find the process gone.
   void EndProcess(std::uint32_t pid) { gone_.insert(pid); }
 
   // Lets time pass, with ticks and heartbeats.
@@ -88,7 +91,7 @@ class Harness {
       Apply(core_.OnTick(now_));
     }
   }
-  // Lets time pass with no event at all.
+  // Lets time pass with no event at all, as if the coordinator's process were stopped.
   void Suspend(Duration duration) { now_ += duration; }
 
   Inbox& inbox(StreamId stream) { return inboxes_[stream]; }
@@ -134,7 +137,7 @@ struct JobOptions {
   bool launcher = false;
   std::set<std::uint32_t> absent;  // Ranks that do not connect by themselves.
   std::string policies;
-  std::string hello;  // Further fields.
+  std::string hello;  // Further fields for each rank's `Hello`.
 };
 
 // A declaration of float32 parameters of `size` elements, named "a", "b" and so on.
@@ -147,7 +150,8 @@ inline std::string Parameters(int count, int size = 4) {
   return text + " }";
 }
 
-// A job whose ranks have pids from 100, and know the group of all ranks by handle 0.
+// Plays all processes of a job. The ranks have pids from 100, and open the group of all ranks as
+// handle 0.
 class FakeJob {
  public:
   FakeJob(Harness& harness, JobOptions options) : harness_(harness), options_(std::move(options)) {
@@ -206,7 +210,7 @@ class FakeJob {
     return answer;
   }
 
-  // Takes every rank's answer, which must be the same.
+  // Takes every rank's oldest answer, and expects them all to be equal.
   v1::Answer TakeAll() {
     v1::Answer first = Take(0);
     for (std::uint32_t rank = 1; rank < size(); ++rank) {
@@ -220,7 +224,7 @@ class FakeJob {
     return TakeAll().registered();
   }
 
-  // A report that follows the set's current plan.
+  // A report for the parameter set `set`, with the version of its current plan.
   std::string Report(const std::string& fields = "", std::uint32_t set = 1) {
     return absl::StrCat(" reports { set: ", set, " plan_version: ", versions_[set], " ", fields,
                         " }");
@@ -235,7 +239,7 @@ class FakeJob {
     return answer.verdict().sets().empty() ? v1::SetVerdict() : answer.verdict().sets(0);
   }
 
-  // Of the latest job of this name.
+  // The status of the latest job with this name.
   v1::JobStatus Status() const {
     const v1::GetStatusResponse status = harness_.core().Status(options_.name);
     return status.jobs().empty() ? v1::JobStatus() : *status.jobs().rbegin();

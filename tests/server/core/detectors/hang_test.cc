@@ -1,4 +1,4 @@
-// Jobs that stand still: suspended, hung on every rank, or ended by their launcher.
+// Tests jobs that stand still: hung on every rank, suspended, or ended by their launcher.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -1,4 +1,5 @@
-// Stragglers, in simulation. bench/straggler_sim.cc runs the same at full size.
+// Tests the straggler detector on simulated step times. bench/straggler_sim.cc runs the same
+// simulation at full size.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -26,7 +27,7 @@ using Phases = StragglerSimulation::Phases;
 std::vector<std::string> Texts(const StragglerSimulation& simulation) {
   std::vector<std::string> texts;
   for (const FindingDraft& draft : simulation.findings()) {
-    if (draft.quiet && draft.fold_key == "rotating") continue;  // Noise alone can cause it.
+    if (draft.quiet && draft.fold_key == "rotating") continue;  // Noise alone can cause this note.
     texts.push_back(RenderFinding(draft.finding, ""));
   }
   return texts;
@@ -66,8 +67,8 @@ TEST(StragglerTest, NamesThePhaseAndTheCostAndThenTheRecovery) {
   }
 }
 
-// The findings after 200 steps of two ranks that each work for 10 ms. `waits_us` is how long each
-// waits for its loader, and `needs_us` how long that needs for a batch.
+// The findings after 200 steps of two ranks that each work for 10 ms. By rank, `waits_us` is how
+// long the rank waits for its DataLoader, and `needs_us` how long the DataLoader needs for a batch.
 std::vector<FindingDraft> WithLoaders(std::array<int, 2> waits_us, std::array<int, 2> needs_us) {
   std::array<v1::PhaseTimes, 2> times;
   for (std::size_t rank = 0; rank < times.size(); ++rank) {

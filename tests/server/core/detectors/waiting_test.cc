@@ -1,4 +1,5 @@
-// Stalls, deadlocks, and sends and receives that find no partner.
+// Tests the detectors that read who waits for whom: stalls, deadlocks, and sends and receives that
+// find no partner.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -34,7 +35,7 @@ class WaitingTest : public testing::Test {
     }
   }
 
-  // Rank 2 is late for a step.
+  // Ranks 0 and 1 finish a step, and then wait for rank 2 for the time `by`.
   void Linger(FakeJob& job, Duration by) {
     for (const std::uint32_t rank : {0, 1}) job.Operate(rank, job.Step(kAllUsed));
     harness_.Run(by);

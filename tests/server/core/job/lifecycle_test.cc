@@ -1,4 +1,5 @@
-// Streams, jobs, and ranks that leave, die, freeze or stall.
+// Tests how streams and jobs begin and end, and which rank is blamed when ranks leave, die, freeze
+// or stall.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -22,7 +23,8 @@ constexpr const char* kTransportFailure = "transport_failure { error: 'connectio
 
 class LifecycleTest : public testing::Test {
  protected:
-  // How rank 0 of such a job is received.
+  // Connects a job with these options, and returns the status that rank 0's stream is closed with,
+  // if it is refused.
   StatusCode Greet(const JobOptions& options) {
     return FakeJob(harness_, options).inbox(0).status.code();
   }

@@ -1,4 +1,5 @@
-// Seeded schedules: verdicts against an oracle, and damaged messages beside a healthy job.
+// Tests with seeded random schedules: that verdicts equal those of a naive oracle, and that one
+// job's damaged messages never disturb another job.
 
 #include <gtest/gtest.h>
 
@@ -46,7 +47,7 @@ v1::Operation RandomStep(Dice& dice, const std::vector<std::uint32_t>& use_perce
   return operation;
 }
 
-// The protocol's comments, taken literally and one parameter at a time.
+// Computes the verdict as operation.proto describes it, one parameter at a time.
 v1::SetVerdict Oracle(const std::vector<v1::Operation>& operations, const v1::Plan& plan,
                       std::uint32_t parameter_count) {
   v1::SetVerdict verdict;
@@ -112,7 +113,7 @@ void ExpectSoundPlan(const v1::Plan& plan, std::uint32_t parameter_count) {
   EXPECT_TRUE(std::ranges::is_sorted(plan.buckets(), {}, &v1::Bucket::launch));
 }
 
-// Delivers each rank's operations in order, and the ranks' in any order.
+// Delivers each rank's operations in order, and interleaves the ranks at random.
 void Interleave(std::vector<std::deque<v1::Operation>> queues, Dice& dice, Harness& harness,
                 const FakeJob& job) {
   while (!std::ranges::all_of(queues, [](const auto& queue) { return queue.empty(); })) {
@@ -237,7 +238,8 @@ TEST(RandomScheduleTest, DamagedMessagesNeverDisturbAnotherJob) {
         bytes[dice.Below(bytes.size())] = static_cast<char>(dice.Below(dice.Percent(50) ? 256 : 8));
       v1::AttachRequest message;
       const bool parsed = message.ParseFromString(bytes);
-      // The same message from both ranks gets past the matching.
+      // Usually send the message from both ranks, so that it matches and reaches the code behind
+      // the matching.
       for (const StreamId stream : streams) {
         if (!dice.Percent((stream == job.launcher()) == message.has_rank_exit() ? 75 : 5)) continue;
         parsed ? harness.Send(stream, message) : harness.SendGarbage(stream);

@@ -1,4 +1,4 @@
-// Matching and answering operations.
+// Tests how the operations of a group's members are matched and answered.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
