@@ -1,8 +1,12 @@
 gradsync_test(core_test
   SOURCES
     decide/planner_test.cc
+    detectors/bad_device_test.cc
+    detectors/collective_arguments_test.cc
     detectors/hang_test.cc
-    detectors/observation_test.cc
+    detectors/missing_gradients_test.cc
+    detectors/non_finite_test.cc
+    detectors/replica_drift_test.cc
     detectors/straggler_test.cc
     detectors/waiting_test.cc
     job/lifecycle_test.cc

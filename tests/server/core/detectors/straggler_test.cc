@@ -163,7 +163,7 @@ TEST(StragglerTest, NeedsARatioAFloorAndPersistence) {
   EXPECT_TRUE(warns(100e3, 50e3, 500, 50'000));
 }
 
-TEST(StragglerTest, CoreHearsOfItThroughReportsAndTellsRanksWhatTheyWaited) {
+TEST(StragglerTest, StepReportsReachTheDetectorAndVerdictsTellTheWait) {
   Harness harness;
   FakeJob job(harness, {.ranks = 2, .policies = "straggler=stop"});
   job.Register();

@@ -36,7 +36,7 @@ class WaitingTest : public testing::Test {
   }
 
   // Ranks 0 and 1 finish a step, and then wait for rank 2 for the time `by`.
-  void Linger(FakeJob& job, Duration by) {
+  void WaitForLastRank(FakeJob& job, Duration by) {
     for (const std::uint32_t rank : {0, 1}) job.Operate(rank, job.Step(kAllUsed));
     harness_.Run(by);
   }
@@ -59,7 +59,7 @@ class WaitingTest : public testing::Test {
 TEST_F(WaitingTest, WarningComesAtTenSecondsAndAgainAsTheStallGrows) {
   FakeJob job(harness_, {});
   Train(job, 3);
-  Linger(job, 9950ms);
+  WaitForLastRank(job, 9950ms);
   EXPECT_THAT(job.Printed(), IsEmpty());
   harness_.Run(50ms);
   EXPECT_THAT(job.Printed(),
@@ -77,7 +77,7 @@ TEST_F(WaitingTest, SlowStepsAndStartUpRaiseTheThreshold) {
   for (const auto& [steps, threshold] : {std::pair(1, 60s), std::pair(4, 20s)}) {
     FakeJob job(harness_, {.name = absl::StrCat("after ", steps)});
     Train(job, steps, 4s);
-    Linger(job, threshold - kTickInterval);
+    WaitForLastRank(job, threshold - kTickInterval);
     EXPECT_THAT(job.Printed(), IsEmpty());
     harness_.Run(kTickInterval);
     EXPECT_THAT(job.Printed(), SizeIs(1));
@@ -88,7 +88,7 @@ TEST_F(WaitingTest, RepeatsAreFoldedButCounted) {
   FakeJob job(harness_, {.stall_warning_ms = 1000});
   Train(job, 0);
   for (int time = 1; time <= 11; ++time) {
-    Linger(job, 1500ms);
+    WaitForLastRank(job, 1500ms);
     CatchUp(job);
     harness_.Run(kTickInterval);
     EXPECT_THAT(job.Printed(), SizeIs(time < 10 ? 1 : 2));
@@ -132,7 +132,7 @@ TEST_F(WaitingTest, ToleratedSilenceStopsOnlyAtTheTimeoutAndIsNoStall) {
   FakeJob job(harness_, {.timeout_ms = 90'000, .policies = "rank-silent=warn"});
   Train(job, 3);
   harness_.Freeze(job.stream(2));
-  Linger(job, 89s);
+  WaitForLastRank(job, 89s);
   EXPECT_THAT(job.Printed(), ElementsAre(HasSubstr("warning (rank-silent): rank 2")));
   harness_.Run(1s);
   EXPECT_EQ(job.Stop(), "rank-silent 2");
@@ -153,7 +153,7 @@ TEST_F(WaitingTest, StuckTransportIsSaidToBeThatAndTimedFromTheLastArrival) {
   job.Register();
   for (const std::uint32_t rank : {0, 1})
     harness_.Block(job.stream(rank), "description: 'the sum'");
-  Linger(job, 2s);
+  WaitForLastRank(job, 2s);
   CatchUp(job);
   harness_.Block(job.stream(2), "description: 'the sum'");
   harness_.Run(2950ms);
@@ -218,7 +218,7 @@ TEST_F(WaitingTest, SendsAndReceivesDeadlockOnlyIfNoPartnerHasBegun) {
   EXPECT_EQ(stop(send, "count: 1"), "");
 }
 
-TEST_F(WaitingTest, ReceiveFromAnySourceHopesWhileAnyRankIsFree) {
+TEST_F(WaitingTest, ReceiveFromAnySourceIsNoDeadlockWhileAnyRankIsFree) {
   FakeJob job(harness_, {});
   Transfer(job, 0, "count: 1");
   job.Operate(1, kBlocking);

@@ -25,7 +25,7 @@ class LifecycleTest : public testing::Test {
  protected:
   // Connects a job with these options, and returns the status that rank 0's stream is closed with,
   // if it is refused.
-  StatusCode Greet(const JobOptions& options) {
+  StatusCode StatusOfHello(const JobOptions& options) {
     return FakeJob(harness_, options).inbox(0).status.code();
   }
 
@@ -34,10 +34,10 @@ class LifecycleTest : public testing::Test {
 
 TEST_F(LifecycleTest, RefusedHellosDisturbNobody) {
   FakeJob job(harness_, {.generation = 1, .launcher = true});
-  EXPECT_EQ(Greet({.generation = 1, .launcher = true}), StatusCode::kAlreadyExists);
-  EXPECT_EQ(Greet({.launch_id = 8, .generation = 2}), StatusCode::kAlreadyExists);
-  EXPECT_EQ(Greet({.ranks = 4, .generation = 1}), StatusCode::kFailedPrecondition);
-  EXPECT_EQ(Greet({.generation = 0}), StatusCode::kFailedPrecondition);
+  EXPECT_EQ(StatusOfHello({.generation = 1, .launcher = true}), StatusCode::kAlreadyExists);
+  EXPECT_EQ(StatusOfHello({.launch_id = 8, .generation = 2}), StatusCode::kAlreadyExists);
+  EXPECT_EQ(StatusOfHello({.ranks = 4, .generation = 1}), StatusCode::kFailedPrecondition);
+  EXPECT_EQ(StatusOfHello({.generation = 0}), StatusCode::kFailedPrecondition);
   const auto first_message = [&](const std::string& text) {
     return harness_.inbox(harness_.Connect(text)).status.code();
   };
@@ -202,7 +202,7 @@ TEST_F(LifecycleTest, RankInterruptedWhileWaitingNoLongerTakesPart) {
   EXPECT_EQ(job.Stop(), "rank-left 0");
 }
 
-TEST_F(LifecycleTest, BucketsThatFailAgainstAFinishedRankBlameIt) {
+TEST_F(LifecycleTest, TransportFailureAfterARankFinishedBlamesThatRank) {
   FakeJob job(harness_, {});
   job.Register();
   job.Send(1, "goodbye {}");
@@ -224,7 +224,7 @@ TEST_F(LifecycleTest, ErrorAndFailingExitStopAJobOnlyIfOthersStillRun) {
   }
 }
 
-TEST_F(LifecycleTest, ExitThatOvertakesTheRanksLastMessagesIsNoAlarm) {
+TEST_F(LifecycleTest, ExitThatOvertakesTheRanksLastMessagesIsNoFinding) {
   FakeJob job(harness_, {.ranks = 2, .launcher = true});
   job.Operate(0, "framework_collective {}");
   job.Exit(1, "");

@@ -68,7 +68,7 @@ TEST_F(SequenceTest, MismatchWaitsOnlyBrieflyForTheLastMember) {
               AllOf(HasSubstr("b: absent"), HasSubstr("11 more differing tensors")));
 }
 
-TEST_F(SequenceTest, RedeclarationRestartsThePlanAndKeepsTheRecord) {
+TEST_F(SequenceTest, RedeclarationRestartsThePlanAndKeepsTheMissingGradients) {
   job_.Register();
   EXPECT_EQ(job_.StepAll(R"(used: '\3' dense: '\3')").next_plan().version(), 2);
   const v1::SetVerdict verdict = job_.StepAll(Parameters(4) + R"( used: '\17' dense: '\17')");
