@@ -198,14 +198,14 @@ void Advance(Group& group, Roster& roster, Detectors& detectors, Time now, Event
         outcome.stop = ExplainConflict(group, roster, now);
       }
       return;
-    } else if (all_arrived) {
-      Complete(group, roster, detectors, now, outcome);
-    } else {
+    }
+    if (!all_arrived) {
       const std::uint32_t gone = group.departed_without_head();
       const std::uint32_t still_waiting = group.arrived() - (group.departed() - gone);
       if (gone > 0 && still_waiting > 0) outcome.group_missing_member = &group;
       return;
     }
+    Complete(group, roster, detectors, now, outcome);
   }
 }
 
