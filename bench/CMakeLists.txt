@@ -6,7 +6,7 @@ endfunction()
 
 gradsync_bench(straggler_sim gradsync_core)
 gradsync_bench(core_scale gradsync_core)
-gradsync_bench(coordinator_load gradsync_services gradsync_common)
+gradsync_bench(coordinator_load gradsync_grpc_stubs gradsync_common)
 
 find_package(MPI QUIET COMPONENTS C)
 if(GRADSYNC_CLIENT AND MPI_C_FOUND)

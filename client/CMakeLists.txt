@@ -20,7 +20,7 @@ gradsync_library(gradsync_client
     reduce/launch_order.cc reduce/model_declaration.cc reduce/overlap.cc reduce/reducer.cc
     reduce/sparse.cc reduce/step.cc reduce/tensors.cc reduce/transport_carrier.cc
   PUBLIC gradsync_control gradsync_transport
-  PRIVATE gradsync_services absl::cleanup)
+  PRIVATE gradsync_grpc_stubs absl::cleanup)
 
 # The library that C++ trainers link. It is shared and exports only the public API, so that its gRPC
 # cannot clash with a trainer's own.

@@ -23,5 +23,5 @@ target_include_directories(gradsync_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_D
 target_link_libraries(gradsync_proto PUBLIC protobuf::libprotobuf)
 
 list(FILTER files_grpc.pb.cc INCLUDE REGEX "/(worker|admin)\\.grpc")
-add_library(gradsync_services STATIC ${files_grpc.pb.cc})
-target_link_libraries(gradsync_services PUBLIC gradsync_proto gradsync_grpc)
+add_library(gradsync_grpc_stubs STATIC ${files_grpc.pb.cc})
+target_link_libraries(gradsync_grpc_stubs PUBLIC gradsync_proto gradsync_grpc)

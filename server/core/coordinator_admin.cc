@@ -1,12 +1,12 @@
-// The part of Coordinator that serves operators.
+// The methods of Coordinator that serve operators.
 
 #include <string>
 #include <vector>
 
 #include "common/status_macros.h"
 #include "server/core/coordinator.h"
-#include "server/core/job.h"
-#include "server/core/status.h"
+#include "server/core/job/job.h"
+#include "server/core/job/status.h"
 
 namespace gradsync::server {
 
@@ -20,7 +20,7 @@ absl::StatusOr<Job*> Coordinator::Find(const std::string& id) const {
 v1::GetStatusResponse Coordinator::Status(const std::string& job) const {
   v1::GetStatusResponse response;
   for (const auto& [id, each] : jobs_) {
-    if (Chooses(job, each->public_id(), each->key().name())) {
+    if (FilterSelects(job, each->public_id(), each->key().name())) {
       *response.add_jobs() = each->Status(clock_);
     }
   }
@@ -30,7 +30,7 @@ v1::GetStatusResponse Coordinator::Status(const std::string& job) const {
 std::vector<v1::JobSummary> Coordinator::Summaries(const std::string& job) const {
   std::vector<v1::JobSummary> summaries;
   for (const auto& [id, each] : jobs_) {
-    if (Chooses(job, each->public_id(), each->key().name())) {
+    if (FilterSelects(job, each->public_id(), each->key().name())) {
       summaries.push_back(each->Summary(clock_));
     }
   }
@@ -42,13 +42,13 @@ absl::StatusOr<v1::GetJobResponse> Coordinator::Detail(const std::string& id) co
   return found->Detail(clock_);
 }
 
-Record Coordinator::SnapshotOf(const Job& job) const {
-  Record record = job.NewRecord(clock_);
+HistoryRecord Coordinator::SnapshotOf(const Job& job) const {
+  HistoryRecord record = job.NewRecord(clock_);
   record.detail = job.Detail(clock_);
   return record;
 }
 
-absl::StatusOr<Record> Coordinator::Snapshot(const std::string& id) const {
+absl::StatusOr<HistoryRecord> Coordinator::Snapshot(const std::string& id) const {
   GRADSYNC_ASSIGN_OR_RETURN(const Job* found, Find(id));
   return SnapshotOf(*found);
 }
@@ -62,7 +62,7 @@ absl::StatusOr<v1::JobSummary> Coordinator::Abort(const std::string& id, const s
 
 void Coordinator::DescribeFindings(const std::string& id, v1::JobStatus& status) const {
   if (const absl::StatusOr<Job*> found = Find(id); found.ok())
-    (*found)->bulletin().Describe(status);
+    (*found)->finding_log().Describe(status);
 }
 
 absl::Status Coordinator::RequestStacks(const std::string& id, Effects& effects) {

@@ -16,7 +16,7 @@
 #include "common/rank_text.h"
 #include "common/text.h"
 #include "server/core/detectors/missing_gradients.h"
-#include "server/core/status.h"
+#include "server/core/job/status.h"
 
 namespace gradsync::server {
 namespace {
@@ -128,7 +128,7 @@ void AppendMissing(const v1::SetStatus& set, std::string& text) {
   const ModuleNames modules = ModulesOf(set);
   std::size_t groups = 0;
   std::size_t left_out = 0;
-  for (const auto& [how, parameters, wasted_bytes] : GroupMissing(set)) {
+  for (const auto& [how, parameters, wasted_bytes] : ClusterMissingGradients(set)) {
     if (++groups > kMaxGroupsListed) {
       left_out += parameters.size();
       continue;

@@ -126,14 +126,14 @@ absl::Status Serve(const DaemonOptions& options) {
 
   const History::Pointer history = OpenHistory(options);
   Counters counters;
-  Dispatcher dispatcher(options.limits, [&](std::vector<Record> records) {
-    for (const Record& record : records) {
+  Dispatcher dispatcher(options.limits, [&](std::vector<HistoryRecord> records) {
+    for (const HistoryRecord& record : records) {
       if (record.finding) counters.Count(*record.finding);
     }
     if (history != nullptr) history->Append(std::move(records));
   });
   if (history != nullptr) {
-    for (const Record& job : history->interrupted()) dispatcher.Expect(job);
+    for (const HistoryRecord& job : history->interrupted()) dispatcher.Expect(job);
   }
   LocalAdmin admin(address.ToString(), dispatcher, history.get());
   PendingConnections pending_connections(

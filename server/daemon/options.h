@@ -13,7 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/tls.h"
-#include "server/core/limits.h"
+#include "server/core/base/limits.h"
 #include "server/flags/flags.h"
 #include "server/history/store.h"
 #include "server/os/address.h"

@@ -13,7 +13,7 @@
 #include "common/bounded_wait.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "server/core/clock_types.h"
+#include "server/core/base/clock_types.h"
 #include "server/history/directory.h"
 
 namespace gradsync::server {
@@ -68,9 +68,9 @@ void History::Closer::operator()(History* history) const {
 
 void History::OpenFirstTime() {
   absl::Status status = Write({});
-  std::vector<Record> interrupted;
+  std::vector<HistoryRecord> interrupted;
   if (status.ok() && store_) {
-    absl::StatusOr<std::vector<Record>> live = store_->LiveJobs();
+    absl::StatusOr<std::vector<HistoryRecord>> live = store_->LiveJobs();
     status = live.status();
     if (live.ok()) interrupted = *std::move(live);
   }
@@ -82,14 +82,14 @@ void History::OpenFirstTime() {
   changed_.NotifyAll();
 }
 
-std::vector<Record> History::interrupted() const {
+std::vector<HistoryRecord> History::interrupted() const {
   const MutexLock lock(mutex_);
   return interrupted_;
 }
 
-void History::Enqueue(Record record) {
+void History::Enqueue(HistoryRecord record) {
   const auto waiting = std::ranges::find(snapshots_, record.job.id(),
-                                         [](const Record& other) { return other.job.id(); });
+                                         [](const HistoryRecord& other) { return other.job.id(); });
   // Urgent records are written before queued snapshots. Update the job summary in the queued
   // snapshot, or it would later overwrite this newer one.
   if (waiting != snapshots_.end()) waiting->job = record.job;
@@ -104,11 +104,11 @@ void History::Enqueue(Record record) {
   if (urgent_.size() > kMaxUnwrittenUrgent) urgent_.pop_front();
 }
 
-void History::Append(std::vector<Record> records) {
-  const bool has_finding =
-      std::ranges::any_of(records, [](const Record& record) { return record.finding.has_value(); });
+void History::Append(std::vector<HistoryRecord> records) {
+  const bool has_finding = std::ranges::any_of(
+      records, [](const HistoryRecord& record) { return record.finding.has_value(); });
   const MutexLock lock(mutex_);
-  for (Record& record : records) Enqueue(std::move(record));
+  for (HistoryRecord& record : records) Enqueue(std::move(record));
   changed_.NotifyAll();
   if (!has_finding || lagging_) return;
   const std::uint64_t wanted = urgent_queued_;
@@ -146,7 +146,7 @@ History::Batch History::TakeBatch() {
   Batch batch{.is_urgent = !urgent_.empty(),
               .urgent_queued = urgent_queued_,
               .damage = std::exchange(damage_, absl::OkStatus())};
-  std::deque<Record>& queue = batch.is_urgent ? urgent_ : snapshots_;
+  std::deque<HistoryRecord>& queue = batch.is_urgent ? urgent_ : snapshots_;
   const auto end = batch.is_urgent || queue.empty() ? queue.end() : queue.begin() + 1;
   batch.records.assign(std::make_move_iterator(queue.begin()), std::make_move_iterator(end));
   queue.erase(queue.begin(), end);
@@ -163,8 +163,10 @@ bool History::FinishBatch(Batch batch, const absl::Status& outcome) {
     while (urgent_.size() > kMaxUnwrittenUrgent) urgent_.pop_front();
   } else if (!batch.records.empty()) {
     // Drop the snapshot if another record of its job has been queued meanwhile, as that is newer.
-    Record& snapshot = batch.records.front();
-    const auto same_job = [&](const Record& other) { return other.job.id() == snapshot.job.id(); };
+    HistoryRecord& snapshot = batch.records.front();
+    const auto same_job = [&](const HistoryRecord& other) {
+      return other.job.id() == snapshot.job.id();
+    };
     if (std::ranges::none_of(snapshots_, same_job) && std::ranges::none_of(urgent_, same_job)) {
       snapshots_.push_back(std::move(snapshot));
     }
@@ -184,7 +186,7 @@ absl::Status History::OpenStore() {
   return absl::OkStatus();
 }
 
-absl::Status History::Write(const std::vector<Record>& records) {
+absl::Status History::Write(const std::vector<HistoryRecord>& records) {
   GRADSYNC_RETURN_IF_ERROR(OpenStore());
   if (!store_) return absl::InternalError("the file is not open");
   if (const std::int64_t now = NowInUnixMs(); now >= next_prune_unix_ms_) {

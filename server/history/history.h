@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "common/mutex.h"
-#include "server/core/effects.h"
+#include "server/core/base/effects.h"
 #include "server/history/store.h"
 #include "server/os/descriptor.h"
 
@@ -43,12 +43,12 @@ class History {
 
   // The jobs that were live when the previous coordinator on this directory ended. Empty until the
   // file has been read.
-  std::vector<Record> interrupted() const;
+  std::vector<HistoryRecord> interrupted() const;
 
   // Queues `records`. If one of them has a finding, waits until that is on disk, so that a finding
   // which a user has seen survives SIGKILL. The wait ends after a second or when a write fails.
   // After a wait has timed out, later calls do not wait until the writer has caught up.
-  void Append(std::vector<Record> records);
+  void Append(std::vector<HistoryRecord> records);
 
   // Calls `read` on the caller's thread, with a database connection of its own. Does nothing if the
   // file is not open. If `read` returns DATA_LOSS, the file gets replaced; other errors are
@@ -66,7 +66,7 @@ class History {
  private:
   // The records that the writer thread writes in one transaction.
   struct Batch {
-    std::vector<Record> records;  // All the urgent ones, or else one snapshot, or none.
+    std::vector<HistoryRecord> records;  // All the urgent ones, or else one snapshot, or none.
     bool is_urgent = false;
     std::uint64_t urgent_queued = 0;  // `urgent_queued_` when the batch was taken.
     absl::Status damage;              // From `damage_`. If not OK, the file must be replaced first.
@@ -79,7 +79,7 @@ class History {
   void OpenFirstTime();
   void WriteLoop();
   absl::Status OpenStore();
-  absl::Status Write(const std::vector<Record>& records);
+  absl::Status Write(const std::vector<HistoryRecord>& records);
   absl::Status ReplaceDamagedFile(const absl::Status& damage);
 
   // Waits until there is something to write, or it is time to retry or to prune.
@@ -88,7 +88,7 @@ class History {
   // whether the writer thread should go on.
   bool FinishBatch(Batch batch, const absl::Status& outcome);
 
-  void Enqueue(Record record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Enqueue(HistoryRecord record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Sets `failure_` from `outcome`, and logs it if it has changed.
   void NoteOutcome(const absl::Status& outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -105,12 +105,12 @@ class History {
 
   mutable Mutex mutex_;
   ConditionVariable changed_;
-  std::vector<Record> interrupted_ ABSL_GUARDED_BY(mutex_);
+  std::vector<HistoryRecord> interrupted_ ABSL_GUARDED_BY(mutex_);
   bool has_tried_to_open_ ABSL_GUARDED_BY(mutex_) = false;
   // Records without a detail, such as findings. They are small, and are written first.
-  std::deque<Record> urgent_ ABSL_GUARDED_BY(mutex_);
+  std::deque<HistoryRecord> urgent_ ABSL_GUARDED_BY(mutex_);
   // Records with a detail, which are large. Only the latest of each job is kept.
-  std::deque<Record> snapshots_ ABSL_GUARDED_BY(mutex_);
+  std::deque<HistoryRecord> snapshots_ ABSL_GUARDED_BY(mutex_);
   // Running totals, by which Append() tells when its records have been written.
   std::uint64_t urgent_queued_ ABSL_GUARDED_BY(mutex_) = 0;
   std::uint64_t urgent_written_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -102,14 +102,14 @@ absl::StatusOr<Store> Store::ForReading(const std::filesystem::path& directory) 
   return Store(std::move(database));
 }
 
-absl::Status Store::Write(std::span<const Record> records, std::int64_t run) {
+absl::Status Store::Write(std::span<const HistoryRecord> records, std::int64_t run) {
   return database_.Transact([&] {
-    for (const Record& record : records) GRADSYNC_RETURN_IF_ERROR(WriteOne(record, run));
+    for (const HistoryRecord& record : records) GRADSYNC_RETURN_IF_ERROR(WriteOne(record, run));
     return absl::OkStatus();
   });
 }
 
-absl::Status Store::WriteOne(const Record& record, std::int64_t run) {
+absl::Status Store::WriteOne(const HistoryRecord& record, std::int64_t run) {
   const v1::JobSummary& job = record.job;
   GRADSYNC_RETURN_IF_ERROR(database_.Run(
       R"(INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (id)
@@ -154,8 +154,8 @@ absl::StatusOr<std::vector<v1::JobSummary>> Store::Jobs(const std::string& job,
       {job, last == 0 ? -1 : std::int64_t{last}});
 }
 
-absl::StatusOr<std::vector<Record>> Store::LiveJobs() {
-  std::vector<Record> records;
+absl::StatusOr<std::vector<HistoryRecord>> Store::LiveJobs() {
+  std::vector<HistoryRecord> records;
   GRADSYNC_RETURN_IF_ERROR(
       database_.Run("SELECT fingerprint, summary FROM jobs WHERE live ORDER BY last_seen_ms", {},
                     [&](const Database::Row& row) {

@@ -12,7 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "gradsync/v1/admin.pb.h"
-#include "server/core/effects.h"
+#include "server/core/base/effects.h"
 #include "server/history/database.h"
 
 namespace gradsync::server {
@@ -44,7 +44,7 @@ class Store {
   // Writes `records` in one transaction. `run` identifies this start of the coordinator, and grows
   // with each start. A job keeps one detail for each run, so a detail replaces the job's earlier
   // detail of the same run.
-  absl::Status Write(std::span<const Record> records, std::int64_t run);
+  absl::Status Write(std::span<const HistoryRecord> records, std::int64_t run);
   // Deletes the jobs that are past `retention` at the time `unix_ms`, with their findings and
   // details.
   absl::Status Prune(const Retention& retention, std::int64_t unix_ms);
@@ -53,7 +53,7 @@ class Store {
   // is zero, only the `last` most recently seen are returned.
   absl::StatusOr<std::vector<v1::JobSummary>> Jobs(const std::string& job, std::uint32_t last);
   // The jobs that were live when they were last written.
-  absl::StatusOr<std::vector<Record>> LiveJobs();
+  absl::StatusOr<std::vector<HistoryRecord>> LiveJobs();
   // The findings of the job with this id, in the order of FindingKey().
   absl::StatusOr<std::vector<v1::Finding>> Findings(const std::string& id);
   // The details of the job with this id, one for each run other than `except_run`, oldest first.
@@ -63,7 +63,7 @@ class Store {
  private:
   explicit Store(Database database) : database_(std::move(database)) {}
 
-  absl::Status WriteOne(const Record& record, std::int64_t run);
+  absl::Status WriteOne(const HistoryRecord& record, std::int64_t run);
 
   Database database_;
 };

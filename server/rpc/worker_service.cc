@@ -26,7 +26,7 @@ constexpr std::chrono::seconds kLongestWaitToClose{10};
 
 // Converts a message for gRPC. A large shared part is not copied: the buffer keeps a reference to
 // it.
-grpc::ByteBuffer BufferOf(Encoded message) {
+grpc::ByteBuffer BufferOf(EncodedResponse message) {
   using Shared = std::shared_ptr<const std::string>;
   constexpr std::size_t kWorthSharing = 1024;
   if (message.shared != nullptr && message.shared->size() < kWorthSharing) {
@@ -41,7 +41,7 @@ grpc::ByteBuffer BufferOf(Encoded message) {
   return {slices.data(), slices.size()};
 }
 
-std::size_t BytesOf(const Encoded& message) {
+std::size_t BytesOf(const EncodedResponse& message) {
   return message.own.size() + (message.shared == nullptr ? 0 : message.shared->size());
 }
 
@@ -81,7 +81,7 @@ class WorkerService::Stream final : public Reactor,
   Stream(WorkerService& service, grpc::CallbackServerContext& context)
       : service_(service), context_(context) {}
 
-  void Enqueue(Encoded message) override {
+  void Enqueue(EncodedResponse message) override {
     const MutexLock lock(mutex_);
     if (!writable_) return;
     unsent_bytes_ += BytesOf(message);
@@ -100,7 +100,7 @@ class WorkerService::Stream final : public Reactor,
   }
 
   void Flush() override {
-    std::optional<Encoded> message;
+    std::optional<EncodedResponse> message;
     grpc::Status final_status;
     {
       const MutexLock lock(mutex_);
@@ -202,7 +202,7 @@ class WorkerService::Stream final : public Reactor,
   grpc::ByteBuffer written_;  // Only the thread that set `busy_` may change this.
 
   Mutex mutex_;
-  std::list<Encoded> unsent_ ABSL_GUARDED_BY(mutex_);
+  std::list<EncodedResponse> unsent_ ABSL_GUARDED_BY(mutex_);
   std::size_t unsent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   // The status with which to end the call once `unsent_` is empty.
   std::optional<grpc::Status> closing_ ABSL_GUARDED_BY(mutex_);

@@ -8,7 +8,7 @@
 
 #include "common/mutex.h"
 #include "gradsync/v1/worker.grpc.pb.h"
-#include "server/core/clock_types.h"
+#include "server/core/base/clock_types.h"
 #include "server/rpc/authenticator.h"
 #include "server/service/dispatcher.h"
 

@@ -18,7 +18,7 @@ absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is 
 // This relies on protobuf parsing two concatenated messages as their merger.
 class Encoder {
  public:
-  Encoded Encode(const Send& send) {
+  EncodedResponse Encode(const Send& send) {
     if (send.rest_of_answer == nullptr) return {send.message.SerializeAsString()};
     if (answer_ != send.rest_of_answer.get()) {
       answer_ = send.rest_of_answer.get();
@@ -39,7 +39,7 @@ class Encoder {
 Dispatcher::Dispatcher(const Limits& limits, RecordSink record_sink)
     : record_sink_(std::move(record_sink)), core_(PidSpace(), limits) {}
 
-void Dispatcher::Expect(Record interrupted) {
+void Dispatcher::Expect(HistoryRecord interrupted) {
   const MutexLock lock(mutex_);
   core_.Expect(std::move(interrupted));
 }

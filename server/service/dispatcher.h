@@ -15,14 +15,14 @@
 #include "common/mutex.h"
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
+#include "server/core/base/effects.h"
 #include "server/core/coordinator.h"
-#include "server/core/effects.h"
 
 namespace gradsync::server {
 
 // An encoded AttachResponse, whose bytes are `own` followed by `shared`. `shared` is the part that
 // many streams are sent alike, and may be null.
-struct Encoded {
+struct EncodedResponse {
   std::string own;
   std::shared_ptr<const std::string> shared;
 };
@@ -35,7 +35,7 @@ class Outbox {
   // The dispatcher calls these under its lock, so that messages are queued in the order in which
   // the core produced them. They must only queue, and neither block nor call the dispatcher.
   // EnqueueClose() ends the stream with `status` after the queued messages.
-  virtual void Enqueue(Encoded message) = 0;
+  virtual void Enqueue(EncodedResponse message) = 0;
   virtual void EnqueueClose(absl::Status status) = 0;
 
   // Starts sending what has been queued. The dispatcher calls this outside its lock.
@@ -47,13 +47,13 @@ class Dispatcher {
  public:
   // Receives the records for the history. It is called under the dispatcher's lock, before the same
   // event's messages are sent, so that a finding can be stored before anyone sees it.
-  using RecordSink = std::function<void(std::vector<Record> records)>;
+  using RecordSink = std::function<void(std::vector<HistoryRecord> records)>;
 
   explicit Dispatcher(const Limits& limits = {}, RecordSink record_sink = {});
 
   // Tells the core of a job that was live when the previous coordinator ended. If that job
   // reconnects, it keeps its id.
-  void Expect(Record interrupted);
+  void Expect(HistoryRecord interrupted);
 
   // Adds a stream. The dispatcher keeps `outbox` until it calls EnqueueClose(), which it does
   // exactly once.

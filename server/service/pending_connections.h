@@ -11,7 +11,7 @@
 #include <unordered_map>
 
 #include "common/mutex.h"
-#include "server/core/clock_types.h"
+#include "server/core/base/clock_types.h"
 #include "server/service/counters.h"
 
 namespace gradsync::server {

@@ -30,7 +30,7 @@ using server::Dispatcher;
 // Carries the coordinator's messages to one client.
 class Pipe final : public server::Outbox {
  public:
-  void Enqueue(server::Encoded bytes) override {
+  void Enqueue(server::EncodedResponse bytes) override {
     v1::AttachResponse message;
     EXPECT_TRUE(message.ParseFromString(bytes.own + (bytes.shared ? *bytes.shared : "")));
     const MutexLock lock(mutex_);

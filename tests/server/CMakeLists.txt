@@ -1,7 +1,4 @@
-gradsync_test(server_test
-  SOURCES core/timeline_test.cc lifecycle_test.cc observation_test.cc pause_test.cc
-          planner_test.cc random_test.cc sequence_test.cc straggler_test.cc waiting_test.cc
-  LIBRARIES gradsync_reports)
+add_subdirectory(core)
 
 # Everything around the core that can be tested without starting a program.
 gradsync_test(daemon_test

@@ -11,7 +11,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/rank_text.h"
-#include "server/core/detectors/evidence.h"
+#include "server/core/findings/descriptions.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {
@@ -21,8 +22,8 @@ using Counts = google::protobuf::RepeatedField<std::uint64_t>;
 constexpr std::size_t kMaxPairsShown = 4;
 
 struct Difference {
-  std::string what;  // Completes "rank 1 gives ...".
-  Ranks odd;
+  std::string what;  // Completes the sentence "rank 1 gives ...".
+  Ranks odd;         // The ranks to blame, ascending.
   std::vector<std::string> details = {};
 };
 
@@ -30,16 +31,17 @@ const v1::FrameworkCollective& CallOf(const Group& group, std::uint32_t member) 
   return group.head(member)->operation.framework_collective();
 }
 
-// The ranks whose `key` is not the most common one. Those without a key abstain.
+// The ranks for whose call `key` does not give the most common value. Calls for which `key` gives
+// nullopt are left out.
 template <typename Key>
-Ranks Dissenters(const Group& group, const Key& key) {
-  Tally camps;
+Ranks RanksInMinority(const Group& group, const Key& key) {
+  Tally variants;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     if (std::optional<std::string> value = key(CallOf(group, member))) {
-      camps.Add(group.ranks()[member], *std::move(value));
+      variants.Add(group.ranks()[member], *std::move(value));
     }
   }
-  return OddRanks(camps.Entries());
+  return OddRanks(variants.Entries());
 }
 
 bool MovesAnything(const v1::FrameworkCollective& call) {
@@ -48,31 +50,33 @@ bool MovesAnything(const v1::FrameworkCollective& call) {
          std::ranges::any_of(call.receives(), positive);
 }
 
+// A list with a single count applies to every member.
 std::uint64_t CountFor(const Counts& counts, std::uint32_t member) {
   return counts[counts.size() == 1 ? 0 : static_cast<int>(member)];
 }
 
-// Compares what each member sends with what each expects of it.
+// Compares what each member sends to each other with what that other expects. Blames the members
+// that are in the most mismatched pairs.
 std::optional<Difference> CompareSplits(const Group& group) {
   Difference difference{.what = "sizes that do not fit the other ranks'"};
-  std::vector<std::uint32_t> misfits(group.size());
+  std::vector<std::uint32_t> mismatches(group.size());
   for (std::uint32_t from = 0; from < group.size(); ++from) {
     const Counts& sends = CallOf(group, from).sends();
     for (std::uint32_t to = 0; !sends.empty() && to < group.size(); ++to) {
       const Counts& receives = CallOf(group, to).receives();
       if (receives.empty() || CountFor(sends, to) == CountFor(receives, from)) continue;
-      ++misfits[from];
-      if (to != from) ++misfits[to];
+      ++mismatches[from];
+      if (to != from) ++mismatches[to];
       if (difference.details.size() == kMaxPairsShown) continue;
       difference.details.push_back(absl::StrCat(
           "rank ", group.ranks()[from], " sends ", Count(CountFor(sends, to), "element"),
           " to rank ", group.ranks()[to], ", which expects ", CountFor(receives, from)));
     }
   }
-  const std::uint32_t most = std::ranges::max(misfits);
+  const std::uint32_t most = std::ranges::max(mismatches);
   if (most == 0) return std::nullopt;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
-    if (misfits[member] == most) difference.odd.push_back(group.ranks()[member]);
+    if (mismatches[member] == most) difference.odd.push_back(group.ranks()[member]);
   }
   std::ranges::sort(difference.odd);
   return difference;
@@ -86,7 +90,7 @@ std::optional<Difference> CompareSizes(const Group& group) {
                           (sends.empty() || receives.empty() || sends[0] == receives[0]);
     if (!one_size) return CompareSplits(group);
   }
-  Ranks odd = Dissenters(group, [](const auto& call) -> std::optional<std::string> {
+  Ranks odd = RanksInMinority(group, [](const auto& call) -> std::optional<std::string> {
     const Counts& counts = call.sends().empty() ? call.receives() : call.sends();
     if (counts.empty()) return std::nullopt;
     return absl::StrCat(counts[0]);
@@ -103,10 +107,11 @@ std::vector<std::int64_t> Squeezed(const v1::Shape& shape) {
 
 std::optional<Difference> Compare(const Group& group) {
   using Call = v1::FrameworkCollective;
-  Ranks odd = Dissenters(group, [](const Call& call) { return std::optional(call.signature()); });
+  Ranks odd =
+      RanksInMinority(group, [](const Call& call) { return std::optional(call.signature()); });
   if (!odd.empty()) return Difference{"another collective", std::move(odd)};
 
-  odd = Dissenters(group, [](const Call& call) {
+  odd = RanksInMinority(group, [](const Call& call) {
     return MovesAnything(call) ? std::optional(call.dtype()) : std::nullopt;
   });
   if (!odd.empty()) return Difference{"a tensor of another dtype", std::move(odd)};
@@ -114,7 +119,7 @@ std::optional<Difference> Compare(const Group& group) {
   if (std::optional<Difference> sizes = CompareSizes(group)) return sizes;
 
   const std::size_t dimensions = Squeezed(CallOf(group, 0).common_shape()).size();
-  odd = Dissenters(group, [&](const Call& call) -> std::optional<std::string> {
+  odd = RanksInMinority(group, [&](const Call& call) -> std::optional<std::string> {
     const std::vector<std::int64_t> sizes = Squeezed(call.common_shape());
     if (sizes.size() != dimensions || !call.has_common_shape() || !MovesAnything(call)) {
       return std::nullopt;
@@ -150,8 +155,8 @@ std::optional<FindingDraft> CheckArguments(const Group& group, const Roster& ros
   return FindingDraft{std::move(finding), call.call_site() + call.signature()};
 }
 
-FindingDraft TransferMisfit(const Misfit& misfit, const Roster& roster) {
-  const auto& [sender, receiver, send, receive] = misfit;
+FindingDraft TransferSizeFinding(const TransferSizeMismatch& mismatch, const Roster& roster) {
+  const auto& [sender, receiver, send, receive] = mismatch;
   Ranks both{std::min(sender, receiver), std::max(sender, receiver)};
   v1::Finding finding =
       NewFinding(v1::FINDING_KIND_OPERATION_MISMATCH, v1::SEVERITY_STOP,

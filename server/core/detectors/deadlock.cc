@@ -12,21 +12,23 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/rank_text.h"
-#include "server/core/detectors/evidence.h"
 #include "server/core/detectors/rank_left.h"
+#include "server/core/findings/descriptions.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {
 
 using For = Waiting::For;
 
-// Ranks that wait in one group wait for the same members.
+// Caches Waiting::Awaited(). Ranks that wait in one group all wait for the same members, so they
+// share one list, whose address callers can use as a key.
 class AwaitedRanks {
  public:
   const Ranks& Of(const Waiting& waiting) {
     const bool shared = waiting.what == For::kMembers;
     const auto [entry, added] =
-        known_.try_emplace(shared ? static_cast<const void*>(waiting.seat.group) : &waiting);
+        known_.try_emplace(shared ? static_cast<const void*>(waiting.membership.group) : &waiting);
     if (added) entry->second = waiting.Awaited();
     return entry->second;
   }
@@ -35,7 +37,8 @@ class AwaitedRanks {
   std::map<const void*, Ranks> known_;
 };
 
-// Removes from `stuck` every rank that someone outside it could release.
+// Removes from `stuck` each rank whose wait could be ended by ranks outside `stuck`, until no such
+// rank is left. What remains is deadlocked.
 void KeepDeadlocked(const Waits& waits, const Roster& roster, AwaitedRanks& awaited,
                     std::set<std::uint32_t>& stuck) {
   const auto is_stuck = [&](std::uint32_t rank) { return stuck.contains(rank); };
@@ -43,12 +46,12 @@ void KeepDeadlocked(const Waits& waits, const Roster& roster, AwaitedRanks& awai
     return is_stuck(rank) || roster[rank].left();
   };
   for (bool shrank = true; shrank;) {
-    std::map<const Ranks*, bool> hopeless;
+    std::map<const Ranks*, bool> stays_blocked;
     Ranks released;
     for (const std::uint32_t rank : stuck) {
       const Waiting& waiting = *waits[rank];  // NOLINT(bugprone-unchecked-optional-access)
       const Ranks& ranks = awaited.Of(waiting);
-      const auto [entry, added] = hopeless.try_emplace(&ranks);
+      const auto [entry, added] = stays_blocked.try_emplace(&ranks);
       if (added) {
         entry->second = std::ranges::any_of(ranks, is_stuck) &&
                         (waiting.what != For::kAnyPeer || std::ranges::all_of(ranks, cannot_send));
@@ -63,7 +66,7 @@ void KeepDeadlocked(const Waits& waits, const Roster& roster, AwaitedRanks& awai
 FindingDraft Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits,
                       AwaitedRanks& awaited, const Roster& roster) {
   Tally seen;
-  Tally places;
+  Tally locations;
   std::set<std::uint32_t> needed;
   std::map<const Ranks*, std::string> named;
   bool any_transfer = false;
@@ -78,14 +81,16 @@ FindingDraft Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits,
       needed.insert(ranks.begin(), ranks.end());
     }
     any_transfer |= waiting.what != For::kMembers;
-    seen.Add(rank, absl::StrCat("waiting for ", name->second, " at ", waiting.Describe()));
-    places.Add(rank, waiting.what == For::kMembers ? waiting.seat.group->name() + name->second
-                                                   : absl::StrCat(rank));
+    seen.Add(rank, absl::StrCat("waiting for ", name->second, " at ", DescribeWait(waiting)));
+    locations.Add(rank, waiting.what == For::kMembers
+                            ? waiting.membership.group->name() + name->second
+                            : absl::StrCat(rank));
   }
-  // Those outside a clear majority are the likely cause. Without one, all in the cycle are.
-  const std::vector<Tally::Entry> camps = places.Entries();
-  Ranks culprits = OddRanks(camps);
-  if (camps.size() < 2 || camps[0].ranks.size() == camps[1].ranks.size()) {
+  // If more ranks wait at one operation than at any other, the rest are the likely cause. Otherwise
+  // all are blamed. In both cases, only ranks that another waits for count.
+  const std::vector<Tally::Entry> variants = locations.Entries();
+  Ranks culprits = OddRanks(variants);
+  if (variants.size() < 2 || variants[0].ranks.size() == variants[1].ranks.size()) {
     culprits.assign(stuck.begin(), stuck.end());
   }
   std::erase_if(culprits, [&](std::uint32_t rank) { return !needed.contains(rank); });
@@ -108,7 +113,7 @@ FindingDraft Deadlock(const std::set<std::uint32_t>& stuck, const Waits& waits,
 }  // namespace
 
 void DeadlockDetector::Check(const Waits& waits, const Roster& roster, Time now,
-                             EventOutcome& progress) {
+                             EventOutcome& outcome) {
   AwaitedRanks awaited;
   std::set<std::uint32_t> stuck;
   for (std::uint32_t rank = 0; rank < waits.size(); ++rank) {
@@ -119,20 +124,21 @@ void DeadlockDetector::Check(const Waits& waits, const Roster& roster, Time now,
     const Ranks& peers = awaited.Of(*waiting);
     const auto has_left = [&](std::uint32_t peer) { return roster[peer].left(); };
     if (!peers.empty() && std::ranges::all_of(peers, has_left)) {
-      progress.stop = RankLeft(peers.front(), roster, now);
+      outcome.stop = RankLeft(peers.front(), roster, now);
       return;
     }
   }
   KeepDeadlocked(waits, roster, awaited, stuck);
   if (std::exchange(reported_, !stuck.empty()) || stuck.empty()) return;
 
-  // Ranks that have only just run into it count too, when it comes to who is in the minority.
+  // The deadlock is proven. Add the ranks whose waits are still young, because they affect who is
+  // in the minority.
   for (std::uint32_t rank = 0; rank < waits.size(); ++rank) {
     const std::optional<Waiting>& waiting = waits[rank];
     if (waiting && waiting->certain && waiting->what != For::kTensors) stuck.insert(rank);
   }
   KeepDeadlocked(waits, roster, awaited, stuck);
-  progress.reports.push_back(Deadlock(stuck, waits, awaited, roster));
+  outcome.findings.push_back(Deadlock(stuck, waits, awaited, roster));
 }
 
 }  // namespace gradsync::server

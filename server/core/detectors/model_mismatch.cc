@@ -12,28 +12,18 @@
 #include "common/averaging.h"
 #include "common/rank_text.h"
 #include "common/text.h"
-#include "server/core/detectors/evidence.h"
-#include "server/core/tensors.h"
+#include "server/core/base/tensors.h"
+#include "server/core/decide/matching.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {
 
-using Specs = google::protobuf::RepeatedPtrField<v1::TensorSpec>;
-
 constexpr std::size_t kMaxVariants = 4;
 constexpr std::size_t kMaxTensors = 8;
 
-struct Model {
-  const v1::Parameters* parameters;
-  const v1::Buffers* buffers;
-};
-
-// By rank.
-using Models = std::map<std::uint32_t, Model>;
-
-bool SameSpecs(const Specs& a, const Specs& b) {
-  return &a == &b || std::ranges::equal(a, b, SameTensor);
-}
+// Each rank's model.
+using Models = std::map<std::uint32_t, DeclaredModel>;
 
 // Where the gradients are, and how they are averaged.
 std::string DescribeHandling(const v1::Parameters& parameters) {
@@ -41,15 +31,8 @@ std::string DescribeHandling(const v1::Parameters& parameters) {
                       DescribeAveraging(parameters.averaging()));
 }
 
-bool Same(const Model& a, const Model& b) {
-  return a.parameters->backend() == b.parameters->backend() &&
-         SameAveraging(a.parameters->averaging(), b.parameters->averaging()) &&
-         SameSpecs(a.parameters->specs(), b.parameters->specs()) &&
-         SameSpecs(a.buffers->specs(), b.buffers->specs());
-}
-
 // Each tensor's description, by name.
-std::map<std::string, std::string> Describe(const Model& model) {
+std::map<std::string, std::string> DescribeTensors(const DeclaredModel& model) {
   std::map<std::string, std::string> tensors;
   for (const v1::TensorSpec& spec : model.parameters->specs()) {
     tensors[spec.name()] = DescribeTensor(spec.dtype(), spec.shape());
@@ -62,13 +45,13 @@ std::map<std::string, std::string> Describe(const Model& model) {
   return tensors;
 }
 
-// The ranks of each distinct model.
+// Sorts the ranks by their model. The most common model comes first.
 std::vector<Tally::Entry> Variants(const Models& models) {
   Tally tally;
   for (const auto& [rank, model] : models) {
     std::string signature =
         DescribeHandling(*model.parameters) + model.parameters->averaging().hook();
-    for (const auto& [name, text] : Describe(model)) {
+    for (const auto& [name, text] : DescribeTensors(model)) {
       absl::StrAppend(&signature, "/", name.size(), ":", name, text);
     }
     tally.Add(rank, std::move(signature));
@@ -76,14 +59,15 @@ std::vector<Tally::Entry> Variants(const Models& models) {
   return tally.Entries();
 }
 
-// Adds what sets the first few `variants` apart, and nothing that they share.
+// Adds to `finding` the tensors in which the first few `variants` differ, and none that they share.
 void AddDifferences(const Models& models, const std::vector<Tally::Entry>& variants,
                     v1::Finding& finding) {
   const std::size_t shown = std::min(variants.size(), kMaxVariants);
   std::vector<std::map<std::string, std::string>> tensors;
-  std::map<std::string, std::size_t> agreeing;  // By name, the variants that agree with the first.
+  // For each tensor's name, how many variants agree with the first variant.
+  std::map<std::string, std::size_t> agreeing;
   for (std::size_t i = 0; i < shown; ++i) {
-    tensors.push_back(Describe(models.at(variants[i].ranks.front())));
+    tensors.push_back(DescribeTensors(models.at(variants[i].ranks.front())));
     for (const auto& [name, text] : tensors.back()) {
       const auto usual = tensors.front().find(name);
       agreeing[name] += usual != tensors.front().end() && usual->second == text ? 1 : 0;
@@ -94,7 +78,7 @@ void AddDifferences(const Models& models, const std::vector<Tally::Entry>& varia
     if (count != shown && ++differing <= kMaxTensors) finding.add_parameters(name);
   }
   for (std::size_t i = 0; i < shown; ++i) {
-    const Model& model = models.at(variants[i].ranks.front());
+    const DeclaredModel& model = models.at(variants[i].ranks.front());
     std::string text = absl::StrCat(Count(model.parameters->specs_size(), "parameter"), " and ",
                                     Count(model.buffers->specs_size(), "buffer"), " ",
                                     DescribeHandling(*model.parameters));
@@ -114,7 +98,7 @@ void AddDifferences(const Models& models, const std::vector<Tally::Entry>& varia
   }
 }
 
-v1::Finding Mismatch(const Models& models, const std::string& subject, const Roster& roster) {
+v1::Finding ModelMismatch(const Models& models, const std::string& subject, const Roster& roster) {
   const std::vector<Tally::Entry> variants = Variants(models);
   const Ranks odd = OddRanks(variants);
   v1::Finding finding = NewFinding(v1::FINDING_KIND_MODEL_MISMATCH, v1::SEVERITY_STOP,
@@ -126,10 +110,6 @@ v1::Finding Mismatch(const Models& models, const std::string& subject, const Ros
 }
 
 }  // namespace
-
-bool SameModel(const v1::Register& a, const v1::Register& b) {
-  return Same({&a.parameters(), &a.buffers()}, {&b.parameters(), &b.buffers()});
-}
 
 v1::Finding RegistrationMismatch(const Group& group, const Roster& roster) {
   Models models;
@@ -144,7 +124,7 @@ v1::Finding RegistrationMismatch(const Group& group, const Roster& roster) {
     if (models.empty()) name = registration.name();
     models[group.ranks()[member]] = {&registration.parameters(), &registration.buffers()};
   }
-  v1::Finding finding = Mismatch(models, "the model " + Quote(name), roster);
+  v1::Finding finding = ModelMismatch(models, "the model " + Quote(name), roster);
   std::ranges::sort(absent);
   if (!absent.empty()) AddEvidence(absent, "no model registered yet", finding);
   finding.set_advice(
@@ -153,27 +133,16 @@ v1::Finding RegistrationMismatch(const Group& group, const Roster& roster) {
   return finding;
 }
 
-std::optional<v1::Finding> CheckRedeclaration(const ParameterSet& set,
-                                              std::span<const v1::SetReport* const> reports,
-                                              const Group& group, const Roster& roster) {
-  const auto effective = [&](const v1::SetReport* report) {
-    Model model{&set.parameters(), &set.buffers()};
-    if (report != nullptr && report->has_parameters()) model.parameters = &report->parameters();
-    if (report != nullptr && report->has_buffers()) model.buffers = &report->buffers();
-    return model;
-  };
-  if (std::ranges::all_of(reports, [&](const v1::SetReport* report) {
-        return Same(effective(reports.front()), effective(report));
-      })) {
-    return std::nullopt;
-  }
+v1::Finding RedeclarationMismatch(const ParameterSet& set, Reports reports, const Group& group,
+                                  const Roster& roster) {
+  const DeclaredModel agreed{&set.parameters(), &set.buffers()};
   Models models;
   Ranks following;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
-    models[group.ranks()[member]] = effective(reports[member]);
+    models[group.ranks()[member]] = ModelInStep(agreed, reports[member]);
     if (reports[member] == nullptr) following.push_back(group.ranks()[member]);
   }
-  v1::Finding finding = Mismatch(
+  v1::Finding finding = ModelMismatch(
       models, absl::StrCat("at step ", set.steps(), ", the model ", Quote(set.name())), roster);
   std::ranges::sort(following);
   if (!following.empty()) AddEvidence(following, "out of data, inside join()", finding);

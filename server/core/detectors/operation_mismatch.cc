@@ -7,32 +7,18 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/rank_text.h"
-#include "server/core/detectors/evidence.h"
-#include "server/core/detectors/model_mismatch.h"
-#include "server/core/tensors.h"
+#include "server/core/decide/matching.h"
+#include "server/core/findings/descriptions.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {
 
-bool IsStepOrFollow(const v1::Operation& operation) {
-  return operation.has_step() || operation.has_follow();
-}
-
-// What the members must agree on.
-std::string Signature(const v1::Collective& collective) {
-  std::string signature = absl::StrCat(collective.kind(), "/", collective.backend());
-  if (collective.kind() == v1::COLLECTIVE_KIND_BARRIER) return signature;
-  absl::StrAppend(&signature, "/", collective.dtype());
-  if (collective.kind() == v1::COLLECTIVE_KIND_GATHER) return signature;
-  absl::StrAppend(&signature, "/", ElementCount(collective.shape()), "/");
-  if (collective.kind() == v1::COLLECTIVE_KIND_ALL_REDUCE)
-    return signature + collective.reduction();
-  return absl::StrCat(signature, collective.root());
-}
-
-// Equal for members that are not at odds with each other, so that only the odd ones are blamed.
+// A string that is equal for operations that agree, by which the majority is found. With
+// `only_steps`, all heads are steps or follows, and the steps' parameter sets are what differs.
 std::string Signature(const v1::Operation& operation, bool only_steps) {
-  if (operation.has_collective()) return "collective " + Signature(operation.collective());
+  if (operation.has_collective())
+    return "collective " + CollectiveSignature(operation.collective());
   if (operation.has_framework_collective()) {
     return "framework " + operation.framework_collective().signature();
   }
@@ -46,26 +32,14 @@ std::string Signature(const v1::Operation& operation, bool only_steps) {
 
 }  // namespace
 
-bool Alike(const Pending& first, const Pending& second, bool lenient) {
-  const v1::Operation& a = first.operation;
-  const v1::Operation& b = second.operation;
-  if (IsStepOrFollow(a)) return IsStepOrFollow(b);
-  if (a.kind_case() != b.kind_case()) return false;
-  if (a.has_register_set()) return SameModel(*first.registration, *second.registration);
-  if (a.has_framework_collective()) {
-    return lenient || a.framework_collective().signature() == b.framework_collective().signature();
-  }
-  return !a.has_collective() || Signature(a.collective()) == Signature(b.collective());
-}
-
 v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now) {
   const bool only_steps = !group.conflict_since();
-  Tally camps;
+  Tally variants;
   Tally seen;
   bool any_step = false;
   for (std::uint32_t member = 0; member < group.size(); ++member) {
     const std::uint32_t rank = group.ranks()[member];
-    const Pending* head = group.head(member);
+    const PendingOperation* head = group.head(member);
     if (head == nullptr) {
       seen.Add(rank, "not arrived; " + DescribeRank(roster[rank], now));
       continue;
@@ -73,9 +47,9 @@ v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now
     seen.Add(rank, "at " + DescribeOperation(*head, group));
     any_step |= IsStepOrFollow(head->operation);
     if (only_steps && head->operation.has_follow()) continue;
-    camps.Add(rank, Signature(head->operation, only_steps));
+    variants.Add(rank, Signature(head->operation, only_steps));
   }
-  const std::vector<Tally::Entry> entries = camps.Entries();
+  const std::vector<Tally::Entry> entries = variants.Entries();
   const Ranks odd = OddRanks(entries);
   v1::Finding finding = NewFinding(
       v1::FINDING_KIND_OPERATION_MISMATCH, v1::SEVERITY_STOP,

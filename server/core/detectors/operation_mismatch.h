@@ -1,21 +1,18 @@
-// Finds members of a group that are at different operations.
+// The finding for members of a group that are at different operations. decide/matching.h has the
+// rule.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_OPERATION_MISMATCH_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_OPERATION_MISMATCH_H_
 
 #include "gradsync/v1/finding.pb.h"
 #include "gradsync/v1/operation.pb.h"
-#include "server/core/clock_types.h"
-#include "server/core/group.h"
-#include "server/core/rank.h"
+#include "server/core/base/clock_types.h"
+#include "server/core/state/group.h"
+#include "server/core/state/rank.h"
 
 namespace gradsync::server {
 
-// Whether two members' operations can take the same place in a sequence. An equivalence: all steps
-// and follows are alike, because their sets can only be judged once every member has arrived, and
-// the same goes for the sizes of the framework's collectives. If `lenient`, so do their kinds.
-bool Alike(const Pending& first, const Pending& second, bool lenient);
-
-// The finding for a group whose heads do not belong together.
+// The stop for a group whose heads do not match, or whose steps report different parameter sets.
+// Blames the members that are in the minority.
 v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now);
 
 }  // namespace gradsync::server

@@ -5,30 +5,32 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
-#include "server/core/detectors/evidence.h"
-#include "server/core/group.h"
+#include "server/core/findings/descriptions.h"
+#include "server/core/findings/evidence.h"
+#include "server/core/state/group.h"
 
 namespace gradsync::server {
 namespace {
 
-// An operation that `rank` never gave, and that another member is at.
+// An operation that another member is at, and that the rank who left never sent.
 struct Need {
-  const Pending* pending = nullptr;
+  const PendingOperation* pending = nullptr;
   const Group* group = nullptr;
 };
 
 Need FindNeed(const Rank& rank) {
-  for (const Membership& seat : rank.seats) {
-    const Group& group = *seat.group;
-    if (group.head(seat.member) != nullptr) continue;
+  for (const Membership& membership : rank.memberships) {
+    const Group& group = *membership.group;
+    if (group.head(membership.member) != nullptr) continue;
     for (std::uint32_t member = 0; member < group.size(); ++member) {
-      if (const Pending* head = group.head(member)) return {head, &group};
+      if (const PendingOperation* head = group.head(member)) return {head, &group};
     }
   }
   return {};
 }
 
-// The framework's call that another rank is blocked in, or that failed on it.
+// A torch.distributed call that failed on some rank, or a send or receive in which a rank may be
+// waiting for `leaver`. Empty if there is none.
 std::string BlockedCall(std::uint32_t leaver, const Roster& roster) {
   for (const Rank& rank : roster) {
     if (!rank.failed_call.empty()) return Printable(rank.failed_call);
@@ -41,7 +43,7 @@ std::string BlockedCall(std::uint32_t leaver, const Roster& roster) {
   return "";
 }
 
-// Such as "finished" or "raised KeyError: 'x'".
+// Such as "finished" or "raised an error (KeyError: 'x')".
 std::string DescribeEnding(const Rank& rank) {
   constexpr std::size_t kMaxQuotedBytes = 120;
   if (!rank.raised()) return "finished";
@@ -50,13 +52,14 @@ std::string DescribeEnding(const Rank& rank) {
                       ")");
 }
 
-// Whether another rank was sending gradients when its transport failed. Buckets leave before the
-// step is reported, so that can be all that shows of the step.
+// Whether a transport failed on a rank that has a registered model, and so may have been sending
+// gradients. Buckets are launched before the step is reported, so the failure can be the only sign
+// of that step.
 bool GradientsFailed(const Roster& roster) {
   for (const Rank& rank : roster) {
     if (!rank.transport_error) continue;
-    for (const Membership& seat : rank.seats) {
-      if (!seat.group->sets().empty()) return true;
+    for (const Membership& membership : rank.memberships) {
+      if (!membership.group->sets().empty()) return true;
     }
   }
   return false;

@@ -12,48 +12,57 @@
 #include "absl/strings/str_cat.h"
 #include "common/policy.h"
 #include "common/rank_text.h"
-#include "server/core/detectors/evidence.h"
 #include "server/core/detectors/rank_silent.h"
+#include "server/core/findings/descriptions.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {
 
 using For = Waiting::For;
 
+constexpr Duration kLeastStallWarning = std::chrono::seconds(10);
+constexpr int kStepsBeforeStallWarning = 5;
+// During start-up, a rank that downloads or compiles keeps the others waiting for longer than any
+// step will.
+constexpr Duration kStartUpStallWarning = std::chrono::seconds(60);
+
 constexpr int kGrowthBetweenWarnings = 6;
-// Stacks are asked for this long before they are needed, and awaited for as long again.
+// Stacks are asked for this long before a finding is due. The finding then waits for them for at
+// most as long again.
 constexpr Duration kStackLead = std::chrono::milliseconds(450);
 constexpr std::size_t kMaxStacks = 8;
 
 Duration TimeoutOf(const Waiting& waiting) {
-  return waiting.seat.group->timeout(waiting.seat.member);
+  return waiting.membership.group->timeout(waiting.membership.member);
 }
 
-// The next thing to be said about a wait.
+// The wait for which a warning or a stop is due next.
 struct Due {
   const Waiting* waiting = nullptr;
   Duration in = Duration::max();  // Negative once overdue.
   bool stop = false;
 };
 
-// Follows a wait to the ranks that hold it up.
+// Where a wait leads: the waiting rank waits for others, which may be waiting in turn.
 struct Chain {
   std::set<std::uint32_t> involved;
-  Ranks culprits;
-  const Waiting* transfer = nullptr;  // Set if it ends at ranks that wait for tensors.
+  Ranks culprits;  // The ranks at the end of the chain, ascending.
+  // Set if the chain ends at ranks that wait only for the transport.
+  const Waiting* transfer = nullptr;
   bool cycle = false;
 };
 
-Chain Follow(const Waiting& first, const Waits& waits, const Roster& roster) {
+Chain TraceWaits(const Waiting& first, const Waits& waits, const Roster& roster) {
   Chain chain;
   std::set<std::uint32_t> awaited;
   std::set<const Group*> searched;
   std::vector<const Waiting*> frontier{&first};
-  chain.involved.insert(first.seat.group->ranks()[first.seat.member]);
+  chain.involved.insert(first.membership.group->ranks()[first.membership.member]);
   while (!frontier.empty()) {
     const Waiting& waiting = *frontier.back();
     frontier.pop_back();
-    const Group& group = *waiting.seat.group;
+    const Group& group = *waiting.membership.group;
     if (waiting.what == For::kTensors && chain.transfer == nullptr) chain.transfer = &waiting;
     if (waiting.what == For::kMembers) {
       if (!searched.insert(&group).second) continue;
@@ -74,11 +83,12 @@ Chain Follow(const Waiting& first, const Waits& waits, const Roster& roster) {
   if (!chain.culprits.empty()) {
     chain.transfer = nullptr;
   } else if (chain.transfer != nullptr) {
-    // A member that is not waiting for these tensors may be what keeps them.
+    // No rank is late. Blame the parties to the transfer that are not waiting themselves, since
+    // they may be what delays the tensors.
     const v1::Wait& wait = *chain.transfer->reported;
-    const Membership& seat = chain.transfer->seat;
-    Ranks parties = seat.group->ranks();
-    if (wait.transfer().has_peer()) parties = {parties[seat.member], wait.transfer().peer()};
+    const Membership& membership = chain.transfer->membership;
+    Ranks parties = membership.group->ranks();
+    if (wait.transfer().has_peer()) parties = {parties[membership.member], wait.transfer().peer()};
     for (const std::uint32_t rank : parties) {
       chain.involved.insert(rank);
       if (!waits[rank] && !roster[rank].left()) chain.culprits.push_back(rank);
@@ -120,11 +130,11 @@ v1::Finding Stall(const Due& due, const Chain& chain, const Roster& roster, Time
   const Waiting& waiting = *due.waiting;
   const std::string summary =
       chain.transfer != nullptr
-          ? absl::StrCat("all ranks have arrived at ", chain.transfer->Describe(),
+          ? absl::StrCat("all ranks have arrived at ", DescribeWait(*chain.transfer),
                          ", but the transport has been stuck for ",
                          DescribeDuration(chain.transfer->age), ".")
           : absl::StrCat("the job has waited ", DescribeDuration(waiting.age), " for ",
-                         NameRanks(chain.culprits), " at ", waiting.Describe(), ".");
+                         NameRanks(chain.culprits), " at ", DescribeWait(waiting), ".");
   v1::Finding finding =
       NewFinding(v1::FINDING_KIND_STALL, due.stop ? v1::SEVERITY_STOP : v1::SEVERITY_WARNING,
                  summary, chain.culprits, roster);
@@ -144,13 +154,15 @@ v1::Finding Stall(const Due& due, const Chain& chain, const Roster& roster, Time
   return finding;
 }
 
-// The same ranks at the same line.
+// Stalls are repeats if they blame the same ranks at the same line of code.
 std::string FoldKey(const Chain& chain, const Roster& roster) {
   const std::string stack =
       chain.culprits.empty() ? "" : roster[chain.culprits.front()].stack.value_or("");
   return absl::StrCat(FormatRankSet(chain.culprits), "/", stack.substr(0, stack.find('\n')));
 }
 
+// The earliest warning or stop among all waits. A stop that is about to be due comes before any
+// warning. `next_warning` is the age at which a wait is warned of, if warnings are wanted.
 Due NextDue(const Waits& waits, std::optional<Duration> next_warning) {
   Due due;
   for (const std::optional<Waiting>& waiting : waits) {
@@ -167,8 +179,14 @@ Due NextDue(const Waits& waits, std::optional<Duration> next_warning) {
 
 }  // namespace
 
+Duration StallWarningTime(Duration usual_step, bool under_way, const v1::Settings& settings) {
+  return DurationOf(settings.stall_warning_ms(),
+                    std::max(under_way ? kLeastStallWarning : kStartUpStallWarning,
+                             kStepsBeforeStallWarning * usual_step));
+}
+
 void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settings& settings,
-                          Roster& roster, Time now, EventOutcome& progress) {
+                          Roster& roster, Time now, EventOutcome& outcome) {
   const auto is_stalled = [&](const auto& waiting) { return waiting && waiting->age >= warning; };
   if (std::ranges::none_of(waits, is_stalled)) warnings_ = 0;
   std::optional<Duration> next_warning = warning;
@@ -181,10 +199,10 @@ void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settin
     asked_for_stacks_.reset();
     return;
   }
-  const Chain chain = Follow(*due.waiting, waits, roster);
+  const Chain chain = TraceWaits(*due.waiting, waits, roster);
   if (const Ranks quiet = QuietAmong(chain.culprits, roster, now); !quiet.empty()) {
-    // Their silence has a warning of its own.
-    if (due.stop && due.in <= Duration::zero()) progress.stop = SilenceStop(quiet, roster, now);
+    // SilenceDetector warns of silent ranks, so only the stop at the timeout is given here.
+    if (due.stop && due.in <= Duration::zero()) outcome.stop = SilenceStop(quiet, roster, now);
     if (quiet.size() == chain.culprits.size() || due.stop) return;
   }
 
@@ -195,7 +213,7 @@ void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settin
   if (!asked_for_stacks_) {
     asked_for_stacks_ = now;
     for (Rank& rank : roster) rank.stack.reset();
-    progress.stacks_wanted = traceable;
+    outcome.stack_requests = traceable;
   }
   const bool stacks_are_in = std::ranges::all_of(traceable, [&](std::uint32_t rank) {
     return roster[rank].stack || !roster[rank].has_stacks;
@@ -208,7 +226,7 @@ void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settin
   v1::Finding finding = Stall(due, chain, roster, now);
   if (due.stop) {
     absl::StrAppend(finding.mutable_advice(), " If it is merely slow, raise GRADSYNC_TIMEOUT.");
-    progress.stop = std::move(finding);
+    outcome.stop = std::move(finding);
     return;
   }
   if (due.waiting->blocked && action != v1::ACTION_STOP) {
@@ -216,7 +234,7 @@ void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settin
                     DescribeDuration(TimeoutOf(*due.waiting) - due.waiting->age),
                     " (GRADSYNC_TIMEOUT).");
   }
-  progress.reports.push_back({std::move(finding), warnings_ == 0 ? FoldKey(chain, roster) : ""});
+  outcome.findings.push_back({std::move(finding), warnings_ == 0 ? FoldKey(chain, roster) : ""});
   ++warnings_;
 }
 

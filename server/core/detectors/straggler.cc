@@ -1,6 +1,7 @@
 #include "server/core/detectors/straggler.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <cstddef>
@@ -13,23 +14,28 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/rank_text.h"
-#include "server/core/detectors/evidence.h"
+#include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
 namespace {
 
-// A member's score in a step is the logarithm of its work over the others', within this bound.
+// A member's score in a step is the logarithm of the ratio of its work to the others', clamped to
+// this bound.
 constexpr double kScoreBound = 0.2;
-// A streak lasts while the scores add up to more than this for each step.
+// A streak lasts for as long as its mean score stays above this allowance.
 constexpr double kAllowance = 0.04;
 constexpr double kLeastLead = 1.2;
-// The square of the z-value that a streak must reach. More members make more chances of a fluke.
+// The square of the z-value that a streak must reach. It grows with the group, because more members
+// give more chances of a false alarm.
 double Significance(std::size_t members) { return 28 + (2 * std::log(members)); }
 
+// A member is blamed only if it is slower by this ratio and by this many microseconds a step, and
+// has been for this long.
 constexpr double kLeastRatio = 0.05;
 constexpr double kLeastExcessUs = 3e3;
 constexpr double kLeastSpanUs = 3e6;
-// A busy host's scheduler can favour some ranks for many seconds, and then others.
+// A member that lacks a CPU is given longer, because a busy host's scheduler can favour some ranks
+// for many seconds, and then others.
 constexpr double kLeastStarvedSpanUs = 60e6;
 
 // A blamed member has recovered once its scores have fallen this far short of the allowance.
@@ -44,24 +50,6 @@ constexpr std::uint64_t kLoaderSteps = 30;
 constexpr double kInputBoundShare = 0.9;
 
 constexpr auto kPhaseNames = std::to_array({"input", "forward", "backward", "optimizer"});
-
-std::array<double, 4> MeasuredPhasesOf(const v1::PhaseTimes& times) {
-  return {static_cast<double>(times.input_us()), static_cast<double>(times.forward_us()),
-          static_cast<double>(times.backward_us()), static_cast<double>(times.optimizer_us())};
-}
-
-double Total(const std::array<double, 4>& phases) {
-  return std::max(std::reduce(phases.begin(), phases.end()), 1.0);
-}
-
-// The phases of a member that no other holds up. A loader's workers prefetch while their member
-// waits for others, so what it then waited for them says nothing of the pace that they can keep.
-std::array<double, 4> PhasesOf(const v1::PhaseTimes& times) {
-  std::array<double, 4> phases = MeasuredPhasesOf(times);
-  phases[0] -= std::min(phases[0], static_cast<double>(times.loader_wait_us()));
-  phases[0] += std::max(0.0, static_cast<double>(times.loader_us()) - Total(phases));
-  return phases;
-}
 
 double LowerMedian(std::vector<double>& values) {
   const auto middle = values.begin() + ((std::ssize(values) - 1) / 2);
@@ -105,11 +93,11 @@ std::size_t StragglerDetector::Streak::SlowPhase() const {
   return std::ranges::max_element(phase_excess) - phase_excess.begin();
 }
 
-std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> times,
-                                         std::span<const std::uint32_t> ranks, const Roster& roster,
-                                         std::vector<FindingDraft>& reports) {
+void StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> times,
+                                std::span<const std::uint32_t> ranks, const Roster& roster,
+                                std::vector<FindingDraft>& findings) {
   // The first step's times are those of start-up.
-  if (times.size() < 2 || !std::exchange(started_, true)) return 0;
+  if (times.size() < 2 || !std::exchange(started_, true)) return;
   members_.resize(times.size());
   work_.clear();
   Step step{};
@@ -137,11 +125,11 @@ std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> 
     member = {};
     recovered.push_back(ranks[index]);
   }
-  Blame(ranks, roster, reports);
-  JudgeLoaders(times, roster, reports);
+  Blame(ranks, roster, findings);
+  JudgeLoaders(times, roster, findings);
   if (!recovered.empty()) {
     std::ranges::sort(recovered);
-    reports.push_back(
+    findings.push_back(
         Note(absl::StrCat(NameRanks(recovered), recovered.size() == 1 ? " has" : " have",
                           " recovered: the ranks keep pace again."),
              recovered, "", roster, "recovered " + FormatRankSet(recovered), false));
@@ -155,18 +143,14 @@ std::uint64_t StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> 
   for (std::size_t phase = 0; phase < step.phases.size(); ++phase) {
     window_.phases[phase] += step.phases[phase] / size;
   }
-  if (window_.typical.size() == kWindowSteps) JudgeWindow(roster, reports);
-
-  constexpr double kLongestWaitUs = 1e15;
-  const double mean = std::reduce(work_.begin(), work_.end()) / size;
-  return static_cast<std::uint64_t>(std::clamp(*slowest - mean, 0.0, kLongestWaitUs));
+  if (window_.typical.size() == kWindowSteps) JudgeWindow(roster, findings);
 }
 
-// The scores of a step add up to zero, so noise that is alike on all members, however skewed,
-// gives each a mean of zero.
+// The scores of a step add up to zero. So noise that is alike on all members gives each member a
+// mean score of zero, however skewed the noise is.
 void StragglerDetector::Score() {
   const auto size = static_cast<double>(work_.size());
-  // Two members lie on either side of their middle, so each has half of the difference.
+  // Two members lie on either side of their median, so each shows only half of their difference.
   const double bound = work_.size() == 2 ? kScoreBound / 2 : kScoreBound;
   scores_.clear();
   for (const double work : work_) {
@@ -204,7 +188,7 @@ void StragglerDetector::Extend(std::size_t member, const v1::PhaseTimes& times, 
 }
 
 void StragglerDetector::Blame(std::span<const std::uint32_t> ranks, const Roster& roster,
-                              std::vector<FindingDraft>& reports) {
+                              std::vector<FindingDraft>& findings) {
   const double significance = Significance(members_.size());
   const auto is_suspect = [](const Streak& streak, double level) {
     return streak.lead >= kLeastLead && streak.score * streak.score >= level * streak.squares;
@@ -218,7 +202,8 @@ void StragglerDetector::Blame(std::span<const std::uint32_t> ranks, const Roster
     if (streak.Matters()) {
       proven = &member;
     } else {
-      member.streak = {};  // Or its harmless past would hide a real slowdown.
+      // Start afresh, or this long and harmless streak would dilute a real slowdown later.
+      member.streak = {};
     }
   }
   if (proven == nullptr) return;
@@ -256,11 +241,11 @@ void StragglerDetector::Blame(std::span<const std::uint32_t> ranks, const Roster
               DescribeMicroseconds((streak.typical + streak.excess) / steps) + " of work a step",
               finding);
   finding.set_advice(Advice(phase, streak.IsStarved()));
-  reports.push_back({std::move(finding), absl::StrCat(FormatRankSet(slow), "/", phase)});
+  findings.push_back({std::move(finding), absl::StrCat(FormatRankSet(slow), "/", phase)});
 }
 
 void StragglerDetector::JudgeLoaders(std::span<const v1::PhaseTimes* const> times,
-                                     const Roster& roster, std::vector<FindingDraft>& reports) {
+                                     const Roster& roster, std::vector<FindingDraft>& findings) {
   if (input_bound_) return;
   double quickest_loader = std::numeric_limits<double>::max();
   double least_work = std::numeric_limits<double>::max();
@@ -278,9 +263,10 @@ void StragglerDetector::JudgeLoaders(std::span<const v1::PhaseTimes* const> time
   const Loaders seen = std::exchange(loaders_, {});
   input_bound_ = seen.quickest >= kInputBoundShare * seen.slowest_member;
   if (!input_bound_) return;
-  // Where ranks wait for each other, people would otherwise go looking for a slow one.
+  // Print the note only if ranks wait for each other, since people would then go looking for a slow
+  // rank.
   const bool has_lag = seen.lag >= kNotableImbalance * seen.slowest_member;
-  reports.push_back(
+  findings.push_back(
       Note(absl::StrCat("the job is bound by its input: every rank's DataLoader needs ",
                         DescribeMicroseconds(seen.quickest / static_cast<double>(seen.steps)),
                         " or more for a step's batches."),
@@ -288,7 +274,7 @@ void StragglerDetector::JudgeLoaders(std::span<const v1::PhaseTimes* const> time
            roster, "input", /*quiet=*/!has_lag));
 }
 
-void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<FindingDraft>& reports) {
+void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<FindingDraft>& findings) {
   Window window = std::exchange(window_, {});
   const double typical = LowerMedian(window.typical);
   const double imbalance = window.imbalance / kWindowSteps;
@@ -302,7 +288,7 @@ void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<FindingDra
   const bool rotating = !any_blamed && most_often <= kWindowSteps * 7 / 10 &&
                         imbalance >= std::max(kNotableImbalance * typical, kLeastExcessUs);
   if (rotating && !std::exchange(rotating_, true)) {
-    reports.push_back(
+    findings.push_back(
         Note(absl::StrFormat("the ranks take turns to be slow. Waiting for the slowest costs the "
                              "job %s a step, on top of %s of work.",
                              DescribeMicroseconds(imbalance), DescribeMicroseconds(typical)),
@@ -320,7 +306,7 @@ void StragglerDetector::JudgeWindow(const Roster& roster, std::vector<FindingDra
   if (!std::exchange(slowed_, slowed) && slowed) {
     ByPhase growth;
     std::ranges::transform(window.phases, best_phases_, growth.begin(), std::minus());
-    reports.push_back(Note(
+    findings.push_back(Note(
         absl::StrFormat("the whole job has slowed down, from %s to %s of work a step, most of "
                         "all in the %s phase.",
                         DescribeMicroseconds(best_typical_), DescribeMicroseconds(typical),

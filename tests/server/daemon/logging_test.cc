@@ -16,7 +16,7 @@ namespace gradsync::server {
 namespace {
 
 class DiscardingOutbox final : public Outbox {
-  void Enqueue(Encoded /*message*/) override {}
+  void Enqueue(EncodedResponse /*message*/) override {}
   void EnqueueClose(absl::Status /*status*/) override {}
   void Flush() override {}
 };

@@ -8,7 +8,7 @@
 #include <array>
 #include <chrono>
 
-#include "server/core/limits.h"
+#include "server/core/base/limits.h"
 #include "server/os/descriptor.h"
 
 namespace gradsync::server {

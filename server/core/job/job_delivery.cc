@@ -1,0 +1,93 @@
+// The methods of Job that send answers and findings to its streams.
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/finding_text.h"
+#include "common/text.h"
+#include "server/core/job/job.h"
+
+namespace gradsync::server {
+
+void Job::Welcome(StreamId stream, Effects& effects) {
+  effects.SendTo(stream).mutable_welcome();
+  if (!stopped()) return;
+  v1::Notice& notice = *effects.SendTo(stream).mutable_notice();
+  *notice.mutable_finding() = finding_log_.stop();
+  notice.set_print(!std::exchange(stop_printed_, true));
+}
+
+void Job::Deliver(EventOutcome outcome, Time now, Effects& effects) {
+  // Findings go first, so that a rank that exits as soon as it has its answer has already printed
+  // them.
+  for (FindingDraft& draft : outcome.findings) Publish(std::move(draft), now, effects);
+  if (stopped()) return;
+  for (auto& [rank, request, answer] : outcome.answers) {
+    if (const std::optional<StreamId> stream = roster_[rank].stream) {
+      effects.SendTo(*stream).mutable_answer()->set_request(request);
+      effects.sends.back().rest_of_answer = std::move(answer);
+    }
+  }
+  for (const std::uint32_t rank : outcome.stack_requests) {
+    if (const std::optional<StreamId> stream = roster_[rank].stream) {
+      effects.SendTo(*stream).mutable_stack_request()->set_sample(outcome.stacks_are_samples);
+    }
+  }
+  if (outcome.group_missing_member != nullptr)
+    detectors_.first_cause().OnLeftMemberNeeded(*outcome.group_missing_member, now);
+  std::optional<v1::Finding> stop =
+      restarting_ ? std::nullopt : detectors_.first_cause().Check(roster_, now);
+  if (!stop) stop = std::move(outcome.stop);
+  if (stop) Stop(*std::move(stop), now, effects);
+}
+
+void Job::Stop(v1::Finding finding, Time now, Effects& effects) {
+  // A finding that was kept back, such as a NaN, may be what led to this stop.
+  FlushFindings(now, effects);
+  Publish({.finding = std::move(finding), .adjustable = false}, now, effects);
+}
+
+void Job::FlushFindings(Time now, Effects& effects) {
+  if (auto draft = detectors_.Flush(now)) {
+    Publish(*std::move(draft), now, effects);
+  }
+}
+
+void Job::Publish(FindingDraft draft, Time now, Effects& effects) {
+  if (draft.finding.unix_ms() == 0) draft.finding.set_unix_ms(unix_ms_);
+  const std::optional<v1::Notice> notice = finding_log_.Admit(std::move(draft), settings_);
+  if (!notice) return;
+  effects.records.emplace_back(NewRecord(now)).finding = notice->finding();
+  const std::optional<StreamId> printer = ChoosePrinter(now);
+  const auto send = [&](StreamId stream) {
+    v1::Notice& copy = *effects.SendTo(stream).mutable_notice() = *notice;
+    copy.set_print(stream == printer);
+  };
+  for (const auto& [stream, launcher] : launchers_) send(stream);
+  for (const auto& [stream, rank] : ranks_by_stream_) send(stream);
+  std::string entry =
+      absl::StrCat("job ", Quote(key_.name()), ": ", RenderFinding(notice->finding(), ""));
+  entry.pop_back();
+  effects.log.push_back(std::move(entry));
+  stop_printed_ = stopped() && printer;
+}
+
+std::optional<StreamId> Job::ChoosePrinter(Time now) const {
+  for (const Rank& rank : roster_) {
+    if (rank.launcher && now - launchers_.at(*rank.launcher).last_heard < kMissedHeartbeats) {
+      return rank.launcher;
+    }
+  }
+  for (const Rank& rank : roster_) {
+    const bool exiting = early_exits_.contains(rank.process.rank());
+    if (rank.stream && !exiting && !rank.QuietFor(kMissedHeartbeats, now)) return rank.stream;
+  }
+  // No process is responsive. Choose any, since it may yet wake up.
+  if (!launchers_.empty()) return launchers_.begin()->first;
+  if (!ranks_by_stream_.empty()) return ranks_by_stream_.begin()->first;
+  return std::nullopt;
+}
+
+}  // namespace gradsync::server
