@@ -116,7 +116,7 @@ absl::StatusOr<Job*> Coordinator::JobFor(const Hello& hello, Effects& effects) {
   }
   GRADSYNC_RETURN_IF_ERROR(Admit(key, returning || restarts));
   effects.log.push_back(
-      absl::StrCat(DescribeJobKey(key), ": started, with ", Count(key.world_size(), "rank")));
+      {absl::StrCat(DescribeJobKey(key), ": started, with ", Count(key.world_size(), "rank"))});
   return &StartJob(key, returning);
 }
 
@@ -191,7 +191,7 @@ absl::Status Coordinator::OnFirstMessage(StreamId stream, const v1::AttachReques
 
 void Coordinator::Refuse(StreamId stream, const absl::Status& reason, Effects& effects) {
   effects.closes.push_back({stream, reason});
-  effects.log.push_back(absl::StrCat("refused a stream: ", reason.message()));
+  effects.log.push_back({absl::StrCat("refused a stream: ", reason.message())});
 }
 
 Effects Coordinator::OnUnparsable(StreamId stream, Time now) {
@@ -254,7 +254,7 @@ Effects Coordinator::OnTick(Time now) {
 void Coordinator::AfterJobEvent(Job& job, Effects& effects) {
   for (const Close& close : effects.closes) jobs_by_stream_.erase(close.stream);
   if (job.has_streams()) return;
-  effects.log.push_back(absl::StrCat(DescribeJobKey(job.key()), ": ", StateName(job.state())));
+  effects.log.push_back({absl::StrCat(DescribeJobKey(job.key()), ": ", StateName(job.state()))});
   effects.records.push_back(SnapshotOf(job));
   ended_.push_back(job.id());
   if (ended_.size() <= kEndedJobsKept) return;

@@ -62,8 +62,8 @@ std::vector<Flag> DaemonFlags(RawDaemonFlags& raw, DaemonOptions& options) {
       {"--max-unregistered", "N", &options.limits.unregistered,
        with_default("Connections that are yet to say who they are.", options.limits.unregistered)},
       {"--log-level", "LEVEL", &raw.log_level,
-       "debug, info (the default), warning, error or off. Jobs and their\n"
-       "findings are logged at info, and the daemon's own problems above that."},
+       "debug, info (the default), warning, error or off. A finding is\n"
+       "logged at its own severity."},
       {"--owner-pid", "PID", &options.owner_pid,
        "Internal. Serve one job: log nothing by default, and exit once that\n"
        "process is gone and no rank or launcher is attached."},

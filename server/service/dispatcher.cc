@@ -12,6 +12,11 @@
 namespace gradsync::server {
 namespace {
 
+spdlog::level::level_enum LevelOf(v1::Severity severity) {
+  if (severity == v1::SEVERITY_STOP) return spdlog::level::err;
+  return severity == v1::SEVERITY_WARNING ? spdlog::level::warn : spdlog::level::info;
+}
+
 absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is shutting down"); }
 
 // Encodes the messages of one event, encoding the part that consecutive messages share only once.
@@ -67,7 +72,7 @@ void Dispatcher::Apply(Event event) {
     }
   }
   for (const std::shared_ptr<Outbox>& outbox : touched) outbox->Flush();
-  for (const std::string& entry : effects.log) spdlog::info("{}", entry);
+  for (const LogEntry& entry : effects.log) spdlog::log(LevelOf(entry.severity), "{}", entry.text);
   for (const ProcessProbe& probe : effects.probes) Probe(probe);
 }
 

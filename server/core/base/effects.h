@@ -57,6 +57,12 @@ struct HistoryRecord {
   std::optional<v1::GetJobResponse> detail;
 };
 
+// An entry for the daemon's log.
+struct LogEntry {
+  std::string text;  // One or more lines, with no final newline.
+  v1::Severity severity = v1::SEVERITY_NOTE;
+};
+
 // All that must be done after one event. The caller carries out the fields in their order.
 struct Effects {
   // Appends an empty message for `stream`, and returns the message for filling in.
@@ -69,7 +75,7 @@ struct Effects {
   std::vector<Send> sends;
   std::vector<Close> closes;
   std::vector<ProcessProbe> probes;
-  std::vector<std::string> log;  // Each entry has one or more lines, and no final newline.
+  std::vector<LogEntry> log;
 };
 
 }  // namespace gradsync::server

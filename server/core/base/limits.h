@@ -1,4 +1,4 @@
-// The limits on what a coordinator accepts. docs/operations.md lists them.
+// The limits on what a coordinator accepts. docs/operations.md and docs/settings.md list them.
 #ifndef GRADSYNC_SERVER_CORE_BASE_LIMITS_H_
 #define GRADSYNC_SERVER_CORE_BASE_LIMITS_H_
 

@@ -70,7 +70,7 @@ void Job::Publish(FindingDraft draft, Time now, Effects& effects) {
   std::string entry =
       absl::StrCat("job ", Quote(key_.name()), ": ", RenderFinding(notice->finding(), ""));
   entry.pop_back();
-  effects.log.push_back(std::move(entry));
+  effects.log.push_back({std::move(entry), notice->finding().severity()});
   stop_printed_ = stopped() && printer;
 }
 

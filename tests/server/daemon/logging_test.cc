@@ -21,19 +21,22 @@ class DiscardingOutbox final : public Outbox {
   void Flush() override {}
 };
 
-// The log of a coordinator in which a job starts, followed by a warning and an error.
-std::string LogAt(const std::string& level, const std::string& job_name = "bert") {
+v1::AttachRequest HelloOf(const std::string& job_name) {
   v1::AttachRequest request;
   v1::Hello& hello = *request.mutable_hello();
   hello.set_protocol_version(kProtocolVersion);
   hello.mutable_job()->set_name(job_name);
   hello.mutable_job()->set_world_size(1);
   hello.mutable_process()->set_host("node");
+  return request;
+}
 
+// The log of a coordinator in which a job starts, followed by a warning and an error.
+std::string LogAt(const std::string& level, const std::string& job_name = "bert") {
   testing::internal::CaptureStderr();
   StartLogging(ParseLogLevel(level).value());
   Dispatcher dispatcher;
-  dispatcher.OnMessage(dispatcher.Open(std::make_shared<DiscardingOutbox>()), request);
+  dispatcher.OnMessage(dispatcher.Open(std::make_shared<DiscardingOutbox>()), HelloOf(job_name));
   spdlog::warn("a warning");
   spdlog::error("an error");
   return testing::internal::GetCapturedStderr();
@@ -51,6 +54,18 @@ TEST(LoggingTest, EachLevelLeavesOutThoseBelowIt) {
   EXPECT_THAT(LogAt("warning"), testing::MatchesRegex(warning));
   EXPECT_THAT(LogAt("error"), testing::MatchesRegex(error));
   EXPECT_EQ(LogAt("off"), "");
+}
+
+TEST(LoggingTest, AFindingThatStopsAJobIsAnError) {
+  testing::internal::CaptureStderr();
+  StartLogging(spdlog::level::err);
+  Dispatcher dispatcher;
+  const StreamId stream = dispatcher.Open(std::make_shared<DiscardingOutbox>());
+  dispatcher.OnMessage(stream, HelloOf("bert"));
+  dispatcher.OnMessage(stream, HelloOf("bert"));  // A second hello breaks the protocol.
+  const std::string log = testing::internal::GetCapturedStderr();
+  EXPECT_THAT(log, testing::HasSubstr("error (protocol-error)"));
+  EXPECT_THAT(log, testing::Not(testing::HasSubstr("started")));
 }
 
 TEST(LoggingTest, AJobsNameIsNeverAFormatString) {
