@@ -9,7 +9,7 @@
 #include <optional>
 #include <utility>
 
-#include "client/transport/timeline.h"
+#include "client/transport/device_timeline.h"
 #include "common/mutex.h"
 #include "gradsync/v1/worker.pb.h"
 

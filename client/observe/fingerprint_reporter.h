@@ -19,7 +19,8 @@ class FingerprintReporter {
   FingerprintReporter(GroupClient& group, std::uint32_t set) : group_(group), set_(set) {}
 
   // True once before the first step, after every kStepsPerFingerprint steps, and after a verdict
-  // that asks for a fingerprint. The caller then owes an Offer(), which a GPU may delay.
+  // that asks for a fingerprint. The caller may then Offer() one, at once or when a GPU has
+  // computed it. Always false in a group of one.
   bool Claim();
 
   // Sends `fingerprint` at the end of the next step, or at once if it says `between_steps`.

@@ -42,7 +42,8 @@ class NonFiniteGuard {
   // last step, if any member's gradients were not finite in it. On a GPU it is the earliest step in
   // which this member's were not, from when the GPU has reached that step until ForgetSuspect().
   std::optional<std::uint64_t> SuspectStep();
-  // Reports such a step for gradients that were never packed, as a hook's on a GPU are not.
+  // Records a suspect step, unless there is one already. This is for gradients that packing never
+  // sees, such as a communication hook's on a GPU.
   void NoteSuspect(std::uint64_t step) { suspect_step_ = suspect_step_.value_or(step); }
   void ForgetSuspect() { suspect_step_.reset(); }
 

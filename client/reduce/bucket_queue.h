@@ -1,5 +1,5 @@
 // Tracks which of a plan's buckets are ready and which have been launched, however they travel.
-// Pure state: it moves no data.
+// It moves no data.
 #ifndef GRADSYNC_CLIENT_REDUCE_BUCKET_QUEUE_H_
 #define GRADSYNC_CLIENT_REDUCE_BUCKET_QUEUE_H_
 

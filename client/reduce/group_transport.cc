@@ -125,7 +125,7 @@ absl::Status GroupTransport::Broadcast(std::span<const TensorView> tensors, int 
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> GroupTransport::AnyOnHost(bool own) {
+absl::StatusOr<bool> GroupTransport::AnyMember(bool own) {
   std::int32_t flag = own ? 1 : 0;
   const Segment segment{.data = &flag, .count = 1};
   const Transfer transfer{.dtype = DType::kInt32, .count = 1, .reduction = Reduction::kMax};

@@ -1,4 +1,4 @@
-// A group's transport, tied to the fate of the job.
+// A transport among a group's members that ends when the job does. Each Reducer has its own.
 #ifndef GRADSYNC_CLIENT_REDUCE_GROUP_TRANSPORT_H_
 #define GRADSYNC_CLIENT_REDUCE_GROUP_TRANSPORT_H_
 
@@ -48,7 +48,7 @@ class GroupTransport {
   absl::Status Broadcast(std::span<const TensorView> tensors, int root, Stream stream);
 
   // Returns whether any member passes true. Only for a transport of host memory.
-  absl::StatusOr<bool> AnyOnHost(bool own);
+  absl::StatusOr<bool> AnyMember(bool own);
 
  private:
   GroupTransport(const GroupClient& group, Placement placement);

@@ -328,7 +328,7 @@ absl::Status Reducer::Complete(Stream stream) {
 
   GRADSYNC_RETURN_IF_ERROR(
       non_finite_.EndStep(steps_++, backward_.arrival_order(), backward_.role() == Role::kFollow,
-                          [this](bool own) { return transport_->AnyOnHost(own); }));
+                          [this](bool own) { return transport_->AnyMember(own); }));
   fingerprints_.EndStep(verdict_);
   group_->coordinator()->summary().AddStep(summary_key_, verdict_.used(), frozen_);
   trace_ = {backward_began_, backward_ended_, std::move(traces)};

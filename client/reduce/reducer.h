@@ -41,7 +41,7 @@ struct StepTrace {
 // For each backward, call BeginBackward(), then MarkReady() and AllowLaunch() in any order, then
 // SetGradient() for whatever else the rank holds. End it with Step::Take() (step.h), or with
 // AbandonBackward(). The reducer borrows the gradients' memory until then, and writes it only after
-// the verdict.
+// the verdict. The exception is a gradient that lives in its bucket (TransportCarrier::Lend()).
 class Reducer {
  public:
   struct Registration {
@@ -126,7 +126,8 @@ class Reducer {
   absl::Status LaunchRest(Stream stream);
   // Takes the verdict, and with it any changed declaration.
   absl::Status Accept(v1::SetVerdict verdict, Stream stream);
-  // Reduces what remains, and writes the gradients and buffers, but for a hook's results.
+  // Reduces what remains, and writes the gradients and buffers. A hook's results are left to
+  // FinishHook().
   absl::Status Complete(Stream stream);
   // Has the hook, if there is one, finish the step that Complete() has just ended.
   absl::Status FinishHook(Role role);
@@ -163,7 +164,7 @@ class Reducer {
   FingerprintReporter fingerprints_;
   std::unique_ptr<TransportCarrier> transport_carrier_;
   std::shared_ptr<HookCarrier> hook_carrier_;
-  BucketQueue queue_;  // Of the plan of the carrier in use.
+  BucketQueue queue_;  // Tracks the buckets of the active carrier's plan.
 
   BackwardState backward_;
   bool in_backward_ = false;

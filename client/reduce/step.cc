@@ -125,8 +125,9 @@ void Step::Report(const std::optional<v1::PhaseTimes>& times) {
 }
 
 absl::Status Step::AwaitAndApply(const Prepare& prepare) {
-  // Only the first parameter set's buckets are launched ahead of the verdict. The others take turns
-  // after it, because every rank must launch the work of different NCCL communicators in one order.
+  // Only the first parameter set launches its remaining buckets before the verdict. The others take
+  // turns after it, because all ranks must launch the work of different NCCL communicators in one
+  // order.
   const Participant& first = participants_[positions_.front()];
   GRADSYNC_RETURN_IF_ERROR(StopJobOnError(first.reducer->LaunchRest(first.stream)));
   const Poll health = [&] { return first.reducer->transport_->health(); };

@@ -26,7 +26,7 @@ struct Participant {
 // Takes reducers through a step. An object stands for one group's share of the step.
 //
 // A failure after the verdict stops the job, because the other members count on this rank's
-// transfers. An error of a communication hook's does not, and is only returned.
+// transfers. An error from a communication hook is returned, and does not stop the job.
 class Step {
  public:
   // Called with a participant's position, after its verdict and before any of its gradients is
@@ -59,7 +59,8 @@ class Step {
   absl::Status AwaitAndApply(const Prepare& prepare);
   absl::Status Apply(const v1::Answer& answer, const Prepare& prepare);
   absl::Status Discard(const v1::Uneven& uneven);
-  // Returns OK as it is. Any other status fails the job, and is traded for the finding.
+  // Returns OK as it is. Any other status fails the job, and the coordinator's finding is then
+  // returned in its place, if one comes.
   [[nodiscard]] absl::Status StopJobOnError(const absl::Status& status) const;
 
   GroupClient& group_;

@@ -84,10 +84,11 @@ absl::Status TransportCarrier::ReduceNamedBuckets(const v1::SetVerdict& verdict,
   }
   // `gradient_as_bucket_view` promises that there is no second copy of the gradients. So only two
   // buckets are in flight at a time, and each passes its staging memory on to a later one.
-  const int in_flight = parameters_.averaging().in_place() ? 2 : 0;
-  for (int next = 0; next < positions.size() + in_flight; ++next) {
-    if (in_flight > 0 && next >= in_flight) {
-      Bucket& oldest = buckets_[positions[next - in_flight]];
+  // A window of zero means no limit.
+  const int window = parameters_.averaging().in_place() ? 2 : 0;
+  for (int next = 0; next < positions.size() + window; ++next) {
+    if (window > 0 && next >= window) {
+      Bucket& oldest = buckets_[positions[next - window]];
       GRADSYNC_RETURN_IF_ERROR(Unpack(oldest, destinations, divisor, consumer));
       spare_slots_.push_back(std::move(oldest.slot));
     }

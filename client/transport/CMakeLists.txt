@@ -15,8 +15,8 @@ gradsync_library(gradsync_transport
     host/fingerprint.cc host/pack.cc host/reduce.cc host/vector.cc
     gpu/device.cc gpu/event_timeline.cc gpu/kernel_table.cc gpu/staging.cc
     shm/hosts.cc shm/region.cc shm/ring.cc
-    gloo/collectives.cc gloo/mesh.cc gloo/worker.cc
-    nccl/api.cc nccl/communicator.cc nccl/worker.cc
+    gloo/collectives.cc gloo/mesh.cc gloo/worker_thread.cc
+    nccl/api.cc nccl/communicator.cc nccl/worker_thread.cc
     backends/cpu_transport.cc backends/hierarchy.cc backends/nccl_transport.cc
     backends/staged_transport.cc
     factory/connect_transport.cc

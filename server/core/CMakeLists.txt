@@ -11,10 +11,10 @@
 gradsync_library(gradsync_core
   SOURCES
     decide/join.cc
-    decide/lost_gradients.cc
+    decide/late_gradients.cc
     decide/matching.cc
     decide/planner.cc
-    decide/set_decider.cc
+    decide/step_decider.cc
     decide/step_times.cc
     decide/usage.cc
     state/answer_log.cc

@@ -40,7 +40,7 @@ Coordinator::Coordinator(std::string pid_space, const Limits& limits)
 Coordinator::~Coordinator() = default;
 
 void Coordinator::Expect(HistoryRecord interrupted) {
-  HistoryRecord& kept = interrupted_[interrupted.fingerprint];
+  HistoryRecord& kept = interrupted_[interrupted.key_digest];
   kept = std::move(interrupted);
 }
 
@@ -154,8 +154,8 @@ absl::Status Coordinator::Admit(const v1::JobKey& key, bool returning) const {
 Job& Coordinator::StartJob(const v1::JobKey& key, bool returning) {
   const std::uint64_t id = ++last_job_id_;
   const std::string launch = LaunchDigest(key);
-  HistoryRecord origin{.fingerprint = Digest(absl::StrCat(launch, "/", key.generation()))};
-  const auto earlier = interrupted_.extract(origin.fingerprint);
+  HistoryRecord origin{.key_digest = Digest(absl::StrCat(launch, "/", key.generation()))};
+  const auto earlier = interrupted_.extract(origin.key_digest);
   if (earlier && (returning || key.launch_id() != 0)) {
     origin = earlier.mapped();
   } else {

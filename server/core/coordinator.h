@@ -116,7 +116,7 @@ class Coordinator {
   std::map<std::uint64_t, std::unique_ptr<Job>> jobs_;  // By Job::id().
   // The newest generation of each launch, by a digest of its name, launch id and secret.
   std::map<std::string, Job*> latest_by_launch_;
-  std::map<std::string, HistoryRecord> interrupted_;  // From Expect(), by fingerprint.
+  std::map<std::string, HistoryRecord> interrupted_;  // From Expect(), by key digest.
   std::deque<std::uint64_t> ended_;  // The ids of the jobs without streams, the oldest first.
   std::uint64_t last_job_id_ = 0;
 };

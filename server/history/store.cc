@@ -114,7 +114,7 @@ absl::Status Store::WriteOne(const HistoryRecord& record, std::int64_t run) {
   GRADSYNC_RETURN_IF_ERROR(database_.Run(
       R"(INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (id)
          DO UPDATE SET live = ?4, last_seen_ms = ?6, summary = ?7)",
-      {job.id(), job.name(), record.fingerprint, job.live() ? 1 : 0, job.started_unix_ms(),
+      {job.id(), job.name(), record.key_digest, job.live() ? 1 : 0, job.started_unix_ms(),
        job.last_seen_unix_ms(), Blob{job.SerializeAsString()}}));
   if (record.finding) {
     GRADSYNC_RETURN_IF_ERROR(WriteFinding(database_, job.id(), *record.finding));
@@ -159,7 +159,7 @@ absl::StatusOr<std::vector<HistoryRecord>> Store::LiveJobs() {
   GRADSYNC_RETURN_IF_ERROR(
       database_.Run("SELECT fingerprint, summary FROM jobs WHERE live ORDER BY last_seen_ms", {},
                     [&](const Database::Row& row) {
-                      records.push_back({.fingerprint = row.Bytes(0)});
+                      records.push_back({.key_digest = row.Bytes(0)});
                       return ParseStored(row.Bytes(1), records.back().job);
                     }));
   return records;

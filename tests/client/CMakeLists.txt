@@ -4,7 +4,7 @@ gradsync_test(reduce_test
   SOURCES
     reduce/backward_state_test.cc reduce/bucket_queue_test.cc reduce/hook_carrier_test.cc
     reduce/hook_plan_test.cc reduce/launch_order_test.cc reduce/model_declaration_test.cc
-    reduce/overlap_test.cc
+    reduce/aliasing_test.cc
   LIBRARIES gradsync_client)
 
 if(GRADSYNC_SERVER)

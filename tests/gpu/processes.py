@@ -68,7 +68,7 @@ class Runner:
 
 
 def _environment(mark):
-    """The user's gradsync settings are left out: a check must never join a standing coordinator."""
+    """The user's gradsync settings are left out: a check must never join a shared coordinator."""
     inherited = {k: v for k, v in os.environ.items() if not k.lstrip("_").startswith("GRADSYNC_")}
     # Over Gloo, a rehearsal has buckets and plans too. These jobs are not the user's history.
     inherited.update(GRADSYNC_SHARED_MEMORY="0", GRADSYNC_HISTORY="off")

@@ -35,7 +35,7 @@ def two_hosts():
 
 @pytest.fixture
 def daemon():
-    """A standing coordinator with the default settings."""
+    """A shared coordinator with the default settings."""
     from support.harness import Daemon
 
     with Daemon() as running:

@@ -240,7 +240,7 @@ class BorrowedGradients:
         """Gives the reducer a gradient that was just accumulated. False if that has to wait."""
     def note(self, index: int, gradient: object, /) -> None:
         """Records that the caller has given the reducer this dense gradient."""
-    def first_stepped(self) -> int | None:
+    def first_updated(self) -> int | None:
         """A parameter that was updated, or lost its gradient, after the gradient had arrived."""
     def outdated(self, reducer: Reducer, owner: ParameterSet, /) -> list[int]:
         """Returns the parameters whose present gradient the reducer does not have.
@@ -265,7 +265,7 @@ def check_settings() -> None: ...
 def fingerprint_on_host(values: Sequence[_View], /) -> tuple[list[float], list[float]]:
     """Each tensor's sum under fixed pseudo-random signs, and each tensor's norm."""
 
-def overlapping_gradients(reducers: Sequence[Reducer], /) -> list[tuple[int, int]]:
+def aliased_gradients(reducers: Sequence[Reducer], /) -> list[tuple[int, int]]:
     """The gradients that must be copied, as a position in `reducers` and a parameter's index."""
 
 def take_step(

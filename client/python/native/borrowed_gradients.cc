@@ -148,7 +148,7 @@ class BorrowedGradients {
     entry.version = entry.gradient.is_valid() ? VersionOf(entry.gradient) : 0;
   }
 
-  [[nodiscard]] std::optional<std::size_t> FirstStepped() const {
+  [[nodiscard]] std::optional<std::size_t> FirstUpdated() const {
     for (const std::size_t index : arrived_) {
       if (borrowed_[index].is_final) continue;
       const nb::object parameter = ParameterAt(index);
@@ -256,7 +256,7 @@ void BindBorrowedGradients(nb::module_& module) {
       .def("catch_up", &BorrowedGradients::CatchUp)
       .def("arrive", &BorrowedGradients::Arrive)
       .def("note", &BorrowedGradients::Note)
-      .def("first_stepped", &BorrowedGradients::FirstStepped)
+      .def("first_updated", &BorrowedGradients::FirstUpdated)
       .def("outdated", &BorrowedGradients::Outdated)
       .def_prop_ro("arrived", &BorrowedGradients::arrived);
   module.def("on_gradient", &OnGradient);

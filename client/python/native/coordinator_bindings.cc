@@ -50,7 +50,7 @@ WorkerOptions OptionsOf(nb::handle job, int world_size) {
   options.generation = nb::cast<std::uint32_t>(job.attr("generation"));
   options.world_size = world_size;
   // A job that started its own coordinator uses that coordinator's token. The credentials in the
-  // environment are for a standing coordinator, which runs apart from any job.
+  // environment are for a shared coordinator, which runs apart from any job.
   options.token = nb::cast<std::string>(job.attr("own_token"));
   if (options.token.empty()) Check(ReadCredentials(options));
   return options;

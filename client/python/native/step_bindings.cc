@@ -8,9 +8,9 @@
 
 #include "client/python/native/bindings.h"
 #include "client/python/native/lent_memory.h"
+#include "client/reduce/aliasing.h"
 #include "client/reduce/join.h"
 #include "client/reduce/launch_order.h"
-#include "client/reduce/overlap.h"
 #include "client/reduce/step.h"
 
 namespace gradsync::internal {
@@ -34,13 +34,13 @@ void TakeStep(const std::vector<PyParticipant>& given, const nb::callable& prepa
   LentMemory::Collect();
 }
 
-std::vector<GradientId> OverlappingGradients(const std::vector<Reducer*>& reducers) {
+std::vector<GradientId> AliasedGradients(const std::vector<Reducer*>& reducers) {
   std::vector<GradientSpan> spans;
   for (std::size_t position = 0; position < reducers.size(); ++position) {
     Reducer& reducer = *reducers[position];
     AddSpans(position, reducer.declaration().latest(), reducer.backward(), spans);
   }
-  return FindOverlapping(std::move(spans));
+  return FindAliased(std::move(spans));
 }
 
 // `follower` is a Follower of _ddp/join.py, whose members are read by name. It must outlive the
@@ -73,7 +73,7 @@ void BindStep(nb::module_& module) {
       .def("may_launch", &LaunchOrder::MayLaunch);
 
   nb::enum_<Role>(module, "Role").value("STEP", Role::kStep).value("SKIP", Role::kSkip);
-  module.def("overlapping_gradients", &OverlappingGradients);
+  module.def("aliased_gradients", &AliasedGradients);
   module.def("take_step", &TakeStep);
 
   module.def("follow_one_step",

@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/transport/backends/hierarchy.h"
-#include "client/transport/gloo/worker.h"
+#include "client/transport/gloo/worker_thread.h"
 #include "client/transport/host/pack.h"
 #include "client/transport/shm/hosts.h"
 #include "client/transport/support/backend.h"
@@ -74,7 +74,7 @@ struct CpuSlot final : Slot {
 class CpuTransport final : public Transport {
  public:
   CpuTransport(const TransportOptions& options, const Hosts& hosts, std::shared_ptr<Ring> ring,
-               std::unique_ptr<GlooWorker> worker, std::shared_ptr<Monitor> monitor)
+               std::unique_ptr<GlooWorkerThread> worker, std::shared_ptr<Monitor> monitor)
       : member_(options.member),
         size_(options.size),
         route_{ring != nullptr, ring == nullptr || hosts.members.size() > 1, hosts.obstacle},
@@ -152,7 +152,7 @@ class CpuTransport final : public Transport {
   const std::shared_ptr<Monitor> monitor_;
   const std::shared_ptr<Ring> ring_;  // Null if the members share no memory.
   std::optional<Hierarchy> hierarchy_;
-  const std::unique_ptr<GlooWorker> worker_;
+  const std::unique_ptr<GlooWorkerThread> worker_;
   std::weak_ptr<GlooTask> last_task_;
 };
 
@@ -169,7 +169,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Connect(const TransportOptions& optio
   first_members.reserve(hosts.members.size());
   for (const std::vector<int>& members : hosts.members) first_members.push_back(members.front());
   GRADSYNC_ASSIGN_OR_RETURN(auto worker,
-                            GlooWorker::Connect(options, std::move(first_members), monitor));
+                            GlooWorkerThread::Connect(options, std::move(first_members), monitor));
   return std::make_unique<CpuTransport>(options, hosts, std::move(ring), std::move(worker),
                                         monitor);
 }

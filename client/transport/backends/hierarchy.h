@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "client/transport/gloo/worker.h"
+#include "client/transport/gloo/worker_thread.h"
 #include "client/transport/shm/ring.h"
 
 namespace gradsync::internal {
@@ -20,7 +20,7 @@ class Hierarchy {
   Hierarchy(const std::vector<std::vector<int>>& hosts, int member, std::shared_ptr<Ring> ring);
 
   // Returns a task that runs `transfer` in place on the flat array `flat`. Every member submits the
-  // task to its GlooWorker, which must have been connected among the hosts' first members.
+  // task to its GlooWorkerThread, which must have been connected among the hosts' first members.
   [[nodiscard]] GlooTask TaskFor(const Transfer& transfer, std::shared_ptr<std::byte> flat) const;
 
  private:

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "client/transport/gpu/staging.h"
-#include "client/transport/nccl/worker.h"
+#include "client/transport/nccl/worker_thread.h"
 #include "client/transport/support/backend.h"
 #include "common/status_macros.h"
 
@@ -23,7 +23,7 @@ struct NcclSlot final : Slot {
 class NcclTransport final : public Transport {
  public:
   NcclTransport(const TransportOptions& options, std::shared_ptr<Device> device,
-                std::unique_ptr<NcclWorker> worker)
+                std::unique_ptr<NcclWorkerThread> worker)
       : member_(options.member),
         size_(options.size),
         device_(std::move(device)),
@@ -81,14 +81,14 @@ class NcclTransport final : public Transport {
   const int member_;
   const int size_;
   const std::shared_ptr<Device> device_;
-  const std::unique_ptr<NcclWorker> worker_;
+  const std::unique_ptr<NcclWorkerThread> worker_;
 };
 
 absl::StatusOr<std::unique_ptr<Transport>> ConnectOverNccl(
     CudaApi& cuda, const NcclApi& nccl, const TransportOptions& options,
     const std::shared_ptr<Monitor>& monitor) {
   GRADSYNC_ASSIGN_OR_RETURN(auto device, Device::Open(cuda, options.device));
-  GRADSYNC_ASSIGN_OR_RETURN(auto worker, NcclWorker::Connect(options, monitor, device, nccl));
+  GRADSYNC_ASSIGN_OR_RETURN(auto worker, NcclWorkerThread::Connect(options, monitor, device, nccl));
   auto transport = std::make_unique<NcclTransport>(options, std::move(device), std::move(worker));
   GRADSYNC_RETURN_IF_ERROR(transport->WarmUp());
   return transport;

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "client/transport/gloo/worker.h"
+#include "client/transport/gloo/worker_thread.h"
 #include "client/transport/gpu/staging.h"
 #include "client/transport/support/backend.h"
 #include "common/status_macros.h"
@@ -41,7 +41,7 @@ absl::Status AwaitPacked(const Device& device, const Staging& staging, Monitor& 
 class StagedTransport final : public Transport {
  public:
   StagedTransport(const TransportOptions& options, std::shared_ptr<Monitor> monitor,
-                  std::shared_ptr<Device> device, std::unique_ptr<GlooWorker> worker)
+                  std::shared_ptr<Device> device, std::unique_ptr<GlooWorkerThread> worker)
       : member_(options.member),
         size_(options.size),
         timeout_(options.timeout),
@@ -92,14 +92,14 @@ class StagedTransport final : public Transport {
   const std::chrono::milliseconds timeout_;
   const std::shared_ptr<Monitor> monitor_;
   const std::shared_ptr<Device> device_;
-  const std::unique_ptr<GlooWorker> worker_;
+  const std::unique_ptr<GlooWorkerThread> worker_;
 };
 
 absl::StatusOr<std::unique_ptr<Transport>> ConnectStaged(CudaApi& cuda,
                                                          const TransportOptions& options,
                                                          const std::shared_ptr<Monitor>& monitor) {
   GRADSYNC_ASSIGN_OR_RETURN(auto device, Device::Open(cuda, options.device));
-  GRADSYNC_ASSIGN_OR_RETURN(auto worker, GlooWorker::Connect(options, monitor));
+  GRADSYNC_ASSIGN_OR_RETURN(auto worker, GlooWorkerThread::Connect(options, monitor));
   return std::make_unique<StagedTransport>(options, monitor, std::move(device), std::move(worker));
 }
 

@@ -12,13 +12,20 @@
 namespace gradsync::internal {
 
 absl::StatusOr<std::unique_ptr<Transport>> ConnectTransport(TransportOptions options) {
-  if (options.kind == TransportOptions::Kind::kCpu) return ConnectCpuTransport(std::move(options));
-  GRADSYNC_ASSIGN_OR_RETURN(CudaApi* const cuda, LoadCuda());
-  if (options.kind == TransportOptions::Kind::kStaged) {
-    return ConnectStagedTransport(std::move(options), *cuda);
+  switch (options.kind) {
+    case TransportOptions::Kind::kCpu:
+      return ConnectCpuTransport(std::move(options));
+    case TransportOptions::Kind::kStaged: {
+      GRADSYNC_ASSIGN_OR_RETURN(CudaApi* const cuda, LoadCuda());
+      return ConnectStagedTransport(std::move(options), *cuda);
+    }
+    case TransportOptions::Kind::kNccl: {
+      GRADSYNC_ASSIGN_OR_RETURN(CudaApi* const cuda, LoadCuda());
+      GRADSYNC_ASSIGN_OR_RETURN(const NcclApi nccl, LoadNccl());
+      return ConnectNcclTransport(std::move(options), *cuda, nccl);
+    }
   }
-  GRADSYNC_ASSIGN_OR_RETURN(const NcclApi nccl, LoadNccl());
-  return ConnectNcclTransport(std::move(options), *cuda, nccl);
+  return absl::InvalidArgumentError("unknown kind of transport");
 }
 
 }  // namespace gradsync::internal

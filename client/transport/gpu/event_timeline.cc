@@ -1,5 +1,5 @@
 // Implements DeviceTimeline with timed CUDA events.
-#include "client/transport/timeline.h"
+#include "client/transport/device_timeline.h"
 
 #include <algorithm>
 #include <cstddef>

@@ -1,9 +1,5 @@
-// How to add a transport.
-//
-// A backend is a class in backends/ that implements Transport and Slot, with a function that
-// connects it through ConnectBackend(). To make it selectable, give it a TransportOptions::Kind and
-// a case in factory/connect_transport.cc. Adding it to `EachKind` in
-// tests/client/transport/harness/members.h runs the shared tests on it.
+// What every class in backends/ is connected through: checks of arguments, earlier failures and
+// forks. docs/contributing.md lists the steps of adding a transport.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_SUPPORT_BACKEND_H_
 #define GRADSYNC_CLIENT_TRANSPORT_SUPPORT_BACKEND_H_
 

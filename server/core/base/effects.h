@@ -52,7 +52,7 @@ struct ProcessProbe {
 struct HistoryRecord {
   v1::JobSummary job;
   // A digest of the job's key, by which a restarted coordinator recognises the job.
-  std::string fingerprint;
+  std::string key_digest;
   std::optional<v1::Finding> finding;
   std::optional<v1::GetJobResponse> detail;
 };

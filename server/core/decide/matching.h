@@ -36,7 +36,8 @@ std::string CollectiveSignature(const v1::Collective& collective);
 //
 // What can be judged only once every member has arrived is left out: all steps and follows match,
 // whatever their parameter sets, and the sizes of the framework's collectives are not compared. If
-// `lenient`, any two of the framework's collectives match.
+// `lenient`, any two of the framework's collectives match. That is for a job whose policy for
+// operation-mismatch is to warn or ignore.
 bool OperationsMatch(const v1::Operation& a, const v1::Operation& b, bool lenient);
 
 }  // namespace gradsync::server

@@ -152,7 +152,7 @@ v1::Plan Planner::Build(std::uint64_t version) const {
 }
 
 void Planner::AddBuckets(Tier tier, v1::Plan& plan) const {
-  // Deferred buckets are all launched at once, so their order of arrival does not matter.
+  // Deferred buckets are launched only after the verdict, so the order of arrival does not matter.
   const auto sort_key = [&](std::uint32_t index) {
     return std::pair(tier == Tier::kDeferred ? 0 : parameters_[index].arrival.value_or(1), index);
   };

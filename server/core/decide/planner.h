@@ -45,8 +45,10 @@ class Planner {
     std::uint64_t bytes;
     Usage usage;
     Tier planned = Tier::kDeferred;
-    std::optional<double> arrival;  // Position in backward, from 0 for the first to 1.
-    int requests = 0;               // How often an order was asked for that did not include it.
+    // When the gradient arrives in backward, averaged over the members: 0 is first, and near 1 is
+    // last. Absent until a step has shown it.
+    std::optional<double> arrival;
+    int requests = 0;  // How often an order was asked for that did not include it.
   };
 
   void MergeArrivalOrders(const StepSummary& step);

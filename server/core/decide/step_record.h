@@ -13,7 +13,7 @@
 
 namespace gradsync::server {
 
-// The operation that each member of a group is at, by member. None is null.
+// The operation that each member of a group is at, by member. No entry is null.
 using Operations = std::span<const v1::Operation* const>;
 
 // The members' reports of one parameter set in one step, by member. The entry is null for a member

@@ -1,12 +1,9 @@
 // Owns all the detectors of one job, and passes each event to those that need it.
 //
-// To add a detector:
-//  1. Give it a file of its own in this folder, and list that file in ../CMakeLists.txt. Build its
-//     findings with findings/evidence.h. A new kind of finding also needs a value in finding.proto,
-//     and an entry in IsAdjustable() in common/policy.h if a job can go on after it.
-//  2. Make it a field of Detectors: directly if the job has one, or else in PerGroup or PerSet.
-//  3. Call it from the method for the event that it reads, usually OnSetStep(), OnStepTimes() or
-//     CheckWaits().
+// To wire a detector in, make it a field of Detectors: directly if a job has one, or else in
+// PerGroup or PerSet. Then call it from the method for the event that it reads, usually
+// OnSetStep(), OnStepTimes() or CheckWaits(). docs/contributing.md lists the other steps of adding
+// one.
 //
 // Detectors only diagnose. They can warn, stop the job and ask ranks for their stacks, but no
 // verdict or plan depends on their state. Where a rule in decide/ refuses an operation, job/ calls

@@ -1,10 +1,10 @@
 // The finding for a step that would have to send a bucket again, although the bucket's gradients
-// were averaged in place. decide/lost_gradients.h has the rule.
+// were averaged in place. decide/late_gradients.h has the rule.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_LATE_GRADIENT_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_LATE_GRADIENT_H_
 
 #include "gradsync/v1/finding.pb.h"
-#include "server/core/decide/lost_gradients.h"
+#include "server/core/decide/late_gradients.h"
 #include "server/core/decide/step_record.h"
 #include "server/core/state/group.h"
 #include "server/core/state/parameter_set.h"

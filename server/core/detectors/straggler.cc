@@ -24,6 +24,8 @@ namespace {
 constexpr double kScoreBound = 0.2;
 // A streak lasts for as long as its mean score stays above this allowance.
 constexpr double kAllowance = 0.04;
+// A member is blamed only when the sum of its streak's scores, less the allowance for each, has
+// reached this.
 constexpr double kLeastLead = 1.2;
 // The square of the z-value that a streak must reach. It grows with the group, because more members
 // give more chances of a false alarm.

@@ -23,7 +23,7 @@ constexpr Duration kFinalMessagesGrace = std::chrono::milliseconds(500);
 constexpr Duration kLongestGoodbye = std::chrono::seconds(3);
 
 // Whether `later` is the same process as `earlier`, on a newer stream.
-bool Succeeds(const v1::Attempt& later, const v1::Attempt& earlier) {
+bool IsNewerAttempt(const v1::Attempt& later, const v1::Attempt& earlier) {
   return later.incarnation() != 0 && later.incarnation() == earlier.incarnation() &&
          later.number() > earlier.number();
 }
@@ -53,13 +53,13 @@ Job::Job(std::uint64_t id, v1::JobKey key, HistoryRecord origin, const std::int6
 bool Job::Expects(const v1::Hello& hello) const {
   const Rank& rank = roster_[hello.process().rank()];
   if (!rank.connected) return stopped() || !rank.exit;
-  return Succeeds(hello.attempt(), rank.attempt) && !rank.exit && !rank.process_gone;
+  return IsNewerAttempt(hello.attempt(), rank.attempt) && !rank.exit && !rank.process_gone;
 }
 
 bool Job::Expects(const v1::LauncherHello& hello) const {
   return std::ranges::all_of(hello.processes(), [&](const v1::Process& process) {
     const Rank& rank = roster_[process.rank()];
-    return !rank.supervised || Succeeds(hello.attempt(), rank.launcher_attempt);
+    return !rank.supervised || IsNewerAttempt(hello.attempt(), rank.launcher_attempt);
   });
 }
 
@@ -408,13 +408,13 @@ void Job::OnProcessGone(std::uint32_t rank, Time now, Effects& effects) {
 
 void Job::OnTick(Time now, Effects& effects) {
   for (auto early = early_exits_.begin(); early != early_exits_.end();) {
-    const auto [rank, overtaking] = *early;
-    if (now - overtaking.since < kFinalMessagesGrace) {
+    const auto [rank, early_exit] = *early;
+    if (now - early_exit.since < kFinalMessagesGrace) {
       ++early;
       continue;
     }
     early = early_exits_.erase(early);
-    ApplyExit(rank, overtaking.exit, now, effects);
+    ApplyExit(rank, early_exit.exit, now, effects);
   }
   // Look for a death first, so that it is reported in place of the silence and the stall that it
   // causes.

@@ -71,7 +71,7 @@ class Job {
   v1::JobStatus Status(Time now) const;
   v1::GetJobResponse Detail(Time now) const;
   // An entry for the history, with only the job's summary.
-  HistoryRecord NewRecord(Time now) const { return {Summary(now), origin_.fingerprint}; }
+  HistoryRecord NewRecord(Time now) const { return {Summary(now), origin_.key_digest}; }
 
  private:
   struct Launcher {

@@ -10,7 +10,7 @@
 
 #include "common/protocol.h"
 #include "server/core/decide/join.h"
-#include "server/core/decide/lost_gradients.h"
+#include "server/core/decide/late_gradients.h"
 #include "server/core/decide/matching.h"
 #include "server/core/decide/step_times.h"
 #include "server/core/detectors/late_gradient.h"
@@ -89,8 +89,8 @@ std::optional<v1::Finding> FindObstacle(const ReportsOfSet& reported, const Grou
   return LateGradientStop(lost, set, reported.reports, group, roster);
 }
 
-// Counts a step for each rank that ran a backward. Returns the step's number, from 0, by the rank
-// that has run the most.
+// Counts a step for each rank that ran a backward. Returns the highest count among those ranks,
+// minus one, as the step's number.
 std::uint64_t CountStep(const Group& group, Operations heads, Roster& roster) {
   std::uint64_t most = 1;
   for (std::uint32_t member = 0; member < group.size(); ++member) {

@@ -10,23 +10,23 @@
 
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
-#include "server/core/decide/set_decider.h"
+#include "server/core/decide/step_decider.h"
 #include "server/core/decide/step_record.h"
 #include "server/core/state/bucket_times.h"
 
 namespace gradsync::server {
 
-// A SetDecider, with the coordinator's bookkeeping around it: which members still use the parameter
-// set, and what operators are shown. Always owned through a std::shared_ptr, by its group and by
-// the queued steps that report it.
+// A StepDecider, with the coordinator's bookkeeping around it: which members still use the
+// parameter set, and what operators are shown. Always owned through a std::shared_ptr, by its group
+// and by the queued steps that report it.
 class ParameterSet : public std::enable_shared_from_this<ParameterSet> {
  public:
-  // `registration` is the first member's.
+  // `registration` is the Register message of member 0.
   ParameterSet(std::uint32_t id, const v1::Register& registration, std::uint32_t group_size);
 
   const std::string& name() const { return name_; }
 
-  // SetDecider describes these.
+  // StepDecider describes these.
   std::uint32_t id() const { return decider_.id(); }
   const v1::Parameters& parameters() const { return decider_.parameters(); }
   const v1::Buffers& buffers() const { return decider_.buffers(); }
@@ -58,7 +58,7 @@ class ParameterSet : public std::enable_shared_from_this<ParameterSet> {
 
  private:
   std::string name_;
-  SetDecider decider_;
+  StepDecider decider_;
   v1::Route route_;  // The transports of the latest step.
   BucketTimes bucket_times_;
   bool followed_ = false;

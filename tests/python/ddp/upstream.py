@@ -2,7 +2,7 @@
 
 import unittest
 
-from gradsync._launch.takeover import replace_stock_class
+from gradsync._launch.install_in_rank import replace_stock_class
 
 replace_stock_class()
 

@@ -242,7 +242,7 @@ def wait_for(condition):
 
 
 class Daemon:
-    """A standing coordinator. `ctl_env` has the credentials that `gradsyncctl` needs."""
+    """A shared coordinator. `ctl_env` has the credentials that `gradsyncctl` needs."""
 
     def __init__(self, *flags, listen="127.0.0.1:0", prefix=(), ctl_env=None):
         self._command = [*prefix, program("gradsyncd"), *map(str, flags)]

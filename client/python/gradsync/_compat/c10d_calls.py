@@ -188,7 +188,8 @@ def describe(
         len({tensor.shape for tensor in read + written}) == 1
     )
     name = function or operator.kind
-    # A function such as all_gather_object makes several collectives, so name this one too.
+    # A function such as all_gather_object makes several collectives, so the name has both the
+    # function and the collective.
     if "_object" in name or not name.startswith(operator.kind):
         name = f"{function}'s {operator.kind}"
     purpose, advice = getattr(_purpose, "texts", ("", ""))

@@ -143,14 +143,14 @@ class Backward:
         steps = []
         for each in self._sets:
             if (mode := self._modes.get(each)) is Mode.STEP:
-                self._gradients[each].check_not_stepped()
+                self._gradients[each].check_not_updated()
                 steps.append((each, self._gradients[each]))
             elif mode is not None and (arrived := self._gradients[each].borrowed.arrived):
                 bypass_site = frames.caller()[0] if mode is Mode.BYPASS else None
                 each.local_updates.note_backward(each.tracked[arrived[0]].parameter, bypass_site)
                 if mode is Mode.BYPASS:
                     fingerprint.offer_after_bypass(each)
-        # A loss that is itself NaN is no overflow of the scaling.
+        # If the loss itself is NaN, loss scaling is not the cause.
         is_scaled = self.is_scaled and not loss_scale.has_nan_loss(self._roots)
         take_step(steps, native.Role.STEP, is_scaled)
 

@@ -54,9 +54,9 @@ class BucketViews:
             return
         self._reserved, self._reserved_for = {}, _state_of(model, reducer)
         for position, (length, entries) in enumerate(reducer.layouts()):
-            members = [model.tracked[index].parameter for index, _, _ in entries]
-            if all(member.grad is None for member in members):
-                self._reserved[position] = _new_bucket(length, members[0])
+            in_bucket = [model.tracked[index].parameter for index, _, _ in entries]
+            if all(parameter.grad is None for parameter in in_bucket):
+                self._reserved[position] = _new_bucket(length, in_bucket[0])
         if self._reserved and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)  # Returns the rest of the freed memory to the system.
 
@@ -129,8 +129,10 @@ def _state_of(model: ViewedModel, reducer: native.Reducer) -> object:
     return model.revision, reducer.plan_version, reducer.has_changes
 
 
-def _new_bucket(length: int, member: Tensor) -> Tensor:
-    return torch.zeros(length, dtype=tensor_views.gradient_dtype(member), device=member.device)
+def _new_bucket(length: int, parameter: Tensor) -> Tensor:
+    return torch.zeros(
+        length, dtype=tensor_views.gradient_dtype(parameter), device=parameter.device
+    )
 
 
 def _storage_of(tensor: Tensor) -> int:

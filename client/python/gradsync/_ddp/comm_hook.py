@@ -86,11 +86,11 @@ class CommHook:
 
     def call(self, position: int, is_last: bool, indices: list[int], is_zeros: bool) -> None:
         model = self._model
-        members = [model.tracked[index] for index in indices]
+        in_bucket = [model.tracked[index] for index in indices]
         # The hook's collectives are not the backward's own, so they must not pause its launches.
         with torch.no_grad(), private.outside_engine_context():
-            bucket = GradBucket(position, is_last, [tracked.parameter for tracked in members])
-            for tracked, destination in zip(members, bucket.gradients(), strict=True):
+            bucket = GradBucket(position, is_last, [tracked.parameter for tracked in in_bucket])
+            for tracked, destination in zip(in_bucket, bucket.gradients(), strict=True):
                 gradient = tracked.parameter.grad
                 if gradient is None or is_zeros or tracked.owner() is not model:
                     destination.zero_()

@@ -88,7 +88,7 @@ def _reducer_if_possible(parameter_set: ParameterSet) -> native.Reducer | None:
     reducer = parameter_set.reducer
     if reducer is None or not parameter_set.is_open or private.in_backward():
         return None
-    if parameter_set.hook and not parameter_set.hook.keeps_replicas_equal(
+    if parameter_set.comm_hook and not parameter_set.comm_hook.keeps_replicas_equal(
         parameter_set.torch_group
     ):
         return None

@@ -50,8 +50,8 @@ def prepare(parameter_set: ParameterSet) -> None:
     parameter_set.sync_buffers_for_forward()
     if torch.is_grad_enabled():
         fingerprint.offer(parameter_set)
-        if parameter_set.views is not None and parameter_set.reducer is not None:
-            parameter_set.views.reserve(parameter_set, parameter_set.reducer)
+        if parameter_set.bucket_views is not None and parameter_set.reducer is not None:
+            parameter_set.bucket_views.reserve(parameter_set, parameter_set.reducer)
         note_forward(parameter_set, False, unmarked=False)
 
 

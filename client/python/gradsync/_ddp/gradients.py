@@ -39,13 +39,15 @@ class Gradients:
         self._kept: list[Tensor] = []
         self._dense_results: list[tuple[Tensor, Tensor]] = []
         self._row_results: list[tuple[Tensor, Tensor, Tensor]] = []
-        if parameter_set.views is not None and parameter_set.reducer is not None:
-            parameter_set.views.refresh(parameter_set, parameter_set.reducer)
+        if parameter_set.bucket_views is not None and parameter_set.reducer is not None:
+            parameter_set.bucket_views.refresh(parameter_set, parameter_set.reducer)
 
     @property
     def can_skip_python(self) -> bool:
         """Whether the native gradient hook may call `borrowed.arrive` in place of `arrive`."""
-        return self._set.hook is None and (self._set.views is None or self._set.views.is_idle)
+        return self._set.comm_hook is None and (
+            self._set.bucket_views is None or self._set.bucket_views.is_idle
+        )
 
     def postpone_arrivals(self) -> None:
         """Puts off all work on arriving gradients until `catch_up`, if nothing needs them sooner.
@@ -69,25 +71,25 @@ class Gradients:
     def arrive(self, index: int) -> None:
         """Handles a gradient that autograd has just accumulated."""
         parameter_set = self._set
-        if parameter_set.views is not None and parameter_set.reducer is not None:
-            parameter_set.views.move_in(parameter_set, parameter_set.reducer, index)
+        if parameter_set.bucket_views is not None and parameter_set.reducer is not None:
+            parameter_set.bucket_views.move_in(parameter_set, parameter_set.reducer, index)
         self.borrowed.arrive(index)
 
-    def check_not_stepped(self) -> None:
-        if (index := self.borrowed.first_stepped()) is not None:
+    def check_not_updated(self) -> None:
+        if (index := self.borrowed.first_updated()) is not None:
             raise optimizer_in_backward(self._set.names[index])
 
     def lend_all(self, reducer: native.Reducer, role: native.Role) -> None:
         """After backward: lends the buffers, and gradients that did not arrive or have changed."""
-        if self._set.views is not None:
-            self._set.views.move_out(self._set, keep_used=True)
+        if self._set.bucket_views is not None:
+            self._set.bucket_views.move_out(self._set, keep_used=True)
         for index in self.borrowed.outdated(reducer, self._set):
             self._lend(reducer, index, cast(Tensor, self._set.tracked[index].parameter.grad))
         copies = self._set.copy_buffers() if role is native.Role.STEP else None
         self._buffers = copies or self._set.borrow_buffers()
         reducer.declare_buffers(self._buffers.views)
-        if self._set.hook is not None:
-            self._set.hook.arrived = self.borrowed.arrived
+        if self._set.comm_hook is not None:
+            self._set.comm_hook.arrived = self.borrowed.arrived
 
     def _lend(self, reducer: native.Reducer, index: int, gradient: Tensor) -> None:
         tracked = self._set.tracked[index]
@@ -126,7 +128,7 @@ class Gradients:
 
     def allocate_results(self, reducer: native.Reducer) -> None:
         """After the verdict: allocates for gradients that only other ranks have, and for rows."""
-        for index in reducer.missing_memory() if self._set.hook is None else ():
+        for index in reducer.missing_memory() if self._set.comm_hook is None else ():
             parameter = self._set.tracked[index].parameter
             if self._set.tracked[index].owner() is not self._set:
                 continue
@@ -150,7 +152,7 @@ class Gradients:
             self._row_results.append((parameter, coordinates, values))
 
     def _empty_gradient(self, index: int) -> Tensor:
-        parameter, views = self._set.tracked[index].parameter, self._set.views
+        parameter, views = self._set.tracked[index].parameter, self._set.bucket_views
         if views is not None and (view := views.view_for(parameter, index)) is not None:
             return view
         return torch.empty_like(parameter, dtype=tensor_views.gradient_dtype(parameter))
@@ -177,7 +179,7 @@ class Gradients:
         """Sets `.grad` for the results that were not written in place, if the step took place."""
         if reducer.steps == self._steps_before:
             return
-        if (hook := self._set.hook) is not None:
+        if (hook := self._set.comm_hook) is not None:
             averages = hook.take_averages()
             for index, average in averages.items():
                 self._store_average(index, average)
@@ -216,13 +218,13 @@ def take_step(
         reducers.append(parameter_set.reducer or parameter_set.register())
         reducers[-1].non_finite.set_loss_scaled(is_scaled)
         gradients.lend_all(reducers[-1], role)
-    overlapping = native.overlapping_gradients(reducers)
+    aliased = native.aliased_gradients(reducers)
 
     def prepare(position: int) -> None:
-        # Overlapping gradients are copied here: before any result is written, but after the
+        # Gradients that share memory are copied here: before any result is written, but after the
         # reports, in which a replaced gradient would count as late.
-        while overlapping:
-            holder, index = overlapping.pop()
+        while aliased:
+            holder, index = aliased.pop()
             steps[holder][1].give_own_memory(reducers[holder], index)
         steps[position][1].allocate_results(reducers[position])
 

@@ -71,8 +71,8 @@ class Follower(JoinHook):
         for each, _, buffers in self._lent:
             assert each.reducer is not None
             each.reducer.declare_buffers(buffers.views)
-            if each.views is not None:
-                each.views.move_out(each)
+            if each.bucket_views is not None:
+                each.bucket_views.move_out(each)
             reducers.append(each.reducer)
         return reducers
 
@@ -83,8 +83,8 @@ class Follower(JoinHook):
             buffers.give_back()
             if _steps(each) > steps_before:
                 each.buffer_sync.reset()
-            if each.hook is not None:
-                each.hook.take_averages()
+            if each.comm_hook is not None:
+                each.comm_hook.take_averages()
 
     def _stream(self) -> int:
         return tensor_views.current_stream(self._set.device)

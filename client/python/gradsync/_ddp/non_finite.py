@@ -40,7 +40,7 @@ def _suspects() -> list[ParameterSet]:
         for each in ParameterSet.live()
         if each.reducer is not None and each.device.type == "cpu" and _is_guarded(each)
         if each.reducer.non_finite.suspect_step() is not None
-        or each.hook
+        or each.comm_hook
         or each.local_updates.has_gradients
     ]
 
@@ -58,7 +58,7 @@ def _is_finite(gradient: Tensor) -> bool:
     return bool(values.sum().isfinite() or values.isfinite().all())
 
 
-def _applies_any_gradient(optimizer: Optimizer) -> bool:
+def _never_skips_update(optimizer: Optimizer) -> bool:
     """True only for PyTorch's own plain optimizers. Others may skip or clean inside `step`."""
     is_pytorchs = type(optimizer).step.__module__.startswith("torch.")
     is_plain = not isinstance(optimizer, (torch.optim.LBFGS, torch.optim.Rprop))
@@ -75,7 +75,7 @@ def before_update(optimizer: Optimizer) -> None:
     spoiled = next((p for p, gradient in _updated_by(optimizer) if not _is_finite(gradient)), None)
     if spoiled is None:
         return
-    if _applies_any_gradient(optimizer):
+    if _never_skips_update(optimizer):
         _stop(suspects, spoiled, native.UpdateOutcome.PREVENTED)
     _before_step[optimizer] = [(p, p.detach().clone()) for p, _ in _updated_by(optimizer)]
 
@@ -113,7 +113,7 @@ def check_weights(parameter_set: ParameterSet) -> None:
     """
     if (reducer := parameter_set.reducer) is None:
         return
-    pending = _hook_results.get(parameter_set) if parameter_set.hook else None
+    pending = _hook_results.get(parameter_set) if parameter_set.comm_hook else None
     while pending and pending[0][2].query():
         step, is_finite, _ = pending.popleft()
         if not is_finite:

@@ -75,8 +75,8 @@ class ParameterSet:
         self.session = rank_session.current()
         self.reducer: native.Reducer | None = None
         """None until `register`. A copy of a wrapper is registered only at its first step."""
-        self.views = views
-        self.hook: CommHook | None = None
+        self.bucket_views = views
+        self.comm_hook: CommHook | None = None
         self.launch_traits = native.LaunchTraits()
         self.buffer_sync = BufferSync(group, frames.as_text(type(module).__name__))
         self.local_updates = LocalUpdates()
@@ -162,13 +162,15 @@ class ParameterSet:
     @property
     def _averaging(self) -> Averaging:
         wire_dtype = tensor_views.DTYPES.get(self.options.wire_dtype)
-        return Averaging(self.hook.name if self.hook else "", self.views is not None, wire_dtype)
+        return Averaging(
+            self.comm_hook.name if self.comm_hook else "", self.bucket_views is not None, wire_dtype
+        )
 
     def set_hook(self, hook: CommHook) -> None:
         """The hook is part of the declaration, so the next step checks that all ranks have it."""
-        if self.views is not None:
-            self.views.move_out(self)
-        self.hook, self.views = hook, None
+        if self.bucket_views is not None:
+            self.bucket_views.move_out(self)
+        self.comm_hook, self.bucket_views = hook, None
         if self.reducer is not None:
             self.reducer.set_hook(hook.carrier)
         self._scan()
@@ -187,7 +189,7 @@ class ParameterSet:
             self.refusal = str(error)
 
     def require_supported(self) -> None:
-        """Raises `refusal`. That waits until the model is used, because it may never be."""
+        """Raises `refusal`, if set. Only a use of the model calls this, so an idle one is fine."""
         if self.refusal:
             raise UnsupportedError(self.refusal)
 
@@ -206,7 +208,7 @@ class ParameterSet:
         if named or not self.names:  # A model that has lost all its parameters just never steps.
             self.device: torch.device = _only_device(named)
         self.placement = tensor_views.placement(self.device, self.torch_group)
-        self.launch_traits.declare(self.placement[0], self.hook is not None)
+        self.launch_traits.declare(self.placement[0], self.comm_hook is not None)
         if self.reducer is not None and named:
             self.reducer.declare_parameters(_declaration(named), self.placement, self._averaging)
 
@@ -241,7 +243,7 @@ class ParameterSet:
         return self._buffers() if self.options.sync_buffers else []
 
     def borrow_buffers(self) -> tensor_views.Borrowed:
-        """The buffers themselves, for a step in which this rank did not train to overwrite."""
+        """The real buffers, which a step overwrites when this rank skips or follows it."""
         return tensor_views.Borrowed(self._synced_buffers(), self.device)
 
     def copy_buffers(self) -> StepCopies | None:
@@ -296,8 +298,8 @@ class ParameterSet:
             self.options.bucket_bytes,
             self._averaging,
         )
-        if self.hook is not None:
-            self.reducer.set_hook(self.hook.carrier)
+        if self.comm_hook is not None:
+            self.reducer.set_hook(self.comm_hook.carrier)
         self.revision += 1
         return self.reducer
 

@@ -252,7 +252,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """Has `hook(state, bucket)` reduce the dense gradients, as in DDP."""
-        if self._gradsync.hook is not None:
+        if self._gradsync.comm_hook is not None:
             raise RuntimeError("register_comm_hook can only be called once.")
         if self.wire_dtype not in (None, torch.float32):
             raise UnsupportedError("a communication hook cannot be combined with wire_dtype")
@@ -320,7 +320,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             "find_unused_parameters": int(self.find_unused_parameters),
             "gradient_as_bucket_view": int(self.gradient_as_bucket_view),
             "static_graph": int(self.static_graph),
-            **({"comm_hook": parameter_set.hook.name} if parameter_set.hook else {}),
+            **({"comm_hook": parameter_set.comm_hook.name} if parameter_set.comm_hook else {}),
             **({"has_error": 1, "error": error} if error else {}),
         }
 

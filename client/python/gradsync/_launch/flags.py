@@ -1,7 +1,7 @@
 """The flags that `gradsync run` adds to torchrun's.
 
-Each flag only sets an environment variable, which the ranks inherit. To add a flag, declare it in
-`parse`, and add its variable to `variables` there.
+Each flag only sets an environment variable, which the ranks inherit. docs/contributing.md lists
+the steps of adding a flag.
 """
 
 import argparse

@@ -21,7 +21,10 @@ class PendingCall:
     group: native.Group
     description: str
     request: int = 0
-    """The number that `group.announce` returned, if the call was announced without waiting."""
+    """The id of the request that told the coordinator of this collective.
+
+    Zero for a send, a receive, or a call that has already waited to be matched.
+    """
     transfer: native.Transfer | None = None
     """Set if the call is a send or a receive."""
     has_own_timeout: bool = False

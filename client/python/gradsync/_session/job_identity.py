@@ -21,9 +21,9 @@ CREDENTIAL_VARIABLES = [
     "GRADSYNC_TLS_KEY",
     "GRADSYNC_TOKEN_FILE",
 ]
-"""The credentials that the user may have set for a standing coordinator.
+"""The credentials that the user may have set for a shared coordinator.
 
-A standing coordinator is one that runs apart from any job. When a job starts its own coordinator
+A shared coordinator is one that runs apart from any job. When a job starts its own coordinator
 instead, these variables are hidden from that coordinator and from the ranks.
 """
 
@@ -40,7 +40,7 @@ class Job:
     generation: int
     """Grows each time that the job's ranks are restarted."""
     own_token: str = field(default="", repr=False)
-    """The token of the coordinator that the job started for itself. Empty for a standing one."""
+    """The token of the coordinator that the job started for itself. Empty for a shared one."""
 
     def environment(self) -> dict[str, str]:
         """Returns the variables through which the launcher passes this job to its ranks."""

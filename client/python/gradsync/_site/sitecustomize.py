@@ -31,7 +31,7 @@ def _install_gradsync() -> None:
     """
     try:
         if not importlib.import_module("gradsync._base.settings").is_disabled():
-            importlib.import_module("gradsync._launch.takeover").replace_stock_class()
+            importlib.import_module("gradsync._launch.install_in_rank").replace_stock_class()
     except Exception as error:
         if not _is_rank():
             return

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "client/control/activity_tracker.h"
-#include "client/transport/timeline.h"
+#include "client/transport/device_timeline.h"
 #include "gtest/gtest.h"
 #include "tests/client/transport/harness/cuda_double.h"
 #include "tests/client/transport/harness/members.h"

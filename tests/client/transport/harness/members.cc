@@ -89,11 +89,14 @@ Member::Member(SharedState& shared, Setting setting, int index, int size)
 }
 
 absl::Status Member::Connect() {
-  GRADSYNC_ASSIGN_OR_RETURN(
-      transport, options.kind == Kind::kCpu ? ConnectTransport(options)
-                 : options.kind == Kind::kStaged
-                     ? ConnectStagedTransport(options, CudaDouble::Get())
-                     : ConnectNcclTransport(options, CudaDouble::Get(), NcclDouble::Api()));
+  const auto connect = [this] {
+    if (options.kind == Kind::kStaged) return ConnectStagedTransport(options, CudaDouble::Get());
+    if (options.kind == Kind::kNccl) {
+      return ConnectNcclTransport(options, CudaDouble::Get(), NcclDouble::Api());
+    }
+    return ConnectTransport(options);
+  };
+  GRADSYNC_ASSIGN_OR_RETURN(transport, connect());
   return absl::OkStatus();
 }
 

@@ -1,7 +1,7 @@
 // Finds gradients that share memory. Autograd can give two parameters views of one tensor, and
 // their averages can differ, so all but one of them must be copied before any is overwritten.
-#ifndef GRADSYNC_CLIENT_REDUCE_OVERLAP_H_
-#define GRADSYNC_CLIENT_REDUCE_OVERLAP_H_
+#ifndef GRADSYNC_CLIENT_REDUCE_ALIASING_H_
+#define GRADSYNC_CLIENT_REDUCE_ALIASING_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -35,8 +35,8 @@ void AddSpans(std::size_t position, const v1::Parameters& parameters, const Back
               std::vector<GradientSpan>& spans);
 
 // The gradients that must be copied, so that no two of the remaining ones overlap.
-std::vector<GradientId> FindOverlapping(std::vector<GradientSpan> spans);
+std::vector<GradientId> FindAliased(std::vector<GradientSpan> spans);
 
 }  // namespace gradsync::internal
 
-#endif  // GRADSYNC_CLIENT_REDUCE_OVERLAP_H_
+#endif  // GRADSYNC_CLIENT_REDUCE_ALIASING_H_

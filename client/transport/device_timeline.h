@@ -1,7 +1,7 @@
 // Measures when a GPU reaches given points in its queued work, without making the host wait. The
 // host runs ahead of the GPU, so the host's clock cannot time the phases of a step.
-#ifndef GRADSYNC_CLIENT_TRANSPORT_TIMELINE_H_
-#define GRADSYNC_CLIENT_TRANSPORT_TIMELINE_H_
+#ifndef GRADSYNC_CLIENT_TRANSPORT_DEVICE_TIMELINE_H_
+#define GRADSYNC_CLIENT_TRANSPORT_DEVICE_TIMELINE_H_
 
 #include <chrono>
 #include <functional>
@@ -38,4 +38,4 @@ class DeviceTimeline {
 
 }  // namespace gradsync::internal
 
-#endif  // GRADSYNC_CLIENT_TRANSPORT_TIMELINE_H_
+#endif  // GRADSYNC_CLIENT_TRANSPORT_DEVICE_TIMELINE_H_

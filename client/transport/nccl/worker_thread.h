@@ -1,6 +1,6 @@
 // The one thread that calls NCCL on behalf of a transport.
-#ifndef GRADSYNC_CLIENT_TRANSPORT_NCCL_WORKER_H_
-#define GRADSYNC_CLIENT_TRANSPORT_NCCL_WORKER_H_
+#ifndef GRADSYNC_CLIENT_TRANSPORT_NCCL_WORKER_THREAD_H_
+#define GRADSYNC_CLIENT_TRANSPORT_NCCL_WORKER_THREAD_H_
 
 #include <future>
 #include <memory>
@@ -16,7 +16,7 @@
 
 namespace gradsync::internal {
 
-// One transfer for an NcclWorker to run.
+// One transfer for an NcclWorkerThread to run.
 struct NcclTask {
   Transfer transfer;
   // The flat array, with its packing already queued. Only the worker may use it from Submit() until
@@ -26,7 +26,7 @@ struct NcclTask {
   // These three are accessed only under the monitor's lock.
   bool launched = false;   // The collective's kernel is on the stream.
   bool completed = false;  // The GPU has run that kernel.
-  bool claimed = false;    // The caller relies on the result; see NcclWorker::Claim().
+  bool claimed = false;    // The caller relies on the result; see NcclWorkerThread::Claim().
 };
 
 // Launches tasks in order, and watches them for errors and the timeout.
@@ -34,16 +34,16 @@ struct NcclTask {
 // After any failure is recorded in the monitor, the worker aborts the communicator, and results
 // that have not yet arrived unpack as NaN. An idle worker does not poll NCCL, so a peer that exits
 // after the last transfer causes no failure.
-class NcclWorker {
+class NcclWorkerThread {
  public:
-  static absl::StatusOr<std::unique_ptr<NcclWorker>> Connect(const TransportOptions& options,
-                                                             std::shared_ptr<Monitor> monitor,
-                                                             std::shared_ptr<Device> device,
-                                                             const NcclApi& nccl);
+  static absl::StatusOr<std::unique_ptr<NcclWorkerThread>> Connect(const TransportOptions& options,
+                                                                   std::shared_ptr<Monitor> monitor,
+                                                                   std::shared_ptr<Device> device,
+                                                                   const NcclApi& nccl);
 
   // Tells the thread to complete the claimed tasks, drop the others and free the communicator. If
   // that takes more than a few seconds, the destructor returns and the thread goes on by itself.
-  ~NcclWorker();
+  ~NcclWorkerThread();
 
   void Submit(std::shared_ptr<NcclTask> task);
 
@@ -61,7 +61,7 @@ class NcclWorker {
  private:
   class Shared;
 
-  explicit NcclWorker(std::shared_ptr<Shared> shared);
+  explicit NcclWorkerThread(std::shared_ptr<Shared> shared);
 
   std::shared_ptr<Shared> shared_;
   std::future<void> exited_;
@@ -70,4 +70,4 @@ class NcclWorker {
 
 }  // namespace gradsync::internal
 
-#endif  // GRADSYNC_CLIENT_TRANSPORT_NCCL_WORKER_H_
+#endif  // GRADSYNC_CLIENT_TRANSPORT_NCCL_WORKER_THREAD_H_

@@ -1,4 +1,4 @@
-#include "client/transport/gloo/worker.h"
+#include "client/transport/gloo/worker_thread.h"
 
 #include <algorithm>
 #include <deque>
@@ -16,8 +16,8 @@
 namespace gradsync::internal {
 
 // Everything that the worker's thread uses. The thread owns a share of this state, so the
-// destructor of GlooWorker can detach a thread that is stuck.
-class GlooWorker::Shared {
+// destructor of GlooWorkerThread can detach a thread that is stuck.
+class GlooWorkerThread::Shared {
  public:
   Shared(const TransportOptions& options, const std::vector<int>& members,
          std::shared_ptr<Monitor> shared_monitor)
@@ -84,19 +84,18 @@ class GlooWorker::Shared {
   std::vector<std::byte> scratch_;
 };
 
-absl::StatusOr<std::unique_ptr<GlooWorker>> GlooWorker::Connect(const TransportOptions& options,
-                                                                std::shared_ptr<Monitor> monitor) {
+absl::StatusOr<std::unique_ptr<GlooWorkerThread>> GlooWorkerThread::Connect(
+    const TransportOptions& options, std::shared_ptr<Monitor> monitor) {
   std::vector<int> everyone(options.size);
   std::iota(everyone.begin(), everyone.end(), 0);
   return Connect(options, std::move(everyone), std::move(monitor));
 }
 
-absl::StatusOr<std::unique_ptr<GlooWorker>> GlooWorker::Connect(const TransportOptions& options,
-                                                                std::vector<int> members,
-                                                                std::shared_ptr<Monitor> monitor) {
+absl::StatusOr<std::unique_ptr<GlooWorkerThread>> GlooWorkerThread::Connect(
+    const TransportOptions& options, std::vector<int> members, std::shared_ptr<Monitor> monitor) {
   if (!std::ranges::binary_search(members, options.member)) members = {options.member};
   const auto shared = std::make_shared<Shared>(options, members, std::move(monitor));
-  std::unique_ptr<GlooWorker> worker(new GlooWorker(shared));
+  std::unique_ptr<GlooWorkerThread> worker(new GlooWorkerThread(shared));
   GRADSYNC_ASSIGN_OR_RETURN(worker->thread_,
                             StartThread("gradsync-gloo", [shared] { shared->Run(); }));
   std::string own_address;
@@ -120,9 +119,9 @@ absl::StatusOr<std::unique_ptr<GlooWorker>> GlooWorker::Connect(const TransportO
   return worker;
 }
 
-GlooWorker::GlooWorker(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
+GlooWorkerThread::GlooWorkerThread(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
 
-GlooWorker::~GlooWorker() {
+GlooWorkerThread::~GlooWorkerThread() {
   shared_->monitor->StopReporting();
   shared_->monitor->Abort(absl::CancelledError("the transport was destroyed")).IgnoreError();
   Interrupt();
@@ -141,18 +140,18 @@ GlooWorker::~GlooWorker() {
   }
 }
 
-void GlooWorker::Submit(std::shared_ptr<GlooTask> task) {
+void GlooWorkerThread::Submit(std::shared_ptr<GlooTask> task) {
   shared_->monitor->Update([&] {
     shared_->monitor->AssumeHeld();
     shared_->tasks.push_back(std::move(task));
   });
 }
 
-absl::Status GlooWorker::Wait(const GlooTask& task) {
+absl::Status GlooWorkerThread::Wait(const GlooTask& task) {
   return shared_->monitor->AwaitPolling([&] { return task.arrived_at.has_value(); },
                                         [this] { Interrupt(); });
 }
 
-void GlooWorker::Interrupt() { shared_->mesh.Interrupt(); }
+void GlooWorkerThread::Interrupt() { shared_->mesh.Interrupt(); }
 
 }  // namespace gradsync::internal

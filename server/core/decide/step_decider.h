@@ -1,6 +1,6 @@
 // Turns the members' reports of a step into the verdict for one parameter set.
-#ifndef GRADSYNC_SERVER_CORE_DECIDE_SET_DECIDER_H_
-#define GRADSYNC_SERVER_CORE_DECIDE_SET_DECIDER_H_
+#ifndef GRADSYNC_SERVER_CORE_DECIDE_STEP_DECIDER_H_
+#define GRADSYNC_SERVER_CORE_DECIDE_STEP_DECIDER_H_
 
 #include <cstdint>
 #include <optional>
@@ -15,10 +15,11 @@ namespace gradsync::server {
 
 // Holds all that the verdicts of one parameter set depend on: the agreed parameters and buffers,
 // the planner and the count of steps. Deterministic: the same reports give the same verdicts.
-class SetDecider {
+class StepDecider {
  public:
-  // `id` names the parameter set within its group. `registration` is the first member's.
-  SetDecider(std::uint32_t id, const v1::Register& registration);
+  // `id` names the parameter set within its group. `registration` is the Register message of member
+  // 0.
+  StepDecider(std::uint32_t id, const v1::Register& registration);
 
   std::uint32_t id() const { return id_; }
   const v1::Parameters& parameters() const { return parameters_; }
@@ -62,4 +63,4 @@ const v1::SetReport& FirstReport(Reports reports);
 
 }  // namespace gradsync::server
 
-#endif  // GRADSYNC_SERVER_CORE_DECIDE_SET_DECIDER_H_
+#endif  // GRADSYNC_SERVER_CORE_DECIDE_STEP_DECIDER_H_

@@ -1,4 +1,4 @@
-#include "server/core/decide/lost_gradients.h"
+#include "server/core/decide/late_gradients.h"
 
 #include <algorithm>
 #include <utility>

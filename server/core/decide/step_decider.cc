@@ -1,4 +1,4 @@
-#include "server/core/decide/set_decider.h"
+#include "server/core/decide/step_decider.h"
 
 #include <algorithm>
 #include <bit>
@@ -139,7 +139,7 @@ const v1::SetReport& FirstReport(Reports reports) {
   return **std::ranges::find_if(reports, IsPresent);
 }
 
-SetDecider::SetDecider(std::uint32_t id, const v1::Register& registration)
+StepDecider::StepDecider(std::uint32_t id, const v1::Register& registration)
     : id_(id),
       bucket_bytes_(registration.bucket_bytes()),
       parameters_(registration.parameters()),
@@ -147,7 +147,7 @@ SetDecider::SetDecider(std::uint32_t id, const v1::Register& registration)
       differentiable_(DifferentiableBitmap(parameters_)),
       planner_(parameters_, bucket_bytes_, /*first_version=*/1) {}
 
-v1::Registered SetDecider::Registered() const {
+v1::Registered StepDecider::Registered() const {
   v1::Registered registered;
   registered.set_set(id_);
   *registered.mutable_parameters() = parameters_;
@@ -155,7 +155,7 @@ v1::Registered SetDecider::Registered() const {
   return registered;
 }
 
-void SetDecider::Restore(const v1::ResumedSet& resumed) {
+void StepDecider::Restore(const v1::ResumedSet& resumed) {
   parameters_ = resumed.declaration().parameters();
   buffers_ = resumed.declaration().buffers();
   differentiable_ = DifferentiableBitmap(parameters_);
@@ -163,7 +163,7 @@ void SetDecider::Restore(const v1::ResumedSet& resumed) {
   steps_ = resumed.steps();
 }
 
-SetStepRecord SetDecider::Decide(Reports reports, std::uint32_t divisor) {
+SetStepRecord StepDecider::Decide(Reports reports, std::uint32_t divisor) {
   SetStepRecord record{.reports = reports, .summary = Summarise(reports)};
   Redeclare(record);
   const MergedBitmaps merged = MergeBitmaps(reports, record.summary);
@@ -192,8 +192,8 @@ SetStepRecord SetDecider::Decide(Reports reports, std::uint32_t divisor) {
     verdict.set_wants_fingerprint(std::has_single_bit(++steps_after_bypass_));
   }
 
-  // The first plan, which defers every bucket, stays where no bucket of ours is launched during
-  // backward: with a communication hook, and where all members share one host's memory.
+  // Keep the first plan, which defers every bucket, if there is a communication hook or if all
+  // members share memory. Neither case launches the plan's buckets during backward.
   const v1::Route& route = FirstReport(reports).route();
   if (hooked || (route.shared_memory() && !route.gloo())) return record;
   if (planner_.Observe(record.summary)) *verdict.mutable_next_plan() = plan();
@@ -201,7 +201,7 @@ SetStepRecord SetDecider::Decide(Reports reports, std::uint32_t divisor) {
   return record;
 }
 
-void SetDecider::Redeclare(SetStepRecord& record) {
+void StepDecider::Redeclare(SetStepRecord& record) {
   const v1::SetReport* first = record.reports.front();
   if (first != nullptr && first->has_buffers()) buffers_ = first->buffers();
   // A single member's declaration is enough to start a new plan. A change of memory layout may be

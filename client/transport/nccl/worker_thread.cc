@@ -1,4 +1,4 @@
-#include "client/transport/nccl/worker.h"
+#include "client/transport/nccl/worker_thread.h"
 
 #include <algorithm>
 #include <atomic>
@@ -32,8 +32,8 @@ constexpr std::chrono::seconds kAbandonAfter{3};
 }  // namespace
 
 // Everything that the worker's thread uses. The thread owns a share of this state, so the
-// destructor of NcclWorker can detach a thread that is still busy.
-class NcclWorker::Shared {
+// destructor of NcclWorkerThread can detach a thread that is still busy.
+class NcclWorkerThread::Shared {
  public:
   Shared(const TransportOptions& options, std::shared_ptr<Monitor> shared_monitor,
          std::shared_ptr<Device> device, const NcclApi& nccl)
@@ -115,7 +115,7 @@ class NcclWorker::Shared {
     }
   }
 
-  // Launches queued tasks and watches running ones. Returns OK once the NcclWorker is being
+  // Launches queued tasks and watches running ones. Returns OK once the NcclWorkerThread is being
   // destroyed and nothing is running.
   absl::Status Serve() {
     while (true) {
@@ -248,13 +248,12 @@ class NcclWorker::Shared {
   std::optional<Clock::time_point> grace_began_;
 };
 
-absl::StatusOr<std::unique_ptr<NcclWorker>> NcclWorker::Connect(const TransportOptions& options,
-                                                                std::shared_ptr<Monitor> monitor,
-                                                                std::shared_ptr<Device> device,
-                                                                const NcclApi& nccl) {
+absl::StatusOr<std::unique_ptr<NcclWorkerThread>> NcclWorkerThread::Connect(
+    const TransportOptions& options, std::shared_ptr<Monitor> monitor,
+    std::shared_ptr<Device> device, const NcclApi& nccl) {
   const auto shared =
       std::make_shared<Shared>(options, std::move(monitor), std::move(device), nccl);
-  std::unique_ptr<NcclWorker> worker(new NcclWorker(shared));
+  std::unique_ptr<NcclWorkerThread> worker(new NcclWorkerThread(shared));
   GRADSYNC_ASSIGN_OR_RETURN(worker->thread_,
                             StartThread("gradsync-nccl", [shared] { shared->Run(); }));
   std::string introduction;
@@ -276,10 +275,10 @@ absl::StatusOr<std::unique_ptr<NcclWorker>> NcclWorker::Connect(const TransportO
   return worker;
 }
 
-NcclWorker::NcclWorker(std::shared_ptr<Shared> shared)
+NcclWorkerThread::NcclWorkerThread(std::shared_ptr<Shared> shared)
     : shared_(std::move(shared)), exited_(shared_->exited.get_future()) {}
 
-NcclWorker::~NcclWorker() {
+NcclWorkerThread::~NcclWorkerThread() {
   shared_->monitor->StopReporting();
   if (!thread_.joinable()) return;
   shared_->monitor->Update([&] {
@@ -293,22 +292,22 @@ NcclWorker::~NcclWorker() {
   }
 }
 
-void NcclWorker::Submit(std::shared_ptr<NcclTask> task) {
+void NcclWorkerThread::Submit(std::shared_ptr<NcclTask> task) {
   shared_->monitor->Update([&] {
     shared_->monitor->AssumeHeld();
     shared_->queued.push_back(std::move(task));
   });
 }
 
-absl::Status NcclWorker::AwaitLaunch(const NcclTask& task) {
+absl::Status NcclWorkerThread::AwaitLaunch(const NcclTask& task) {
   return shared_->monitor->AwaitPolling([&] { return task.launched; });
 }
 
-absl::Status NcclWorker::Claim(NcclTask& task) {
+absl::Status NcclWorkerThread::Claim(NcclTask& task) {
   return shared_->monitor->AwaitPolling([&] { return task.claimed = task.launched; });
 }
 
-absl::Status NcclWorker::AwaitCompletion(const NcclTask& task) {
+absl::Status NcclWorkerThread::AwaitCompletion(const NcclTask& task) {
   return shared_->monitor->AwaitPolling([&] { return task.completed; });
 }
 

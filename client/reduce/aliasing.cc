@@ -1,4 +1,4 @@
-#include "client/reduce/overlap.h"
+#include "client/reduce/aliasing.h"
 
 #include <algorithm>
 
@@ -29,19 +29,19 @@ void AddSpans(std::size_t position, const v1::Parameters& parameters, const Back
   }
 }
 
-std::vector<GradientId> FindOverlapping(std::vector<GradientSpan> spans) {
+std::vector<GradientId> FindAliased(std::vector<GradientSpan> spans) {
   std::ranges::sort(spans, {}, &GradientSpan::begin);
-  std::vector<GradientId> overlapping;
+  std::vector<GradientId> aliased;
   std::uintptr_t end_of_kept = 0;
   for (const GradientSpan& span : spans) {
     if (span.begin == span.end) continue;
     if (span.begin < end_of_kept || span.overlaps_itself) {
-      overlapping.push_back(span.id);
+      aliased.push_back(span.id);
     } else {
       end_of_kept = span.end;
     }
   }
-  return overlapping;
+  return aliased;
 }
 
 }  // namespace gradsync::internal

@@ -1,6 +1,6 @@
-// The rule for when a step cannot be completed because its gradients were averaged in place.
-#ifndef GRADSYNC_SERVER_CORE_DECIDE_LOST_GRADIENTS_H_
-#define GRADSYNC_SERVER_CORE_DECIDE_LOST_GRADIENTS_H_
+// The rule for when a step cannot be completed because a late gradient was in a bucket view.
+#ifndef GRADSYNC_SERVER_CORE_DECIDE_LATE_GRADIENTS_H_
+#define GRADSYNC_SERVER_CORE_DECIDE_LATE_GRADIENTS_H_
 
 #include <cstdint>
 #include <map>
@@ -16,10 +16,11 @@ using LostGradients = std::map<std::uint32_t, std::string>;
 
 // Finds the gradients that a member would have to send again, but cannot. With
 // gradient_as_bucket_view, launching a bucket overwrites the only copy of the member's own
-// gradients. Empty if the step can go ahead. `plan` is the plan that the members followed.
+// gradients. Empty if the step can go ahead. `plan` is the plan that the members launched buckets
+// under.
 LostGradients FindLostGradients(const v1::Parameters& parameters, const v1::Plan& plan,
                                 Reports reports);
 
 }  // namespace gradsync::server
 
-#endif  // GRADSYNC_SERVER_CORE_DECIDE_LOST_GRADIENTS_H_
+#endif  // GRADSYNC_SERVER_CORE_DECIDE_LATE_GRADIENTS_H_

@@ -1,7 +1,7 @@
 // A thread that runs transfers of host memory over Gloo, one after another, while the caller goes
 // on with backward.
-#ifndef GRADSYNC_CLIENT_TRANSPORT_GLOO_WORKER_H_
-#define GRADSYNC_CLIENT_TRANSPORT_GLOO_WORKER_H_
+#ifndef GRADSYNC_CLIENT_TRANSPORT_GLOO_WORKER_THREAD_H_
+#define GRADSYNC_CLIENT_TRANSPORT_GLOO_WORKER_THREAD_H_
 
 #include <cstddef>
 #include <functional>
@@ -17,7 +17,7 @@
 
 namespace gradsync::internal {
 
-// One transfer for a GlooWorker to run.
+// One transfer for a GlooWorkerThread to run.
 struct GlooTask {
   using Collective = absl::FunctionRef<absl::Status()>;
 
@@ -38,20 +38,19 @@ struct GlooTask {
 // After a failure is recorded in the monitor and Interrupt() is called, the worker closes its
 // connections, so that peers fail too. An idle worker does not look at its connections, so a peer
 // that exits after the last transfer causes no failure.
-class GlooWorker {
+class GlooWorkerThread {
  public:
   // Connects `members`, an ascending list of members of the group. Transfers number them from 0 in
   // that order. Every member of the group must make this call, because it uses `options.exchange`.
   // A member that is not in the list gets a worker with no peers.
-  static absl::StatusOr<std::unique_ptr<GlooWorker>> Connect(const TransportOptions& options,
-                                                             std::vector<int> members,
-                                                             std::shared_ptr<Monitor> monitor);
+  static absl::StatusOr<std::unique_ptr<GlooWorkerThread>> Connect(
+      const TransportOptions& options, std::vector<int> members, std::shared_ptr<Monitor> monitor);
   // Connects all members of the group.
-  static absl::StatusOr<std::unique_ptr<GlooWorker>> Connect(const TransportOptions& options,
-                                                             std::shared_ptr<Monitor> monitor);
+  static absl::StatusOr<std::unique_ptr<GlooWorkerThread>> Connect(
+      const TransportOptions& options, std::shared_ptr<Monitor> monitor);
 
   // Drops unfinished tasks, and does not wait for peers.
-  ~GlooWorker();
+  ~GlooWorkerThread();
 
   // Queues `task` and returns at once. Tasks run in the order of submission.
   void Submit(std::shared_ptr<GlooTask> task);
@@ -65,7 +64,7 @@ class GlooWorker {
  private:
   class Shared;
 
-  explicit GlooWorker(std::shared_ptr<Shared> shared);
+  explicit GlooWorkerThread(std::shared_ptr<Shared> shared);
 
   std::shared_ptr<Shared> shared_;
   std::thread thread_;
@@ -73,4 +72,4 @@ class GlooWorker {
 
 }  // namespace gradsync::internal
 
-#endif  // GRADSYNC_CLIENT_TRANSPORT_GLOO_WORKER_H_
+#endif  // GRADSYNC_CLIENT_TRANSPORT_GLOO_WORKER_THREAD_H_
