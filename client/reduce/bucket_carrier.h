@@ -33,10 +33,6 @@ class BucketCarrier {
 
   // Whether Launch() would first have to wait for the previous bucket.
   virtual absl::StatusOr<bool> IsBusy() = 0;
-
-  // Waits until the launched buckets can start no further collective. Other communication that
-  // follows then comes after theirs on every rank.
-  virtual absl::Status AwaitIdle() = 0;
 };
 
 }  // namespace gradsync::internal

@@ -68,8 +68,10 @@ class HookCarrier final : public BucketCarrier {
   HookCarrier(std::unique_ptr<CommHook> hook, HookSizing sizing, bool is_stateless)
       : hook_(std::move(hook)), plan_(std::move(sizing)), is_stateless_(is_stateless) {}
 
-  // Valid after a successful Finish(), until NoteRedeclaration().
   [[nodiscard]] const v1::Plan& plan() const { return plan_.plan(); }
+
+  // False from NoteRedeclaration() until a Finish() has renumbered the plan.
+  [[nodiscard]] bool has_current_plan() const { return !is_redeclared_; }
 
   // The parameters' indices may have changed. The next Finish() renumbers the plan.
   void NoteRedeclaration() { is_redeclared_ = true; }
@@ -84,7 +86,10 @@ class HookCarrier final : public BucketCarrier {
   absl::StatusOr<bool> CanOverlap() override;
   absl::Status Launch(std::size_t position, const BucketSources& sources) override;
   absl::StatusOr<bool> IsBusy() override { return hook_->IsBusy(); }
-  absl::Status AwaitIdle() override { return hook_->AwaitIdle(); }
+
+  // Waits until the launched buckets can start no further collective. Other communication that
+  // follows then comes after theirs on every rank.
+  absl::Status AwaitIdle() { return hook_->AwaitIdle(); }
 
   // Adds buckets for parameters that are used for the first time, launches the buckets that are
   // new, not yet launched or late, and has the hook collect all results. Fails with UNIMPLEMENTED

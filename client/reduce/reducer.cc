@@ -152,9 +152,9 @@ absl::Status Reducer::AllowLaunch() {
 }
 
 absl::Status Reducer::PauseLaunches() {
-  if (!std::exchange(may_launch_, false)) return absl::OkStatus();
+  if (!std::exchange(may_launch_, false) || !uses_hook()) return absl::OkStatus();
   while (queue_.next_is_ready()) GRADSYNC_RETURN_IF_ERROR(LaunchNext());
-  return carrier().AwaitIdle();
+  return hook_carrier_->AwaitIdle();
 }
 
 absl::Status Reducer::MarkReady(std::size_t index, Gradient gradient, Stream stream) {
@@ -230,19 +230,26 @@ void Reducer::ResetBackward() {
   queue_.ForgetArrivals();
   non_finite_.tracker().NextMark();
   in_backward_ = false;
+  has_ended_ = false;
   may_launch_ = false;
 }
 
 // The step
 
 absl::Status Reducer::EndBackward(Role role) {
+  if (std::exchange(has_ended_, true)) return absl::OkStatus();
   if (!in_backward_) BeginBackward();
   backward_.set_role(role);
   backward_ended_ = Clock::now();
   // A skipping rank must contribute zeros. Buckets that it has already launched hold real
   // gradients, so they must be reduced again.
   if (role == Role::kSkip) MarkLaunchedAsLate();
+  absl::Status status = LaunchHookBeforeReport();
+  if (!status.ok()) AbandonBackward();
+  return status;
+}
 
+absl::Status Reducer::LaunchHookBeforeReport() {
   if (!uses_hook() || declaration_.has_changed_parameters()) return absl::OkStatus();
   GRADSYNC_ASSIGN_OR_RETURN(const bool precedes_report, hook_carrier_->PrecedesReport());
   if (!precedes_report) return absl::OkStatus();
@@ -376,16 +383,18 @@ absl::Status Reducer::FinishHook(Role role) {
     GRADSYNC_ASSIGN_OR_RETURN(auto values, group_->Exchange(std::move(value)));
     return std::move(values.front());
   };
-  GRADSYNC_RETURN_IF_ERROR(hook_carrier_->Finish({.parameters = declaration_.agreed(),
-                                                  .verdict = verdict_,
-                                                  .results = DenseResults(verdict_),
-                                                  .launched = launched_before_report_,
-                                                  .is_zeros = role != Role::kStep,
-                                                  .member = group_->member(),
-                                                  .group_size = group_->size(),
-                                                  .share_first = share_first}));
-  queue_ = BucketQueue(hook_carrier_->plan(), backward_.size());
-  return absl::OkStatus();
+  absl::Status status = hook_carrier_->Finish({.parameters = declaration_.agreed(),
+                                               .verdict = verdict_,
+                                               .results = DenseResults(verdict_),
+                                               .launched = launched_before_report_,
+                                               .is_zeros = role != Role::kStep,
+                                               .member = group_->member(),
+                                               .group_size = group_->size(),
+                                               .share_first = share_first});
+  // Even if the hook failed on this rank, its next step must launch the same buckets as the others.
+  if (hook_carrier_->has_current_plan())
+    queue_ = BucketQueue(hook_carrier_->plan(), backward_.size());
+  return status;
 }
 
 }  // namespace gradsync::internal

@@ -98,8 +98,9 @@ class Reducer {
   // and LaunchOrder must agree.
   absl::Status AllowLaunch();
 
-  // Other communication is about to begin. Launches the buckets that are ready, so that their
-  // number does not depend on timing, and keeps the rest back until this backward ends.
+  // Keeps the remaining buckets back until this backward ends, because other communication is about
+  // to begin. A hook first gets the buckets that are ready, so that their number does not depend on
+  // how busy it was.
   absl::Status PauseLaunches();
 
   // A gradient has arrived, perhaps not for the first time. It was computed on `stream`.
@@ -111,6 +112,11 @@ class Reducer {
   // Whether the parameter's bucket has been launched in this step.
   [[nodiscard]] bool IsLaunched(std::size_t index) const;
 
+  // Fixes the rank's role, and gives a hook its remaining buckets if they must precede the report.
+  // Step::Take() calls this, unless the caller has done so to order the hook's collectives before
+  // its own. An error abandons the backward.
+  absl::Status EndBackward(Role role);
+
   // The backward raised, or was not a step. Launched buckets stay in flight, and the next step
   // reduces them again.
   void AbandonBackward();
@@ -119,8 +125,6 @@ class Reducer {
   // Step calls the next group of methods, in the order in which they stand here.
   friend class Step;
 
-  // Fixes the rank's role. Launches a hook's remaining buckets if they must precede the report.
-  absl::Status EndBackward(Role role);
   v1::SetReport Report();
   // Launches the transport's remaining eager and held buckets. Every step sends them all.
   absl::Status LaunchRest(Stream stream);
@@ -148,6 +152,7 @@ class Reducer {
   [[nodiscard]] BucketSources Sources() const;
   absl::Status LaunchNext();
   absl::Status LaunchReady();
+  absl::Status LaunchHookBeforeReport();
   absl::Status GatherSparse(Stream stream);
   void CheckUnpackedGradients(const std::string& dense_results);
   void MarkLaunchedAsLate();
@@ -168,6 +173,7 @@ class Reducer {
 
   BackwardState backward_;
   bool in_backward_ = false;
+  bool has_ended_ = false;  // EndBackward() has run.
   bool may_launch_ = false;
   Clock::time_point backward_began_;
   Clock::time_point backward_ended_;

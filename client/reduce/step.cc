@@ -40,8 +40,8 @@ absl::Status Step::Take(std::span<const Participant> participants, const Prepare
   }
   const std::vector<std::uint64_t> steps_before = StepCounts(participants);
   absl::Status status = ReportAndComplete(participants, prepare);
-  // One group's refusal of uneven inputs leaves the other groups' steps standing.
-  if (status.ok() || absl::IsOutOfRange(status)) {
+  // One group's refusal of uneven inputs does not fail the job, or undo the other groups' steps.
+  if (status.ok() || participants.front().reducer->group().coordinator()->status().ok()) {
     GRADSYNC_RETURN_IF_ERROR(FinishHooks(participants, steps_before));
   }
   return status;

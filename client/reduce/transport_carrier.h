@@ -54,7 +54,6 @@ class TransportCarrier final : public BucketCarrier {
   absl::StatusOr<bool> CanOverlap() override { return true; }
   absl::Status Launch(std::size_t position, const BucketSources& sources) override;
   absl::StatusOr<bool> IsBusy() override { return false; }
-  absl::Status AwaitIdle() override { return absl::OkStatus(); }
 
   // Reduces the buckets that `verdict` names, each with only its parameters in the bitmap
   // `results`. Then writes the averages of those parameters, from all of the step's buckets, to

@@ -125,6 +125,8 @@ void BindReducer(nb::module_& module) {
       .def("is_launched", &Reducer::IsLaunched)
       .def("claim_fingerprint", &Reducer::ClaimFingerprint)
       .def("begin_backward", &Reducer::BeginBackward)
+      .def("end_backward",
+           [](Reducer& self, Role role) { Unlocked([&] { return self.EndBackward(role); }); })
       .def("abandon_backward", &Reducer::AbandonBackward)
       .def("allow_launch", [](Reducer& self) { Unlocked([&] { return self.AllowLaunch(); }); })
       .def("pause_launches", [](Reducer& self) { Unlocked([&] { return self.PauseLaunches(); }); })

@@ -1,5 +1,6 @@
 """`register_comm_hook`, against stock DDP with the same hook and against the oracle."""
 
+import contextlib
 import math
 
 import pytest
@@ -189,6 +190,59 @@ def test_two_hooked_models_in_one_backward():
             twins.check_gradients()
             twins.model.zero_grad()
             twins.plain.zero_grad()
+
+
+@pytest.mark.parametrize("hooked_is_older", [False, True])
+@on_ranks(2)
+def test_hook_finishes_before_another_model_broadcasts_its_buffers(hooked_is_older):
+    """The ranks use different branches, so they launch different numbers of buckets early."""
+    builds = [
+        lambda: hooked(None, finished(average))(seeded(Branches), **TINY),
+        lambda: gradsync.DistributedDataParallel(nn.BatchNorm1d(4).double().eval()),
+    ]
+    models = [build() for build in (builds if hooked_is_older else builds[::-1])]
+    branches, norm = models if hooked_is_older else models[::-1]
+    for step in range(4):
+        branches.zero_grad()
+        used = [0, 1] if step == 0 else [dist.get_rank()]
+        branches(norm(data((3, 4), dist.get_rank(), step)), used).sum().backward()
+        assert_same_bits(p.grad for p in branches.parameters() if p.grad is not None)
+
+
+@on_ranks(2)
+def test_ranks_stay_in_order_after_a_hooks_result_fails_on_one():
+    failures = [dist.get_rank() == 1]
+
+    def fail_once(state, bucket):
+        future = finished(average)(None, bucket)
+        return future.then(lambda _: None) if failures and failures.pop() else future
+
+    twins = Twins(mlp, hooked(None, fail_once), **TINY)
+    with pytest.raises(TypeError) if dist.get_rank() == 1 else contextlib.nullcontext():
+        plain_step(twins.model, dist.get_rank(), 0)
+    twins.train(steps=2)
+
+
+@on_ranks(2)
+def test_gradients_that_a_failed_hook_left_local_are_averaged_by_the_next_step():
+    def fail_once(failures, bucket):
+        if failures:
+            raise failures.pop()
+        return average(None, bucket)
+
+    model = hooked([KeyError()], fail_once)(seeded(Branches))
+    with pytest.raises(KeyError):
+        model(data((3, 4), dist.get_rank()), [0]).sum().backward()
+    model(data((3, 4), dist.get_rank()), [1]).sum().backward()
+    assert_same_bits(p.grad for p in model.module.branches[0].parameters())
+
+
+@pytest.mark.parametrize("flag", [0, None, 1])
+@on_ranks(1)
+def test_flags_need_not_be_bools(flag):
+    twins = Twins(mlp, hooked(None), find_unused_parameters=flag)
+    with twins.model.join(throw_on_early_termination=flag):
+        twins.train(steps=2)
 
 
 @pytest.mark.parametrize("stateful", [False, True])

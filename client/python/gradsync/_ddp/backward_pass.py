@@ -120,7 +120,8 @@ class Backward:
             reducer.allow_launch()
 
     def _pause_unordered_launches(self) -> None:
-        for each in self._modes:
+        # A copy, because autograd has a thread for each device, and another may reach a model.
+        for each in list(self._modes):
             if each.reducer is not None and not self._launch_order.may_launch(each.launch_traits):
                 each.reducer.pause_launches()
 

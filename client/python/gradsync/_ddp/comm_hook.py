@@ -69,16 +69,19 @@ class CommHook:
         # By the bucket's position: its parameters' indices, the bucket, and the hook's future.
         self._calls: dict[int, tuple[list[int], GradBucket, torch.futures.Future[Any]]] = {}
         self._latest: torch.futures.Future[Any] | None = None
-        self._averages: dict[int, Tensor] = {}
+        self._averages: dict[int, Tensor] | None = None
 
     def keeps_replicas_equal(self, group: dist.ProcessGroup) -> bool:
         """True only for PyTorch's own averaging hooks. Others may let replicas part on purpose."""
         over = getattr(self._state, "process_group", self._state) or dist.group.WORLD
         return self._defined_in in _AVERAGING and "wrapper" not in self.name and over is group
 
-    def take_averages(self) -> dict[int, Tensor]:
-        """The last step's average for each used parameter, by index. Complex ones are as pairs."""
-        averages, self._averages, self.arrived = self._averages, {}, ()
+    def take_averages(self) -> dict[int, Tensor] | None:
+        """The last step's average for each used parameter, by index, or None if the hook failed.
+
+        A complex parameter's average has a last dimension of two.
+        """
+        averages, self._averages, self.arrived = self._averages, None, ()
         return averages
 
     # native/hook_bindings.cc calls the next six methods by name. The class CommHook in

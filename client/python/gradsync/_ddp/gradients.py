@@ -180,7 +180,8 @@ class Gradients:
         if reducer.steps == self._steps_before:
             return
         if (hook := self._set.comm_hook) is not None:
-            averages = hook.take_averages()
+            if (averages := hook.take_averages()) is None:
+                return  # The gradients are still local, so the next step must average them.
             for index, average in averages.items():
                 self._store_average(index, average)
             if not is_scaled:
@@ -209,6 +210,9 @@ def take_step(
     leave_divisor: bool = False,
 ) -> None:
     """Reports the models together, and returns when their gradients have been written."""
+    # Ranks may have given a hook different numbers of buckets during backward. So hooks get the
+    # rest first, before any other model makes a collective such as the broadcast of its buffers.
+    steps = sorted(steps, key=lambda step: step[0].comm_hook is None)
     reducers = []
     for parameter_set, gradients in steps:
         if parameter_set.session is not None:
@@ -218,6 +222,8 @@ def take_step(
         reducers.append(parameter_set.reducer or parameter_set.register())
         reducers[-1].non_finite.set_loss_scaled(is_scaled)
         gradients.lend_all(reducers[-1], role)
+        if parameter_set.comm_hook is not None:
+            reducers[-1].end_backward(role)
     aliased = native.aliased_gradients(reducers)
 
     def prepare(position: int) -> None:

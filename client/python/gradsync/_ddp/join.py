@@ -29,7 +29,7 @@ class Follower(JoinHook):
         self, parameter_set: ParameterSet, leave_divisor: bool, refuse_uneven: bool = False
     ) -> None:
         self._set = parameter_set
-        self.leave_divisor, self.refuse_uneven = leave_divisor, refuse_uneven
+        self.leave_divisor, self.refuse_uneven = leave_divisor, bool(refuse_uneven)
         # During a step: each model, its count of steps before, and its buffers.
         self._lent: list[tuple[ParameterSet, int, tensor_views.Borrowed]] = []
         ParameterSet.refresh_all()

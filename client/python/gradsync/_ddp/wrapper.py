@@ -257,7 +257,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self.wire_dtype not in (None, torch.float32):
             raise UnsupportedError("a communication hook cannot be combined with wire_dtype")
         limits = [_DDP_FIRST_BUCKET_BYTES] * self.bucket_bytes_cap_default + [self.bucket_bytes_cap]
-        by_definition = self.find_unused_parameters and not self.static_graph
+        by_definition = bool(self.find_unused_parameters) and not self.static_graph
         limits = self.bucket_bytes_cap_list or limits
         self._gradsync.set_hook(CommHook(self._gradsync, state, hook, limits, by_definition))
 
