@@ -25,7 +25,7 @@ absl::StatusOr<std::shared_ptr<GroupClient>> GroupClient::Open(
                                                    ", not [", absl::StrJoin(ranks, ", "), "]"));
   }
 
-  const std::shared_ptr<GroupClient> group = OwnedByThisProcess(new GroupClient);
+  std::shared_ptr<GroupClient> group = OwnedByThisProcess(new GroupClient);
   group->handle_ = coordinator->NewHandle();
   group->member_ = static_cast<int>(std::ranges::find(ranks, job.rank) - ranks.begin());
   v1::AttachRequest request;

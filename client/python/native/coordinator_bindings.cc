@@ -16,6 +16,7 @@
 #include "client/control/group_client.h"
 #include "client/python/native/bindings.h"
 #include "client/python/native/mailbox.h"
+#include "client/reduce/group_transport.h"
 #include "common/text.h"
 
 namespace gradsync::internal {

@@ -47,10 +47,11 @@ void DriftDetector::Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,
               {}};
   }
   if (!round_ || fingerprint.steps() != round_steps_ || !round_->heard.insert(rank).second) return;
+  auto& round = *round_;
   NoteLocalUpdates(rank, fingerprint);
-  round_->trained.Add(rank, fingerprint, set.parameters());
-  round_->untrained.Add(rank, fingerprint, set.parameters());
-  if (round_->heard.size() == group_size) EndRound(set, roster, findings);
+  round.trained.Add(rank, fingerprint, set.parameters());
+  round.untrained.Add(rank, fingerprint, set.parameters());
+  if (round.heard.size() == group_size) EndRound(set, roster, findings);
 }
 
 void DriftDetector::NoteLocalUpdates(std::uint32_t rank, const v1::Fingerprint& fingerprint) {

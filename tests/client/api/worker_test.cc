@@ -339,7 +339,7 @@ TEST_P(WorkerTest, JobStopsOnlyOnceAGradientThatIsNotFiniteHasBeenApplied) {
     }
     EXPECT_EQ(step, 6);
     ExpectFinding(status, "non-finite", 1);
-    EXPECT_THAT(std::string(status.message()), testing::HasSubstr("spoiled from step 4 on"));
+    EXPECT_THAT(std::string(status.message()), HasSubstr("spoiled from step 4 on"));
   });
 }
 
