@@ -125,7 +125,7 @@ def test_flags_and_the_warning_about_data_parallel(tmp_path):
 
 def test_stop_in_the_last_step_fails_the_job(tmp_path):
     body = "model = DDP(Branches()); (model(data((1, 4))).sum() / rank).backward()"
-    script = write_script(tmp_path, f"{PREAMBLE}from oracle import data\n{body}")
+    script = write_script(tmp_path, f"{PREAMBLE}from support.oracle import data\n{body}")
     job = launch(script, options=["--on-finding", "non-finite=stop"]).wait()
     assert job.code == 1 and "stopped (non-finite): rank 0 " in job.output
 

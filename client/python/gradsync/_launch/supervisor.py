@@ -31,7 +31,7 @@ class Supervisor:
     def __init__(self, script: str) -> None:
         self.finding: native.Finding | None = None
         """The finding that stopped the latest generation, set when the supervisor disconnects."""
-        self._standing_coordinator = setting("GRADSYNC_COORDINATOR")
+        self._shared_coordinator = setting("GRADSYNC_COORDINATOR")
         self._name = setting("GRADSYNC_JOB") or job_identity.unique_job_name(script)
         self._users_environment = dict(os.environ)
         self._launch_id = job_identity.new_launch_id()
@@ -150,7 +150,7 @@ class Supervisor:
 
     def _next_generation(self, one_node: bool) -> Job:
         """Returns the job for the next start of the ranks, and starts a coordinator if need be."""
-        address, token = self._standing_coordinator, ""
+        address, token = self._shared_coordinator, ""
         if not address:
             # A coordinator that listens only on loopback is replaced once the job has more nodes.
             if self._coordinator is None or self._coordinator.one_node > one_node:
