@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from step_time import compare, spread, take_turns
 from training_job import DDP, GRADSYNC, NO_SYNC, Setup, kibibytes, running_job
 
 _GLOO = {"GRADSYNC_SHARED_MEMORY": "0"}
+_NOTHING_AVERAGED = "replica-drift=ignore,straggler=ignore"
 _CHECKS = ["missing-gradient", "straggler", "non-finite", "replica-drift", "stall"]
 
 
@@ -122,12 +123,17 @@ def network(programs: Path) -> Iterator[Figure]:
             subprocess.run([*host.prefix, *shaping.split()], check=True)
         env = {**coordinator, "GLOO_SOCKET_IFNAME": "data"}
         for workload, target, others in [
-            ("resnet18", 1, {"bfloat16 on the wire": (GRADSYNC, {"wire_dtype": torch.bfloat16})}),
+            (
+                "resnet18",
+                1.03,
+                {"bfloat16 on the wire": (GRADSYNC, {"wire_dtype": torch.bfloat16})},
+            ),
             (
                 "resnet18-idle-third",
                 0.75,
                 {"DDP skipping": (DDP, {**skipping, "bucket_cap_mb": 4})},
             ),
+            ("resnet18-collectives", 1.03, {}),
         ]:
             result = compare(Setup(workload, hosts=hosts, env=env), 20, others=others)
             stock = result.seconds[DDP]
@@ -135,6 +141,45 @@ def network(programs: Path) -> Iterator[Figure]:
                 ours = result.seconds[name]
                 detail = f"{_ms(ours, 0)} against {_ms(stock, 0)} with {result.ddp_options}"
                 yield _ratio(f"{workload}, {name}", ours, stock, limit, detail)
+
+
+def host_time(_: Path) -> Iterator[Figure]:
+    """The host's time for synchronisation over DDP's, on a backend that moves nothing
+
+    A job whose GPU waits for the host feels this. The tensors are so small that copying them costs
+    next to nothing. A bucket's cost is the difference between one bucket and one for each tensor.
+    The job has one rank, so that the coordinator has a core of its own. Buffers take two ranks.
+    """
+    setup = Setup("narrow-4", ranks=1, env=_GLOO, moves_nothing=True)
+
+    def overheads(workload: str, bucket_cap_mb: float, steps: int) -> dict[str, torch.Tensor]:
+        """By wrapper, a row for each round: microseconds on the clock, and of the thread's CPU."""
+        for job in jobs:
+            job.ask("wrap", {"bucket_cap_mb": bucket_cap_mb}, workload)
+        rounds = [[max(job.ask("host_seconds", steps)) for job in jobs] for _ in range(31)]
+        plain, stock, ours = torch.tensor(rounds[1:]).mul(1e6).unbind(1)
+        return {DDP: stock - plain, GRADSYNC: ours - plain}
+
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(running_job(each, setup)) for each in (NO_SYNC, DDP, GRADSYNC)]
+        small = overheads("narrow-4", 25, 200)
+        one_bucket, many = (overheads("narrow-200", cap, 12) for cap in (25, 1e-5))
+    with ExitStack() as stack:
+        setup = replace(setup, ranks=2, env={**_GLOO, "GRADSYNC_ON_FINDING": _NOTHING_AVERAGED})
+        jobs = [stack.enter_context(running_job(each, setup)) for each in (NO_SYNC, DDP, GRADSYNC)]
+        buffers = overheads("narrow-200-buffers", 25, 8)
+    bucket = {each: (many[each] - one_bucket[each].median(0).values) / 199 for each in many}
+    for name, costs, column in [
+        ("a step of 4 tensors", small, 0),
+        ("the same, in the thread's CPU time", small, 1),
+        ("a step of 200 tensors", one_bucket, 0),
+        ("a step of 200 tensors and 150 buffers", buffers, 0),
+        ("each further bucket", bucket, 0),
+    ]:
+        stock, ours = (costs[each][:, column].tolist() for each in (DDP, GRADSYNC))
+        samples = [each / statistics.median(stock) for each in ours]
+        detail = f"{spread(ours, 1)} us against {spread(stock, 1)}"
+        yield Figure(name, statistics.median(samples), 1, detail, samples)
 
 
 def diagnostics(_: Path) -> Iterator[Figure]:
@@ -293,6 +338,7 @@ MEASURES: dict[str, Callable[[Path], Iterator[Figure]]] = {
         overhead,
         all_reduce,
         network,
+        host_time,
         diagnostics,
         memory,
         coordinator,

@@ -46,6 +46,8 @@ class Setup:
     hosts: Sequence[Host] = ()
     """A network namespace for each rank. If empty, the ranks share this host's network."""
     env: dict[str, str] = field(default_factory=dict)
+    moves_nothing: bool = False
+    """Wrap on the test double in idle_backend.py."""
     keeps_freed_memory: bool = True
     """Otherwise each job pays for as many page faults as its heap's layout happens to cause."""
 
@@ -69,13 +71,19 @@ class Rank:
             setup.hosts[rank].enter()
         backend = "nccl" if setup.device == "cuda" else "gloo"
         dist.init_process_group(backend, store.as_uri(), rank=rank, world_size=setup.ranks)
+        self._group = None
+        if setup.moves_nothing:
+            import idle_backend
 
-    def wrap(self, options: dict[str, Any]) -> None:
+            self._group = idle_backend.new_group()
+
+    def wrap(self, options: dict[str, Any], workload: str = "") -> None:
         """Starts again, from weights that all jobs share."""
         self._module = self._model = self._optimizer = None
         gc.collect()
+        options = {**options, "process_group": self._group}
         torch.manual_seed(0)
-        self._module = self._model = WORKLOADS[self._setup.workload]().to(self._device)
+        self._module = self._model = WORKLOADS[workload or self._setup.workload]().to(self._device)
         if self._wrapper == GRADSYNC:
             import gradsync
 
@@ -108,6 +116,16 @@ class Rank:
             self._optimizer.zero_grad()
             self._model(*self._module.batch(self._device)).backward()
             self._optimizer.step()
+
+    def host_seconds(self, steps: int) -> tuple[float, float]:
+        """The time of a forward and backward, and the CPU time that this thread spends in them."""
+        batch = self._module.batch(self._device)
+        dist.barrier()
+        began = time.perf_counter(), time.thread_time()
+        for _ in range(steps):
+            self._optimizer.zero_grad()
+            self._model(*batch).backward()
+        return (time.perf_counter() - began[0]) / steps, (time.thread_time() - began[1]) / steps
 
     def timed_synchronisation(self, steps: int, env: dict[str, str], store: Path) -> float:
         """Seconds for each of `steps` that average the last gradients again, computing nothing.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -33,6 +34,15 @@ class Mlp(Workload):
         for layer in self.layers:
             x = torch.add(x, layer(x).tanh(), alpha=0.05)
         return x.square().mean()
+
+
+class Normalised(Mlp):
+    """Has a batch norm, and so three buffers, for each layer."""
+
+    def __init__(self, tensors: int, width: int) -> None:
+        super().__init__(tensors // 2, width)
+        for index, layer in enumerate(self.layers):
+            self.layers[index] = nn.Sequential(layer, nn.BatchNorm1d(width))
 
 
 class DistilBert(Workload):
@@ -78,6 +88,21 @@ class ResNet18(Workload):
         return self.model(images, labels=labels).loss
 
 
+class ResNet18WithCollectives(ResNet18):
+    """Makes a small all-reduce in the backward of each batch norm, as SyncBatchNorm does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for layer in self.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.register_forward_hook(self._reduce_in_backward)
+
+    @staticmethod
+    def _reduce_in_backward(layer: nn.Module, _: object, output: Tensor) -> None:
+        statistics = output.new_zeros(2 * layer.num_features)
+        output.grad_fn.register_prehook(lambda _: dist.all_reduce(statistics))
+
+
 class MixtureOfExperts(Workload):
     """Each of 16 tokens goes to one of 16 experts in each layer, so a rank misses about a third."""
 
@@ -113,8 +138,11 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet18": ResNet18,
     "experts": MixtureOfExperts,
     "resnet18-idle-third": partial(ResNet18, idle_third=True),
+    "resnet18-collectives": ResNet18WithCollectives,
     "distilbert-1-layer": partial(DistilBert, layers=1),
     "narrow-4": partial(Mlp, 4, 16),
+    "narrow-200": partial(Mlp, 200, 16),
+    "narrow-200-buffers": partial(Normalised, 200, 16),
     "narrow-800": partial(Mlp, 800, 16),
     "narrow-8000": partial(Mlp, 8000, 16),
 }

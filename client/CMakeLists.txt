@@ -17,8 +17,8 @@ gradsync_library(gradsync_client
     observe/fingerprint_reporter.cc observe/non_finite_guard.cc observe/non_finite_tracker.cc
     reduce/backward_state.cc reduce/bucket_queue.cc reduce/collectives.cc reduce/group_transport.cc
     reduce/hook_carrier.cc reduce/hook_plan.cc reduce/host_checks.cc reduce/join.cc
-    reduce/launch_order.cc reduce/model_declaration.cc reduce/aliasing.cc reduce/reducer.cc
-    reduce/sparse.cc reduce/step.cc reduce/tensors.cc reduce/transport_carrier.cc
+    reduce/launch_history.cc reduce/launch_order.cc reduce/model_declaration.cc reduce/aliasing.cc
+    reduce/reducer.cc reduce/sparse.cc reduce/step.cc reduce/tensors.cc reduce/transport_carrier.cc
   PUBLIC gradsync_control gradsync_transport
   PRIVATE gradsync_grpc_stubs absl::cleanup)
 

@@ -73,6 +73,8 @@ std::string_view KindName(v1::FindingKind kind) {
       return "late-gradient";
     case v1::FINDING_KIND_ABORTED:
       return "aborted";
+    case v1::FINDING_KIND_UNSUPPORTED:
+      return "unsupported";
     default:
       return "unknown";
   }

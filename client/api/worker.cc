@@ -10,7 +10,6 @@
 #include "client/reduce/collectives.h"
 #include "client/reduce/host_checks.h"
 #include "client/reduce/join.h"
-#include "client/reduce/launch_order.h"
 #include "client/reduce/reducer.h"
 #include "client/reduce/step.h"
 #include "client/reduce/tensors.h"
@@ -24,7 +23,6 @@ namespace {
 
 using internal::Gradient;
 using internal::GroupClient;
-using internal::LaunchTraits;
 using internal::Reducer;
 using internal::Role;
 
@@ -34,7 +32,6 @@ struct RegisteredModel {
   std::vector<Parameter> parameters;
   std::vector<NamedTensor> state;  // Values and buffers.
   Placement placement;
-  std::shared_ptr<LaunchTraits> launch_traits = std::make_shared<LaunchTraits>();
 };
 
 // A worker's registered models, in all its groups. It does not keep them alive. Thread-safe.
@@ -61,11 +58,13 @@ class Registry {
   std::vector<std::weak_ptr<RegisteredModel>> models_ ABSL_GUARDED_BY(mutex_);
 };
 
-// The C++ API is not told of forwards, so any backward may step any of the worker's models.
+// Each model has its own NCCL communicator, and all ranks must launch all NCCL work in one order.
+// The C++ API is not told of forwards, so any backward may step any of the worker's models. The
+// order during backward is therefore certain only if a single model uses NCCL.
 bool MayOverlapBackward(const RegisteredModel& model, const Registry& registry) {
-  std::vector<std::shared_ptr<LaunchTraits>> expected;
-  for (const auto& live : registry.Live()) expected.push_back(live->launch_traits);
-  return internal::LaunchOrder(expected).MayLaunch(*model.launch_traits);
+  const auto uses_nccl = [](const auto& live) { return live->placement.backend == Backend::kNccl; };
+  return model.placement.backend != Backend::kNccl ||
+         std::ranges::count_if(registry.Live(), uses_nccl) == 1;
 }
 
 void OfferFingerprint(const RegisteredModel& model) {
@@ -211,7 +210,6 @@ class GroupImpl final : public Group {
     GRADSYNC_ASSIGN_OR_RETURN(registered->reducer, Reducer::Register(group_, registration));
     GRADSYNC_RETURN_IF_ERROR(ShareState(*registered, 0, stream));
     registered->reducer->non_finite().SetLossScaled(model.loss_scaled);
-    registered->launch_traits->Declare(model.placement.backend, /*has_hook=*/false);
     registry_->Add(registered);
     return std::make_unique<ParameterSetImpl>(registered, std::move(sorted_index), registry_);
   }

@@ -125,6 +125,12 @@ v1::Action CoordinatorClient::ActionFor(v1::FindingKind kind) const {
   return gradsync::ActionFor(hello_.hello().settings(), kind);
 }
 
+bool CoordinatorClient::AwaitFailure() {
+  const MutexLock lock(mutex_);
+  while (failure_.ok()) failed_.Wait(mutex_);
+  return !was_healthy_at_close_;
+}
+
 absl::Status CoordinatorClient::CheckInterrupt() {
   GRADSYNC_RETURN_IF_ERROR(status());
   if (callbacks_.interrupt) Fail(callbacks_.interrupt());
@@ -286,11 +292,13 @@ void CoordinatorClient::Unsubscribe(const void* key) {
   listeners_.erase(key);
 }
 
-void CoordinatorClient::Close(std::string_view error, std::string_view device_problem) {
+void CoordinatorClient::Close(std::string_view error, std::string_view device_problem,
+                              bool unsupported) {
   std::call_once(close_once_, [&] {
     v1::AttachRequest request;
     request.mutable_goodbye()->set_error(PrintableExcerpt(error));
     request.mutable_goodbye()->set_device_problem(PrintableExcerpt(device_problem));
+    request.mutable_goodbye()->set_unsupported(unsupported);
     bool summarise = false;
     {
       const MutexLock lock(mutex_);
@@ -298,6 +306,7 @@ void CoordinatorClient::Close(std::string_view error, std::string_view device_pr
       journal_.Record(request);
       Enqueue(std::move(request));
       closing_ = true;
+      was_healthy_at_close_ = failure_.ok();
       // Drop the listeners before failing, so that they do not abort the transports. A GPU may
       // still be working on the last step.
       listeners_.clear();
@@ -516,6 +525,7 @@ void CoordinatorClient::FailLocked(const absl::Status& cause) {
   failure_ = cause;
   for (const auto& [key, listener] : listeners_) listener(cause);
   inbox_changed_.NotifyAll();
+  failed_.NotifyAll();
 }
 
 }  // namespace gradsync::internal

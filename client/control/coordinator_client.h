@@ -78,6 +78,9 @@ class CoordinatorClient {
   // another reason.
   [[nodiscard]] std::optional<Finding> stop() const;
 
+  // Blocks until the client fails. Returns false if that was only because Close() was called.
+  bool AwaitFailure();
+
   // Runs the `interrupt` callback, and then returns status().
   absl::Status CheckInterrupt();
 
@@ -132,10 +135,11 @@ class CoordinatorClient {
   void Subscribe(const void* key, std::function<void(const absl::Status&)> listener);
   void Unsubscribe(const void* key);
 
-  // Sends a `Goodbye` with these two fields, waits briefly for the coordinator to end the stream,
+  // Sends a `Goodbye` with these three fields, waits briefly for the coordinator to end the stream,
   // and joins the threads. After a normal finish it prints the run's summary, if the options ask
   // for that. Later calls do nothing.
-  void Close(std::string_view error = {}, std::string_view device_problem = {});
+  void Close(std::string_view error = {}, std::string_view device_problem = {},
+             bool unsupported = false);
 
  private:
   static absl::StatusOr<std::shared_ptr<CoordinatorClient>> Open(
@@ -181,6 +185,7 @@ class CoordinatorClient {
   mutable Mutex mutex_;
   ConditionVariable outbox_changed_;  // Wakes the writer.
   ConditionVariable inbox_changed_;   // Signals a welcome, an answer, a failure or the end.
+  ConditionVariable failed_;          // Signals only the failure.
   ConditionVariable tick_wanted_;     // Wakes the ticker early.
   ConditionVariable written_;         // Signals that the writer has sent a batch.
   v1::AttachRequest hello_ ABSL_GUARDED_BY(mutex_);
@@ -209,6 +214,7 @@ class CoordinatorClient {
   std::optional<v1::StackRequest> stack_wanted_ ABSL_GUARDED_BY(mutex_);
   bool welcomed_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool was_healthy_at_close_ ABSL_GUARDED_BY(mutex_) = false;
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;  // There will be no further stream.
 
   std::thread reader_;

@@ -23,7 +23,8 @@ Finding internal::PublicFinding(const v1::Finding& finding) {
                 .severity = SeverityName(finding.severity()),
                 .summary = Printable(finding.summary()),
                 .parameters = {finding.parameters().begin(), finding.parameters().end()},
-                .text = std::string(absl::StripTrailingAsciiWhitespace(text))};
+                .text = std::string(absl::StripTrailingAsciiWhitespace(text)),
+                .spoils_weights = finding.spoils_weights()};
   for (const v1::Process& culprit : finding.culprits()) {
     shown.ranks.push_back(static_cast<int>(culprit.rank()));
   }

@@ -1,5 +1,5 @@
-// How a bucket travels to the other members. TransportCarrier packs it and hands it to one of
-// gradsync's transports. HookCarrier hands it to the script's communication hook.
+// How a bucket travels to the other members. TransportCarrier packs it and hands it to a
+// transport. HookCarrier hands it to the script's communication hook.
 #ifndef GRADSYNC_CLIENT_REDUCE_BUCKET_CARRIER_H_
 #define GRADSYNC_CLIENT_REDUCE_BUCKET_CARRIER_H_
 
@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/reduce/gradient.h"
+#include "gradsync/v1/model.pb.h"
 
 namespace gradsync::internal {
 
@@ -25,14 +26,18 @@ class BucketCarrier {
  public:
   virtual ~BucketCarrier() = default;
 
+  [[nodiscard]] virtual const v1::Plan& plan() const = 0;
+
   // Whether the current backward may launch buckets before it ends.
   virtual absl::StatusOr<bool> CanOverlap() = 0;
 
   // Starts reducing the whole bucket at `position` in the carrier's plan.
   virtual absl::Status Launch(std::size_t position, const BucketSources& sources) = 0;
 
-  // Whether Launch() would first have to wait for the previous bucket.
+  // Whether the launched buckets may still start collectives, and a wait until they cannot. Other
+  // communication that follows then comes after theirs on every rank.
   virtual absl::StatusOr<bool> IsBusy() = 0;
+  virtual absl::Status AwaitIdle() = 0;
 };
 
 }  // namespace gradsync::internal

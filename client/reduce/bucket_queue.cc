@@ -16,10 +16,17 @@ BucketQueue::BucketQueue(const v1::Plan& plan, std::size_t parameter_count)
   }
 }
 
-void BucketQueue::Arrive(std::size_t parameter) {
+void BucketQueue::Arrive(std::size_t parameter, Progress now) {
   if (position_of_[parameter] >= buckets_.size()) return;
   Bucket& bucket = buckets_[position_of_[parameter]];
-  if (++bucket.arrived == bucket.size) bucket.ready_at = Time::clock::now();
+  if (++bucket.arrived < bucket.size) return;
+  bucket.ready_time = Time::clock::now();
+  bucket.ready_at = now;
+}
+
+std::optional<Progress> BucketQueue::ReadyAt(std::size_t position) const {
+  const Bucket& bucket = buckets_[position];
+  return bucket.is_ready() ? std::optional(bucket.ready_at) : std::nullopt;
 }
 
 void BucketQueue::ForgetArrivals() {
@@ -30,7 +37,7 @@ std::vector<BucketQueue::Time> BucketQueue::ReadyTimes(Time backward_ended) cons
   std::vector<Time> times;
   times.reserve(buckets_.size());
   for (const Bucket& bucket : buckets_) {
-    times.push_back(bucket.is_ready() ? bucket.ready_at : backward_ended);
+    times.push_back(bucket.is_ready() ? bucket.ready_time : backward_ended);
   }
   return times;
 }

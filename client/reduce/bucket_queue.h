@@ -5,8 +5,10 @@
 
 #include <chrono>
 #include <cstddef>
+#include <optional>
 #include <vector>
 
+#include "client/reduce/launch_history.h"
 #include "gradsync/v1/model.pb.h"
 
 namespace gradsync::internal {
@@ -21,8 +23,13 @@ class BucketQueue {
   // `plan` need not give each of the `parameter_count` parameters a bucket.
   BucketQueue(const v1::Plan& plan, std::size_t parameter_count);
 
-  // Counts the first arrival of a parameter's gradient in this backward.
-  void Arrive(std::size_t parameter);
+  [[nodiscard]] std::size_t size() const { return buckets_.size(); }
+  [[nodiscard]] bool is_eager(std::size_t position) const { return buckets_[position].is_eager; }
+
+  // Counts the first arrival of a parameter's gradient in this backward, which has come to `now`.
+  void Arrive(std::size_t parameter, Progress now = {});
+  // How far backward had come when an eager bucket's last gradient arrived, if that has happened.
+  [[nodiscard]] std::optional<Progress> ReadyAt(std::size_t position) const;
 
   // Starts the count of arrivals afresh. Launched buckets stay launched: if a backward raises,
   // they are still in flight, and the other ranks count on them.
@@ -51,7 +58,8 @@ class BucketQueue {
     bool is_eager;
     int size;
     int arrived = 0;
-    Time ready_at = {};
+    Time ready_time = {};
+    Progress ready_at = {};
   };
 
   std::vector<Bucket> buckets_;

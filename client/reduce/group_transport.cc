@@ -31,8 +31,8 @@ TransportOptions::Kind KindOf(Backend backend) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GroupTransport>> GroupTransport::Connect(GroupClient& group,
-                                                                        Placement placement) {
+absl::StatusOr<std::unique_ptr<GroupTransport>> GroupTransport::Connect(
+    GroupClient& group, Placement placement, std::shared_ptr<ProcessGroup> process_group) {
   std::unique_ptr<GroupTransport> connected(new GroupTransport(group, placement));
   GroupTransport& self = *connected;
   const ScopedWait wait(self.activity(), group.WaitFor("the set-up of a transport"), nullptr);
@@ -42,6 +42,7 @@ absl::StatusOr<std::unique_ptr<GroupTransport>> GroupTransport::Connect(GroupCli
       .member = group.member(),
       .size = group.size(),
       .shared_memory = group.coordinator()->options().shared_memory,
+      .process_group = std::move(process_group),
       // The coordinator times every wait, and its stop aborts the transport. A timeout here could
       // not follow the script's later changes, and would count time in which the job was suspended.
       .timeout = std::chrono::milliseconds::max(),

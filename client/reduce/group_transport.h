@@ -19,27 +19,30 @@ namespace gradsync::internal {
 // can name the rank that died. One thread at a time.
 class GroupTransport {
  public:
-  // An operation of the group: every member calls it.
-  static absl::StatusOr<std::unique_ptr<GroupTransport>> Connect(GroupClient& group,
-                                                                 Placement placement);
+  // An operation of the group: every member calls it. See TransportOptions for `process_group`.
+  static absl::StatusOr<std::unique_ptr<GroupTransport>> Connect(
+      GroupClient& group, Placement placement,
+      std::shared_ptr<ProcessGroup> process_group = nullptr);
 
   ~GroupTransport();
 
   [[nodiscard]] Placement placement() const { return placement_; }
   [[nodiscard]] const Route& route() const { return route_; }
+  [[nodiscard]] int member() const { return member_; }
   [[nodiscard]] int size() const { return size_; }
   ActivityTracker& activity() { return coordinator_->activity(); }
 
   // The transport's failure, if it has failed on a thread of its own. Any thread may call this.
   [[nodiscard]] absl::Status health() const;
 
-  // These four have the contracts of the Transport methods that they call.
+  // These five have the contracts of the Transport methods that they call.
   [[nodiscard]] std::unique_ptr<Slot> NewSlot() { return transport_->NewSlot(); }
   absl::StatusOr<NonFiniteFlags> NewNonFiniteFlags(std::size_t count);
   absl::Status Start(Slot& slot, const Transfer& transfer, std::span<const Segment> sources,
                      double scale, std::span<const Stream> producers);
   absl::Status Finish(Slot& slot, std::span<const Segment> destinations, double scale,
                       Stream consumer);
+  absl::Status Confirm() { return Explained(transport_->Confirm()); }
 
   // Starts and finishes one transfer, which runs after those already started.
   absl::Status Run(const Transfer& transfer, const TransferTensors& tensors, Stream stream);

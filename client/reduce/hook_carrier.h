@@ -65,10 +65,17 @@ class HookCarrier final : public BucketCarrier {
     std::function<absl::StatusOr<std::string>(std::string)> share_first;
   };
 
-  HookCarrier(std::unique_ptr<CommHook> hook, HookSizing sizing, bool is_stateless)
-      : hook_(std::move(hook)), plan_(std::move(sizing)), is_stateless_(is_stateless) {}
+  // `uses_own_group` says that the hook's collectives are in the parameter set's own group.
+  HookCarrier(std::unique_ptr<CommHook> hook, HookSizing sizing, bool is_stateless,
+              bool uses_own_group = true)
+      : hook_(std::move(hook)),
+        plan_(std::move(sizing)),
+        is_stateless_(is_stateless),
+        uses_own_group_(uses_own_group) {}
 
-  [[nodiscard]] const v1::Plan& plan() const { return plan_.plan(); }
+  [[nodiscard]] bool uses_own_group() const { return uses_own_group_; }
+
+  [[nodiscard]] const v1::Plan& plan() const override { return plan_.plan(); }
 
   // False from NoteRedeclaration() until a Finish() has renumbered the plan.
   [[nodiscard]] bool has_current_plan() const { return !is_redeclared_; }
@@ -82,14 +89,12 @@ class HookCarrier final : public BucketCarrier {
   // Makes CanOverlap() false for good. Call it when a gradient arrives twice, which would have its
   // bucket reduced twice in every step, or on a second CUDA stream, which a hook does not wait for.
   void StopOverlapping() { overlaps_ = false; }
+  [[nodiscard]] bool overlaps() const { return overlaps_; }
 
   absl::StatusOr<bool> CanOverlap() override;
   absl::Status Launch(std::size_t position, const BucketSources& sources) override;
   absl::StatusOr<bool> IsBusy() override { return hook_->IsBusy(); }
-
-  // Waits until the launched buckets can start no further collective. Other communication that
-  // follows then comes after theirs on every rank.
-  absl::Status AwaitIdle() { return hook_->AwaitIdle(); }
+  absl::Status AwaitIdle() override { return hook_->AwaitIdle(); }
 
   // Adds buckets for parameters that are used for the first time, launches the buckets that are
   // new, not yet launched or late, and has the hook collect all results. Fails with UNIMPLEMENTED
@@ -102,6 +107,7 @@ class HookCarrier final : public BucketCarrier {
   const std::unique_ptr<CommHook> hook_;
   HookPlan plan_;
   const bool is_stateless_;
+  const bool uses_own_group_;
   bool is_redeclared_ = true;
   bool overlaps_ = true;
 };

@@ -58,17 +58,25 @@ absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<Group
                             Describe(registration.buffers));
   GRADSYNC_ASSIGN_OR_RETURN(const v1::Answer answer, group->Ask(std::move(operation)));
 
-  std::shared_ptr<Reducer> reducer =
-      OwnedByThisProcess(new Reducer(std::move(group), name, answer.registered().set()));
+  std::shared_ptr<Reducer> reducer = OwnedByThisProcess(
+      new Reducer(std::move(group), registration, name, answer.registered().set()));
   GRADSYNC_RETURN_IF_ERROR(reducer->DeclareBuffers(registration.buffers));
   reducer->declaration_.AgreeOnBuffers();
   GRADSYNC_RETURN_IF_ERROR(reducer->Adopt(answer.registered(), registration.placement));
   reducer->ResetBackward();
+  reducer->launch_order_->Add(reducer->id_, reducer);
   return reducer;
 }
 
-Reducer::Reducer(std::shared_ptr<GroupClient> group, const std::string& name, std::uint32_t id)
-    : group_(std::move(group)), id_(id), non_finite_(*group_, name), fingerprints_(*group_, id) {
+Reducer::Reducer(std::shared_ptr<GroupClient> group, const Registration& registration,
+                 const std::string& name, std::uint32_t id)
+    : group_(std::move(group)),
+      id_(id),
+      process_groups_(registration.process_groups),
+      launch_order_(registration.launch_order),
+      withhold_(registration.withhold),
+      non_finite_(*group_, name),
+      fingerprints_(*group_, id) {
   if (group_->member() == 0) {
     summary_key_ = group_->coordinator()->summary().AddParameterSet(name, group_->size());
   }
@@ -82,7 +90,12 @@ Reducer::~Reducer() {
 absl::Status Reducer::Adopt(const v1::Registered& registered, Placement placement) {
   std::unique_ptr<GroupTransport> connected;
   if (transport_ == nullptr || transport_->placement() != placement) {
-    GRADSYNC_ASSIGN_OR_RETURN(connected, GroupTransport::Connect(*group_, placement));
+    std::shared_ptr<ProcessGroup> process_group;
+    if (process_groups_) {
+      GRADSYNC_ASSIGN_OR_RETURN(process_group, process_groups_(placement));
+    }
+    GRADSYNC_ASSIGN_OR_RETURN(
+        connected, GroupTransport::Connect(*group_, placement, std::move(process_group)));
     if (placement.backend != Backend::kCpu) TimeOnGpu(*group_->coordinator(), placement.device);
   }
   GroupTransport& transport = connected != nullptr ? *connected : *transport_;
@@ -129,7 +142,8 @@ absl::Status Reducer::Broadcast(std::span<const NamedTensor> state, Placement pl
                         stream);
   GRADSYNC_RETURN_IF_ERROR(CompareState(*group_, state, declaration_.agreed()));
   if (group_->size() == 1) return absl::OkStatus();
-  return transport_->Broadcast(ViewsOf(state), root, stream);
+  GRADSYNC_RETURN_IF_ERROR(transport_->Broadcast(ViewsOf(state), root, stream));
+  return transport_->Confirm();
 }
 
 bool Reducer::ClaimFingerprint() {
@@ -147,17 +161,16 @@ void Reducer::BeginBackward() {
 absl::Status Reducer::AllowLaunch() {
   // The indices of changed parameters mean nothing to the agreed plan.
   if (declaration_.has_changed_parameters()) return absl::OkStatus();
+  const auto lock = launch_order_->Lock();
   GRADSYNC_ASSIGN_OR_RETURN(may_launch_, carrier().CanOverlap());
+  if (needs_order()) launch_order_->Reach(id_);
   return LaunchReady();
 }
 
-absl::Status Reducer::PauseLaunches() {
-  if (!std::exchange(may_launch_, false) || !uses_hook()) return absl::OkStatus();
-  while (queue_.next_is_ready()) GRADSYNC_RETURN_IF_ERROR(LaunchNext());
-  return hook_carrier_->AwaitIdle();
-}
-
 absl::Status Reducer::MarkReady(std::size_t index, Gradient gradient, Stream stream) {
+  // Another set's thread may be launching this set's buckets.
+  const auto lock =
+      needs_order() ? launch_order_->Lock() : std::unique_lock<std::recursive_mutex>();
   const bool is_dense = gradient.form == Gradient::Form::kDense;
   SetGradient(index, std::move(gradient));
   backward_.AddProducer(stream);
@@ -169,9 +182,11 @@ absl::Status Reducer::MarkReady(std::size_t index, Gradient gradient, Stream str
       hook_carrier_->StopOverlapping();
       may_launch_ = false;
     }
+    // Its buckets then never count as ready, so the schedule puts them after the script's calls.
+    if (!hook_carrier_->overlaps()) return absl::OkStatus();
   }
   if (!is_first || declaration_.has_changed_parameters()) return absl::OkStatus();
-  queue_.Arrive(index);
+  queue_.Arrive(index, needs_order() ? launch_order_->CountGradient() : Progress());
   return LaunchReady();
 }
 
@@ -204,24 +219,43 @@ BucketSources Reducer::Sources() const {
   return {locate, backward_.producers(), is_zeros};
 }
 
+absl::StatusOr<bool> Reducer::CanBeScheduled() {
+  if (!uses_hook()) return needs_order();
+  if (declaration_.has_changed_parameters() || !hook_carrier_->uses_own_group()) return false;
+  return hook_carrier_->PrecedesReport();
+}
+
+absl::Status Reducer::NoteEarlyLaunch() {
+  if (declaration_.has_changed_parameters()) return absl::OkStatus();
+  std::vector<std::uint32_t> missing;
+  for (const std::uint32_t index :
+       carrier().plan().buckets(static_cast<int>(queue_.launched())).parameters()) {
+    // A hook reads the gradients itself, and may not wait for the stream that computes them.
+    if (uses_hook() && !hook_carrier_->overlaps()) backward_.MarkLate(index);
+    if (uses_hook() || backward_.Contribution(index).data != nullptr) continue;
+    SetBit(withheld_, index);
+    missing.push_back(index);
+  }
+  const bool must_move = declaration_.agreed().averaging().in_place() && withhold_;
+  return must_move ? withhold_(missing) : absl::OkStatus();
+}
+
 absl::Status Reducer::LaunchNext() {
+  if (!has_ended_ && !queue_.next_is_ready()) GRADSYNC_RETURN_IF_ERROR(NoteEarlyLaunch());
   GRADSYNC_RETURN_IF_ERROR(carrier().Launch(queue_.launched(), Sources()));
   queue_.CountLaunch();
   return absl::OkStatus();
 }
 
 absl::Status Reducer::LaunchReady() {
-  while (may_launch_ && queue_.next_is_ready()) {
-    GRADSYNC_ASSIGN_OR_RETURN(const bool is_busy, carrier().IsBusy());
-    if (is_busy) break;  // Waiting would hold backward up. The next arrival tries again.
-    GRADSYNC_RETURN_IF_ERROR(LaunchNext());
-  }
+  if (needs_order()) return launch_order_->LaunchReady();
+  while (is_next_ready()) GRADSYNC_RETURN_IF_ERROR(LaunchNext());
   return absl::OkStatus();
 }
 
 void Reducer::MarkLaunchedAsLate() {
   for (std::size_t index = 0; queue_.launched() > 0 && index < backward_.size(); ++index) {
-    if (IsLaunched(index)) backward_.MarkLate(index);
+    if (IsLaunched(index) && !TestBit(withheld_, index)) backward_.MarkLate(index);
   }
 }
 
@@ -236,17 +270,15 @@ void Reducer::ResetBackward() {
 
 // The step
 
-absl::Status Reducer::EndBackward(Role role) {
-  if (std::exchange(has_ended_, true)) return absl::OkStatus();
+void Reducer::EndBackward(Role role, Stream stream) {
+  if (std::exchange(has_ended_, true)) return;
   if (!in_backward_) BeginBackward();
   backward_.set_role(role);
   backward_ended_ = Clock::now();
   // A skipping rank must contribute zeros. Buckets that it has already launched hold real
   // gradients, so they must be reduced again.
   if (role == Role::kSkip) MarkLaunchedAsLate();
-  absl::Status status = LaunchHookBeforeReport();
-  if (!status.ok()) AbandonBackward();
-  return status;
+  backward_.AddProducer(stream);
 }
 
 absl::Status Reducer::LaunchHookBeforeReport() {
@@ -257,8 +289,10 @@ absl::Status Reducer::LaunchHookBeforeReport() {
   return hook_carrier_->AwaitIdle();
 }
 
-void Reducer::Follow() {
+void Reducer::Follow(Stream stream) {
+  has_ended_ = true;
   backward_.set_role(Role::kFollow);
+  backward_.AddProducer(stream);
   backward_began_ = backward_ended_ = Clock::now();
 }
 
@@ -269,9 +303,11 @@ v1::SetReport Reducer::Report() {
   declaration_.AddChanges(report);
   fingerprints_.AddTo(report);
   frozen_ = report.frozen();
+  KeepBits(withheld_, report.late());
+  report.set_withheld(withheld_);
 
-  const Placement placement = declaration_.agreed_placement();
-  if (placement.backend == Backend::kCpu && declaration_.latest_placement() == placement) {
+  if (declaration_.latest_placement() == declaration_.agreed_placement()) {
+    report.mutable_route()->set_process_group(AsUtf8(route().process_group));
     report.mutable_route()->set_shared_memory(route().shared_memory);
     report.mutable_route()->set_gloo(route().gloo);
     report.mutable_route()->set_obstacle(AsUtf8(route().obstacle));
@@ -288,21 +324,21 @@ v1::SetReport Reducer::Report() {
   return report;
 }
 
-absl::Status Reducer::LaunchRest(Stream stream) {
-  backward_.AddProducer(stream);
+absl::Status Reducer::LaunchRest() {
   while (!uses_hook() && queue_.has_next()) GRADSYNC_RETURN_IF_ERROR(LaunchNext());
   return absl::OkStatus();
 }
 
 absl::Status Reducer::Discard(Stream stream) {
-  GRADSYNC_RETURN_IF_ERROR(LaunchRest(stream));
+  GRADSYNC_RETURN_IF_ERROR(LaunchRest());
   queue_.EndStep();
+  withheld_.clear();
   return transport_carrier_->Discard(stream);
 }
 
 absl::Status Reducer::Accept(v1::SetVerdict verdict, Stream stream) {
   verdict_ = std::move(verdict);
-  GRADSYNC_RETURN_IF_ERROR(LaunchRest(stream));
+  GRADSYNC_RETURN_IF_ERROR(LaunchRest());
   if (backward_.role() == Role::kFollow) {
     if (!declaration_.has_changed_parameters() && !declaration_.has_changed_buffers()) {
       return absl::OkStatus();
@@ -323,15 +359,18 @@ absl::Status Reducer::Complete(Stream stream) {
     return backward_.gradient(index).memory;
   };
   GRADSYNC_ASSIGN_OR_RETURN(
-      auto traces, transport_carrier_->Finish(verdict_, dense, Sources(), destinations, stream));
+      auto traces,
+      transport_carrier_->Finish(verdict_, dense, withheld_, Sources(), destinations, stream));
   launched_before_report_ = queue_.launched();
   queue_.EndStep();
+  withheld_.clear();
 
   if (group_->size() > 1) {
     const auto root = static_cast<int>(verdict_.buffer_root());
     GRADSYNC_RETURN_IF_ERROR(transport_->Broadcast(declaration_.buffers(), root, stream));
   }
   GRADSYNC_RETURN_IF_ERROR(GatherSparse(stream));
+  GRADSYNC_RETURN_IF_ERROR(transport_->Confirm());
 
   GRADSYNC_RETURN_IF_ERROR(
       non_finite_.EndStep(steps_++, backward_.arrival_order(), backward_.role() == Role::kFollow,
@@ -343,6 +382,7 @@ absl::Status Reducer::Complete(Stream stream) {
   if (verdict_.has_next_plan()) {
     transport_carrier_->Replan(verdict_.next_plan());
     queue_ = BucketQueue(verdict_.next_plan(), backward_.size());
+    GRADSYNC_RETURN_IF_ERROR(transport_carrier_->Reserve());
   }
   ResetBackward();
   return absl::OkStatus();

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -21,6 +22,7 @@
 #include "client/reduce/bucket_queue.h"
 #include "client/reduce/group_transport.h"
 #include "client/reduce/hook_carrier.h"
+#include "client/reduce/launch_order.h"
 #include "client/reduce/model_declaration.h"
 #include "client/reduce/transport_carrier.h"
 
@@ -42,8 +44,14 @@ struct StepTrace {
 // SetGradient() for whatever else the rank holds. End it with Step::Take() (step.h), or with
 // AbandonBackward(). The reducer borrows the gradients' memory until then, and writes it only after
 // the verdict. The exception is a gradient that lives in its bucket (TransportCarrier::Lend()).
-class Reducer {
+class Reducer : public OrderedSet {
  public:
+  // Gives the framework's process group for tensors with a placement, or null if it has none.
+  using ProcessGroups = std::function<absl::StatusOr<std::shared_ptr<ProcessGroup>>(Placement)>;
+  // Told of the parameters whose bucket is about to be launched without them, during backward. If
+  // such a gradient lives in the bucket, the callee must move it out.
+  using Withhold = std::function<absl::Status(std::span<const std::uint32_t> parameters)>;
+
   struct Registration {
     std::string name;
     std::vector<NamedTensor> parameters;  // With their gradients' dtypes; the data is not read.
@@ -51,12 +59,16 @@ class Reducer {
     Placement placement;
     std::uint64_t bucket_bytes = 0;  // Zero picks the default.
     v1::Averaging averaging = {};
+    // The rest is for a framework. All its reducers in one group must share `launch_order`.
+    ProcessGroups process_groups = nullptr;
+    std::shared_ptr<LaunchOrder> launch_order = std::make_shared<LaunchOrder>();
+    Withhold withhold = nullptr;
   };
 
   // An operation of the group, in which the coordinator compares the members' models.
   static absl::StatusOr<std::shared_ptr<Reducer>> Register(std::shared_ptr<GroupClient> group,
                                                            const Registration& registration);
-  ~Reducer();
+  ~Reducer() override;
 
   [[nodiscard]] GroupClient& group() const { return *group_; }
   [[nodiscard]] std::uint32_t id() const { return id_; }
@@ -66,7 +78,10 @@ class Reducer {
   [[nodiscard]] const StepTrace& last_trace() const { return trace_; }
 
   [[nodiscard]] const ModelDeclaration& declaration() const { return declaration_; }
-  [[nodiscard]] const BucketQueue& queue() const { return queue_; }
+  [[nodiscard]] const BucketQueue& queue() const override { return queue_; }
+  [[nodiscard]] bool needs_order() const override {
+    return uses_hook() || !route().process_group.empty();
+  }
   [[nodiscard]] const Route& route() const { return transport_->route(); }
   BackwardState& backward() { return backward_; }
   TransportCarrier& transport_carrier() { return *transport_carrier_; }
@@ -94,14 +109,9 @@ class Reducer {
   void BeginBackward();
   [[nodiscard]] bool in_backward() const { return in_backward_; }
 
-  // Lets buckets be launched during this backward. The backward must be certain to end in a step,
-  // and LaunchOrder must agree.
+  // Lets buckets be launched during this backward. The backward must be certain to end in a step.
+  // If needs_order(), the LaunchOrder decides when.
   absl::Status AllowLaunch();
-
-  // Keeps the remaining buckets back until this backward ends, because other communication is about
-  // to begin. A hook first gets the buckets that are ready, so that their number does not depend on
-  // how busy it was.
-  absl::Status PauseLaunches();
 
   // A gradient has arrived, perhaps not for the first time. It was computed on `stream`.
   absl::Status MarkReady(std::size_t index, Gradient gradient, Stream stream);
@@ -112,11 +122,6 @@ class Reducer {
   // Whether the parameter's bucket has been launched in this step.
   [[nodiscard]] bool IsLaunched(std::size_t index) const;
 
-  // Fixes the rank's role, and gives a hook its remaining buckets if they must precede the report.
-  // Step::Take() calls this, unless the caller has done so to order the hook's collectives before
-  // its own. An error abandons the backward.
-  absl::Status EndBackward(Role role);
-
   // The backward raised, or was not a step. Launched buckets stay in flight, and the next step
   // reduces them again.
   void AbandonBackward();
@@ -125,9 +130,13 @@ class Reducer {
   // Step calls the next group of methods, in the order in which they stand here.
   friend class Step;
 
+  // Fixes the rank's role. `stream` is that of the step.
+  void EndBackward(Role role, Stream stream);
+  // Gives a hook the buckets that were not in the schedule, if they must precede the report.
+  absl::Status LaunchHookBeforeReport();
   v1::SetReport Report();
   // Launches the transport's remaining eager and held buckets. Every step sends them all.
-  absl::Status LaunchRest(Stream stream);
+  absl::Status LaunchRest();
   // Takes the verdict, and with it any changed declaration.
   absl::Status Accept(v1::SetVerdict verdict, Stream stream);
   // Reduces what remains, and writes the gradients and buffers. A hook's results are left to
@@ -137,11 +146,20 @@ class Reducer {
   absl::Status FinishHook(Role role);
 
   // Stands in for EndBackward() and Report() on a rank that is out of data.
-  void Follow();
+  void Follow(Stream stream);
   // Stands in for Accept() and all that follows: launches the rest, and drops all results.
   absl::Status Discard(Stream stream);
 
-  Reducer(std::shared_ptr<GroupClient> group, const std::string& name, std::uint32_t id);
+  Reducer(std::shared_ptr<GroupClient> group, const Registration& registration,
+          const std::string& name, std::uint32_t id);
+
+  absl::StatusOr<bool> CanBeScheduled() override;
+  [[nodiscard]] bool is_next_ready() const override {
+    return may_launch_ && queue_.next_is_ready();
+  }
+  absl::Status LaunchNext() override;
+  absl::StatusOr<bool> IsBusy() override { return carrier().IsBusy(); }
+  absl::Status AwaitIdle() override { return carrier().AwaitIdle(); }
 
   // Sets everything up for a declaration on which the members have just agreed.
   absl::Status Adopt(const v1::Registered& registered, Placement placement);
@@ -150,9 +168,9 @@ class Reducer {
   }
   BucketCarrier& carrier();
   [[nodiscard]] BucketSources Sources() const;
-  absl::Status LaunchNext();
+  // Notes what the next bucket will lack if it is launched now, before backward has ended.
+  absl::Status NoteEarlyLaunch();
   absl::Status LaunchReady();
-  absl::Status LaunchHookBeforeReport();
   absl::Status GatherSparse(Stream stream);
   void CheckUnpackedGradients(const std::string& dense_results);
   void MarkLaunchedAsLate();
@@ -160,6 +178,9 @@ class Reducer {
 
   const std::shared_ptr<GroupClient> group_;
   const std::uint32_t id_;
+  const ProcessGroups process_groups_;
+  const std::shared_ptr<LaunchOrder> launch_order_;
+  const Withhold withhold_;
   std::uint64_t summary_key_ = 0;  // For RunSummary. Zero on all members but the first.
   ModelDeclaration declaration_;
 
@@ -178,7 +199,10 @@ class Reducer {
   Clock::time_point backward_began_;
   Clock::time_point backward_ended_;
   std::size_t launched_before_report_ = 0;  // Kept from Complete() for FinishHook().
-  std::string frozen_;                      // The bitmap in the last report.
+  // A bitmap of the parameters whose bucket has been launched with zeros in their place, before
+  // backward had ended. Report() narrows it to those that have a gradient after all.
+  std::string withheld_;
+  std::string frozen_;  // The bitmap in the last report.
 
   v1::SetVerdict verdict_;
   std::uint64_t steps_ = 0;

@@ -30,14 +30,40 @@ std::vector<std::uint32_t> SetsIn(const v1::Answer& answer) {
 
 }  // namespace
 
+absl::Status Step::LaunchOrdered(std::span<const Participant> participants) {
+  for (const Participant& participant : participants) {
+    participant.reducer->EndBackward(participant.role, participant.stream);
+  }
+  std::vector<Step> steps = SplitByGroup(participants);
+  absl::Cleanup abandon = [&] {
+    for (const Participant& participant : participants) participant.reducer->AbandonBackward();
+    for (const Step& step : steps) step.launch_order().AbandonBackward(/*raised=*/true);
+  };
+  for (Step& step : steps) GRADSYNC_RETURN_IF_ERROR(step.LaunchScheduled());
+  // A hook that was not scheduled may use any group, so it comes after every group's schedule.
+  for (const Step& step : steps) {
+    for (const std::size_t position : step.positions_) {
+      GRADSYNC_RETURN_IF_ERROR(participants[position].reducer->LaunchHookBeforeReport());
+    }
+  }
+  std::move(abandon).Cancel();
+  return absl::OkStatus();
+}
+
+absl::Status Step::LaunchScheduled() {
+  std::vector<std::uint32_t> ids;
+  ids.reserve(positions_.size());
+  for (const std::size_t position : positions_)
+    ids.push_back(participants_[position].reducer->id());
+  return launch_order().LaunchRest(ids);
+}
+
 absl::Status Step::Take(std::span<const Participant> participants, const Prepare& prepare) {
   if (participants.empty()) return absl::OkStatus();
   const absl::Cleanup end_backward = [&] {
     for (const Participant& participant : participants) participant.reducer->AbandonBackward();
   };
-  for (const Participant& participant : participants) {
-    GRADSYNC_RETURN_IF_ERROR(participant.reducer->EndBackward(participant.role));
-  }
+  GRADSYNC_RETURN_IF_ERROR(LaunchOrdered(participants));
   const std::vector<std::uint64_t> steps_before = StepCounts(participants);
   absl::Status status = ReportAndComplete(participants, prepare);
   // One group's refusal of uneven inputs does not fail the job, or undo the other groups' steps.
@@ -56,11 +82,12 @@ absl::Status Step::Follow(GroupClient& group, std::span<const std::shared_ptr<Re
       return group.coordinator()->ExplainFailure(absl::FailedPreconditionError(
           "the other ranks still train a model that this joined rank has dropped"));
     }
-    (*reducer)->Follow();
+    (*reducer)->Follow(stream);
     participants.push_back({*reducer, Role::kFollow, stream});
   }
   const std::vector<std::uint64_t> steps_before = StepCounts(participants);
   for (Step& step : SplitByGroup(participants)) {
+    GRADSYNC_RETURN_IF_ERROR(step.StopJobOnError(step.launch_order().Repeat(answer)));
     GRADSYNC_RETURN_IF_ERROR(step.Apply(answer, nullptr));
   }
   return FinishHooks(participants, steps_before);
@@ -121,15 +148,18 @@ void Step::Report(const std::optional<v1::PhaseTimes>& times) {
     report.set_leave_divisor(participant.role == Role::kSkip && participant.leave_divisor);
     if (times) *report.mutable_times() = *times;
   }
+  launch_order().Report(*operation.mutable_step());
   request_ = group_.Submit(std::move(operation));
 }
 
 absl::Status Step::AwaitAndApply(const Prepare& prepare) {
   // Only the first parameter set launches its remaining buckets before the verdict. The others take
   // turns after it, because all ranks must launch the work of different NCCL communicators in one
-  // order.
+  // order. On the script's process group, the LaunchOrder has decided what precedes the verdict.
   const Participant& first = participants_[positions_.front()];
-  GRADSYNC_RETURN_IF_ERROR(StopJobOnError(first.reducer->LaunchRest(first.stream)));
+  if (!first.reducer->needs_order()) {
+    GRADSYNC_RETURN_IF_ERROR(StopJobOnError(first.reducer->LaunchRest()));
+  }
   const Poll health = [&] { return first.reducer->transport_->health(); };
   GRADSYNC_ASSIGN_OR_RETURN(const v1::Answer answer, group_.coordinator()->Await(request_, health));
 
@@ -141,6 +171,7 @@ absl::Status Step::AwaitAndApply(const Prepare& prepare) {
 }
 
 absl::Status Step::Apply(const v1::Answer& answer, const Prepare& prepare) {
+  launch_order().EndStep(answer);
   if (answer.has_uneven()) return Discard(answer.uneven());
   const auto& verdicts = answer.verdict().sets();
   for (const std::size_t position : positions_) {

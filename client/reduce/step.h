@@ -33,6 +33,11 @@ class Step {
   // written. It must give the reducer memory for results that have none yet. May be empty.
   using Prepare = std::function<absl::Status(std::size_t position)>;
 
+  // Launches the buckets that go before the participants' reports on the script's process groups.
+  // Take() begins with this. A caller does it first if it has calls of its own to make there. An
+  // error abandons the backward.
+  static absl::Status LaunchOrdered(std::span<const Participant> participants);
+
   // Reports all participants before it waits for anything, and then finishes them one by one, in an
   // order that all ranks share. Fails with OUT_OF_RANGE, and writes nothing in that group, if a
   // rank that is out of data refuses uneven inputs.
@@ -55,6 +60,10 @@ class Step {
   static absl::Status FinishHooks(std::span<const Participant> participants,
                                   std::span<const std::uint64_t> steps_before);
 
+  [[nodiscard]] LaunchOrder& launch_order() const {
+    return *participants_[positions_.front()].reducer->launch_order_;
+  }
+  absl::Status LaunchScheduled();
   void Report(const std::optional<v1::PhaseTimes>& times);
   absl::Status AwaitAndApply(const Prepare& prepare);
   absl::Status Apply(const v1::Answer& answer, const Prepare& prepare);

@@ -8,6 +8,11 @@
 #include "common/status_macros.h"
 
 namespace gradsync::internal {
+namespace {
+
+bool AllParameters(std::size_t /*parameter*/) { return true; }
+
+}  // namespace
 
 TransportCarrier::TransportCarrier(GroupTransport& transport, const v1::Parameters& parameters,
                                    const NonFiniteTracker& non_finite, v1::Plan plan)
@@ -19,8 +24,21 @@ void TransportCarrier::Replan(v1::Plan plan) {
   plan_ = std::move(plan);
   // A slot's memory only grows, so keeping the old plan's slots would waste memory.
   buckets_.clear();
-  spare_slots_.clear();
+  spare_slot_.reset();
   buckets_.resize(plan_.buckets_size());
+}
+
+absl::Status TransportCarrier::Reserve() {
+  if (transport_.route().process_group.empty() || parameters_.averaging().in_place()) {
+    return absl::OkStatus();
+  }
+  for (std::size_t position = 0; position < buckets_.size(); ++position) {
+    if (Planned(position).launch() == v1::LAUNCH_DEFERRED) break;
+    const Transfer transfer = LayOut(position, AllParameters);
+    buckets_[position] = {.slot = transport_.NewSlot()};
+    GRADSYNC_RETURN_IF_ERROR(buckets_[position].slot->Reserve(transfer));
+  }
+  return absl::OkStatus();
 }
 
 std::vector<BucketLayout> TransportCarrier::Layouts() const {
@@ -44,21 +62,20 @@ void TransportCarrier::Lend(std::size_t position, FlatMemory memory) {
 }
 
 absl::Status TransportCarrier::Launch(std::size_t position, const BucketSources& sources) {
-  GRADSYNC_RETURN_IF_ERROR(
-      Start(position, [](std::size_t /*parameter*/) { return true; }, sources));
+  GRADSYNC_RETURN_IF_ERROR(Start(position, AllParameters, sources));
   transport_.activity().CountLaunch();
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<BucketTrace>> TransportCarrier::Finish(
-    const v1::SetVerdict& verdict, std::string_view results, const BucketSources& sources,
-    const GradientLocator& destinations, Stream consumer) {
+    const v1::SetVerdict& verdict, std::string_view results, std::string_view withheld,
+    const BucketSources& sources, const GradientLocator& destinations, Stream consumer) {
   const Filter has_result = [&](std::size_t index) { return TestBit(results, index); };
   const GradientLocator only_results = [&](std::size_t index) -> auto& {
     return TestBit(results, index) ? destinations(index) : NoMemory();
   };
   GRADSYNC_RETURN_IF_ERROR(
-      ReduceNamedBuckets(verdict, has_result, sources, only_results, consumer));
+      ReduceNamedBuckets(verdict, has_result, withheld, sources, only_results, consumer));
   return UnpackAll(only_results, static_cast<int>(verdict.divisor()), consumer);
 }
 
@@ -68,7 +85,7 @@ absl::Status TransportCarrier::Discard(Stream consumer) {
 }
 
 absl::Status TransportCarrier::ReduceNamedBuckets(const v1::SetVerdict& verdict,
-                                                  const Filter& chosen,
+                                                  const Filter& chosen, std::string_view withheld,
                                                   const BucketSources& sources,
                                                   const GradientLocator& destinations,
                                                   Stream consumer) {
@@ -82,17 +99,20 @@ absl::Status TransportCarrier::ReduceNamedBuckets(const v1::SetVerdict& verdict,
     }
     return absl::OkStatus();
   }
-  // `gradient_as_bucket_view` promises that there is no second copy of the gradients. So only two
-  // buckets are in flight at a time, and each passes its staging memory on to a later one.
-  // A window of zero means no limit.
-  const int window = parameters_.averaging().in_place() ? 2 : 0;
-  for (int next = 0; next < positions.size() + window; ++next) {
-    if (window > 0 && next >= window) {
-      Bucket& oldest = buckets_[positions[next - window]];
-      GRADSYNC_RETURN_IF_ERROR(Unpack(oldest, destinations, divisor, consumer));
-      spare_slots_.push_back(std::move(oldest.slot));
+  for (const std::uint32_t position : positions) {
+    Bucket& bucket = buckets_[position];
+    if (!parameters_.averaging().in_place()) {
+      GRADSYNC_RETURN_IF_ERROR(Start(position, chosen, sources));
+    } else if (is_launched(bucket)) {
+      GRADSYNC_RETURN_IF_ERROR(AddWithheld(position, verdict, withheld, sources));
+    } else {
+      // `gradient_as_bucket_view` promises that there is no second copy of the gradients. So one
+      // deferred bucket is in flight at a time, and passes its flat array on to the next.
+      bucket.slot = std::move(spare_slot_);
+      GRADSYNC_RETURN_IF_ERROR(Start(position, chosen, sources));
+      GRADSYNC_RETURN_IF_ERROR(Unpack(bucket, destinations, divisor, consumer));
+      spare_slot_ = std::move(bucket.slot);
     }
-    if (next < positions.size()) GRADSYNC_RETURN_IF_ERROR(Start(positions[next], chosen, sources));
   }
   return absl::OkStatus();
 }
@@ -127,13 +147,35 @@ absl::Status TransportCarrier::Start(std::size_t position, const Filter& chosen,
   const Transfer transfer = LayOut(position, chosen);
   GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, sources.locate, bucket.segments));
 
-  const bool is_deferred = Planned(position).launch() == v1::LAUNCH_DEFERRED;
-  if (bucket.slot == nullptr && is_deferred && !spare_slots_.empty()) {
-    bucket.slot = std::move(spare_slots_.back());
-    spare_slots_.pop_back();
-  }
   if (bucket.slot == nullptr) bucket.slot = transport_.NewSlot();
+  if (absl::Status status = bucket.slot->Reserve(transfer); !status.ok()) {
+    bucket = {};  // Nothing has been sent, so the launch can be tried again.
+    return status;
+  }
   return transport_.Start(*bucket.slot, transfer, bucket.segments, 1.0 / transport_.size(),
+                          sources.producers);
+}
+
+absl::Status TransportCarrier::AddWithheld(std::size_t position, const v1::SetVerdict& verdict,
+                                           std::string_view withheld,
+                                           const BucketSources& sources) {
+  Bucket& bucket = buckets_[position];
+  const Transfer transfer = LayOut(position, AllParameters);
+  const GradientLocator only_withheld = [&](std::size_t index) -> auto& {
+    return TestBit(withheld, index) ? sources.locate(index) : NoMemory();
+  };
+  GRADSYNC_RETURN_IF_ERROR(PointSegments(bucket, only_withheld, bucket.segments));
+  scratch_segments_.clear();
+  for (std::size_t i = 0; i < bucket.parameters.size(); ++i) {
+    const auto keeper = verdict.keepers().find(bucket.parameters[i]);
+    const std::uint32_t member = keeper == verdict.keepers().end() ? 0 : keeper->second;
+    // The keeper packs nothing, which leaves the first sum in the flat array.
+    if (TestBit(withheld, bucket.parameters[i]) ||
+        std::cmp_not_equal(member, transport_.member())) {
+      scratch_segments_.push_back(bucket.segments[i]);
+    }
+  }
+  return transport_.Start(*bucket.slot, transfer, scratch_segments_, 1.0 / transport_.size(),
                           sources.producers);
 }
 

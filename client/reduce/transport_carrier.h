@@ -1,4 +1,4 @@
-// Reduces the buckets of the coordinator's plan over one of gradsync's own transports.
+// Reduces the buckets of the coordinator's plan over a transport.
 #ifndef GRADSYNC_CLIENT_REDUCE_TRANSPORT_CARRIER_H_
 #define GRADSYNC_CLIENT_REDUCE_TRANSPORT_CARRIER_H_
 
@@ -47,22 +47,25 @@ class TransportCarrier final : public BucketCarrier {
   TransportCarrier(GroupTransport& transport, const v1::Parameters& parameters,
                    const NonFiniteTracker& non_finite, v1::Plan plan);
 
-  [[nodiscard]] const v1::Plan& plan() const { return plan_; }
+  [[nodiscard]] const v1::Plan& plan() const override { return plan_; }
   // Only between steps.
   void Replan(v1::Plan plan);
+  // Allocates the plan's eager and held buckets now, if they are in the framework's memory. Call it
+  // after a step, when the activations are gone and the old plan's buckets have just been freed.
+  absl::Status Reserve();
 
   absl::StatusOr<bool> CanOverlap() override { return true; }
   absl::Status Launch(std::size_t position, const BucketSources& sources) override;
   absl::StatusOr<bool> IsBusy() override { return false; }
+  absl::Status AwaitIdle() override { return absl::OkStatus(); }
 
   // Reduces the buckets that `verdict` names, each with only its parameters in the bitmap
   // `results`. Then writes the averages of those parameters, from all of the step's buckets, to
   // `destinations`. Work queued next on `consumer` sees them. Returns the traces in plan order.
-  absl::StatusOr<std::vector<BucketTrace>> Finish(const v1::SetVerdict& verdict,
-                                                  std::string_view results,
-                                                  const BucketSources& sources,
-                                                  const GradientLocator& destinations,
-                                                  Stream consumer);
+  // `withheld` is the bitmap of that name in this member's report.
+  absl::StatusOr<std::vector<BucketTrace>> Finish(
+      const v1::SetVerdict& verdict, std::string_view results, std::string_view withheld,
+      const BucketSources& sources, const GradientLocator& destinations, Stream consumer);
 
   // In place of Finish(): completes the launched buckets and drops their results.
   absl::Status Discard(Stream consumer);
@@ -97,9 +100,12 @@ class TransportCarrier final : public BucketCarrier {
   // Assigns offsets to those of a bucket's parameters that `chosen` accepts, and begins its trace.
   Transfer LayOut(std::size_t position, const Filter& chosen);
   absl::Status Start(std::size_t position, const Filter& chosen, const BucketSources& sources);
+  // Sends a bucket again whose first sum has overwritten the gradients; see `SetVerdict.keepers`.
+  absl::Status AddWithheld(std::size_t position, const v1::SetVerdict& verdict,
+                           std::string_view withheld, const BucketSources& sources);
   absl::Status ReduceNamedBuckets(const v1::SetVerdict& verdict, const Filter& chosen,
-                                  const BucketSources& sources, const GradientLocator& destinations,
-                                  Stream consumer);
+                                  std::string_view withheld, const BucketSources& sources,
+                                  const GradientLocator& destinations, Stream consumer);
   // Over a direct route: averages the gradients where they lie, with no flat array.
   absl::Status AverageDirectly(std::size_t position, const Filter& chosen,
                                const GradientLocator& sources, const GradientLocator& destinations,
@@ -117,8 +123,8 @@ class TransportCarrier final : public BucketCarrier {
   const NonFiniteTracker& non_finite_;
   v1::Plan plan_;
   std::vector<Bucket> buckets_;
-  std::vector<std::unique_ptr<Slot>> spare_slots_;  // Deferred buckets share these.
-  std::vector<Segment> scratch_segments_;           // A member, so that a step need not allocate.
+  std::unique_ptr<Slot> spare_slot_;       // Deferred buckets share this, with `in_place`.
+  std::vector<Segment> scratch_segments_;  // A member, so that a step need not allocate.
 };
 
 }  // namespace gradsync::internal

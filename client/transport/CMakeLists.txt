@@ -18,7 +18,7 @@ gradsync_library(gradsync_transport
     gloo/collectives.cc gloo/mesh.cc gloo/worker_thread.cc
     nccl/api.cc nccl/communicator.cc nccl/worker_thread.cc
     backends/cpu_transport.cc backends/hierarchy.cc backends/nccl_transport.cc
-    backends/staged_transport.cc
+    backends/process_group_transport.cc backends/staged_transport.cc
     factory/connect_transport.cc
   PUBLIC gradsync_base gradsync_client_base absl::function_ref
   PRIVATE absl::cleanup hwy::hwy ${GLOO_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})

@@ -64,13 +64,15 @@ struct TransferTensors {
   double unpack_scale = 1;
 };
 
-// How a transport of host memory reaches the other members. Both flags are false for a transport of
-// GPU memory.
+// How a transport reaches the other members. Both flags are false for a transport of GPU memory,
+// and for one that uses the framework's process group.
 struct Route {
   bool shared_memory = false;  // Members on the same host exchange data through shared memory.
-  bool gloo = false;           // Some or all of the data travels over Gloo's TCP connections.
+  bool gloo = false;           // Some or all of the data travels over our own Gloo connections.
   // For people: why members on one host could not share memory. Empty if nothing prevented that.
   std::string obstacle;
+  // ProcessGroup::backend(), if the framework's process group moves the data. Otherwise empty.
+  std::string process_group = {};
 
   // Whether all data goes through shared memory. Transport::Run() then needs no flat array, and
   // costs less than an early Start() and a later Finish().
@@ -98,6 +100,10 @@ class Slot {
   // at its segment's offset in `memory` is then not copied. A transport may ignore the offer. Call
   // this only before the slot's first transfer.
   virtual void Borrow(FlatMemory /*memory*/) {}  // NOLINT(performance-unnecessary-value-param)
+
+  // Allocates the flat array for `transfer` now, if the memory is the framework's. Start() would
+  // otherwise do that. An error here is not final, so a script can recover from a lack of memory.
+  virtual absl::Status Reserve(const Transfer& /*transfer*/) { return absl::OkStatus(); }
 
   // When the result of the last finished transfer arrived, which may be long before Finish() was
   // called. Absent if the host cannot know, as with NCCL.
@@ -133,10 +139,10 @@ class Transport {
   // If the slot's previous transfer was never finished, that transfer still runs and its result is
   // dropped. Only in that case may this call block.
   //
-  // `sources` must be ascending by offset and disjoint. Elements that no source covers have
-  // unspecified values, which are safe to compute with. In a broadcast, only the root gives
-  // sources. `scale` must be 1 unless the dtype is floating-point or complex, and is applied in at
-  // least float32.
+  // `sources` must be ascending by offset and disjoint. Elements that no source covers keep the
+  // result of the slot's previous transfer, if that was as long. Otherwise they have unspecified
+  // values, which are safe to compute with. In a broadcast, only the root gives sources. `scale`
+  // must be 1 unless the dtype is floating-point or complex, and is applied in at least float32.
   //
   // Sources in host memory have been read when this call returns. Sources on a GPU are read after
   // the work that is now queued on the streams `producers`, and must stay valid until Finish()
@@ -149,7 +155,8 @@ class Transport {
   //
   // In host memory, this call blocks until the destinations hold the result. On a GPU, it queues
   // the unpacking on the stream `consumer`, so work that is queued there afterwards sees the
-  // result. The host does not wait for the GPU, except in the staged transport.
+  // result. The host first waits for the collective to complete, unless the framework's process
+  // group runs it and can make the stream wait.
   virtual absl::Status Finish(Slot& slot, std::span<const Segment> destinations, double scale,
                               Stream consumer) = 0;
 
@@ -158,6 +165,11 @@ class Transport {
   virtual absl::Status Run(Slot& slot, const Transfer& transfer, const TransferTensors& tensors,
                            Stream stream);
 
+  // Returns OK only if the results of all finished transfers are valid. Every member must call it.
+  // NCCL needs this, because a member that aborts can complete its peers' collectives with wrong
+  // data and no error.
+  virtual absl::Status Confirm() { return absl::OkStatus(); }
+
   // The route is fixed when the transport connects, and is the same on all members.
   [[nodiscard]] virtual Route route() const { return {}; }
 
@@ -165,6 +177,8 @@ class Transport {
   // blocks.
   virtual void Abort(absl::Status cause) = 0;
 };
+
+class ProcessGroup;
 
 // The arguments of ConnectTransport().
 struct TransportOptions {
@@ -178,16 +192,19 @@ struct TransportOptions {
   int device = 0;  // The CUDA ordinal of this member's GPU. Unused for kCpu.
   int member = 0;  // This process's number in the group.
   int size = 1;    // The number of members.
-  // Whether kCpu may use shared memory. If any member says no, all members use Gloo.
+  // Whether kCpu may use shared memory. If any member says no, no member uses it.
   bool shared_memory = true;
+  // If given, on all members, it takes the place of our own NCCL and Gloo. With kCpu it is used
+  // only if no members share memory.
+  std::shared_ptr<ProcessGroup> process_group;
   // Lets tests simulate several hosts: members with equal values count as being on one host. Empty
   // means the real host.
   std::string host;
   // How long a transfer may wait for peers. A timeout of more than a year counts as a year.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   // Lets the members swap addresses while they connect. It takes this member's value, and returns
-  // every member's value, indexed by member. Only ConnectTransport() calls it, on the calling
-  // thread, and equally often on every member. Required if `size` is more than 1.
+  // every member's value, indexed by member. Only ConnectTransport() and Confirm() call it, on the
+  // calling thread, and equally often on every member. Required if `size` is more than 1.
   std::function<absl::StatusOr<std::vector<std::string>>(std::string)> exchange;
   // Lets the caller end a wait, for example on Ctrl-C. A thread that is blocked in a call to the
   // transport runs this about every 50 ms, with no lock held. If it returns an error, the transport

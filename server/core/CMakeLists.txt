@@ -48,6 +48,7 @@ gradsync_library(gradsync_core
     detectors/replica_drift.cc
     detectors/stall.cc
     detectors/straggler.cc
+    detectors/unsupported.cc
     job/groups.cc
     job/job.cc
     job/job_admin.cc

@@ -95,12 +95,16 @@ std::string DescribePlan(const v1::SetStatus& set) {
 }
 
 std::string DescribeRoute(const v1::SetStatus& set) {
-  if (set.backend() == v1::BACKEND_NCCL) return "NCCL";
   const v1::Route& route = set.route();
-  if (route.shared_memory())
+  if (route.shared_memory()) {
     return route.gloo() ? "shared memory, and Gloo between hosts" : "shared memory";
-  if (route.obstacle().empty()) return "Gloo";
-  return absl::StrCat("Gloo (no shared memory: ", Printable(route.obstacle()), ")");
+  }
+  std::string text = set.backend() == v1::BACKEND_NCCL ? "NCCL" : "Gloo";
+  if (!route.process_group().empty()) {
+    text = absl::StrCat("the script's ", Printable(route.process_group()), " group");
+  }
+  if (route.obstacle().empty()) return text;
+  return absl::StrCat(text, " (no shared memory: ", Printable(route.obstacle()), ")");
 }
 
 void AppendNames(const std::vector<std::string>& names, std::string& text) {

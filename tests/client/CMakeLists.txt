@@ -7,6 +7,9 @@ gradsync_test(reduce_test
     reduce/aliasing_test.cc
   LIBRARIES gradsync_client)
 
+add_executable(gradsync_client_check ../gpu/client_check.cc)
+target_link_libraries(gradsync_client_check PRIVATE gradsync_client)
+
 if(GRADSYNC_SERVER)
   gradsync_test(api_test SOURCES api/trainer_test.cc api/worker_test.cc LIBRARIES gradsync_client)
   target_compile_definitions(api_test PRIVATE

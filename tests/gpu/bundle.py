@@ -63,10 +63,12 @@ def _copy_sources(top):
 def _copy_binaries(built, top):
     """Installs the native module and the programs under `top`, and returns their paths."""
     output_of("cmake", "--install", built, "--strip", "--prefix", top / "python")
-    package, kernel_check = top / "python/gradsync", top / "bin" / native_build.KERNEL_CHECK
-    kernel_check.parent.mkdir()
-    output_of("strip", "-o", kernel_check, built / "bin" / native_build.KERNEL_CHECK)
-    return [*package.glob("_native.*.so"), *package.glob("bin/*"), kernel_check]
+    package = top / "python/gradsync"
+    checks = [top / "bin" / name for name in (native_build.KERNEL_CHECK, native_build.CLIENT_CHECK)]
+    (top / "bin").mkdir()
+    for check in checks:
+        output_of("strip", "-o", check, built / "bin" / check.name)
+    return [*package.glob("_native.*.so"), *package.glob("bin/*"), *checks]
 
 
 def _libraries_of(binary):

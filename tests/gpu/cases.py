@@ -10,16 +10,27 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import gradsync
 import models
-from oracle import Twins, assert_same_bits, gradients_of
+from oracle import Twins, Unsynchronised, assert_same_bits, gradients_of
 
 CASES = {}
 STEPS = 8
 _SEVERAL_BUCKETS = {"bucket_cap_mb": 0.01}
+_ONLY_OVER_NCCL = {"host_never_waits", "memory_is_pytorchs", "out_of_memory"}
+# The cases that depend most on how a backend orders its streams and holds its tensors.
+FOR_EACH_BACKEND = [
+    "pytorch_all_reduce",
+    "mixed_dtypes",
+    "sparse",
+    "sync_batch_norm",
+    "collectives_between_rank_dependent_views",
+    "side_stream",
+    "host_never_waits",
+]
 _CYCLES_PER_MS = 2_000_000  # Roughly, at a GPU's usual clock.
 
 
 def cases_for(backend):
-    return [name for name in CASES if backend == "nccl" or name != "host_never_waits"]
+    return [name for name in CASES if "nccl" in backend or name not in _ONLY_OVER_NCCL]
 
 
 def case(function):
@@ -158,22 +169,92 @@ def two_models(rank):
             plain_step(first, index, -step)
 
     twins = Twins(rank, models.mlp, models.mlp, **_SEVERAL_BUCKETS)
-    twins.train(work, STEPS)
+    twins.train(work, STEPS - 1)
+    assert all(map(rank.buckets_during_backward, twins.wrapped)), "a model did not overlap"
     return twins.summary()
 
 
 @case
 def collective_in_backward(rank):
-    """PyTorch's communicator and gradsync's work in one backward, as with SyncBatchNorm."""
+    """The script's collectives and the buckets share a group, as with SyncBatchNorm."""
     totals = []
 
     def all_reduce(_):
         totals.append(torch.ones(1, device=rank.device))
         dist.all_reduce(totals[-1])
 
-    summary = train(rank, partial(models.Interrupted, all_reduce))
+    twins = Twins(rank, partial(models.Interrupted, all_reduce), **_SEVERAL_BUCKETS)
+    twins.train(plain_step, STEPS)
     assert {total.item() for total in totals} == {rank.world_size}, "PyTorch's sums are wrong"
-    return summary
+    assert rank.buckets_during_backward(twins.wrapped[0]) > 1, "the collective ended the overlap"
+    return twins.summary()
+
+
+@case
+def collectives_between_rank_dependent_views(rank):
+    """From step 4, one rank's collective comes before gradients whose buckets are due by then."""
+
+    def work(model, index, step):
+        def all_reduce(_):
+            if not isinstance(model, Unsynchronised):
+                dist.all_reduce(torch.ones(1, device=rank.device))
+
+        x = batch(model, index, step).requires_grad_()
+        output = model(x, [index, 3])
+        (output if step >= 4 and index == 1 else x).register_hook(all_reduce)
+        learn(output)
+
+    return train(rank, models.Branches, work, gradient_as_bucket_view=True)
+
+
+@case
+def group_sees_the_buckets(rank):
+    """So its options, its hooks and the flight recorder apply to them."""
+    model = rank.wrap(nn.Linear(1031, 67, bias=False, device=rank.device))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        model(batch(model, rank.index, shape=(1031,))).sum().backward()
+    names = {event.name for event in profiler.events()}
+    assert any("all_reduce" in name or "allreduce" in name for name in names), f"it saw {names}"
+    return type(dist.group.WORLD._get_backend(rank.device)).__name__
+
+
+@case
+def memory_is_pytorchs(rank):
+    """The buckets count in PyTorch's allocator, and a steady step takes nothing from the driver."""
+    before = torch.cuda.memory_allocated()
+    layers = (nn.Linear(2048, 2048, bias=False, device=rank.device) for _ in range(8))
+    model, x = rank.wrap(nn.Sequential(*layers)), torch.ones(2048, device=rank.device)
+    segments = []
+    for _ in range(STEPS):
+        model(x).sum().backward()
+        segments.append(torch.cuda.memory_stats()["segment.all.allocated"])
+    copies = (torch.cuda.memory_allocated() - before) / sum(p.nbytes for p in model.parameters())
+    assert 3 <= copies < 3.6, f"weights, gradients and buckets take {copies:.2f} models' memory"
+    assert segments[-1] == segments[-4], f"the allocator's segments went {segments}"
+    return f"{copies:.2f} times the weights"
+
+
+@case
+def out_of_memory(rank):
+    """A bucket for which there is no memory raises PyTorch's error, and the job goes on."""
+    layers = nn.Linear(4096, 4096, bias=False, device=rank.device)
+    model, x = rank.wrap(layers, gradient_as_bucket_view=True), torch.ones(4096, device=rank.device)
+    model(x).sum().backward()
+    model.zero_grad()
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(rank.device).total_memory
+    torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+    try:
+        model.skip_step()
+    except torch.OutOfMemoryError:
+        pass
+    else:
+        raise AssertionError("the bucket was allocated beyond PyTorch's limit")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    model(x).sum().backward()
+    torch.testing.assert_close(layers.weight.grad, torch.ones_like(layers.weight))
+    return "torch.OutOfMemoryError"
 
 
 @case

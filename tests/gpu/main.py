@@ -37,18 +37,17 @@ def parse_arguments():
         "--only", action="append", choices=list(checks.GROUPS), help="a group to run; may repeat"
     )
     parser.add_argument(
-        "--time-limit", type=float, metavar="SECONDS", help="for all checks (480; 1800 on cpu)"
+        "--time-limit", type=float, default=450, metavar="SECONDS", help="for each group (450)"
     )
     parser.add_argument(
         "--kernel-check", type=Path, metavar="PROGRAM", help="use this one, and do not build it"
     )
+    parser.add_argument("--client-check", type=Path, metavar="PROGRAM", help="likewise")
     parser.add_argument("--bundle", type=Path, metavar="FILE", help="write a .tar.gz, and stop")
     parser.add_argument("--python", metavar="PATH", help="the interpreter that the bundle is for")
     options = parser.parse_args()
     if options.python and not options.bundle:
         parser.error("--python needs --bundle")
-    if options.time_limit is None:
-        options.time_limit = 480 if options.device == "cuda" else 1800
     if not 0 < options.time_limit < 1e6:
         parser.error("--time-limit must be a positive number of seconds")
     return options
@@ -72,15 +71,10 @@ def describe_host(has_gpu):
 
 
 def run_groups(names, setting, report, seconds):
-    """Each group gets its share of the time that is left, so a hang costs no other its turn."""
-    deadline = time.monotonic() + seconds
-    for position, name in enumerate(names):
-        check, weight = checks.GROUPS[name]
-        share = weight / sum(checks.GROUPS[later][1] for later in names[position:])
-        now = time.monotonic()
-        runner = Runner(setting.out / "log.txt", deadline=now + share * (deadline - now))
+    for name in names:
+        runner = Runner(setting.out / "log.txt", deadline=time.monotonic() + seconds)
         with tempfile.TemporaryDirectory() as scratch:
-            check(setting, runner, Path(scratch), partial(report.add, name))
+            checks.GROUPS[name](setting, runner, Path(scratch), partial(report.add, name))
 
 
 def check_this_host(options):
@@ -95,8 +89,12 @@ def check_this_host(options):
     report = Report(out, options.device, describe_host(on_gpu))
     kernel_check = options.kernel_check
     if on_gpu and {"kernels", "bandwidth"} & {*names} and kernel_check is None:
-        kernel_check = native_build.kernel_check()
-    setting = checks.Setting(options.device, out.resolve(), kernel_check, options.time_limit / 12)
+        kernel_check = native_build.program(native_build.KERNEL_CHECK)
+    client_check = options.client_check
+    if "cpp-client" in names and client_check is None:
+        client_check = native_build.program(native_build.CLIENT_CHECK)
+    programs = kernel_check, client_check and client_check.resolve()
+    setting = checks.Setting(options.device, out.resolve(), *programs, options.time_limit / 8)
     run_groups(names, setting, report, options.time_limit)
 
     tally = f"{report.count('ok')} of {len(report.results)} checks are ok; see {out}."

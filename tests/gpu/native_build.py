@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNEL_CHECK = "gradsync_kernel_check"
+CLIENT_CHECK = "gradsync_client_check"
 COMMIT_FILE = "COMMIT"
 
 
@@ -45,8 +46,8 @@ def _build(name, definitions, targets):
     return directory
 
 
-def kernel_check():
-    return _build("kernel-check", ["-DGRADSYNC_SERVER=OFF"], [KERNEL_CHECK]) / "bin" / KERNEL_CHECK
+def program(name):
+    return _build("gpu-check", ["-DGRADSYNC_SERVER=OFF"], [name]) / "bin" / name
 
 
 def everything_for(python):
@@ -58,5 +59,5 @@ def everything_for(python):
     return _build(
         f"bundle-cp{version}",
         ["-DGRADSYNC_PYTHON=ON", f"-DPython_EXECUTABLE={executable}", f"-Dnanobind_DIR={nanobind}"],
-        ["gradsyncd", "gradsyncctl", "_native", KERNEL_CHECK],
+        ["gradsyncd", "gradsyncctl", "_native", KERNEL_CHECK, CLIENT_CHECK],
     )

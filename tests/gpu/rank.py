@@ -35,12 +35,10 @@ class Rank:
         return torch.get_device_module(self.device)
 
     def wrap(self, module, **options):
-        """Wraps `module` as an unmodified script would, and checks which transport it got."""
+        """Wraps `module` as an unmodified script would, and checks that its group carries buckets."""
         device_ids = None if self.device.type == "cpu" else [self.device.index]
         model = nn.parallel.DistributedDataParallel(module, device_ids, **options)
-        wanted = {"nccl": "NCCL", "gloo": "STAGED"}[self.backend] if device_ids else "CPU"
-        transport = model._gradsync.placement[0].name
-        assert transport == wanted, f"the transport is {transport}, not {wanted}"
+        assert model._gradsync.needs_order, "the buckets do not travel over the script's group"
         return model
 
     @staticmethod

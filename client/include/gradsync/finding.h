@@ -19,6 +19,8 @@ struct Finding {
   std::vector<int> ranks;  // The ranks that the finding singles out.
   std::vector<std::string> parameters;
   std::string text;  // The full report.
+  // The weights or the optimizer's state are, or may be, unfit to train on from.
+  bool spoils_weights = false;
 };
 
 // The finding behind `status`, if that is why a call failed.

@@ -3,6 +3,7 @@
 Pickles of these classes name this module, so the module must keep its name.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,14 +44,16 @@ class UnevenInputsError(GradsyncError):
 
 
 class JobStoppedError(GradsyncError):
-    """The coordinator stopped the job. Raised on every rank; the message is the full report."""
+    """The coordinator stopped the job. Raised on every rank; the message has the full report."""
 
-    def __init__(self, message: str, finding: Finding) -> None:
+    def __init__(self, message: str, finding: Finding, weights_trusted: bool = False) -> None:
         super().__init__(message)
         self.finding = finding
+        self.weights_trusted = weights_trusted
+        """Whether this rank's weights and optimizer state are fit to save and to train on from."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.finding)
+        return type(self), (str(self), self.finding, self.weights_trusted)
 
 
 class ModelMismatchError(JobStoppedError):
@@ -131,6 +134,16 @@ _BY_CODE = {
 }
 
 
+weight_judges: list[Callable[[Any], bool]] = []
+"""Each is called with the `native.Finding` of a stop whose error is about to be raised. It returns
+whether this rank's updates have all been completed, from valid gradients."""
+
+
+def describe_trust(weights_trusted: bool) -> str:
+    verb = "can" if weights_trusted else "cannot"
+    return f"This rank's weights and optimizer state {verb} be trusted."
+
+
 def finding_from(found: Any) -> Finding:
     """Converts a `native.Finding` into the public class, which can be pickled."""
     ranks, parameters = tuple(found.ranks), tuple(found.parameters)
@@ -148,4 +161,6 @@ def from_status(code: str, message: str, found: Any) -> Exception:
         return error
     # The script may catch this error to save its work, and the launcher must not interrupt that.
     launch_environment.note_handling_stop(True)
-    return _BY_KIND.get(found.kind, JobStoppedError)(message, finding_from(found))
+    is_trusted = all(judge(found) for judge in weight_judges) and not found.spoils_weights
+    kind = _BY_KIND.get(found.kind, JobStoppedError)
+    return kind(f"{message}\n{describe_trust(is_trusted)}", finding_from(found), is_trusted)

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -68,6 +69,14 @@ absl::Status CallPython(const Call& call) {
     error.restore();
     return status;
   }
+}
+
+// Shares a Python object with C++ code, whose last share may go on a thread without the GIL.
+inline std::shared_ptr<nb::object> Shared(nb::object object) {
+  return {new nb::object(std::move(object)), [](const nb::object* held) {
+            const nb::gil_scoped_acquire acquire;
+            delete held;
+          }};
 }
 
 // Each adds one source file's classes and functions to the module.

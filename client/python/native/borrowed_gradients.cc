@@ -135,7 +135,7 @@ class BorrowedGradients {
     const Address stream = current_stream_.is_none() ? 0 : nb::cast<Address>(current_stream_());
     const auto mark = [&] { return reducer_->MarkReady(index, std::move(ready), Pointer(stream)); };
     // Over a direct route no transfer starts here, so releasing the GIL would only cost time.
-    reducer_->route().is_direct() ? Check(mark()) : Unlocked(mark);
+    reducer_->route().is_direct() && !reducer_->needs_order() ? Check(mark()) : Unlocked(mark);
     return is_raw;
   }
 

@@ -70,7 +70,8 @@ void BindValueTypes(nb::module_& module) {
       .def_ro("summary", &Finding::summary)
       .def_ro("ranks", &Finding::ranks)
       .def_ro("parameters", &Finding::parameters)
-      .def_ro("text", &Finding::text);
+      .def_ro("text", &Finding::text)
+      .def_ro("spoils_weights", &Finding::spoils_weights);
   nb::class_<v1::PeerTransfer>(module, "Transfer").doc() =
       "A send or receive that has been announced.";
 }
@@ -97,6 +98,13 @@ void BindSettings(nb::module_& module) {
   module.def("check_settings", [] { Check(CheckFindingsFile(SettingsFromEnvironment())); });
 }
 
+// Timing a phase on a GPU queues an event, which blocks while a stuck GPU's queue is full. The
+// thread that aborts the GPU's work needs the GIL then.
+std::optional<nb::gil_scoped_release> ReleaseIfOnGpu(CoordinatorClient& client) {
+  if (!client.activity().has_timeline()) return std::nullopt;
+  return std::optional<nb::gil_scoped_release>(std::in_place);
+}
+
 void BindCoordinatorClient(nb::module_& module) {
   nb::class_<CoordinatorClient>(module, "CoordinatorClient")
       .def_static("for_rank",
@@ -118,8 +126,11 @@ void BindCoordinatorClient(nb::module_& module) {
                       return CoordinatorClient::ForLauncher(options, pids, {DialCoordinator});
                     });
                   })
-      .def("enter", [](CoordinatorClient& client, v1::Phase phase,
-                       Address stream) { return client.activity().Enter(phase, Pointer(stream)); })
+      .def("enter",
+           [](CoordinatorClient& client, v1::Phase phase, Address stream) {
+             const auto release = ReleaseIfOnGpu(client);
+             return client.activity().Enter(phase, Pointer(stream));
+           })
       .def("note_batch",
            [](CoordinatorClient& client, double waited, double needed) {
              const auto from_seconds = [](double seconds) {
@@ -137,6 +148,10 @@ void BindCoordinatorClient(nb::module_& module) {
              if (const absl::Status status = client.status(); absl::IsAborted(status))
                Check(status);
            })
+      .def("raise_if_failed", [](const CoordinatorClient& client) { Check(client.status()); })
+      .def("has_failed", [](const CoordinatorClient& client) { return !client.status().ok(); })
+      .def("await_failure", &CoordinatorClient::AwaitFailure,
+           nb::call_guard<nb::gil_scoped_release>())
       .def("explain_failure",
            [](CoordinatorClient& client, const std::string& error, const std::string& call) {
              Unlocked([&] { return client.ExplainFailure(absl::InternalError(error), call); });
@@ -230,6 +245,7 @@ void BindGroupClient(nb::module_& module) {
             v1::Wait wait = group.WaitFor(description);
             wait.set_request(request);
             if (transfer != nullptr) *wait.mutable_transfer() = *transfer;
+            const auto release = ReleaseIfOnGpu(*group.coordinator());
             return group.coordinator()->activity().BeginWait(std::move(wait), Pointer(stream));
           },
           nb::arg("description"), nb::arg("request"), nb::arg("transfer").none(), nb::arg("stream"))

@@ -72,10 +72,10 @@ class PythonCommHook final : public CommHook {
 void BindHook(nb::module_& module) {
   nb::class_<HookCarrier>(module, "HookCarrier")
       .def_static("create", [](nb::handle hook, std::vector<std::uint64_t> limits,
-                               bool by_definition, bool is_stateless) {
+                               bool by_definition, bool is_stateless, bool uses_own_group) {
         return std::make_shared<HookCarrier>(std::make_unique<PythonCommHook>(hook),
                                              HookSizing{std::move(limits), by_definition},
-                                             is_stateless);
+                                             is_stateless, uses_own_group);
       });
 }
 

@@ -16,21 +16,20 @@
 namespace gradsync::internal {
 
 // Releasing a Python object needs the GIL, and a transport's thread must never wait for that. So an
-// owner that is given back without the GIL is kept until Collect(). Call both functions with the
+// owner that is given back without the GIL is kept until Collect(). Call every function with the
 // GIL held.
 class LentMemory {
  public:
-  static FlatMemory Of(nb::object owner, Address address, std::int64_t bytes) {
-    const auto give_back = [held = owner.release()](std::byte* /*data*/) {
-      if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) {
-        held.dec_ref();
-        return;
-      }
-      LentMemory& self = Get();
-      const MutexLock lock(self.mutex_);
-      self.returned_.push_back(held);
-    };
-    return {{static_cast<std::byte*>(Pointer(address)), give_back}, bytes};
+  // `waits_for_gil` is for memory that no transport's thread ever holds. It is released at once.
+  static FlatMemory Of(nb::object owner, Address address, std::int64_t bytes,
+                       bool waits_for_gil = false) {
+    return {{static_cast<std::byte*>(Pointer(address)), GiveBack{owner.release(), waits_for_gil}},
+            bytes};
+  }
+
+  // The object behind a result of Of().
+  static nb::handle OwnerOf(const FlatMemory& memory) {
+    return std::get_deleter<GiveBack>(memory.data)->owner;
   }
 
   static void Collect() {
@@ -44,6 +43,22 @@ class LentMemory {
   }
 
  private:
+  struct GiveBack {
+    void operator()(std::byte* /*data*/) const {
+      if (Py_IsInitialized() != 0 && (waits_for_gil || PyGILState_Check() != 0)) {
+        const nb::gil_scoped_acquire acquire;
+        owner.dec_ref();
+        return;
+      }
+      LentMemory& self = Get();
+      const MutexLock lock(self.mutex_);
+      self.returned_.push_back(owner);
+    }
+
+    nb::handle owner;
+    bool waits_for_gil;
+  };
+
   static LentMemory& Get() {
     static auto* const instance = new LentMemory;
     return *instance;

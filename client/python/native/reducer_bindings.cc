@@ -7,6 +7,7 @@
 
 #include "client/python/native/bindings.h"
 #include "client/python/native/lent_memory.h"
+#include "client/python/native/process_group.h"
 #include "client/python/native/tensor_arguments.h"
 #include "client/reduce/reducer.h"
 #include "common/text.h"
@@ -31,12 +32,22 @@ v1::Averaging AveragingOf(nb::handle given) {
   return averaging;
 }
 
+Reducer::Withhold WithholdOf(nb::object callable) {
+  return [callable = Shared(std::move(callable))](std::span<const std::uint32_t> parameters) {
+    return CallPython([&] { (*callable)(std::vector(parameters.begin(), parameters.end())); });
+  };
+}
+
 void BindTensorEnums(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");
   for (int value = 1; SizeOf(static_cast<DType>(value)) > 0; ++value) {
     dtypes.value(NameOf(static_cast<DType>(value)).data(),  // NOLINT: names are literals.
                  static_cast<DType>(value));
   }
+  nb::enum_<Reduction>(module, "Reduction")
+      .value("SUM", Reduction::kSum)
+      .value("MIN", Reduction::kMin)
+      .value("MAX", Reduction::kMax);
   nb::enum_<Backend>(module, "Backend")
       .value("CPU", Backend::kCpu)
       .value("NCCL", Backend::kNccl)
@@ -90,10 +101,17 @@ void BindReducer(nb::module_& module) {
           "register",
           [](const std::shared_ptr<GroupClient>& group, std::string name,
              const std::vector<PyTensor>& parameters, const std::vector<PyTensor>& buffers,
-             const PyPlacement& placement, std::uint64_t bucket_bytes, nb::handle averaging) {
-            const Reducer::Registration registration{std::move(name),    TensorsOf(parameters),
-                                                     TensorsOf(buffers), PlacementOf(placement),
-                                                     bucket_bytes,       AveragingOf(averaging)};
+             const PyPlacement& placement, std::uint64_t bucket_bytes, nb::handle averaging,
+             nb::object link_for, std::shared_ptr<LaunchOrder> launch_order, nb::object withhold) {
+            const Reducer::Registration registration{std::move(name),
+                                                     TensorsOf(parameters),
+                                                     TensorsOf(buffers),
+                                                     PlacementOf(placement),
+                                                     bucket_bytes,
+                                                     AveragingOf(averaging),
+                                                     ProcessGroupsOf(std::move(link_for)),
+                                                     std::move(launch_order),
+                                                     WithholdOf(std::move(withhold))};
             return Unlocked([&] { return Reducer::Register(group, registration); });
           })
       .def("declare_parameters",
@@ -125,11 +143,8 @@ void BindReducer(nb::module_& module) {
       .def("is_launched", &Reducer::IsLaunched)
       .def("claim_fingerprint", &Reducer::ClaimFingerprint)
       .def("begin_backward", &Reducer::BeginBackward)
-      .def("end_backward",
-           [](Reducer& self, Role role) { Unlocked([&] { return self.EndBackward(role); }); })
       .def("abandon_backward", &Reducer::AbandonBackward)
       .def("allow_launch", [](Reducer& self) { Unlocked([&] { return self.AllowLaunch(); }); })
-      .def("pause_launches", [](Reducer& self) { Unlocked([&] { return self.PauseLaunches(); }); })
       .def("set_dense",
            [](Reducer& self, std::size_t index, Address address, Dims strides, bool used,
               bool frozen) {
@@ -169,6 +184,8 @@ void BindReducer(nb::module_& module) {
       .def_prop_ro("is_direct", [](const Reducer& self) { return self.route().is_direct(); })
       .def_prop_ro("has_changes",
                    [](const Reducer& self) { return self.declaration().has_changed_parameters(); })
+      .def_prop_ro("id", &Reducer::id)
+      .def_prop_ro("needs_order", [](const Reducer& self) { return self.needs_order(); })
       .def_prop_ro("steps", &Reducer::steps)
       .def_prop_ro("plan_version",
                    [](Reducer& self) { return self.transport_carrier().plan().version(); });

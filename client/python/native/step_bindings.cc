@@ -21,12 +21,17 @@ using Reducers = std::vector<std::shared_ptr<Reducer>>;
 // A Participant's reducer, role, stream and `leave_divisor`.
 using PyParticipant = std::tuple<std::shared_ptr<Reducer>, Role, Address, bool>;
 
-void TakeStep(const std::vector<PyParticipant>& given, const nb::callable& prepare) {
+std::vector<Participant> ParticipantsOf(const std::vector<PyParticipant>& given) {
   std::vector<Participant> participants;
   participants.reserve(given.size());
   for (const auto& [reducer, role, stream, leave_divisor] : given) {
     participants.push_back({reducer, role, Pointer(stream), leave_divisor});
   }
+  return participants;
+}
+
+void TakeStep(const std::vector<PyParticipant>& given, const nb::callable& prepare) {
+  const std::vector<Participant> participants = ParticipantsOf(given);
   Unlocked([&] {
     return Step::Take(participants,
                       [&](std::size_t position) { return CallPython([&] { prepare(position); }); });
@@ -62,18 +67,27 @@ JoinOptions JoinOptionsOf(nb::handle follower, Address stream) {
 }  // namespace
 
 void BindStep(nb::module_& module) {
-  nb::class_<LaunchTraits>(module, "LaunchTraits")
-      .def(nb::init<>())
-      .def("declare", &LaunchTraits::Declare)
-      .def_prop_ro("needs_order", &LaunchTraits::needs_order);
+  // Another thread may hold the order's lock while it waits for the GIL, so no method keeps that.
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<LaunchOrder>(module, "LaunchOrder")
-      .def(nb::init<std::vector<std::shared_ptr<LaunchTraits>>>())
-      .def("reach", &LaunchOrder::Reach)
-      .def("note_collective", &LaunchOrder::NoteCollective)
-      .def("may_launch", &LaunchOrder::MayLaunch);
+      .def_static("create", [] { return std::make_shared<LaunchOrder>(); })
+      .def(
+          "begin_backward",
+          [](LaunchOrder& self, const std::vector<std::uint32_t>& ids) { self.BeginBackward(ids); },
+          unlocked)
+      .def("launch_due", [](LaunchOrder& self) { Unlocked([&] { return self.LaunchDue(); }); })
+      .def("count_collective", &LaunchOrder::CountCollective, unlocked)
+      .def("note_send_or_receive", &LaunchOrder::NoteSendOrReceive, unlocked)
+      .def("describe_launches", &LaunchOrder::DescribeLaunches, unlocked)
+      .def("abandon_backward", &LaunchOrder::AbandonBackward, unlocked)
+      .def_prop_ro("is_open", &LaunchOrder::is_open);
 
   nb::enum_<Role>(module, "Role").value("STEP", Role::kStep).value("SKIP", Role::kSkip);
   module.def("aliased_gradients", &AliasedGradients);
+  module.def("launch_ordered", [](const std::vector<PyParticipant>& given) {
+    const std::vector<Participant> participants = ParticipantsOf(given);
+    Unlocked([&] { return Step::LaunchOrdered(participants); });
+  });
   module.def("take_step", &TakeStep);
 
   module.def("follow_one_step",

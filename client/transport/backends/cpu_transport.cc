@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/transport/backends/hierarchy.h"
+#include "client/transport/backends/process_group_transport.h"
 #include "client/transport/gloo/worker_thread.h"
 #include "client/transport/host/pack.h"
 #include "client/transport/shm/hosts.h"
@@ -50,7 +51,7 @@ struct CpuSlot final : Slot {
 
   // Makes the flat array at least `bytes` long. New memory is zeroed, so that the gaps between
   // sources never send this process's old data to peers.
-  absl::Status Reserve(std::int64_t bytes) {
+  absl::Status Grow(std::int64_t bytes) {
     if (bytes <= capacity) return absl::OkStatus();
     task.reset();
     flat.reset();
@@ -93,15 +94,14 @@ class CpuTransport final : public Transport {
   std::unique_ptr<Slot> NewSlot() override { return std::make_unique<CpuSlot>(); }
 
   absl::StatusOr<NonFiniteFlags> NewNonFiniteFlags(std::size_t count) override {
-    const auto words = std::make_shared<std::vector<std::uint32_t>>(count);
-    return NonFiniteFlags(words, words->data());
+    return NewHostFlags(count);
   }
 
   absl::Status Start(Slot& any_slot, const Transfer& transfer, std::span<const Segment> sources,
                      double scale, std::span<const Stream> /*producers*/) override {
     auto& slot = static_cast<CpuSlot&>(any_slot);
     if (slot.task != nullptr) GRADSYNC_RETURN_IF_ERROR(worker_->Wait(*slot.task));
-    GRADSYNC_RETURN_IF_ERROR(slot.Reserve(ResultBytes(transfer, size_)));
+    GRADSYNC_RETURN_IF_ERROR(slot.Grow(ResultBytes(transfer, size_)));
     PackOnHost(transfer.dtype, sources, scale,
                slot.flat.get() + ContributionOffset(transfer, member_), transfer.mark,
                {.narrowed = transfer.narrowed});
@@ -159,6 +159,9 @@ class CpuTransport final : public Transport {
 absl::StatusOr<std::unique_ptr<Transport>> Connect(const TransportOptions& options,
                                                    const std::shared_ptr<Monitor>& monitor) {
   GRADSYNC_ASSIGN_OR_RETURN(Hosts hosts, ShareMemory(options, *monitor, Ring::BytesFor));
+  if (hosts.region == nullptr && options.process_group != nullptr) {
+    return NewHostProcessGroupBackend(options, monitor, std::move(hosts.obstacle));
+  }
   std::shared_ptr<Ring> ring;
   if (hosts.region != nullptr) {
     ring = std::make_shared<Ring>(std::move(hosts.region), hosts.members[hosts.own_host],

@@ -1,5 +1,6 @@
 // The backend for tensors in host memory. Members on one host exchange data through shared memory,
-// and hosts exchange it over Gloo. If shared memory cannot be set up, all members use Gloo.
+// and hosts exchange it over Gloo. If no members share memory, all use the framework's process
+// group, or Gloo if there is none.
 #ifndef GRADSYNC_CLIENT_TRANSPORT_BACKENDS_CPU_TRANSPORT_H_
 #define GRADSYNC_CLIENT_TRANSPORT_BACKENDS_CPU_TRANSPORT_H_
 

@@ -22,10 +22,10 @@ struct NcclSlot final : Slot {
 
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(const TransportOptions& options, std::shared_ptr<Device> device,
-                std::unique_ptr<NcclWorkerThread> worker)
-      : member_(options.member),
-        size_(options.size),
+  NcclTransport(TransportOptions options, std::shared_ptr<Monitor> monitor,
+                std::shared_ptr<Device> device, std::unique_ptr<NcclWorkerThread> worker)
+      : options_(std::move(options)),
+        monitor_(std::move(monitor)),
         device_(std::move(device)),
         worker_(std::move(worker)) {}
 
@@ -49,7 +49,8 @@ class NcclTransport final : public Transport {
 
   std::unique_ptr<Slot> NewSlot() override {
     auto slot = std::make_unique<NcclSlot>();
-    slot->staging = std::make_shared<Staging>(device_, MemoryKind::kDevice, member_, size_);
+    slot->staging =
+        std::make_shared<Staging>(device_, MemoryKind::kDevice, options_.member, options_.size);
     return slot;
   }
 
@@ -69,17 +70,20 @@ class NcclTransport final : public Transport {
   absl::Status Finish(Slot& any_slot, std::span<const Segment> destinations, double scale,
                       Stream consumer) override {
     auto& slot = static_cast<NcclSlot&>(any_slot);
-    GRADSYNC_RETURN_IF_ERROR(worker_->Claim(*slot.task));
+    GRADSYNC_RETURN_IF_ERROR(worker_->AwaitCompletion(*slot.task));
     return slot.staging->Unpack(destinations, scale, consumer);
   }
+
+  // A member that has failed never comes to this exchange, and only such a member aborts.
+  absl::Status Confirm() override { return Exchange(options_, *monitor_, "").status(); }
 
   // Nothing is left to do: recording the failure in the monitor has woken the worker, which aborts
   // the communicator.
   void Abort(absl::Status /*cause*/) override {}
 
  private:
-  const int member_;
-  const int size_;
+  const TransportOptions options_;
+  const std::shared_ptr<Monitor> monitor_;
   const std::shared_ptr<Device> device_;
   const std::unique_ptr<NcclWorkerThread> worker_;
 };
@@ -89,7 +93,8 @@ absl::StatusOr<std::unique_ptr<Transport>> ConnectOverNccl(
     const std::shared_ptr<Monitor>& monitor) {
   GRADSYNC_ASSIGN_OR_RETURN(auto device, Device::Open(cuda, options.device));
   GRADSYNC_ASSIGN_OR_RETURN(auto worker, NcclWorkerThread::Connect(options, monitor, device, nccl));
-  auto transport = std::make_unique<NcclTransport>(options, std::move(device), std::move(worker));
+  auto transport =
+      std::make_unique<NcclTransport>(options, monitor, std::move(device), std::move(worker));
   GRADSYNC_RETURN_IF_ERROR(transport->WarmUp());
   return transport;
 }

@@ -4,6 +4,7 @@
 
 #include "client/transport/backends/cpu_transport.h"
 #include "client/transport/backends/nccl_transport.h"
+#include "client/transport/backends/process_group_transport.h"
 #include "client/transport/backends/staged_transport.h"
 #include "client/transport/gpu/cuda_api.h"
 #include "client/transport/nccl/api.h"
@@ -12,6 +13,10 @@
 namespace gradsync::internal {
 
 absl::StatusOr<std::unique_ptr<Transport>> ConnectTransport(TransportOptions options) {
+  if (options.process_group != nullptr && options.kind != TransportOptions::Kind::kCpu) {
+    GRADSYNC_ASSIGN_OR_RETURN(CudaApi* const cuda, LoadCuda());
+    return ConnectGpuProcessGroupTransport(std::move(options), *cuda);
+  }
   switch (options.kind) {
     case TransportOptions::Kind::kCpu:
       return ConnectCpuTransport(std::move(options));

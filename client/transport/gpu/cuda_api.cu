@@ -32,8 +32,6 @@ __global__ void WriteKernel(const __grid_constant__ Words words, std::int64_t* t
   to[threadIdx.x] = words.values[threadIdx.x];
 }
 
-__global__ void CopyFlagKernel(const volatile int* from, int* to) { *to = *from; }
-
 template <typename Scaling>
 auto CopyKernelFor(CopyDirection direction, Scaling /*scaling*/) {
   return direction == CopyDirection::kPack ? CopyKernel<CopyDirection::kPack, Scaling>
@@ -186,7 +184,6 @@ class RealCuda final : public CudaApi {
 
   absl::Status LoadKernels() override {
     absl::Status status = LoadKernel(WriteKernel);
-    status.Update(LoadKernel(CopyFlagKernel));
     const auto load = [&](auto scaling) {
       status.Update(LoadKernel(CopyKernelFor(CopyDirection::kPack, scaling)));
       status.Update(LoadKernel(CopyKernelFor(CopyDirection::kUnpack, scaling)));
@@ -218,10 +215,6 @@ class RealCuda final : public CudaApi {
     Words argument = {};
     std::copy(words.begin(), words.end(), argument.values);
     return Launch(WriteKernel, 1, words.size(), stream, argument, to);
-  }
-
-  absl::Status LaunchCopyFlag(const int* from, int* to, Stream stream) override {
-    return Launch(CopyFlagKernel, 1, 1, stream, from, to);
   }
 
  private:

@@ -86,9 +86,6 @@ class CudaApi {
   // kernel's arguments, so the caller may free them on return.
   virtual absl::Status LaunchWrite(std::span<const std::int64_t> words, std::int64_t* to,
                                    Stream stream) = 0;
-  // Queues a kernel that copies `*from` to `*to`. It reads `*from` when it runs, not when it is
-  // queued.
-  virtual absl::Status LaunchCopyFlag(const int* from, int* to, Stream stream) = 0;
 };
 
 // Returns the real CUDA, which lives as long as the process. Fails with FAILED_PRECONDITION if this

@@ -109,11 +109,12 @@ absl::Status Device::RefuseCapture(Stream stream) const {
       "outside the captured region");
 }
 
-absl::Status Device::AwaitProducers(std::span<const Stream> producers) {
+absl::Status Device::AwaitProducers(Stream stream, std::span<const Stream> producers) {
   for (Stream producer : producers) {
     GRADSYNC_RETURN_IF_ERROR(RefuseCapture(producer));
+    if (producer == stream) continue;
     GRADSYNC_RETURN_IF_ERROR(cuda_.RecordEvent(produced_, producer));
-    GRADSYNC_RETURN_IF_ERROR(cuda_.StreamWaitEvent(pack_stream_, produced_));
+    GRADSYNC_RETURN_IF_ERROR(cuda_.StreamWaitEvent(stream, produced_));
   }
   return absl::OkStatus();
 }

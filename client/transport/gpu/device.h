@@ -56,8 +56,8 @@ class Device {
   // Fails with UNIMPLEMENTED if `stream` is being captured into a CUDA graph.
   absl::Status RefuseCapture(Stream stream) const;
 
-  // Makes the pack stream wait for the work that is now queued on `producers`.
-  absl::Status AwaitProducers(std::span<const Stream> producers);
+  // Makes `stream` wait for the work that is now queued on `producers`.
+  absl::Status AwaitProducers(Stream stream, std::span<const Stream> producers);
 
   // Reserve() makes `buffer` at least `bytes` long for work queued on `stream`, and may discard its
   // contents. Release() gives the memory back. Neither waits for the GPU, so the caller must

@@ -4,7 +4,6 @@
 #define GRADSYNC_CLIENT_TRANSPORT_GPU_KERNEL_H_
 
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include "client/transport/support/scalar.h"
@@ -42,10 +41,6 @@ struct KernelArguments {
   std::int64_t segment_count;
   const KernelDim* dims;  // The dimensions of all segments, innermost first within each.
   void* flat;
-  // If this points to a non-zero value, the collective was aborted and the flat array is invalid.
-  // Unpacking then sets every bit of the destinations, which gives NaN in each floating-point type.
-  // May be null.
-  const int* invalid;
   std::uint32_t mark;  // See Transfer::mark.
 };
 
@@ -149,12 +144,6 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Scaling sca
     for (int i = thread; i < count; i += kThreadsPerTile) flat[i] = T{};
     return;
   }
-  if (!kPack && arguments.invalid != nullptr && *arguments.invalid != 0) {
-    T all_bits;
-    std::memset(&all_bits, 0xff, sizeof(T));
-    for (int i = thread; i < count; i += kThreadsPerTile) in_tensor(i) = all_bits;
-    return;
-  }
 
   // A tensor that lies in a borrowed flat array, and needs no scaling, is in position already.
   if (std::is_same_v<Scaling, KeepBits<T>> && segment.dims == 0 && tensor + first == flat) return;
@@ -233,11 +222,10 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Narrowing<T
     return;
   }
 
-  const bool is_invalid = !kPack && arguments.invalid != nullptr && *arguments.invalid != 0;
   const auto addresses =
       reinterpret_cast<std::uintptr_t>(flat) | reinterpret_cast<std::uintptr_t>(tensor);
   const bool is_aligned = segment.dims == 0 && addresses % kVectorBytes == 0;
-  const int vectors = is_aligned && !is_invalid ? count / Vector::kLanes : 0;
+  const int vectors = is_aligned ? count / Vector::kLanes : 0;
   FiniteCheck<Multiply<T>> check;
   for (int i = thread; i < vectors; i += kThreadsPerTile) {
     ConvertVector<kPack>(
@@ -250,7 +238,7 @@ GRADSYNC_HOST_DEVICE void CopyTile(const KernelArguments& arguments, Narrowing<T
     if constexpr (kPack) {
       check.See(flat[i] = narrowing(value));
     } else {
-      value = narrowing(is_invalid ? T{0xffff} : flat[i]);
+      value = narrowing(flat[i]);
     }
   }
   if (check.failed()) SetNonFiniteFlag(segment, arguments.mark);

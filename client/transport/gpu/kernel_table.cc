@@ -46,13 +46,12 @@ KernelTable KernelTable::Build(CopyDirection direction, DType dtype,
   return table;
 }
 
-KernelArguments KernelTable::Arguments(const void* copy, void* flat, const int* invalid) const {
+KernelArguments KernelTable::Arguments(const void* copy, void* flat) const {
   const auto* const segments = static_cast<const KernelSegment*>(copy);
   return {.segments = segments,
           .segment_count = segment_count,
           .dims = reinterpret_cast<const KernelDim*>(segments + segment_count),
-          .flat = flat,
-          .invalid = invalid};
+          .flat = flat};
 }
 
 }  // namespace gradsync::internal

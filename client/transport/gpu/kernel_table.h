@@ -18,7 +18,7 @@ struct KernelTable {
   static KernelTable Build(CopyDirection direction, DType dtype, std::span<const Segment> segments);
 
   // Returns the arguments of a launch. `copy` is the device address of a copy of `words`.
-  [[nodiscard]] KernelArguments Arguments(const void* copy, void* flat, const int* invalid) const;
+  [[nodiscard]] KernelArguments Arguments(const void* copy, void* flat) const;
 
   std::vector<std::int64_t> words;  // All the KernelSegments, followed by all the KernelDims.
   std::int64_t segment_count = 0;

@@ -12,11 +12,17 @@ namespace gradsync::internal {
 Staging::Staging(std::shared_ptr<Device> device, MemoryKind kind, int member, int size)
     : device_(std::move(device)), member_(member), size_(size), own_{.kind = kind} {}
 
+Staging::Staging(std::shared_ptr<Device> device, int member, int size, Allocator allocate)
+    : device_(std::move(device)), member_(member), size_(size), allocate_(std::move(allocate)) {}
+
 Staging::~Staging() {
   if (last_use_ == nullptr) return;
   const auto release = [&] {
+    for (Borrowed* borrowed : {&borrowed_, &pack_table_.allocated, &unpack_table_.allocated}) {
+      GRADSYNC_RETURN_IF_ERROR(GiveBack(*borrowed));
+    }
     GRADSYNC_RETURN_IF_ERROR(BeginUse(device_->pack_stream()));
-    for (GpuBuffer* buffer : {&own_, &invalid_, &pack_table_.buffer, &unpack_table_.buffer}) {
+    for (GpuBuffer* buffer : {&own_, &pack_table_.buffer, &unpack_table_.buffer}) {
       GRADSYNC_RETURN_IF_ERROR(device_->Release(*buffer, device_->pack_stream()));
     }
     return device_->cuda().DestroyEvent(last_use_);
@@ -24,17 +30,33 @@ Staging::~Staging() {
   device_->Use(release).IgnoreError();
 }
 
-absl::Status Staging::Pack(const Transfer& transfer, std::span<const Segment> sources, double scale,
-                           std::span<const Stream> producers) {
+absl::Status Staging::BorrowOn(FlatMemory memory, Stream stream) {
+  return device_->Use([&] {
+    GRADSYNC_RETURN_IF_ERROR(GiveBack(borrowed_));
+    if (memory.data == nullptr) return absl::OkStatus();
+    borrowed_ = {std::move(memory), stream};
+    // Work that is queued on `stream`, such as the zeroing of the memory, counts as its first use.
+    return RunAsOneUse(stream, [] { return absl::OkStatus(); });
+  });
+}
+
+absl::Status Staging::GiveBack(Borrowed& borrowed) {
+  if (borrowed.memory.data != nullptr) GRADSYNC_RETURN_IF_ERROR(BeginUse(borrowed.stream));
+  borrowed = {};
+  return absl::OkStatus();
+}
+
+absl::Status Staging::PackOn(Stream stream, const Transfer& transfer,
+                             std::span<const Segment> sources, double scale,
+                             std::span<const Stream> producers) {
   dtype_ = transfer.dtype;
   mark_ = transfer.mark;
   narrowed_ = transfer.narrowed;
-  Stream stream = device_->pack_stream();
   return device_->Use([&] {
-    GRADSYNC_RETURN_IF_ERROR(device_->AwaitProducers(producers));
+    GRADSYNC_RETURN_IF_ERROR(device_->AwaitProducers(stream, producers));
     return RunAsOneUse(stream, [&] {
-      flat_ = borrowed_.data.get();
-      if (const std::int64_t bytes = ResultBytes(transfer, size_); bytes > borrowed_.bytes) {
+      flat_ = borrowed_.memory.data.get();
+      if (const std::int64_t bytes = ResultBytes(transfer, size_); bytes > borrowed_.memory.bytes) {
         GRADSYNC_RETURN_IF_ERROR(device_->Reserve(own_, bytes, stream));
         flat_ = own_.data;
       }
@@ -63,11 +85,6 @@ absl::Status Staging::EndUse(Stream stream) {
 
 absl::StatusOr<bool> Staging::IsIdle() const { return device_->cuda().IsComplete(last_use_); }
 
-absl::Status Staging::InvalidateIf(const int* flag, Stream stream) {
-  GRADSYNC_RETURN_IF_ERROR(device_->Reserve(invalid_, sizeof(int), stream));
-  return device_->cuda().LaunchCopyFlag(flag, reinterpret_cast<int*>(invalid_.data), stream);
-}
-
 absl::Status Staging::RunAsOneUse(Stream stream, absl::FunctionRef<absl::Status()> work) {
   if (last_use_ == nullptr) {
     GRADSYNC_ASSIGN_OR_RETURN(last_use_, device_->cuda().CreateEvent());
@@ -83,18 +100,27 @@ absl::Status Staging::RunAsOneUse(Stream stream, absl::FunctionRef<absl::Status(
 // Copies `words` to the GPU, unless `table` already holds them. They travel as kernel arguments
 // instead of by cudaMemcpyAsync: a copy from pageable memory may block, and a pinned source would
 // have to be kept alive until the copy had run.
-absl::Status Staging::Upload(std::vector<std::int64_t> words, Table& table, Stream stream) {
-  if (words == table.words) return absl::OkStatus();
-  table.words = std::move(words);
-  std::span<const std::int64_t> rest = table.words;
-  GRADSYNC_RETURN_IF_ERROR(device_->Reserve(table.buffer, std::ssize(std::as_bytes(rest)), stream));
-  for (auto* to = reinterpret_cast<std::int64_t*>(table.buffer.data); !rest.empty();) {
+absl::StatusOr<std::byte*> Staging::Upload(std::vector<std::int64_t> words, Table& table,
+                                           Stream stream) {
+  std::span<const std::int64_t> rest = words;
+  const std::int64_t bytes = std::ssize(std::as_bytes(rest));
+  if (!allocate_) {
+    GRADSYNC_RETURN_IF_ERROR(device_->Reserve(table.buffer, bytes, stream));
+  } else if (bytes > table.allocated.memory.bytes) {
+    GRADSYNC_RETURN_IF_ERROR(GiveBack(table.allocated));
+    GRADSYNC_ASSIGN_OR_RETURN(table.allocated.memory, allocate_(bytes));
+    table.allocated.stream = stream;
+  }
+  std::byte* const copy = allocate_ ? table.allocated.memory.data.get() : table.buffer.data;
+  if (words == table.words) return copy;
+  for (auto* to = reinterpret_cast<std::int64_t*>(copy); !rest.empty();) {
     const std::size_t count = std::min<std::size_t>(rest.size(), CudaApi::kMaxWordsPerWrite);
     GRADSYNC_RETURN_IF_ERROR(device_->cuda().LaunchWrite(rest.first(count), to, stream));
     rest = rest.subspan(count);
     to += count;
   }
-  return absl::OkStatus();
+  table.words = std::move(words);
+  return copy;
 }
 
 absl::Status Staging::Copy(CopyDirection direction, std::span<const Segment> segments, double scale,
@@ -102,9 +128,8 @@ absl::Status Staging::Copy(CopyDirection direction, std::span<const Segment> seg
   KernelTable built = KernelTable::Build(direction, dtype_, segments);
   if (built.tiles == 0) return absl::OkStatus();
   Table& table = direction == CopyDirection::kPack ? pack_table_ : unpack_table_;
-  GRADSYNC_RETURN_IF_ERROR(Upload(std::move(built.words), table, stream));
-  KernelArguments arguments =
-      built.Arguments(table.buffer.data, flat, reinterpret_cast<const int*>(invalid_.data));
+  GRADSYNC_ASSIGN_OR_RETURN(const std::byte* copy, Upload(std::move(built.words), table, stream));
+  KernelArguments arguments = built.Arguments(copy, flat);
   if (direction == CopyDirection::kPack) arguments.mark = mark_;
   return device_->cuda().LaunchCopy({direction, dtype_, scale, built.tiles, arguments, narrowed_},
                                     stream);

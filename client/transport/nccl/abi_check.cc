@@ -76,8 +76,6 @@ GRADSYNC_CHECK_SIGNATURE(get_error_string, ncclGetErrorString);
 GRADSYNC_CHECK_SIGNATURE(get_last_error, ncclGetLastError);
 GRADSYNC_CHECK_SIGNATURE(comm_init_rank_config, ncclCommInitRankConfig);
 GRADSYNC_CHECK_SIGNATURE(comm_get_async_error, ncclCommGetAsyncError);
-GRADSYNC_CHECK_SIGNATURE(comm_finalize, ncclCommFinalize);
-GRADSYNC_CHECK_SIGNATURE(comm_destroy, ncclCommDestroy);
 GRADSYNC_CHECK_SIGNATURE(comm_abort, ncclCommAbort);
 GRADSYNC_CHECK_SIGNATURE(all_reduce, ncclAllReduce);
 GRADSYNC_CHECK_SIGNATURE(broadcast, ncclBroadcast);

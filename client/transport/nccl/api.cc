@@ -29,8 +29,6 @@ absl::StatusOr<NcclApi> LoadNccl(const char* library) {
   find("ncclGetLastError", api.get_last_error);
   find("ncclCommInitRankConfig", api.comm_init_rank_config);
   find("ncclCommGetAsyncError", api.comm_get_async_error);
-  find("ncclCommFinalize", api.comm_finalize);
-  find("ncclCommDestroy", api.comm_destroy);
   find("ncclCommAbort", api.comm_abort);
   find("ncclAllReduce", api.all_reduce);
   find("ncclBroadcast", api.broadcast);

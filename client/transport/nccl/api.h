@@ -66,8 +66,6 @@ struct NcclApi {
   NcclResult (*comm_init_rank_config)(NcclComm* comm, int size, NcclUniqueId id, int rank,
                                       NcclConfig* config);
   NcclResult (*comm_get_async_error)(NcclComm comm, NcclResult* state);
-  NcclResult (*comm_finalize)(NcclComm comm);
-  NcclResult (*comm_destroy)(NcclComm comm);
   NcclResult (*comm_abort)(NcclComm comm);
   NcclResult (*all_reduce)(const void* from, void* to, std::size_t count, NcclType type,
                            NcclOperation operation, NcclComm comm, Stream stream);

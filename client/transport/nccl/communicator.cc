@@ -106,14 +106,6 @@ absl::StatusOr<bool> Communicator::Poll() {
   return state == NcclResult::kSuccess;
 }
 
-absl::Status Communicator::Finalize() {
-  return Check(nccl_.comm_finalize(comm_), "ncclCommFinalize");
-}
-
-void Communicator::Destroy() {
-  if (comm_ != nullptr) nccl_.comm_destroy(std::exchange(comm_, nullptr));
-}
-
 void Communicator::Abort() {
   if (comm_ != nullptr) nccl_.comm_abort(std::exchange(comm_, nullptr));
 }

@@ -15,9 +15,9 @@ namespace gradsync::internal {
 
 // One thread makes every call, with the communicator's GPU as its current device.
 //
-// Init(), Launch() and Finalize() only begin their work. Until Poll() returns true, the only other
+// Init() and Launch() only begin their work. Until Poll() returns true, the only other
 // call allowed is Abort(), and a launched kernel is not yet on its stream. The owner must end with
-// Destroy() or Abort(), because the destructor frees nothing.
+// Abort(), because the destructor frees nothing.
 class Communicator {
  public:
   Communicator(const NcclApi& nccl, int member, int size)
@@ -37,15 +37,13 @@ class Communicator {
   // Begins to queue `transfer` on `stream`. The collective works in place on the flat array `flat`.
   absl::Status Launch(const Transfer& transfer, std::byte* flat, Stream stream);
 
-  // Returns whether the last Init(), Launch() or Finalize() has done its work. Also returns any
+  // Returns whether the last Init() or Launch() has done its work. Also returns any
   // error of a collective that is still running.
   absl::StatusOr<bool> Poll();
 
-  absl::Status Finalize();
-
-  // Both free the communicator, if there is one. Destroy() is the orderly way, after Finalize() has
-  // completed. Abort() ends running kernels, which leaves their results invalid, and it may block.
-  void Destroy();
+  // Frees the communicator, if there is one. Ends running kernels, which leaves their results
+  // invalid, and may block. There is no orderly way besides: any member may have to abort at any
+  // time, and NCCL can hang if some members abort while others finalise.
   void Abort();
 
  private:

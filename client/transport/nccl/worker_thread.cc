@@ -1,7 +1,5 @@
 #include "client/transport/nccl/worker_thread.h"
 
-#include <algorithm>
-#include <atomic>
 #include <deque>
 #include <optional>
 #include <string>
@@ -17,14 +15,13 @@
 namespace gradsync::internal {
 namespace {
 
-// How often the thread polls NCCL. A launch usually takes microseconds and holds up the next
-// launch, so it is polled often. A running collective is polled only for errors and completion,
-// which is less urgent.
-constexpr std::chrono::microseconds kLaunchPollInterval{20};
+// How often the thread polls NCCL. It polls often while that holds something up: a launch, which
+// usually takes microseconds, or a collective that the caller waits for.
+constexpr std::chrono::microseconds kUrgentPollInterval{20};
 constexpr std::chrono::milliseconds kWatchInterval{1};
 
-// At shutdown, how long to wait for unclaimed tasks, and then again for ncclCommFinalize, before
-// aborting the communicator.
+// At shutdown, how long running tasks get to complete. It is also how long the communicator
+// outlives its last collective, whose data NCCL may still be sending to the peers.
 constexpr std::chrono::milliseconds kShutdownGrace{250};
 // How long the destructor waits for the thread before it detaches the thread.
 constexpr std::chrono::seconds kAbandonAfter{3};
@@ -45,13 +42,12 @@ class NcclWorkerThread::Shared {
   void Run() {
     absl::Status status = Connect();
     if (status.ok()) status = Serve();
-    if (status.ok()) status = Finalize();
     if (status.ok()) {
-      communicator_.Destroy();
+      monitor->Pause(last_progress_ + kShutdownGrace - Clock::now()).IgnoreError();
     } else {
       monitor->Fail(status).IgnoreError();
-      Abort();
     }
+    Abort();
     ReleaseResources().IgnoreError();
     exited.set_value();
   }
@@ -72,14 +68,11 @@ class NcclWorkerThread::Shared {
   };
 
   [[nodiscard]] CudaApi& cuda() const { return device_->cuda(); }
-  [[nodiscard]] int* aborted() const { return reinterpret_cast<int*>(aborted_.data); }
   [[nodiscard]] bool IsBusy() const { return launching_ != nullptr || !running_.empty(); }
 
   absl::Status Connect() {
     GRADSYNC_RETURN_IF_ERROR(device_->AdoptThread());
     GRADSYNC_ASSIGN_OR_RETURN(stream_, device_->CreateStream());
-    GRADSYNC_RETURN_IF_ERROR(device_->Reserve(aborted_, sizeof(int), stream_));
-    *aborted() = 0;
     GRADSYNC_ASSIGN_OR_RETURN(std::string own, communicator_.Introduce());
     monitor->Update([&] {
       monitor->AssumeHeld();
@@ -124,6 +117,7 @@ class NcclWorkerThread::Shared {
       const auto take_next = [&] {
         monitor->AssumeHeld();
         is_closing = closing;
+        is_awaited_ = !running_.empty() && running_.front().task->awaited;
         if (closing) return !IsBusy();
         if (launching_ != nullptr || queued.empty()) return false;
         next = std::move(queued.front());
@@ -143,7 +137,7 @@ class NcclWorkerThread::Shared {
   // connect, and is not worth spinning for.
   [[nodiscard]] Clock::duration PollInterval() const {
     const bool imminent = launching_ != nullptr && Clock::now() < launch_began_ + kWatchInterval;
-    return imminent ? kLaunchPollInterval : kWatchInterval;
+    return imminent || is_awaited_ ? kUrgentPollInterval : kWatchInterval;
   }
 
   absl::Status BeginLaunch(std::shared_ptr<NcclTask> task) {
@@ -154,12 +148,8 @@ class NcclWorkerThread::Shared {
     return communicator_.Launch(launching_->transfer, launching_->staging->flat(), stream_);
   }
 
-  // Called once NCCL has put the collective's kernel on the stream. An aborted kernel simply exits,
-  // and the events behind it complete as usual, so nothing would show that its result is invalid.
-  // Therefore a second kernel, queued right behind it, copies the `aborted_` flag for unpacking to
-  // test.
+  // Called once NCCL has put the collective's kernel on the stream.
   absl::Status EndLaunch() {
-    GRADSYNC_RETURN_IF_ERROR(launching_->staging->InvalidateIf(aborted(), stream_));
     GRADSYNC_RETURN_IF_ERROR(launching_->staging->EndUse(stream_));
     if (spare_events_.empty()) {
       GRADSYNC_ASSIGN_OR_RETURN(CudaEvent event, cuda().CreateEvent());
@@ -198,28 +188,16 @@ class NcclWorkerThread::Shared {
         absl::StrFormat("an NCCL collective did not complete in %d ms", timeout_.count()));
   }
 
-  // Fails once only unclaimed tasks have been running for kShutdownGrace. Peers may never start an
-  // unclaimed task, so shutdown cannot wait for it indefinitely. But if they have started it, a
-  // short wait lets it complete instead of failing them.
+  // Fails once shutdown has waited for kShutdownGrace. Peers may never start a task that is still
+  // running here. But if they have started it, a short wait lets it complete instead of failing
+  // them.
   absl::Status CheckShutdownGrace() {
-    bool any_claimed = false;
-    monitor->Update([&] {
-      any_claimed = std::any_of(running_.begin(), running_.end(),
-                                [](const Running& running) { return running.task->claimed; });
-    });
-    if (any_claimed || !grace_began_.has_value()) grace_began_ = Clock::now();
+    if (!grace_began_.has_value()) grace_began_ = Clock::now();
     if (Clock::now() < *grace_began_ + kShutdownGrace) return absl::OkStatus();
     return absl::CancelledError("the transport was destroyed with transfers in flight");
   }
 
-  absl::Status Finalize() {
-    GRADSYNC_RETURN_IF_ERROR(communicator_.Poll().status());
-    GRADSYNC_RETURN_IF_ERROR(communicator_.Finalize());
-    return AwaitCommunicator(kShutdownGrace);
-  }
-
   void Abort() {
-    if (aborted() != nullptr) std::atomic_ref(*aborted()).store(1);
     communicator_.Abort();
     // The kernel of a half-finished launch may already be on the stream. Record that use, so that
     // the flat array is not released before the kernel ends.
@@ -230,7 +208,6 @@ class NcclWorkerThread::Shared {
     if (stream_ == nullptr) return absl::OkStatus();
     for (const Running& running : running_) spare_events_.push_back(running.done);
     for (CudaEvent event : spare_events_) GRADSYNC_RETURN_IF_ERROR(cuda().DestroyEvent(event));
-    GRADSYNC_RETURN_IF_ERROR(device_->Release(aborted_, stream_));
     return cuda().DestroyStream(stream_);
   }
 
@@ -238,11 +215,10 @@ class NcclWorkerThread::Shared {
   const std::chrono::milliseconds timeout_;
   Communicator communicator_;
   Stream stream_ = nullptr;
-  // A flag in pinned memory, which Abort() sets before it ends the running kernels.
-  GpuBuffer aborted_ = {.kind = MemoryKind::kPinned};
   std::shared_ptr<NcclTask> launching_;  // The task whose kernel is not yet on the stream.
   std::deque<Running> running_;
   std::vector<CudaEvent> spare_events_;
+  bool is_awaited_ = false;  // The caller waits for the oldest of `running_`.
   Clock::time_point launch_began_;
   Clock::time_point last_progress_;
   std::optional<Clock::time_point> grace_began_;
@@ -303,11 +279,8 @@ absl::Status NcclWorkerThread::AwaitLaunch(const NcclTask& task) {
   return shared_->monitor->AwaitPolling([&] { return task.launched; });
 }
 
-absl::Status NcclWorkerThread::Claim(NcclTask& task) {
-  return shared_->monitor->AwaitPolling([&] { return task.claimed = task.launched; });
-}
-
-absl::Status NcclWorkerThread::AwaitCompletion(const NcclTask& task) {
+absl::Status NcclWorkerThread::AwaitCompletion(NcclTask& task) {
+  shared_->monitor->Update([&] { task.awaited = true; });
   return shared_->monitor->AwaitPolling([&] { return task.completed; });
 }
 

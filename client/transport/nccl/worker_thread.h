@@ -26,14 +26,13 @@ struct NcclTask {
   // These three are accessed only under the monitor's lock.
   bool launched = false;   // The collective's kernel is on the stream.
   bool completed = false;  // The GPU has run that kernel.
-  bool claimed = false;    // The caller relies on the result; see NcclWorkerThread::Claim().
+  bool awaited = false;    // The caller is blocked in NcclWorkerThread::AwaitCompletion().
 };
 
 // Launches tasks in order, and watches them for errors and the timeout.
 //
-// After any failure is recorded in the monitor, the worker aborts the communicator, and results
-// that have not yet arrived unpack as NaN. An idle worker does not poll NCCL, so a peer that exits
-// after the last transfer causes no failure.
+// After any failure is recorded in the monitor, the worker aborts the communicator. An idle worker
+// does not poll NCCL, so a peer that exits after the last transfer causes no failure.
 class NcclWorkerThread {
  public:
   static absl::StatusOr<std::unique_ptr<NcclWorkerThread>> Connect(const TransportOptions& options,
@@ -41,8 +40,8 @@ class NcclWorkerThread {
                                                                    std::shared_ptr<Device> device,
                                                                    const NcclApi& nccl);
 
-  // Tells the thread to complete the claimed tasks, drop the others and free the communicator. If
-  // that takes more than a few seconds, the destructor returns and the thread goes on by itself.
+  // Tells the thread to drop the unfinished tasks and free the communicator. If that takes more
+  // than a few seconds, the destructor returns and the thread goes on by itself.
   ~NcclWorkerThread();
 
   void Submit(std::shared_ptr<NcclTask> task);
@@ -51,12 +50,8 @@ class NcclWorkerThread {
   // ordered after the collective.
   absl::Status AwaitLaunch(const NcclTask& task);
 
-  // Does AwaitLaunch(), and notes that the caller is about to queue work that reads the result.
-  // Destroying the worker will then let the task complete instead of aborting it.
-  absl::Status Claim(NcclTask& task);
-
-  // Waits until the GPU has run the task.
-  absl::Status AwaitCompletion(const NcclTask& task);
+  // Waits until the GPU has run the task. OK means that this member did not abort it.
+  absl::Status AwaitCompletion(NcclTask& task);
 
  private:
   class Shared;

@@ -117,6 +117,10 @@ struct CheckedSlot final : Slot {
     if (backend.usable()) backend->Borrow(std::move(memory));
   }
 
+  absl::Status Reserve(const Transfer& transfer) override {
+    return backend.usable() ? backend->Reserve(transfer) : InForkedChild();
+  }
+
   const Transport* owner;
   ParentOwned<Slot> backend;
   // The transfer whose result Finish() would unpack. Absent before Start(), and after Run().
@@ -171,6 +175,12 @@ class CheckedTransport final : public Transport {
       checked.started.reset();
       return backend_->Run(*checked.backend, transfer, tensors, stream);
     });
+  }
+
+  absl::Status Confirm() override {
+    if (!backend_.usable()) return InForkedChild();
+    GRADSYNC_RETURN_IF_ERROR(monitor_->status());
+    return backend_->Confirm();
   }
 
   [[nodiscard]] Route route() const override { return backend_->route(); }
@@ -231,6 +241,11 @@ absl::StatusOr<std::vector<std::string>> Exchange(const TransportOptions& option
         "the exchange gave %d values for %d members", values->size(), options.size)));
   }
   return values;
+}
+
+NonFiniteFlags NewHostFlags(std::size_t count) {
+  const auto words = std::make_shared<std::vector<std::uint32_t>>(count);
+  return {words, words->data()};
 }
 
 }  // namespace gradsync::internal

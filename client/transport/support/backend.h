@@ -35,6 +35,9 @@ absl::StatusOr<std::unique_ptr<Transport>> ConnectBackend(TransportOptions optio
 absl::StatusOr<std::vector<std::string>> Exchange(const TransportOptions& options, Monitor& monitor,
                                                   std::string value);
 
+// Implements Transport::NewNonFiniteFlags() for host memory.
+NonFiniteFlags NewHostFlags(std::size_t count);
+
 }  // namespace gradsync::internal
 
 #endif  // GRADSYNC_CLIENT_TRANSPORT_SUPPORT_BACKEND_H_

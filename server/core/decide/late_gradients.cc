@@ -9,9 +9,10 @@ namespace gradsync::server {
 namespace {
 
 // The parameters for which this member's launched buckets had the wrong values: the gradient
-// changed after the launch, or was sparse and so was not in the bucket.
+// changed after it had been sent, or was sparse and so was not in the bucket.
 std::string Stale(const v1::SetReport& report, const v1::Plan& plan) {
   std::string stale = report.late();
+  RemoveBits(stale, report.withheld());
   if (report.sparse().empty()) return stale;
   std::string sparse;
   for (const v1::SparseGradient& rows : report.sparse()) SetBit(sparse, rows.parameter());

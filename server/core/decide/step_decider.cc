@@ -29,7 +29,12 @@ StepSummary Summarise(Reports reports) {
     AddBits(step.used_by_any, report->used());
     KeepBits(step.used_by_all, report->used());
     KeepBits(step.frozen_on_all, report->frozen());
-    AddBits(step.late, report->late());
+    if (!report->late().empty()) {
+      std::string changed = report->late();
+      RemoveBits(changed, report->withheld());
+      AddBits(step.late, changed);
+      AddBits(step.withheld, report->withheld());
+    }
     AddBits(step.repeated, report->repeated());
     for (const v1::SparseGradient& sparse : report->sparse()) {
       SetBit(step.sparse, sparse.parameter());
@@ -52,6 +57,7 @@ struct MergedBitmaps {
 
 MergedBitmaps MergeBitmaps(Reports reports, const StepSummary& active) {
   MergedBitmaps merged = {.used = active.used_by_any, .sparse = active.sparse, .late = active.late};
+  AddBits(merged.late, active.withheld);
   if (active.active_members == reports.size()) return merged;
   for (const v1::SetReport* report : reports) {
     if (report == nullptr || !report->skipped()) continue;
@@ -125,6 +131,27 @@ std::string SentBitmap(const v1::Plan& plan, std::string used, const std::string
   return used;
 }
 
+void AddKeepers(Reports reports, v1::SetVerdict& verdict) {
+  if (reports.front() == nullptr) return;
+  ForEachBit(reports.front()->withheld(), [&](std::size_t index) {
+    const auto keeper = std::ranges::find_if(reports, [&](const v1::SetReport* report) {
+      return report == nullptr || !TestBit(report->withheld(), index);
+    });
+    if (keeper != reports.end()) (*verdict.mutable_keepers())[index] = keeper - reports.begin();
+  });
+}
+
+void MergeProgress(Reports reports, v1::SetVerdict& verdict) {
+  auto& highest = *verdict.mutable_progress();
+  for (const v1::SetReport* report : reports) {
+    if (!IsActive(report)) continue;
+    if (report->progress_size() > highest.size()) highest.Resize(report->progress_size(), 0);
+    for (int i = 0; i < report->progress_size(); ++i) {
+      highest[i] = std::max(highest[i], report->progress(i));
+    }
+  }
+}
+
 // The member whose buffers the others take: the lowest that is active, or else the lowest that
 // skipped.
 std::uint32_t BufferRoot(Reports reports) {
@@ -181,6 +208,8 @@ SetStepRecord StepDecider::Decide(Reports reports, std::uint32_t divisor) {
   } else {
     AddUnsentBuckets(merged, gathered, plan(), verdict);
   }
+  if (parameters_.averaging().in_place()) AddKeepers(reports, verdict);
+  MergeProgress(reports, verdict);
   record.sent = SentBitmap(plan(), merged.used, gathered);
 
   // Gradients that bypassed the wrapper may have made the replicas differ, so ask for fingerprints.

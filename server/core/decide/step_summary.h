@@ -17,7 +17,8 @@ struct StepSummary {
   std::string used_by_any;
   std::string used_by_all;
   std::string frozen_on_all;
-  std::string late;      // On some member, the gradient changed after its bucket was launched.
+  std::string late;      // On some member, the gradient changed after it had been sent.
+  std::string withheld;  // On some member, the gradient arrived after its bucket was launched.
   std::string repeated;  // On some member, the gradient arrived more than once.
   std::string sparse;    // On some member, the gradient is a sparse tensor.
   // For each member that sent one, the order in which its gradients arrived. Borrowed from the

@@ -22,12 +22,12 @@ v1::Finding BypassStop(const std::string& set, const std::map<std::uint32_t, std
                  absl::StrCat("the replicas of ", Quote(set),
                               " differ, after training that bypassed the wrapper."),
                  ranks, roster);
+  finding.set_spoils_weights(true);
   seen.AddTo(finding);
   finding.set_advice(
       "Such gradients stay local, as under DDP. To have them averaged, call the wrapper and not "
-      "its "
-      "module, or give --bypass average (GRADSYNC_BYPASS=average). If the replicas are meant to "
-      "differ, give --on-finding bypass=ignore (GRADSYNC_ON_FINDING).");
+      "its module, or give --bypass average (GRADSYNC_BYPASS=average). If the replicas are meant "
+      "to differ, give --on-finding bypass=ignore (GRADSYNC_ON_FINDING).");
   return finding;
 }
 

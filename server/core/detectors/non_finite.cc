@@ -50,6 +50,7 @@ v1::Finding Origin(const NonFiniteDetector::NonFiniteStep& affected, const Roste
     }
   }
   seen.AddTo(finding);
+  finding.set_spoils_weights(true);
   if (first.overflowed_steps() > 0) {
     finding.set_advice(absl::StrCat("It has lasted for ", first.overflowed_steps(),
                                     " steps, so no loss scale will cure it. Look at the weights."));
@@ -164,6 +165,7 @@ v1::Finding NonFiniteDetector::UpdateStop(const Update& update, const Roster& ro
     finding.set_advice("No rank told of it before averaging, so its origin is not known.");
   }
   finding.set_severity(v1::SEVERITY_STOP);
+  finding.set_spoils_weights(message.outcome() != v1::UPDATE_OUTCOME_PREVENTED);
   absl::StrAppend(finding.mutable_summary(), DescribeOutcome(message));
   absl::StrAppend(finding.mutable_advice(),
                   " To train past such batches, skip the optimizer's step when the gradients' norm "

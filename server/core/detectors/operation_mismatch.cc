@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/rank_text.h"
 #include "server/core/decide/matching.h"
 #include "server/core/findings/descriptions.h"
@@ -73,6 +74,29 @@ v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now
         "Every rank must make the same collective calls in the same order, with matching "
         "arguments. Look for a branch that depends on the rank or on its data.");
   }
+  return finding;
+}
+
+v1::Finding LaunchOrderMismatch(const Group& group, const Roster& roster) {
+  Tally seen;
+  for (std::uint32_t member = 0; member < group.size(); ++member) {
+    const PendingOperation& head = *group.head(member);
+    if (!head.operation.has_step()) continue;
+    seen.Add(group.ranks()[member],
+             absl::StrCat("at ", DescribeOperation(head, group), "\nsent buckets of the sets [",
+                          absl::StrJoin(head.operation.step().launch_order(), ", "), "]"));
+  }
+  const std::vector<Tally::Entry> entries = seen.Entries();
+  const Ranks odd = OddRanks(entries);
+  v1::Finding finding = NewFinding(
+      v1::FINDING_KIND_OPERATION_MISMATCH, v1::SEVERITY_STOP,
+      absl::StrCat(NameRanks(odd), " sent several models' gradients in another order than ",
+                   NameRanks(entries.front().ranks), "."),
+      odd, roster);
+  seen.AddTo(finding);
+  finding.set_advice(
+      "The order follows from which models have run a forward since their last step. Put a forward "
+      "that only some ranks run under torch.no_grad().");
   return finding;
 }
 

@@ -15,6 +15,9 @@ namespace gradsync::server {
 // Blames the members that are in the minority.
 v1::Finding OperationMismatch(const Group& group, const Roster& roster, Time now);
 
+// The stop for members that are all at the same step, but differ in `Step.launch_order`.
+v1::Finding LaunchOrderMismatch(const Group& group, const Roster& roster);
+
 }  // namespace gradsync::server
 
 #endif  // GRADSYNC_SERVER_CORE_DETECTORS_OPERATION_MISMATCH_H_

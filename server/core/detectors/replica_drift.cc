@@ -139,6 +139,7 @@ v1::Finding DriftDetector::Drift(const ReplicaClusters& replicas, const Paramete
                    " differ from those on ", NameRanks(replicas.reference()), " after ",
                    Count(round_steps_.value_or(0), "step"), ", as they did at the check before."),
       odd, roster);
+  finding.set_spoils_weights(true);
   replicas.Describe(set.parameters(), finding);
   return finding;
 }

@@ -10,6 +10,7 @@
 #include "server/core/detectors/bad_device.h"
 #include "server/core/detectors/protocol_error.h"
 #include "server/core/detectors/rank_silent.h"
+#include "server/core/detectors/unsupported.h"
 #include "server/core/state/validation.h"
 
 namespace gradsync::server {
@@ -251,6 +252,8 @@ void Job::OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Ef
   if (!repeated) sender.goodbye = Clip(goodbye.error(), kMaxTextBytes);
   if (!goodbye.device_problem().empty()) {
     Stop(MissingDevice(rank, goodbye.device_problem(), roster_), now, effects);
+  } else if (goodbye.unsupported()) {
+    Stop(UnsupportedUse(rank, roster_), now, effects);
   }
   if (sender.raised()) {
     Detach(sender.stream.value_or(0), absl::OkStatus(), effects);

@@ -114,6 +114,15 @@ void CompleteStep(Group& group, Roster& roster, Detectors& detectors, Time now,
   }
   const std::vector<const v1::Operation*> heads = HeadsOf(group);
   v1::Answer answer;
+  const v1::Step& first = (*std::ranges::find_if(heads, &v1::Operation::has_step))->step();
+  *answer.mutable_launch_order() = first.launch_order();
+  if (std::ranges::any_of(heads, [&](const v1::Operation* head) {
+        return head->has_step() &&
+               !std::ranges::equal(head->step().launch_order(), first.launch_order());
+      })) {
+    outcome.stop = LaunchOrderMismatch(group, roster);
+    return;
+  }
   if (std::optional<v1::Uneven> uneven =
           group.following() > 0 ? RefuseUneven(heads, group.ranks()) : std::nullopt) {
     *answer.mutable_uneven() = *std::move(uneven);

@@ -18,6 +18,7 @@ SetStepRecord ParameterSet::Decide(Reports reports, std::uint32_t divisor) {
   followed_ |= std::ranges::count(reports, nullptr) > 0;
   route_ = FirstReport(reports).route();
   route_.set_obstacle(Clip(route_.obstacle(), kMaxTextBytes));
+  route_.set_process_group(Clip(route_.process_group(), kMaxTextBytes));
   return decider_.Decide(reports, divisor);
 }
 

@@ -346,6 +346,12 @@ absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set
   if (report.bucket_ready_us_size() > launched) {
     return Malformed("bucket_ready_us has more entries than the plan has eager and held buckets");
   }
+  if (report.progress_size() > set.parameters().specs_size() + 1) {
+    return Malformed("`progress` has more entries than the set can have buckets");
+  }
+  if (!IsSubset(report.withheld(), report.late())) {
+    return Malformed("bitmap `withheld` names a gradient that is not late");
+  }
   if (report.has_parameters()) GRADSYNC_RETURN_IF_ERROR(ValidateParameters(report.parameters()));
   GRADSYNC_RETURN_IF_ERROR(ValidateSpecs("buffer", report.buffers().specs()));
 

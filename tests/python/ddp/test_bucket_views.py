@@ -66,7 +66,9 @@ def test_gradient_that_is_to_be_left_alone_is_not_overwritten():
     for step in (step_without_it, twins.model.skip_step, follow):
         twins.train(steps=1)
         idle.grad.fill_(rank + 1)
+        before = storages(twins.model)
         step()
+        assert step is follow or storages(twins.model) == before, "a copy has outlived the step"
         assert torch.equal(idle.grad, torch.full_like(idle, rank + 1)), step
 
 

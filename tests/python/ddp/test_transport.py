@@ -32,7 +32,10 @@ def test_status_says_how_gradients_travel_and_nothing_is_left_behind(daemon):
     for env in ({"GRADSYNC_SHARED_MEMORY": "1"}, GLOO):
         run_ranks(train, 2, env={**daemon.env, **env})
     text = gradsyncctl("status", "--coordinator", daemon.address).stdout
-    assert "over shared memory\n" in text and "over Gloo (no shared memory: on member 0, it" in text
+    assert (
+        "over shared memory\n" in text
+        and "over the script's gloo group (no shared memory: on member 0, it" in text
+    )
     assert set(Path("/dev/shm").glob("*gradsync*")) == before
 
 

@@ -10,6 +10,7 @@ from support.oracle import (
     assert_close,
     assert_same_bits,
     mlp,
+    over_gloo,
     plain_step,
     seeded,
 )
@@ -26,7 +27,9 @@ def test_retry_after_a_backward_that_raised():
     for failing in ([0], [0, 1], [1]):
         if dist.get_rank() in failing:
             fail_midway(twins.model)
-        dist.barrier()
+        # Over the script's group, a collective cannot pass buckets that only some ranks launched.
+        if len(failing) == 2 or not over_gloo():
+            dist.barrier()
         twins.train(steps=1)
 
 

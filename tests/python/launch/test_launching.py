@@ -109,6 +109,31 @@ def test_missing_gpu_is_explained_before_there_is_a_process_group(tmp_path):
     assert 'local rank is 1, and it sees 0 GPUs (CUDA_VISIBLE_DEVICES is "")' in report
 
 
+def test_nccl_group_without_a_gpu_is_explained(tmp_path):
+    script = "import torch.distributed as dist; dist.init_process_group('nccl')"
+    job = launch(write_script(tmp_path, script), env={"CUDA_VISIBLE_DEVICES": ""}).wait()
+    (report,) = reports(job.output)
+    assert "(bad-device): rank " in report and "it sees 0 GPUs" in report
+
+
+def test_ranks_that_nccl_refuses_for_sharing_a_gpu_as_the_group_is_made(tmp_path):
+    script = """
+        import types, torch, torch.distributed as dist
+
+        def create_as_nccl_would(*_):  # A test double, for a host with one GPU.
+            raise dist.DistBackendError("NCCL error: invalid usage")
+
+        torch.cuda.device_count = lambda: 1
+        torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(uuid="GPU-1")
+        dist.Backend.register_backend("double", create_as_nccl_would, devices=["cpu"])
+        dist.init_process_group("double")
+    """
+    job = launch(write_script(tmp_path, script)).wait()
+    (report,) = reports(job.output)
+    assert "(bad-device): rank 1 is on the same GPU as rank 0" in report
+    assert "on cuda:0; its local rank is 1, and it sees 1 GPU" in job.output
+
+
 def test_flags_and_the_warning_about_data_parallel(tmp_path):
     script = "import torch; torch.nn.DataParallel(torch.nn.Linear(1, 1))" + PREAMBLE
     script += "Twins(Branches, DDP).train()"

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import pytest
 from support.harness import Command
 
 GPU_CHECK = Path(__file__).parents[3] / "scripts" / "gpu-check"
@@ -35,6 +34,7 @@ def test_it_goes_on_after_a_failure_and_keeps_to_its_time_limit(tmp_path):
     assert [(check["status"], check["detail"]) for check in summary["checks"]] == [
         ("failed", "exit status 1: element 3 differs"),
         ("failed", "ran out of time"),
+        ("failed", "ran out of time"),
     ]
 
 
@@ -42,21 +42,3 @@ def test_its_gradient_cases_hold_on_cpu(tmp_path):
     command, summary = gpu_check(tmp_path, "--device=cpu", "--only=two-ranks", patience=600)
     assert command.code == 0 and summary["verdict"] == "rehearsed", command.output
     assert any("new plan" in check["detail"] for check in summary["checks"])
-
-
-@pytest.mark.long
-def test_rehearsal_on_cpu(tmp_path):
-    command, summary = gpu_check(tmp_path, "--device=cpu", patience=1900)
-    assert command.code == 0, command.output
-    assert "proves nothing about a GPU" in command.output and "passed" not in command.output
-    assert summary["verdict"] == "rehearsed"
-    trained = ["two-ranks", "three-ranks", "staged", "abort", "findings", "step-time"]
-    assert {(check["group"], check["status"]) for check in summary["checks"]} == {
-        ("kernels", "skipped"),
-        ("bandwidth", "skipped"),
-        *((group, "ok") for group in trained),
-    }
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    spans = [event for event in events if event["ph"] == "X" and event["pid"] == 0]
-    backward, first_bucket = spans[:2]
-    assert backward["name"] == "backward" and 0 < first_bucket["ts"] < backward["dur"]

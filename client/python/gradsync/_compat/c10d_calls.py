@@ -156,6 +156,11 @@ def made_for(description: str, advice: str) -> Iterator[None]:
         del _purpose.texts
 
 
+def is_own_call() -> bool:
+    """Whether this thread is inside `made_for`."""
+    return hasattr(_purpose, "texts")
+
+
 def describe(
     operator: Operator, arguments: dict[str, Any], function: str, ranks: list[int], member: int
 ) -> Call:

@@ -7,13 +7,15 @@ import socket
 import torch
 
 from gradsync._base.frames import as_text
+from gradsync._base.load import native
 from gradsync._base.settings import setting
 
 _NO_SUCH_GPU = re.compile(
     r"invalid device ordinal|invalid device id|no cuda gpus are available|no gpus found"
-    r"|found no nvidia driver|device_id .* is out of range",
+    r"|found no nvidia driver|device_id .* is out of range|requires at least one cuda device",
     re.IGNORECASE,
 )
+_FAILED_GPU = "_gradsync_failed_gpu"
 
 
 def describe_visible_gpus() -> str:
@@ -33,6 +35,28 @@ def missing_gpu_problem(error: BaseException | None) -> str:
     return (
         describe_visible_gpus() if has_cuda_error_type and _NO_SUCH_GPU.search(str(error)) else ""
     )
+
+
+def note_failed_creation(error: BaseException, device_id: torch.device | None) -> None:
+    """Records in `error` the GPU on which PyTorch has just failed to make an NCCL group.
+
+    `device_id` is the script's argument of that name. Without it, PyTorch goes by LOCAL_RANK.
+    """
+    local_rank, count = setting("LOCAL_RANK"), torch.cuda.device_count()
+    if device_id is None and local_rank.isdecimal() and count:
+        device_id = torch.device("cuda", int(local_rank) % count)
+    if device_id is not None and (device_id.index or 0) < count:
+        setattr(error, _FAILED_GPU, device_id)
+
+
+def gpu_of_failed_creation(error: BaseException | None) -> torch.device | None:
+    return getattr(error, _FAILED_GPU, None)
+
+
+def claim_gpu(group: native.Group, device: torch.device) -> None:
+    """Tells the coordinator that this rank uses `device` in an NCCL group, which no other may."""
+    if gpu := gpu_identity(device):
+        group.claim_device(gpu, f"on {device}; {describe_visible_gpus()}")
 
 
 def gpu_identity(device: torch.device) -> str:

@@ -18,7 +18,9 @@ View = tuple[str, int, native.DType, Sequence[int], Sequence[int]]
 Placement = tuple[native.Backend, int]
 """The backend that moves a model's tensors, and the index of their GPU (0 on the CPU)."""
 
-DTYPES = {getattr(torch, dtype.name): dtype for dtype in native.DType}
+DTYPES: dict[torch.dtype | None, native.DType] = {
+    getattr(torch, dtype.name): dtype for dtype in native.DType
+}
 _INTEGER_OF_SIZE = {
     1: native.DType.uint8,
     2: native.DType.int16,
@@ -84,12 +86,15 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
     return {device: backend for device, _, backend in pairs}
 
 
+def uses_nccl(group: dist.ProcessGroup) -> bool:
+    """Whether `group` moves GPU tensors with NCCL, which PyTorch offers under several names."""
+    return "nccl" in backends_of(group).get("cuda", "")
+
+
 def placement(device: torch.device, group: dist.ProcessGroup) -> Placement:
-    """Chooses the backend. GPU tensors are staged through the host unless `group` uses NCCL."""
     if device.type == "cpu":
         return native.Backend.CPU, 0
-    over_nccl = backends_of(group).get("cuda") == "nccl"
-    return (native.Backend.NCCL if over_nccl else native.Backend.STAGED), device.index
+    return (native.Backend.NCCL if uses_nccl(group) else native.Backend.STAGED), device.index
 
 
 def current_stream(device: torch.device) -> int:

@@ -18,11 +18,12 @@ from gradsync._base.load import native
 from gradsync._compat import tensor_views
 from gradsync._compat import torch_private as private
 from gradsync._ddp import fingerprint, non_finite, optimizers
+from gradsync._ddp.backward_orders import BackwardOrders
 from gradsync._ddp.gradients import Gradients, optimizer_in_backward, take_step
 from gradsync._ddp.parameter_set import ParameterSet
 from gradsync._ddp.tracked_parameter import TrackedParameter
 from gradsync._errors import UnsupportedError
-from gradsync._observe import collectives, loss_scale
+from gradsync._observe import loss_scale
 from gradsync._session import rank_session
 
 
@@ -64,6 +65,8 @@ class Backward:
         for each in self._sets:
             non_finite.check_weights(each)
             optimizers.notice_unseen_update(each)
+        if (session := rank_session.current()) is not None and not session.client.has_failed():
+            session.updates.forget_completed()
         self._roots = roots
         self.is_scaled = loss_scale.is_scaled_by_hand(roots)
         """The loss is scaled. `loss_scale` also sets this, when autograd reaches a scaled loss."""
@@ -75,9 +78,7 @@ class Backward:
         # do not say which parameter they lead to.
         is_limited = inputs and all(isinstance(tensor, torch.Tensor) for tensor in inputs)
         self._only = set(map(id, inputs)) if is_limited else None
-        self._launch_order = native.LaunchOrder(
-            [each.launch_traits for each in self._sets if each.expects_step and each.is_trainable]
-        )
+        self._orders = BackwardOrders(self._sets)
 
     def reach_output(self, parameter_set: ParameterSet, synchronise: bool) -> None:
         only = self._only
@@ -91,10 +92,6 @@ class Backward:
             self._increase_mode(parameter_set, _mode_without_outputs(parameter_set))
         if parameter_set.is_open:
             self._gradients[parameter_set].arrive(tracked.index)
-
-    def note_collective(self) -> None:
-        self._launch_order.note_collective()
-        self._pause_unordered_launches()
 
     def _increase_mode(self, parameter_set: ParameterSet, mode: Mode) -> None:
         reducer = parameter_set.reducer if parameter_set.is_open else None
@@ -111,19 +108,8 @@ class Backward:
         elif mode <= self._modes[parameter_set]:
             return
         self._modes[parameter_set] = mode
-        traits = parameter_set.launch_traits
-        self._launch_order.reach(traits)
-        self._pause_unordered_launches()
-        if mode is Mode.STEP and reducer is not None and self._launch_order.may_launch(traits):
-            if traits.needs_order:  # The other ranks made this broadcast before their buckets.
-                parameter_set.make_owed_buffer_broadcast()
+        if mode is Mode.STEP and reducer is not None and self._orders.may_overlap(parameter_set):
             reducer.allow_launch()
-
-    def _pause_unordered_launches(self) -> None:
-        # A copy, because autograd has a thread for each device, and another may reach a model.
-        for each in list(self._modes):
-            if each.reducer is not None and not self._launch_order.may_launch(each.launch_traits):
-                each.reducer.pause_launches()
 
     def refuse_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         """Raises if `optimizer` is about to apply gradients that are yet to be averaged."""
@@ -155,7 +141,8 @@ class Backward:
         is_scaled = self.is_scaled and not loss_scale.has_nan_loss(self._roots)
         take_step(steps, native.Role.STEP, is_scaled)
 
-    def release(self) -> None:
+    def release(self, raised: bool) -> None:
+        self._orders.end(raised)
         for each in self._modes:
             each.in_backward = False
             if each.reducer is not None and each.is_open:
@@ -181,6 +168,7 @@ def _around_engine(
 def _run_backward(run: Callable[[], Any], roots: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
     backward = Backward(roots, inputs)
     phase_before = rank_session.enter(native.Phase.BACKWARD)
+    raised = True
     try:
         private.set_engine_context(backward)
         try:
@@ -190,9 +178,10 @@ def _run_backward(run: Callable[[], Any], roots: tuple[Any, ...], inputs: tuple[
             private.set_engine_context(None)
             backward.catch_up()
         backward.finish()
+        raised = False
         return result
     finally:
-        backward.release()
+        backward.release(raised)
         rank_session.enter(phase_before)
 
 
@@ -218,11 +207,6 @@ def on_output(parameter_set: ParameterSet, synchronise: bool) -> None:
             backward.reach_output(owner, synchronise)
 
 
-def note_collective() -> None:
-    if (backward := private.engine_context()) is not None:
-        backward.note_collective()
-
-
 @functools.cache
 def install() -> None:
     """Starts to wrap every backward of this process. Harmless to repeat."""
@@ -230,4 +214,3 @@ def install() -> None:
         native.on_gradient, tensor_views.API, private.engine_context_or_error, _on_gradient
     )
     private.surround_backward(_around_engine)
-    collectives.listeners.append(note_collective)

@@ -1,8 +1,10 @@
 """`gradient_as_bucket_view`: gradients that live in their buckets, and are averaged there."""
 
 import ctypes
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -38,6 +40,7 @@ class BucketViews:
         self._flats: dict[int, Tensor] = {}
         self._reserved: dict[int, Tensor] = {}
         self._reserved_for: object = None
+        self._copied: list[TrackedParameter] = []
 
     @property
     def is_idle(self) -> bool:
@@ -66,11 +69,11 @@ class BucketViews:
         if made_for == self._made_for:
             return
         # The reducer may go on launching the old buckets, which overwrites what lives in them.
-        self.move_out(model)
+        self._dissolve(model)
         layouts = reducer.layouts()
         if made_for != self._reserved_for:
             self._reserved = {}
-        self._made_for, self._flats = made_for, {}
+        self._made_for = made_for
         self._lengths = [length for length, _ in layouts]
         self._locations = {
             index: _Location(position, offset, strides)
@@ -82,10 +85,10 @@ class BucketViews:
         """Moves a gradient that has just arrived into its bucket, if it fits the layout there."""
         if (location := self._locations.get(index)) is None:
             return
+        if reducer.is_launched(index):
+            return
         parameter = model.tracked[index].parameter
         if location.position not in self._flats:
-            if reducer.is_launched(index):
-                return
             if (flat := self._reserved.pop(location.position, None)) is None:
                 flat = _new_bucket(self._lengths[location.position], parameter)
             reducer.lend(location.position, flat, flat.data_ptr(), flat.nbytes)
@@ -113,16 +116,35 @@ class BucketViews:
 
         With `keep_used`, those that this step is going to average stay.
         """
-        if not self._flats:
-            return
+        if self._flats:
+            self.copy_out(
+                [t for t in model.tracked if not (keep_used and t.used and t.owner() is model)]
+            )
+
+    def copy_out(self, parameters: Iterable[TrackedParameter]) -> None:
+        """Like `move_out`, for only these parameters."""
         addresses = {flat.data_ptr() for flat in self._flats.values()}
-        for tracked in model.tracked:
-            if keep_used and tracked.used and tracked.owner() is model:
-                continue
-            gradient = tracked.parameter.grad
-            is_dense = gradient is not None and gradient.layout is torch.strided
-            if gradient is not None and is_dense and _storage_of(gradient) in addresses:
-                tracked.parameter.grad = gradient.clone()
+        for tracked in parameters:
+            if _storage_of(gradient := tracked.parameter.grad) in addresses:
+                tracked.parameter.grad = cast(Tensor, gradient).clone()
+                self._copied.append(tracked)
+
+    def move_back(self, model: ViewedModel, reducer: native.Reducer) -> None:
+        """After a step: returns the gradients that `copy_out` moved, which frees their copies."""
+        copied, self._copied = self._copied, []
+        for tracked in copied if self._made_for == _state_of(model, reducer) else ():
+            if tracked.owner() is model:
+                self.move_in(model, reducer, tracked.index)
+
+    def _dissolve(self, model: ViewedModel) -> None:
+        """Drops the buckets one at a time, so that only one's gradients ever exist twice."""
+        by_bucket = defaultdict(list)
+        for tracked in model.tracked if self._flats else ():
+            by_bucket[_storage_of(tracked.parameter.grad)].append(tracked)
+        for position in list(self._flats):
+            self.copy_out(by_bucket[self._flats[position].data_ptr()])
+            del self._flats[position]
+        self._copied = []
 
 
 def _state_of(model: ViewedModel, reducer: native.Reducer) -> object:
@@ -135,8 +157,10 @@ def _new_bucket(length: int, parameter: Tensor) -> Tensor:
     )
 
 
-def _storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _storage_of(gradient: Tensor | None) -> int | None:
+    if gradient is None or gradient.layout is not torch.strided:
+        return None
+    return gradient.untyped_storage().data_ptr()
 
 
 def _is_alike(gradient: Tensor, view: Tensor) -> bool:

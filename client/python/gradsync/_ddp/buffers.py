@@ -29,37 +29,65 @@ class _Copies:
     """A copy of each buffer, all in one tensor of bytes so that one broadcast moves them."""
 
     def __init__(self, buffers: Named, device: torch.device) -> None:
+        self._layout = _layout_of(buffers, device)
         self.spans: dict[str, slice] = {}
         end = 0
         for name, buffer in buffers:
             tensor_views.check_supported(name, buffer)
             start = -(-end // _ALIGNMENT) * _ALIGNMENT
             self.spans[name] = slice(start, end := start + buffer.nbytes)
-        self.bytes = torch.empty(end, dtype=torch.uint8, device=device)
-        self.tensors = {
-            name: self.bytes[self.spans[name]].view(buffer.dtype).view(buffer.shape)
-            for name, buffer in buffers
-        }
+        with torch.inference_mode(False):  # The copies outlast the forward that makes them.
+            self.bytes = torch.empty(end, dtype=torch.uint8, device=device)
+            self.tensors = {
+                name: self.bytes[self.spans[name]].view(buffer.dtype).view(buffer.shape)
+                for name, buffer in buffers
+            }
+        # Positions in `buffers` by dtype. On a GPU, one kernel copies all tensors of one dtype.
+        self._by_dtype: dict[torch.dtype, list[int]] = {}
+        for position, (_, buffer) in enumerate(buffers):
+            self._by_dtype.setdefault(buffer.dtype, []).append(position)
+
+    def fits(self, buffers: Named, device: torch.device) -> bool:
+        return self._layout == _layout_of(buffers, device)
 
     def read(self, buffers: Named) -> "_Copies":
-        for name, buffer in buffers:
-            self.tensors[name].copy_(buffer.detach())
+        with torch.no_grad():
+            self._copy(list(self.tensors.values()), [buffer for _, buffer in buffers])
         return self
 
     def write(self, buffers: Named) -> None:
         """Overwrites the buffers, but not their version counters, which a backward may check."""
+        copies, targets = list(self.tensors.values()), [buffer.data for _, buffer in buffers]
         with torch.inference_mode():
-            for name, buffer in buffers:
-                strided.store(self.tensors[name], buffer.data)
+            if all(target.is_contiguous() for target in targets):
+                self._copy(targets, copies)
+            else:
+                for copy, target in zip(copies, targets, strict=True):
+                    strided.store(copy, target)
+
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        for positions in self._by_dtype.values():
+            private.copy_each([targets[i] for i in positions], [sources[i] for i in positions])
+
+
+def _layout_of(buffers: Named, device: torch.device) -> object:
+    return device, [(name, type(b), b.layout, b.device, b.dtype, b.shape) for name, b in buffers]
 
 
 class StepCopies:
     """Copies of the buffers at the end of a step, which the step overwrites with the root's."""
 
     def __init__(self, buffers: Named, device: torch.device) -> None:
-        self._roots = _Copies(buffers, device).read(buffers)
-        self._own_bytes = self._roots.bytes.clone()
+        self._roots = _Copies(buffers, device)
+        self._own_bytes = torch.empty_like(self._roots.bytes)
         self.views = [tensor_views.view(name, copy) for name, copy in self._roots.tensors.items()]
+
+    def fits(self, buffers: Named, device: torch.device) -> bool:
+        return self._roots.fits(buffers, device)
+
+    def read(self, buffers: Named) -> "StepCopies":
+        self._own_bytes.copy_(self._roots.read(buffers).bytes)
+        return self
 
     def apply(self, buffers: Named) -> None:
         """Gives the root's values to each buffer that has not changed since the step.
@@ -91,6 +119,14 @@ class BufferSync:
         self.is_first_forward = True
         """No forward has run since the last step."""
         self._from_step: StepCopies | None = None
+        # These are kept from step to step, so that a steady step allocates nothing.
+        self._for_steps: StepCopies | None = None
+        self._for_broadcasts: _Copies | None = None
+
+    def copy_for_step(self, buffers: Named, device: torch.device) -> StepCopies:
+        if self._for_steps is None or not self._for_steps.fits(buffers, device):
+            self._for_steps = StepCopies(buffers, device)
+        return self._for_steps.read(buffers)
 
     @property
     def has_work(self) -> bool:
@@ -114,11 +150,13 @@ class BufferSync:
         self.owes_broadcast = False
         if not buffers:
             return
-        copies, is_root = _Copies(buffers, device), self._group.rank() == 0
+        if self._for_broadcasts is None or not self._for_broadcasts.fits(buffers, device):
+            self._for_broadcasts = _Copies(buffers, device)
+        copies, is_root = self._for_broadcasts, self._group.rank() == 0
         if is_root:
             copies.read(buffers)
         purpose = f'the broadcast of buffers that begins a forward of "{self._model_name}"'
-        with c10d_calls.made_for(purpose, _ADVICE), private.outside_engine_context():
+        with c10d_calls.made_for(purpose, _ADVICE):
             dist.broadcast(copies.bytes, group=self._group, group_src=0)
         if overwrites and not is_root:
             copies.write(buffers)

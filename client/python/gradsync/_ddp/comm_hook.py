@@ -34,6 +34,7 @@ class HookedModel(Protocol):
     tracked: list[TrackedParameter]
     session: Session | None
     group: native.Group
+    torch_group: dist.ProcessGroup
 
     @property
     def uses_nccl(self) -> bool: ...
@@ -63,7 +64,10 @@ class CommHook:
         self._weak_model = weakref.ref(model)
         self._state, self._function = state, function
         is_stateless = state is None or isinstance(state, dist.ProcessGroup)
-        self.carrier = native.HookCarrier.create(self, limits, by_definition, is_stateless)
+        uses_own_group = is_stateless and self._group is model.torch_group
+        self.carrier = native.HookCarrier.create(
+            self, limits, by_definition, is_stateless, uses_own_group
+        )
         self.arrived: Sequence[int] = ()
         """The parameters in the order in which this step's backward produced their gradients."""
         # By the bucket's position: its parameters' indices, the bucket, and the hook's future.
@@ -71,10 +75,16 @@ class CommHook:
         self._latest: torch.futures.Future[Any] | None = None
         self._averages: dict[int, Tensor] | None = None
 
+    @property
+    def _group(self) -> object:
+        """The group that PyTorch's own hooks would use with this state."""
+        return getattr(self._state, "process_group", self._state) or dist.group.WORLD
+
     def keeps_replicas_equal(self, group: dist.ProcessGroup) -> bool:
         """True only for PyTorch's own averaging hooks. Others may let replicas part on purpose."""
-        over = getattr(self._state, "process_group", self._state) or dist.group.WORLD
-        return self._defined_in in _AVERAGING and "wrapper" not in self.name and over is group
+        return (
+            self._defined_in in _AVERAGING and "wrapper" not in self.name and self._group is group
+        )
 
     def take_averages(self) -> dict[int, Tensor] | None:
         """The last step's average for each used parameter, by index, or None if the hook failed.
@@ -87,10 +97,11 @@ class CommHook:
     # native/hook_bindings.cc calls the next six methods by name. The class CommHook in
     # client/reduce/hook_carrier.h gives their contracts.
 
+    @private.never_compiled_when_called_natively
     def call(self, position: int, is_last: bool, indices: list[int], is_zeros: bool) -> None:
         model = self._model
         in_bucket = [model.tracked[index] for index in indices]
-        # The hook's collectives are not the backward's own, so they must not pause its launches.
+        # A backward that the hook runs is no part of the script's.
         with torch.no_grad(), private.outside_engine_context():
             bucket = GradBucket(position, is_last, [tracked.parameter for tracked in in_bucket])
             for tracked, destination in zip(in_bucket, bucket.gradients(), strict=True):
@@ -104,11 +115,13 @@ class CommHook:
             raise TypeError(f"the hook {self.name} must return a Future, not {type(future)}")
         self._calls[position], self._latest = (indices, bucket, future), future
 
+    @private.never_compiled_when_called_natively
     def is_busy(self) -> bool:
         # Over NCCL a future's callbacks run as soon as its work is queued. On the CPU they run when
         # the work completes, and may start further collectives then.
         return not self._model.uses_nccl and self._latest is not None and not self._latest.done()
 
+    @private.never_compiled_when_called_natively
     def await_idle(self) -> None:
         if self._latest is not None and self.is_busy():
             self._wait(self._latest)
@@ -130,6 +143,7 @@ class CommHook:
         dense = [index for index in defined if _gets_dense_gradient(values[index])]
         return self.arrived, defined, dense
 
+    @private.never_compiled_when_called_natively
     def is_in_join(self) -> bool:
         return self._model.is_in_join
 

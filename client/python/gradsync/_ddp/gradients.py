@@ -13,6 +13,8 @@ from gradsync._ddp.buffers import StepCopies
 from gradsync._ddp.parameter_set import ParameterSet
 from gradsync._errors import UnsupportedError
 
+_Participant = tuple[native.Reducer, native.Role, int, bool]
+
 
 def optimizer_in_backward(name: str) -> UnsupportedError:
     return UnsupportedError(
@@ -197,6 +199,8 @@ class Gradients:
         else:
             self._buffers.give_back()
             self._set.buffer_sync.reset()
+        if self._set.bucket_views is not None:
+            self._set.bucket_views.move_back(self._set, reducer)
         self._set.local_updates.forget_gradients()
         for tracked in self._set.owned:
             tracked.used = False
@@ -210,20 +214,27 @@ def take_step(
     leave_divisor: bool = False,
 ) -> None:
     """Reports the models together, and returns when their gradients have been written."""
-    # Ranks may have given a hook different numbers of buckets during backward. So hooks get the
-    # rest first, before any other model makes a collective such as the broadcast of its buffers.
-    steps = sorted(steps, key=lambda step: step[0].comm_hook is None)
-    reducers = []
-    for parameter_set, gradients in steps:
+
+    def lend(parameter_set: ParameterSet, gradients: Gradients) -> _Participant:
         if parameter_set.session is not None:
             parameter_set.session.require_open()
             parameter_set.session.note_threads()
         parameter_set.make_owed_buffer_broadcast()
-        reducers.append(parameter_set.reducer or parameter_set.register())
-        reducers[-1].non_finite.set_loss_scaled(is_scaled)
-        gradients.lend_all(reducers[-1], role)
-        if parameter_set.comm_hook is not None:
-            reducers[-1].end_backward(role)
+        reducer = parameter_set.reducer or parameter_set.register()
+        reducer.non_finite.set_loss_scaled(is_scaled)
+        gradients.lend_all(reducer, role)
+        return reducer, role, tensor_views.current_stream(parameter_set.device), leave_divisor
+
+    # Ranks have launched different numbers of buckets so far, but only of models whose forward
+    # announced this step. Those models' buckets go before another's broadcast or registration.
+    ordered = [step for step in steps if step[0].needs_order]
+    announced = [step for step in ordered if step[0].expects_step] or ordered
+    others = [step for step in steps if step not in announced]
+    participants = [lend(*step) for step in announced]
+    if participants and any(e.reducer is None or e.owes_buffer_broadcast for e, _ in others):
+        native.launch_ordered(participants)
+    participants += [lend(*step) for step in others]
+    steps, reducers = announced + others, [participant[0] for participant in participants]
     aliased = native.aliased_gradients(reducers)
 
     def prepare(position: int) -> None:
@@ -234,12 +245,13 @@ def take_step(
             steps[holder][1].give_own_memory(reducers[holder], index)
         steps[position][1].allocate_results(reducers[position])
 
-    participants = [
-        (reducer, role, tensor_views.current_stream(parameter_set.device), leave_divisor)
-        for reducer, (parameter_set, _) in zip(reducers, steps, strict=True)
-    ]
     try:
         native.take_step(participants, prepare)
     finally:
         for reducer, (_, gradients) in zip(reducers, steps, strict=True):
             gradients.store_results(reducer, is_scaled)
+    if steps and (session := steps[0][0].session) is not None:
+        session.updates.mark(is_step=True)
+        # The stop may have come before that mark, and the rank has then been judged without it.
+        if session.updates.gpu is not None:
+            session.client.raise_if_failed()

@@ -53,12 +53,18 @@ def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> _Argumen
         return args, {**kwargs, "closure": _checked(optimizer, closure)}
     if len(args) > 1 and callable(args[1]):
         return (args[0], _checked(optimizer, args[1]), *args[2:]), kwargs
-    non_finite.before_update(optimizer)
+    _before_update(optimizer)
     return None
 
 
+def _before_update(optimizer: Optimizer) -> None:
+    non_finite.before_update(optimizer)
+    if (session := rank_session.current()) is not None:
+        session.updates.updating.add(optimizer)
+
+
 def _checked(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
-    check = private.never_compiled(non_finite.before_update)
+    check = private.never_compiled(_before_update)
 
     @functools.wraps(closure)
     def run_and_check(*args: Any, **kwargs: Any) -> Any:
@@ -74,6 +80,9 @@ def _end(optimizer: Optimizer) -> None:
     if private.in_backward():
         return
     rank_session.enter(native.Phase.OTHER)
+    if (session := rank_session.current()) is not None:
+        session.updates.mark()
+        session.updates.updating.discard(optimizer)
     non_finite.after_update(optimizer)
     for each in ParameterSet.live():
         if each.local_updates.has_gradients:

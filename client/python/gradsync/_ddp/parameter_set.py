@@ -1,5 +1,6 @@
 """One wrapped model: its present parameters and buffers, and its state between two steps."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterable, MutableMapping
@@ -17,6 +18,7 @@ from gradsync._compat import torch_private as private
 from gradsync._ddp.bucket_views import BucketViews
 from gradsync._ddp.buffers import BufferSync, StepCopies
 from gradsync._ddp.comm_hook import CommHook
+from gradsync._ddp.group_link import link_for
 from gradsync._ddp.tracked_parameter import TrackedParameter
 from gradsync._errors import UnsupportedError
 from gradsync._observe.local_updates import LocalUpdates
@@ -77,7 +79,6 @@ class ParameterSet:
         """None until `register`. A copy of a wrapper is registered only at its first step."""
         self.bucket_views = views
         self.comm_hook: CommHook | None = None
-        self.launch_traits = native.LaunchTraits()
         self.buffer_sync = BufferSync(group, frames.as_text(type(module).__name__))
         self.local_updates = LocalUpdates()
 
@@ -155,6 +156,11 @@ class ParameterSet:
         return self.placement[0] is native.Backend.NCCL
 
     @property
+    def needs_order(self) -> bool:
+        """Whether the buckets travel over the script's process group, in its `launch_order`."""
+        return self.reducer is not None and self.is_open and self.reducer.needs_order
+
+    @property
     def is_in_join(self) -> bool:
         """Whether any model of this group is in a context for uneven inputs."""
         return any(each.join_depth for each in self.live() if each.torch_group is self.torch_group)
@@ -208,7 +214,6 @@ class ParameterSet:
         if named or not self.names:  # A model that has lost all its parameters just never steps.
             self.device: torch.device = _only_device(named)
         self.placement = tensor_views.placement(self.device, self.torch_group)
-        self.launch_traits.declare(self.placement[0], self.comm_hook is not None)
         if self.reducer is not None and named:
             self.reducer.declare_parameters(_declaration(named), self.placement, self._averaging)
 
@@ -237,7 +242,8 @@ class ParameterSet:
         return list(first.values())
 
     def _buffers(self) -> list[tuple[str, Tensor]]:
-        return self._by_name(private.buffers(self._named_modules))
+        buffers = list(private.buffers(self._named_modules))
+        return self._by_name(buffers) if buffers else []
 
     def _synced_buffers(self) -> list[tuple[str, Tensor]]:
         return self._buffers() if self.options.sync_buffers else []
@@ -251,8 +257,8 @@ class ParameterSet:
 
         A rank that has trained keeps its own buffers until its next forward, as under DDP.
         """
-        buffers = self._synced_buffers()
-        return StepCopies(buffers, self.device) if buffers and self.torch_group.size() > 1 else None
+        buffers = self._synced_buffers() if self.torch_group.size() > 1 else []
+        return self.buffer_sync.copy_for_step(buffers, self.device) if buffers else None
 
     @property
     def _shares_buffers(self) -> bool:
@@ -265,9 +271,14 @@ class ParameterSet:
         communicates = torch.is_grad_enabled() and self.module.training and not self.is_in_join
         self.buffer_sync.before_forward(self._synced_buffers(), self.device, communicates)
 
+    @property
+    def owes_buffer_broadcast(self) -> bool:
+        """Whether this rank has yet to join the broadcast that a training forward makes."""
+        is_due = self.buffer_sync.owes_broadcast and self._shares_buffers and not self.is_in_join
+        return is_due and bool(self._synced_buffers())
+
     def make_owed_buffer_broadcast(self) -> None:
-        """Joins the broadcast that other ranks' training forwards made, if this rank ran none."""
-        if self.buffer_sync.owes_broadcast and self._shares_buffers and not self.is_in_join:
+        if self.owes_buffer_broadcast:
             self.buffer_sync.broadcast(self._synced_buffers(), self.device, overwrites=False)
 
     def note_local_update(self) -> None:
@@ -288,7 +299,7 @@ class ParameterSet:
         if self.device.type == "cuda":
             self.session.use_gpu(group, self.torch_group, self.device)
         self.session.note_threads()
-        self.group = group.client
+        self.group, self.launch_order = group.client, group.launch_order
         self.reducer = native.Reducer.register(
             self.group,
             type(self.module).__name__,
@@ -297,6 +308,9 @@ class ParameterSet:
             self.placement,
             self.options.bucket_bytes,
             self._averaging,
+            functools.partial(link_for, self.torch_group),
+            self.launch_order,
+            functools.partial(_withhold, weakref.ref(self)),
         )
         if self.comm_hook is not None:
             self.reducer.set_hook(self.comm_hook.carrier)
@@ -315,6 +329,12 @@ class ParameterSet:
         self.reducer.broadcast(borrowed.views, self.placement, root, stream)
         borrowed.give_back()
         self.buffer_sync.reset()
+
+
+def _withhold(weak: "weakref.ref[ParameterSet]", indices: list[int]) -> None:
+    """See Reducer::Withhold, in client/reduce/reducer.h."""
+    if (parameter_set := weak()) is not None and parameter_set.bucket_views is not None:
+        parameter_set.bucket_views.copy_out([parameter_set.tracked[index] for index in indices])
 
 
 def _declaration(named: Iterable[tuple[str, Tensor]]) -> list[tensor_views.View]:

@@ -177,7 +177,7 @@ class Supervisor:
 
     def _disconnect(self) -> None:
         if self._client is not None:
-            self._client.close("", "")
+            self._client.close("", "", False)
             self.finding, self._client = self._client.finding(), None
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import TracebackType
 
 from gradsync._base import frames, launch_environment
-from gradsync._errors import GradsyncError, JobStoppedError
+from gradsync._errors import GradsyncError, JobStoppedError, describe_trust
 from gradsync._session import rank_session
 
 _SECONDS_FOR_SIGTERM = 1.0
@@ -27,7 +27,8 @@ def install() -> None:
         is_rank = launch_environment.is_launched_rank()
         if is_rank and isinstance(error, JobStoppedError):
             where = "".join(f", at {frame}" for frame in frames.raised_at(error)[:1])
-            print(f"gradsync.{kind.__name__}: the job was stopped{where}", file=sys.stderr)
+            trust = describe_trust(error.weights_trusted)
+            print(f"gradsync.{kind.__name__}: the job was stopped{where}. {trust}", file=sys.stderr)
         else:
             show(kind, error, trace)
         # An interactive prompt or a debugger also calls the hook, and then carries on. So the

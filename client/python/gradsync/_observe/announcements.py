@@ -1,5 +1,6 @@
 """Tells the coordinator of each collective, send and receive that this rank is about to make."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -19,11 +20,14 @@ def announce(
     device: torch.device,
     call_site: str,
     function: str,
+    buckets: str,
 ) -> PendingCall | None:
     """Announces one call, and returns the object through which to report waiting for it.
 
     Returns None if the call is not checked: there is no session, the group's calls cannot be
     compared, or the group has one member. Raises JobStoppedError if the job has been stopped.
+
+    `buckets` describes the buckets that this rank has launched before the call, or is empty.
 
     A blocking collective on the CPU would wait for the other members anyway. For such a call, this
     waits until the coordinator has matched it with theirs, so that a mismatch moves no data.
@@ -45,6 +49,12 @@ def announce(
         pending = PendingCall(session, group.client, description + where, transfer=transfer)
     else:
         call = c10d_calls.describe(operator, arguments, function, group.ranks, torch_group.rank())
+        if buckets:
+            call = dataclasses.replace(
+                call,
+                description=f"{call.description}, after sending {buckets}",
+                signature=f"{call.signature} after {buckets}",
+            )
         pending = PendingCall(session, group.client, call.description + where)
         pending.has_own_timeout = arguments.get("timeout", -1) >= 0
         if on_cpu and not arguments.get("async_op", True) and not pending.has_own_timeout:

@@ -18,13 +18,9 @@ from gradsync._base import frames
 from gradsync._compat import c10d_calls
 from gradsync._compat import torch_private as private
 from gradsync._compat.strided import ContiguousArguments
-from gradsync._observe import async_calls
+from gradsync._observe import async_calls, bucket_order
 from gradsync._observe.announcements import announce
 from gradsync._observe.waiting import waiting_for
-
-listeners: list[Callable[[], None]] = []
-"""Functions to call at the start of every `torch.distributed` call."""
-
 
 # By the name of the group. When threads make asynchronous calls in one group, the lock makes the
 # coordinator and PyTorch see those calls in the same order.
@@ -48,21 +44,22 @@ def _around_call(
     run: Callable[[dict[str, Any]], Any],
 ) -> Any:
     """Handles one call of the c10d operator `name`. `run(arguments)` passes it to the backend."""
-    for listener in listeners:
-        listener()
     async_calls.release_latest_handle()
     operator, device = c10d_calls.operator_named(name), c10d_calls.device_of(arguments)
     call_site, function = frames.caller()
+    is_transfer, batch = operator.kind in ("send", "recv"), _coalesced.get(torch_group.group_name)
+    buckets = bucket_order.before_call(torch_group, device, is_transfer, batch is not None)
+    call = operator, torch_group, arguments, device, call_site, function, buckets
 
     # A coalesced call does not run until `_end_coalescing`, which stores its results.
-    if (batch := _coalesced.get(torch_group.group_name)) is not None:
-        announce(operator, torch_group, arguments, device, call_site, function)
+    if batch is not None:
+        announce(*call)
         batch.append(contiguous := ContiguousArguments(operator, arguments))
         return contiguous.restore(run(contiguous.arguments))
 
     # A blocking call is waited for here, so that its results can be stored before it returns.
     if not arguments.get("async_op", True) or name == "monitored_barrier_":
-        pending = announce(operator, torch_group, arguments, device, call_site, function)
+        pending = announce(*call)
         contiguous = ContiguousArguments(operator, arguments)
         with waiting_for(pending):
             returned = run(contiguous.arguments)
@@ -71,9 +68,8 @@ def _around_call(
         contiguous.store_results()
         return contiguous.restore(returned)
 
-    is_transfer = operator.kind in ("send", "recv")
     with nullcontext() if is_transfer else _order_locks[torch_group.group_name]:
-        pending = announce(operator, torch_group, arguments, device, call_site, function)
+        pending = announce(*call)
         contiguous = ContiguousArguments(operator, arguments)
         with waiting_for(pending) if device.type == "cpu" else nullcontext():
             returned = run(contiguous.arguments)
@@ -85,7 +81,11 @@ def _around_call(
     return contiguous.restore(returned)
 
 
-def _start_coalescing(group: dist.ProcessGroup) -> None:
+def _start_coalescing(
+    group: dist.ProcessGroup, device: torch.device, start: Callable[[], None]
+) -> None:
+    bucket_order.before_coalescing(group, device)
+    start()
     _coalesced[group.group_name] = []
 
 

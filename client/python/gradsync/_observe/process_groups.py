@@ -5,9 +5,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from gradsync._base import frames
+from gradsync._compat import devices
 from gradsync._compat import torch_private as private
 from gradsync._compat.c10d_calls import Call
 from gradsync._observe.waiting import PendingCall
@@ -31,6 +33,7 @@ def _around_creation(group: private.NewGroup, create: Callable[[], Any]) -> Any:
     """Checks `new_group` against the other members' calls, like any other collective."""
     if not group.is_member:
         return create()
+    create = functools.partial(_note_nccl_failure, create, group.device_id)
     if group.timeout is not None:
         timeouts.given_timeouts[group.name] = group.timeout
     session = rendezvous.launched_session() if len(group.ranks) > 1 else None
@@ -59,6 +62,15 @@ def _around_creation(group: private.NewGroup, create: Callable[[], Any]) -> Any:
         pending.request = sequence.announce(call, call_site, False)
     with pending.waiting():
         return create()
+
+
+def _note_nccl_failure(create: Callable[[], Any], device_id: torch.device | None) -> Any:
+    try:
+        return create()
+    except RuntimeError as error:
+        if "nccl" in str(error).lower():
+            devices.note_failed_creation(error, device_id)
+        raise
 
 
 def _note_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:

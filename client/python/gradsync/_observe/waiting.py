@@ -46,9 +46,13 @@ class PendingCall:
                 phase = self.group.begin_wait(self.description, self.request, self.transfer, stream)
         try:
             yield
+            if session.aborter.has_aborted:  # The call may have returned without its result.
+                session.client.raise_if_failed()
         except GradsyncError:
             raise
         except RuntimeError as error:
+            if session.aborter.has_aborted:
+                session.client.raise_if_failed()
             if session.is_open and not self.has_own_timeout and _PEER_IS_GONE.search(str(error)):
                 session.client.explain_failure(frames.as_text(str(error)), self.description)
             raise

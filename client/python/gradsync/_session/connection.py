@@ -4,18 +4,22 @@ import faulthandler
 import functools
 import os
 import threading
+import time
 import traceback
 from datetime import timedelta
+
+import torch
 
 from gradsync._base import frames
 from gradsync._base.load import native
 from gradsync._compat import devices, loader_workers
 from gradsync._compat.loader_workers import STACK_SIGNAL
-from gradsync._errors import finding_from
+from gradsync._errors import UnsupportedError, finding_from
 from gradsync._session import callbacks
 from gradsync._session.job_identity import Job
 
 _SECONDS_FOR_CALLBACKS = 5
+_SECONDS_FOR_OTHER_CLAIMS = 2
 
 
 @functools.cache
@@ -38,6 +42,7 @@ class Connection:
 
     def __init__(self, job: Job, world_size: int, rank: int, timeout: timedelta) -> None:
         self.identity = job, world_size, rank
+        self._timeout = timeout
         file, libraries = _stack_file(os.getpid()), frames.library_prefixes()
         self._mailbox = native.PythonMailbox.create(STACK_SIGNAL, file, libraries)
         self.client = native.CoordinatorClient.for_rank(
@@ -63,12 +68,26 @@ class Connection:
             workers = loaders[-1] if loaders and wants_workers else None
             self._mailbox.answer(bool(loaders), workers.stacks() if workers else [])
 
+    def _look_for_shared_gpu(self, device: torch.device) -> None:
+        """Claims the GPU of an NCCL group that could not be made, and awaits any finding briefly.
+
+        NCCL refuses ranks that share a GPU as the group is made, before there is a session.
+        """
+        ranks = range(self.identity[1])
+        devices.claim_gpu(native.Group.open(self.client, "failed", ranks, self._timeout), device)
+        deadline = time.monotonic() + _SECONDS_FOR_OTHER_CLAIMS
+        while self.client.finding() is None and time.monotonic() < deadline:
+            time.sleep(0.02)
+
     def close(self, error: BaseException | None) -> None:
         """Tells the coordinator that this rank is leaving, because of `error` if that is not None.
 
         Callbacks get a few seconds to handle the findings that have already arrived.
         """
-        self.client.close(_describe_error(error), devices.missing_gpu_problem(error))
+        if (device := devices.gpu_of_failed_creation(error)) is not None:
+            self._look_for_shared_gpu(device)
+        is_refusal = isinstance(error, UnsupportedError)
+        self.client.close(_describe_error(error), devices.missing_gpu_problem(error), is_refusal)
         self._mailbox.close()
         self._stack_thread.join()
         if threading.current_thread() is not self._callback_thread:

@@ -21,10 +21,12 @@ from gradsync._base.load import native
 from gradsync._base.settings import setting
 from gradsync._compat import devices
 from gradsync._compat import torch_private as private
-from gradsync._compat.tensor_views import backends_of
-from gradsync._errors import UnsupportedError
+from gradsync._compat.tensor_views import backends_of, uses_nccl
+from gradsync._errors import UnsupportedError, weight_judges
 from gradsync._session.connection import Connection
+from gradsync._session.group_aborter import GroupAborter
 from gradsync._session.job_identity import Job
+from gradsync._session.queued_updates import QueuedUpdates
 from gradsync._session.timeouts import timeout_for, timeout_or
 
 
@@ -35,6 +37,7 @@ class Group:
     client: native.Group
     ranks: list[int]
     """The members' global ranks, in the order of the group."""
+    launch_order: native.LaunchOrder = field(default_factory=native.LaunchOrder.create)
     claimed: set[torch.device] = field(default_factory=set)
     """The GPUs for which `Session.use_gpu` has been called with this group."""
 
@@ -54,10 +57,12 @@ class Session:
         self._creations: dict[tuple[int, ...], native.Group] = {}
         self._times_destroyed: Counter[str] = Counter()
         self._synchronised: set[frozenset[int]] = set()
-        # The first GPU that this rank used. Phases are timed on that GPU's current stream.
-        self._gpu: int | None = None
         self._training_thread = threading.main_thread().ident
         self._has_background_calls = False
+        self.updates = QueuedUpdates()
+        self.aborter = GroupAborter(
+            self.client, connection.identity[2], self.updates, lambda: self._training_thread
+        )
 
     def note_synchronised(self, ranks: list[int]) -> None:
         """Records that all of `ranks` are at this point of the script.
@@ -85,6 +90,7 @@ class Session:
             backends = backends_of(group)
             is_cpu_backend = device.type == "cpu" and len(set(backends.values())) > 1
             sequence = group.group_name, is_cpu_backend
+            self.aborter.watch(group)
             if sequence not in self._sequences:
                 name = "world" if group is dist.group.WORLD else group.group_name
                 if times := self._times_destroyed[name]:
@@ -139,16 +145,17 @@ class Session:
         if device in group.claimed:
             return
         group.claimed.add(device)
-        if backends_of(torch_group).get("cuda") == "nccl" and (gpu := devices.gpu_identity(device)):
-            group.client.claim_device(gpu, f"on {device}; {devices.describe_visible_gpus()}")
-        if self._gpu is None:
-            self._gpu = device.index
+        if uses_nccl(torch_group):
+            devices.claim_gpu(group.client, device)
+        if self.updates.gpu is None:
+            self.updates.gpu = device
             self.client.time_on_gpu(device.index)
 
     @property
     def stream(self) -> int:
         """The address of the current stream on this rank's GPU, or 0 if it has used no GPU."""
-        return 0 if self._gpu is None else private.stream_of(self._gpu)()
+        gpu = self.updates.gpu
+        return 0 if gpu is None else private.stream_of(gpu.index)()
 
     def enter(self, phase: native.Phase) -> native.Phase:
         """Records that the rank enters `phase`, and returns the phase that it was in."""
@@ -175,7 +182,7 @@ class Session:
         if not self.is_open:
             raise UnsupportedError(
                 "this model cannot synchronise gradients after destroy_process_group(), "
-                "or in a forked process; wrap known again, or use its .module"
+                "or in a forked process; wrap it again, or use its .module"
             )
 
 
@@ -211,6 +218,7 @@ def begin(job: Job) -> Session:
     else:
         connection = Connection(*identity, timeout_for(dist.group.WORLD))
     _current, _has_connected = Session(connection), True
+    weight_judges[:] = [_current.aborter.judge_weights]
     _install_exit_hooks(os.getpid())
     return _current
 
@@ -242,10 +250,16 @@ def _install_exit_hooks(pid: int) -> None:
     `pid` is only the key of the cache, so that a forked child installs its own hooks.
     """
     private.on_default_group(destroyed=lambda: _end_session(sys.exc_info()[1]))
+    private.before_shutdown(_await_abort)
     atexit.register(_end_with_process)
     # A child that multiprocessing has forked runs these finalizers, but no atexit function.
     multiprocessing.util.Finalize(None, _end_with_process, exitpriority=0)
     os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def _await_abort() -> None:
+    if _current is not None:
+        _current.aborter.await_abort()
 
 
 def _end_with_process() -> None:
@@ -266,7 +280,9 @@ def _end_session(error: BaseException | None) -> None:
     session, _current = _current, None
     if session is not None:
         session.is_open = False
+        session.aborter.await_abort()
         session.connection.close(error)
+        session.aborter.await_abort()  # Its thread must end before the interpreter does.
 
 
 def _forget_after_fork() -> None:
@@ -275,3 +291,4 @@ def _forget_after_fork() -> None:
     if _current is not None:
         _current.is_open = False
     _current = _early_connection = None
+    weight_judges.clear()

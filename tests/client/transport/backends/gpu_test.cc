@@ -1,14 +1,20 @@
-// Tests of what is particular to the NCCL and staged transports. They run on the doubles.
+// Tests of what is particular to the GPU transports. They run on the doubles.
 #include <dlfcn.h>
 
 #include <array>
 #include <atomic>
+#include <functional>
 #include <memory>
+#include <span>
+#include <string>
+#include <thread>
 #include <vector>
 
+#include "client/transport/backends/process_group_transport.h"
 #include "client/transport/factory/connect_transport.h"
 #include "client/transport/gpu/kernel_table.h"
 #include "client/transport/nccl/api.h"
+#include "client/transport/process_group.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/client/transport/gpu/kernel_comparison.h"
@@ -82,7 +88,7 @@ TEST(KernelTest, AgreesWithTheHost) {
   RunMembers(Kind::kCpu, 1, [](Member&) {
     const absl::StatusOr<int> cases = CompareKernelsWithHost(Cuda(), 0);
     ASSERT_OK(cases.status());
-    EXPECT_EQ(*cases, 70);
+    EXPECT_EQ(*cases, 68);
   });
 }
 
@@ -98,7 +104,7 @@ TEST(KernelTest, IndexesBeyondTwoToThe32) {
     const KernelTable table =
         KernelTable::Build(CopyDirection::kPack, DType::kUInt8, {&segment, 1});
     RunTileOnHost({CopyDirection::kPack, DType::kUInt8, 1, table.tiles,
-                   table.Arguments(table.words.data(), flat->data(), nullptr)},
+                   table.Arguments(table.words.data(), flat->data())},
                   table.tiles - 1);
     return std::vector(flat->end() - 2, flat->end());
   };
@@ -128,14 +134,12 @@ TEST_P(GpuTest, RunsAfterEveryProducerAndInOrderOnTheConsumer) {
     sources[1].offset = 100;
     ASSERT_OK(member.transport->Start(*slot, {.dtype = DType::kFloat32, .count = 200}, sources, 1,
                                       producers));
-    // Only the staged transport may make the host wait for the GPU.
-    if (member.options.kind == Kind::kStaged) producing.Open();
+    producing.Open();  // Finish() waits for the collective.
     std::vector<Segment> destinations = result.segments();
     destinations[0].offset = 100;
     ASSERT_OK(member.transport->Finish(*slot, destinations, 1, consumer));
     // Growing the slot must not disturb the unpacking that is still queued.
     ASSERT_OK(member.Start(*slot, {.count = 1 << 16}, {{nullptr, 0, 1 << 16}}));
-    producing.Open();
     consuming.Open();
     EXPECT_THAT(result.Read(consumer), Each(4));
     EXPECT_OK(member.Finish(*slot, {}));
@@ -221,52 +225,177 @@ TEST(StagedTest, ReusesThePinnedMemoryOfDestroyedSlots) {
   });
 }
 
-TEST(NcclTest, AnAbortInvalidatesOutstandingResultsButNotCompletedOnes) {
-  RunConnected(Kind::kNccl, 2, [](Member& member) {
-    const WatchedTensor completed(member);
-    const WatchedTensor outstanding(member);
-    completed.Fill(member.stream, 1);
-    outstanding.Fill(member.stream, 1);
-    const std::unique_ptr<Slot> first = member.transport->NewSlot();
-    const std::unique_ptr<Slot> second = member.transport->NewSlot();
-    ASSERT_OK(member.Start(*first, kFloats, completed.segments()));
-    ASSERT_OK(member.SumIndices());  // Completes after the first.
-    if (member.index == 1) member.Freeze();
-    ASSERT_OK(member.Start(*second, kFloats, outstanding.segments()));
-
-    Gate unpacking(member.stream);
-    ASSERT_OK(member.transport->Finish(*first, completed.segments(), 1, member.stream));
-    ASSERT_OK(member.transport->Finish(*second, outstanding.segments(), 1, member.stream));
-    member.transport->Abort(absl::AbortedError("stop"));
-    WaitUntil([] { return NcclDouble::counts().aborted == 1; });
-    unpacking.Open();
-    EXPECT_THAT(completed.Read(member.stream), Each(2));
-    EXPECT_THAT(outstanding.Read(member.stream), Each(testing::IsNan()));
-  });
-}
-
-TEST(NcclTest, DestructionNeitherHangsOnNorInvalidatesAFinishedTransfer) {
+TEST(NcclTest, AnAbortedCollectiveFailsItsFinishAndWritesNothing) {
   RunConnected(Kind::kNccl, 2, [](Member& member) {
     const WatchedTensor tensor(member);
     tensor.Fill(member.stream, 1);
-    if (member.index == 1) member.Barrier();
+    if (member.index == 1) member.Freeze();
+    // The stop comes while Finish() waits.
+    const std::unique_ptr<Slot> slot = member.transport->NewSlot();
+    ASSERT_OK(member.Start(*slot, kFloats, tensor.segments()));
+    const int copies = Cuda().counts().copy_launches;
+    const std::jthread stop([&] {
+      member.AwaitEnd(1);
+      member.transport->Abort(absl::AbortedError("stop"));
+    });
+    EXPECT_EQ(member.transport->Finish(*slot, tensor.segments(), 1, member.stream),
+              absl::AbortedError("stop"));
+    WaitUntil([] { return NcclDouble::aborted() == 1; });
+    EXPECT_EQ(Cuda().counts().copy_launches, copies);
+  });
+}
+
+TEST(NcclTest, ResultsAreConfirmedOnlyIfNoMemberHasFailed) {
+  RunMembers(Kind::kNccl, 2, [](Member& member) {
+    // As in a job, an exchange ends with the stop if a member has failed and so never comes.
+    const auto is_stopped = std::make_shared<bool>(false);
+    member.options.exchange = [is_stopped, exchange = member.options.exchange](std::string value) {
+      return *is_stopped ? absl::AbortedError("stop") : exchange(std::move(value));
+    };
+    ASSERT_OK(member.Connect());
+    ASSERT_OK(member.SumIndices());
+    ASSERT_OK(member.transport->Confirm());
+    ASSERT_OK(member.SumIndices());
+    member.Barrier();
+    if (member.index == 1) member.transport->Abort(absl::AbortedError("stop"));
+    *is_stopped = member.index == 0;
+    EXPECT_EQ(member.transport->Confirm(), absl::AbortedError("stop"));
+  });
+}
+
+TEST(NcclTest, EveryMemberAbortsAtShutdownAndNoFinishedTransferSuffers) {
+  RunConnected(Kind::kNccl, 2, [](Member& member) {
+    const WatchedTensor tensor(member);
+    tensor.Fill(member.stream, 1);
     std::unique_ptr<Slot> slot = member.transport->NewSlot();
     ASSERT_OK(member.Start(*slot, kFloats, tensor.segments()));
     ASSERT_OK(member.transport->Finish(*slot, tensor.segments(), 1, member.stream));
+    if (member.index == 1) member.Barrier();  // One member shuts down long after the other.
     slot.reset();
     member.transport.reset();
     if (member.index == 0) member.Barrier();
     EXPECT_THAT(tensor.Read(member.stream), Each(2));
+    EXPECT_EQ(NcclDouble::aborted(), 1);
     WaitUntil([] { return Cuda().counts().streams == 0; });
   });
 }
 
-TEST(NcclTest, AnOrderlyShutdownFinalisesAndDestroys) {
-  RunConnected(Kind::kNccl, 1, [](Member& member) {
-    ASSERT_OK(member.SumIndices());
-    member.transport.reset();
-    EXPECT_EQ(NcclDouble::counts().destroyed, 1);
-    EXPECT_EQ(NcclDouble::counts().aborted, 0);
+// A test double of PyTorch's NCCL group and caching allocator, for a group of one member. An
+// all-reduce doubles its floats on a stream of its own. Memory is freed on the stream that it was
+// allocated for, so the CUDA double fails a test in which another stream may still use it.
+class ProcessGroupDouble final : public ProcessGroup {
+ public:
+  explicit ProcessGroupDouble(Stream stream) : current(stream) {}
+
+  [[nodiscard]] std::string backend() const override { return "nccl2"; }
+  absl::StatusOr<Stream> CurrentStream() override { return current; }
+
+  absl::StatusOr<FlatMemory> Allocate(DType dtype, std::int64_t count) override {
+    if (is_full) return absl::ResourceExhaustedError("out of memory");
+    const std::int64_t bytes = count * SizeOf(dtype);
+    EXPECT_OK(Cuda().SetDevice(0));
+    auto* const data = static_cast<std::byte*>(Cuda().MallocAsync(bytes, current).value());
+    ++allocations;
+    ++live;
+    const auto free = [this, stream = current](std::byte* freed) {
+      EXPECT_OK(Cuda().FreeAsync(freed, stream));
+      --live;
+    };
+    return FlatMemory{{data, free}, bytes};
+  }
+
+  absl::StatusOr<std::unique_ptr<Work>> Launch(const FlatMemory& flat,
+                                               const Transfer& transfer) override {
+    MakeWait(own, current);
+    Cuda().Enqueue(own, [data = flat.data.get(), count = transfer.count] {
+      Cuda().Touch(data, count * std::int64_t{sizeof(float)});
+      for (float& value : std::span(reinterpret_cast<float*>(data), count)) value *= 2;
+    });
+    return std::make_unique<StreamWork>(*this);
+  }
+
+  Stream current;
+  Stream own = Cuda().NewApplicationStream(0);
+  bool is_full = false;
+  int allocations = 0;
+  int live = 0;
+
+ private:
+  struct StreamWork final : Work {
+    explicit StreamWork(ProcessGroupDouble& group) : group(group) {}
+    absl::StatusOr<bool> Wait() override {
+      MakeWait(group.current, group.own);
+      return true;
+    }
+    ProcessGroupDouble& group;
+  };
+
+  static void MakeWait(Stream waiter, Stream awaited) {
+    CudaEvent event = Cuda().CreateEvent().value();
+    EXPECT_OK(Cuda().RecordEvent(event, awaited));
+    EXPECT_OK(Cuda().StreamWaitEvent(waiter, event));
+  }
+};
+
+void RunOverProcessGroup(const std::function<void(Member&, ProcessGroupDouble&)>& body) {
+  RunMembers(Kind::kNccl, 1, [&](Member& member) {
+    const auto group = std::make_shared<ProcessGroupDouble>(member.stream);
+    member.options.process_group = group;
+    auto transport = ConnectGpuProcessGroupTransport(member.options, Cuda());
+    ASSERT_OK(transport.status());
+    member.transport = *std::move(transport);
+    body(member, *group);
+  });
+}
+
+TEST(ProcessGroupTest, TheHostNeverWaitsAndEveryStreamIsOrdered) {
+  RunOverProcessGroup([](Member& member, ProcessGroupDouble& group) {
+    const WatchedTensor source(member);
+    const WatchedTensor result(member);
+    Stream producer = Cuda().NewApplicationStream(0);
+    Stream launcher = Cuda().NewApplicationStream(0);
+    Stream consumer = Cuda().NewApplicationStream(0);
+    Gate producing(producer);
+    source.Fill(producer, 3);
+    std::unique_ptr<Slot> slot = member.transport->NewSlot();
+    ASSERT_OK(slot->Reserve(kFloats));
+    group.current = launcher;
+    ASSERT_OK(member.transport->Start(*slot, kFloats, source.segments(), 0.5, {&producer, 1}));
+    group.current = consumer;
+    ASSERT_OK(member.transport->Finish(*slot, result.segments(), 2, consumer));
+    slot.reset();
+    producing.Open();
+    EXPECT_THAT(result.Read(consumer), Each(6));
+    Cuda().Synchronize(member.stream);
+    Cuda().Synchronize(launcher);
+    EXPECT_EQ(group.live, 0);
+    EXPECT_EQ(member.transport->route().process_group, "nccl2");
+  });
+}
+
+TEST(ProcessGroupTest, AllMemoryIsTheFrameworksAndASteadyStepTakesNone) {
+  RunOverProcessGroup([](Member& member, ProcessGroupDouble& group) {
+    const WatchedTensor tensor(member);
+    tensor.Fill(member.stream, 1);
+    const std::unique_ptr<Slot> slot = member.transport->NewSlot();
+    for (int step = 0; step < 3; ++step) {
+      ASSERT_OK(member.Start(*slot, kFloats, tensor.segments()));
+      ASSERT_OK(member.transport->Finish(*slot, tensor.segments(), 1, member.stream));
+      EXPECT_EQ(group.allocations, 3);  // The flat array, and a table for each direction.
+    }
+    EXPECT_THAT(tensor.Read(member.stream), Each(8));
+    EXPECT_EQ(Cuda().counts().device_allocations, group.live);
+  });
+}
+
+TEST(ProcessGroupTest, ALackOfMemoryInReserveIsNotFinal) {
+  RunOverProcessGroup([](Member& member, ProcessGroupDouble& group) {
+    const std::unique_ptr<Slot> slot = member.transport->NewSlot();
+    group.is_full = true;
+    EXPECT_EQ(slot->Reserve(kFloats).code(), StatusCode::kResourceExhausted);
+    group.is_full = false;
+    EXPECT_OK(member.Start(*slot, kFloats, {{nullptr, 0, kFloats.count}}));
+    EXPECT_OK(member.Finish(*slot, {}));
   });
 }
 

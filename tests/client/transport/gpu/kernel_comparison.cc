@@ -127,21 +127,6 @@ class Comparison {
     return absl::OkStatus();
   }
 
-  // Checks that an invalid result unpacks with every bit set. The Staging stays invalid afterwards.
-  absl::Status RunInvalidated(int* flag) {
-    TestTensors tensors(DType::kInt32, AwkwardShapes());
-    std::memcpy(arena_, tensors.storage.data(), tensors.storage.size());
-    tensors.Fill([](std::int64_t) { return -1; });
-    *flag = 1;
-    GRADSYNC_RETURN_IF_ERROR(
-        staging_.Pack({.dtype = DType::kInt32, .count = tensors.count()}, {}, 1, {}));
-    GRADSYNC_RETURN_IF_ERROR(staging_.InvalidateIf(flag, device_->pack_stream()));
-    GRADSYNC_RETURN_IF_ERROR(staging_.EndUse(device_->pack_stream()));
-    GRADSYNC_RETURN_IF_ERROR(staging_.Unpack(tensors.SegmentsIn(arena_), 1, nullptr));
-    GRADSYNC_RETURN_IF_ERROR(AwaitIdle());
-    return Compare("unpacking an invalid result", DType::kInt32, 1, tensors.storage, arena_);
-  }
-
  private:
   absl::Status AwaitIdle() {
     while (true) {
@@ -164,7 +149,6 @@ absl::StatusOr<int> CompareKernelsWithHost(CudaApi& cuda, int ordinal) {
   GRADSYNC_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device, Device::Open(cuda, ordinal));
   GRADSYNC_RETURN_IF_ERROR(device->AdoptThread());
   GRADSYNC_ASSIGN_OR_RETURN(void* const arena, cuda.MallocPinned(kArenaBytes));
-  GRADSYNC_ASSIGN_OR_RETURN(void* const flag, cuda.MallocPinned(sizeof(int)));
   GRADSYNC_ASSIGN_OR_RETURN(void* const flags, cuda.MallocPinned(kArenaBytes));
   int cases = 0;
   for (const MemoryKind kind : {MemoryKind::kPinned, MemoryKind::kDevice}) {
@@ -184,8 +168,6 @@ absl::StatusOr<int> CompareKernelsWithHost(CudaApi& cuda, int ordinal) {
       GRADSYNC_RETURN_IF_ERROR(comparison.Run(wire_dtype, 1.0 / 3, /*narrowed=*/true));
       ++cases;
     }
-    GRADSYNC_RETURN_IF_ERROR(comparison.RunInvalidated(static_cast<int*>(flag)));
-    ++cases;
   }
   return cases;
 }

@@ -208,14 +208,6 @@ absl::Status CudaDouble::LaunchWrite(std::span<const std::int64_t> words, std::i
   return absl::OkStatus();
 }
 
-absl::Status CudaDouble::LaunchCopyFlag(const int* from, int* to, Stream stream) {
-  return LaunchKernel(stream, [this, from, to] {
-    Touch(from, sizeof(int));
-    Touch(to, sizeof(int));
-    *to = __atomic_load_n(from, __ATOMIC_SEQ_CST);
-  });
-}
-
 Stream CudaDouble::NewApplicationStream(int device) {
   const MutexLock lock(mutex_);
   return &NewQueue(device);
@@ -366,7 +358,6 @@ void CudaDouble::RunCopy(const CopyLaunch& launch) {
   Touch(segments.data(), std::ssize(std::as_bytes(segments)));
   Touch(arguments.flat,
         (segments.back().offset + segments.back().count) * SizeOf(ScalarTypeOf(launch.dtype)));
-  if (arguments.invalid != nullptr) Touch(arguments.invalid, sizeof(int));
   for (const KernelSegment& segment : segments) {
     const MutexLock lock(mutex_);
     if (Find(segment.data) == nullptr) continue;

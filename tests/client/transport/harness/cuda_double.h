@@ -65,7 +65,6 @@ class CudaDouble final : public CudaApi {
   absl::Status LaunchCopy(const CopyLaunch& launch, Stream stream) override;
   absl::Status LaunchWrite(std::span<const std::int64_t> words, std::int64_t* to,
                            Stream stream) override;
-  absl::Status LaunchCopyFlag(const int* from, int* to, Stream stream) override;
 
   // These four stand for what a training script would do through PyTorch.
   Stream NewApplicationStream(int device);

@@ -72,9 +72,8 @@ TEST(DoublesTest, AcceptCorrectUse) {
     rig.cuda.RecordEvent(rig.event, rig.stream).IgnoreError();
     rig.cuda.StreamWaitEvent(rig.other, rig.event).IgnoreError();
     rig.cuda.FreeAsync(rig.memory, rig.other).IgnoreError();
-    rig.nccl.comm_finalize(rig.comm);
-    rig.Settle();
-    rig.nccl.comm_destroy(rig.comm);
+    rig.cuda.Synchronize(rig.stream);
+    rig.nccl.comm_abort(rig.comm);
   };
   EXPECT_EXIT(Play(script), testing::ExitedWithCode(0), "");
 }
@@ -94,16 +93,6 @@ TEST(DoublesTest, CatchMisuseOfNccl) {
   ExpectBreach("after its abort", [](Rig& rig) {
     rig.nccl.comm_abort(rig.comm);
     rig.Settle();
-  });
-  ExpectBreach("without ncclCommFinalize", [](Rig& rig) { rig.nccl.comm_destroy(rig.comm); });
-  ExpectBreach("in progress", [](Rig& rig) {
-    rig.nccl.comm_finalize(rig.comm);
-    rig.nccl.comm_destroy(rig.comm);
-  });
-  ExpectBreach("after ncclCommFinalize", [](Rig& rig) {
-    rig.nccl.comm_finalize(rig.comm);
-    rig.Settle();
-    rig.Reduce();
   });
   ExpectBreach("blocking communicator", [](Rig& rig) {
     NcclConfig config;
@@ -139,9 +128,8 @@ TEST(DoublesTest, CatchMisuseOfStreamsAndEvents) {
     rig.cuda.BeginCapture(rig.stream);
     rig.Reduce();
   });
-  ExpectBreach("loaded at its launch", [](Rig& rig) {
-    rig.cuda.LaunchCopyFlag(nullptr, nullptr, rig.stream).IgnoreError();
-  });
+  ExpectBreach("loaded at its launch",
+               [](Rig& rig) { rig.cuda.LaunchWrite({}, nullptr, rig.stream).IgnoreError(); });
 }
 
 TEST(DoublesTest, CatchMisuseOfMemory) {

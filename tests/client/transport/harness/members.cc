@@ -110,7 +110,7 @@ absl::Status Member::Finish(Slot& slot, const std::vector<Segment>& destinations
   GRADSYNC_RETURN_IF_ERROR(transport->Finish(slot, destinations, scale, stream));
   if (options.kind == Kind::kCpu) return absl::OkStatus();
   CudaDouble::Get().Synchronize(stream);
-  return transport->Finish(slot, {}, 1, stream);
+  return absl::OkStatus();
 }
 
 absl::Status Member::Run(const Transfer& transfer, const TransferTensors& tensors) const {

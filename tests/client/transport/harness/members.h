@@ -60,8 +60,7 @@ class Member {
   absl::Status Start(Slot& slot, const Transfer& transfer, const std::vector<Segment>& sources,
                      double scale = 1);
 
-  // Finishes the transfer, waits for the GPU if there is one, and returns any failure that came
-  // meanwhile.
+  // Finishes the transfer, and waits for the GPU if there is one.
   absl::Status Finish(Slot& slot, const std::vector<Segment>& destinations, double scale = 1) const;
 
   // Calls Transport::Run() with a new slot, and waits for the GPU if there is one.
@@ -89,8 +88,7 @@ class Member {
   SharedState& shared_;
 };
 
-// Finish() blocks on this transfer until all members have started it. That holds even with NCCL,
-// which must connect the peers for its first all-gather.
+// Finish() blocks on this transfer until all members have started it.
 inline constexpr Transfer kGather = {.kind = Transfer::Kind::kAllGather, .count = 8};
 
 // Starts and finishes `transfer` in a new slot, with no sources and no destinations.

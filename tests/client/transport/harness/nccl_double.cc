@@ -25,7 +25,7 @@ namespace {
 constexpr std::int64_t kChunkBytes = 1 << 20;
 
 // The members have a separate barrier for each of these purposes.
-enum Purpose : std::uint8_t { kInit, kConnect, kKernel, kFinalize, kPurposes };
+enum Purpose : std::uint8_t { kInit, kConnect, kKernel, kPurposes };
 
 // One member's state, in the memory that all members share.
 struct RankState {
@@ -44,7 +44,6 @@ struct World {
 
 SharedMemory<World>* world = nullptr;  // Not freed at exit, when threads may still use it.
 std::atomic<int> version = 22809;
-std::atomic<int> destroyed_count = 0;
 std::atomic<int> aborted_count = 0;
 
 void SleepBriefly() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
@@ -65,7 +64,6 @@ class Comm {
 
   NcclResult Launch(const Transfer& transfer, const void* from, void* to, Stream stream) {
     EnterIdle();
-    Require(!finalizing_, "a collective after ncclCommFinalize");
     CudaDouble::Get().BeginNcclLaunch(stream);
     launch_stream_ = stream;
     const bool first_of_kind = connected_.insert(transfer.kind).second;
@@ -83,22 +81,6 @@ class Comm {
     });
   }
 
-  NcclResult Finalize() {
-    EnterIdle();
-    finalizing_ = true;
-    return Begin([this] {
-      while (kernels_ > 0 && !aborting_) SleepBriefly();
-      return Barrier(kFinalize);
-    });
-  }
-
-  void Destroy() {
-    EnterIdle();
-    Require(finalizing_, "ncclCommDestroy without ncclCommFinalize");
-    Leave();
-    ++destroyed_count;
-  }
-
   // Blocks until the queued kernels have run, as the real ncclCommAbort does.
   void Abort() {
     Enter();
@@ -112,7 +94,7 @@ class Comm {
  private:
   void Enter() const {
     Require(std::this_thread::get_id() == owner_, "a second thread inside NCCL");
-    Require(!freed_, "a use of a communicator after its abort or destruction");
+    Require(!freed_, "a use of a communicator after its abort");
     CudaDouble::Get().RequireCurrentDevice();
   }
 
@@ -197,7 +179,6 @@ class Comm {
   const std::thread::id owner_ = std::this_thread::get_id();
   std::set<Transfer::Kind> connected_;
   Stream launch_stream_ = nullptr;
-  bool finalizing_ = false;
   bool freed_ = false;
   std::atomic<bool> aborting_ = false;
   std::atomic<int> kernels_ = 0;
@@ -289,11 +270,6 @@ NcclApi NcclDouble::Api() {
     *state = CommOf(comm).Poll();
     return NcclResult::kSuccess;
   };
-  api.comm_finalize = [](NcclComm comm) { return CommOf(comm).Finalize(); };
-  api.comm_destroy = [](NcclComm comm) {
-    CommOf(comm).Destroy();
-    return NcclResult::kSuccess;
-  };
   api.comm_abort = [](NcclComm comm) {
     CommOf(comm).Abort();
     return NcclResult::kSuccess;
@@ -303,6 +279,6 @@ NcclApi NcclDouble::Api() {
 
 void NcclDouble::SetVersion(int new_version) { version = new_version; }
 
-NcclDouble::Counts NcclDouble::counts() { return {destroyed_count, aborted_count}; }
+int NcclDouble::aborted() { return aborted_count; }
 
 }  // namespace gradsync::internal

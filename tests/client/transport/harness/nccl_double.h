@@ -12,11 +12,6 @@ namespace gradsync::internal {
 // kernel that is aborted exits with its data half done. Misuse ends the process.
 class NcclDouble {
  public:
-  struct Counts {
-    int destroyed = 0;
-    int aborted = 0;
-  };
-
   // Allocates the memory that the members share, so construct an NcclDouble before forking them.
   NcclDouble();
   ~NcclDouble();
@@ -28,7 +23,7 @@ class NcclDouble {
 
   // Both apply only to the calling process.
   static void SetVersion(int version);
-  static Counts counts();
+  static int aborted();  // How many communicators.
 };
 
 }  // namespace gradsync::internal

@@ -192,6 +192,37 @@ TEST_F(SequenceTest, LateGradientInPlaceStopsTheJobOnlyIfItIsUsed) {
   EXPECT_THAT(job_.Status().findings().rbegin()->parameters(), ElementsAre("c"));
 }
 
+TEST_F(SequenceTest, WithheldGradientInPlaceIsSentAgainAndOneMemberKeepsTheFirstSum) {
+  job_.Register(Averaged("in_place: true"));
+  job_.StepAll(kUseAll);
+  job_.Operate(0, job_.Step(absl::StrCat(kUseAll, R"( late: '\6' withheld: '\6')")));
+  job_.Operate(1, job_.Step(absl::StrCat(kUseAll, R"( late: '\4' withheld: '\4')")));
+  job_.Operate(2, job_.Step(kUseAll));
+  const v1::SetVerdict verdict = FakeJob::OnlySet(job_.TakeAll());
+  EXPECT_FALSE(verdict.buckets().empty());
+  EXPECT_THAT(verdict.keepers(),
+              testing::UnorderedElementsAre(testing::Pair(1, 1), testing::Pair(2, 2)));
+  EXPECT_FALSE(verdict.has_next_plan());
+}
+
+TEST_F(SequenceTest, VerdictHasTheLatestProgressOfAnyMember) {
+  job_.Register();
+  job_.Operate(0, job_.Step("progress: [1, 5]"));
+  job_.Operate(1, job_.Step("progress: [3, 4]"));
+  job_.Operate(2, job_.Step("progress: [9, 9] skipped: true"));
+  EXPECT_THAT(FakeJob::OnlySet(job_.TakeAll()).progress(), ElementsAre(3, 5));
+}
+
+TEST_F(SequenceTest, MembersThatLaunchedInDifferentOrdersAreStopped) {
+  job_.Register();
+  for (const std::uint32_t rank : {0, 1, 2}) {
+    job_.Operate(rank, absl::StrCat("step { reports { set: 1 plan_version: 1 } launch_order: ",
+                                    rank == 1 ? "[2, 1]" : "[1, 2]", " }"));
+  }
+  EXPECT_EQ(job_.Stop(), "operation-mismatch 1");
+  EXPECT_THAT(job_.Findings(), HasSubstr("sent buckets of the sets [2, 1]"));
+}
+
 TEST_F(SequenceTest, SkippingMembersMayLeaveTheDivisorButNeverEmptyIt) {
   job_.Register();
   job_.Operate(0, job_.Step("skipped: true leave_divisor: true"));

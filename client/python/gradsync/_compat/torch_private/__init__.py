@@ -21,12 +21,15 @@ from gradsync._compat.torch_private.autograd import (
     surround_backward,
 )
 from gradsync._compat.torch_private.collectives import (
+    call_unseen,
     intercept_collectives,
     is_future,
     on_completion_seen,
+    plain_wait,
     substitute_futures,
     surround_coalescing,
     surround_wait,
+    unseen_all_reduce,
     work_in,
 )
 from gradsync._compat.torch_private.data_loaders import surround_fetch, surround_loaders
@@ -34,10 +37,16 @@ from gradsync._compat.torch_private.devices import device_index, stream_of
 from gradsync._compat.torch_private.elastic_agent import surround_agent
 from gradsync._compat.torch_private.modules import MODULE_TABLES, buffers, ignored_names
 from gradsync._compat.torch_private.optimizers import has_scripts_step_hooks
-from gradsync._compat.torch_private.patching import never_compiled
+from gradsync._compat.torch_private.patching import (
+    never_compiled,
+    never_compiled_when_called_natively,
+)
 from gradsync._compat.torch_private.process_groups import (
     NewGroup,
+    all_groups,
+    before_shutdown,
     default_store,
+    has_failed,
     on_default_group,
     on_group_destroyed,
     on_timeout_set,
@@ -55,6 +64,7 @@ from gradsync._compat.torch_private.stock_ddp import (
 )
 from gradsync._compat.torch_private.tensors import (
     IMPLEMENTATION,
+    copy_each,
     hook_first,
     hooks_of,
     is_local_shard,

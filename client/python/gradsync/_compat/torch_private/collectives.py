@@ -1,5 +1,7 @@
 """Intercepts `torch.distributed` calls, and the `Work` handles of those that are asynchronous."""
 
+import functools
+import threading
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -9,6 +11,43 @@ import torch.distributed as dist
 from gradsync._compat.torch_private.patching import never_compiled, surround_method
 
 _C: Any = torch._C
+
+
+class _Thread(threading.local):
+    is_unseen = False
+
+
+_thread = _Thread()
+plain_wait = dist.Work.wait
+"""`Work.wait` as it is without `surround_wait`."""
+
+
+def call_unseen(method: Callable[..., dist.Work], *args: Any) -> dist.Work:
+    """Calls a method of a process group, past the hook of `intercept_collectives`."""
+    _thread.is_unseen = True
+    try:
+        return method(*args)
+    finally:
+        _thread.is_unseen = False
+
+
+def unseen_all_reduce(
+    group: dist.ProcessGroup, device: torch.device, operation: dist.ReduceOp.RedOpType
+) -> Callable[[torch.Tensor], dist.Work]:
+    """Returns a function that starts an all-reduce as `call_unseen` would, but sooner.
+
+    It enters the dispatcher below the hook, which saves converting the arguments to Python and
+    back. The group's own hooks and the flight recorder lie further down, and still see the call.
+    """
+    if type(group) is not dist.ProcessGroup:  # A subclass may have its own `allreduce`.
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp(operation)
+        return lambda tensor: call_unseen(group.allreduce, [tensor], options)
+    keys = _C.DispatchKeySet(getattr(_C.DispatchKey, device.type.upper()))
+    redispatch = functools.partial(torch.ops.c10d.allreduce_.default.redispatch, keys)
+    boxed_group, boxed_operation = group.boxed(), dist.ReduceOp(operation).boxed()
+    unbox = dist.Work.unbox
+    return lambda tensor: unbox(redispatch([tensor], boxed_group, boxed_operation, None)[1])
 
 
 def intercept_collectives(
@@ -32,6 +71,9 @@ def intercept_collectives(
     def intercept(name: str, operator: Any, names: list[str]) -> None:
         @never_compiled
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if _thread.is_unseen:
+                return operator.redispatch(keys & below, *args, **kwargs)
+
             def run(arguments: dict[str, Any]) -> Any:
                 return operator.redispatch(keys & below, **arguments)
 
@@ -58,26 +100,25 @@ def intercept_collectives(
 
 
 def surround_coalescing(
-    started: Callable[[dist.ProcessGroup], None],
+    start: Callable[[dist.ProcessGroup, torch.device, Callable[[], Any]], None],
     end: Callable[[dist.ProcessGroup, torch.device, Callable[[], Any]], Any],
 ) -> None:
     """Reports the blocks in which a backend may collect calls, to run them together at the end.
 
-    Such a block begins with `started(group)`, and its end goes through `end(group, device, run)`.
+    Such a block begins through `start(group, device, run)`, and ends through `end` likewise.
     """
     group_type: Any = dist.ProcessGroup
     start_coalescing, end_coalescing = group_type._start_coalescing, group_type._end_coalescing
 
     @never_compiled
-    def start_and_notify(group: dist.ProcessGroup, device_type: torch.device) -> None:
-        start_coalescing(group, device_type)
-        started(group)
+    def surrounded_start(group: dist.ProcessGroup, device_type: torch.device) -> None:
+        start(group, device_type, lambda: start_coalescing(group, device_type))
 
     @never_compiled
-    def surrounded(group: dist.ProcessGroup, device_type: torch.device) -> Any:
+    def surrounded_end(group: dist.ProcessGroup, device_type: torch.device) -> Any:
         return end(group, device_type, lambda: end_coalescing(group, device_type))
 
-    group_type._start_coalescing, group_type._end_coalescing = start_and_notify, surrounded
+    group_type._start_coalescing, group_type._end_coalescing = surrounded_start, surrounded_end
 
 
 def work_in(returned: Any) -> dist.Work | None:
@@ -92,11 +133,10 @@ def is_future(value: object) -> bool:
 
 def surround_wait(around: Callable[[dist.Work, Callable[[], bool], bool], bool]) -> None:
     """Sends each `Work.wait` from Python through `around(work, wait, has_own_timeout)`."""
-    wait = dist.Work.wait
 
     @never_compiled
     def surrounded(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
-        return around(work, lambda: wait(work, *args, **kwargs), bool(args or kwargs))
+        return around(work, lambda: plain_wait(work, *args, **kwargs), bool(args or kwargs))
 
     dist.Work.wait = surrounded  # type: ignore[method-assign,assignment]
 

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+
+from gradsync._compat.torch_private.patching import surround_method
 
 
 def default_store() -> dist.Store:
@@ -84,6 +87,7 @@ class NewGroup:
     """Whether this rank is in the group. All ranks call `new_group`, members or not."""
     backend: str
     timeout: timedelta | None
+    device_id: torch.device | None
 
 
 def surround_group_creation(around: Callable[[NewGroup, Callable[[], Any]], Any]) -> None:
@@ -101,10 +105,32 @@ def surround_group_creation(around: Callable[[NewGroup, Callable[[], Any]], Any]
             given["group_rank"] is not None,
             str(given["backend"]).replace("undefined", "gloo"),
             given.get("timeout"),
+            given.get("device_id"),
         )
         return around(group, lambda: create(*args, **kwargs))
 
     distributed_c10d._new_process_group_helper = surrounded
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(distributed_c10d._world.pg_map)
+
+
+def has_failed(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the group's backend has seen an error or a timeout. False if it cannot tell."""
+    with suppress(AttributeError, RuntimeError):
+        return bool(cast(Any, group._get_backend(device)).get_error().name != "SUCCESS")
+    return False
+
+
+def before_shutdown(callback: Callable[[], object]) -> None:
+    """Calls `callback` whenever `destroy_process_group` is about to shut a group down."""
+
+    def around(_: dist.ProcessGroup, shut_down: Callable[[], None]) -> None:
+        callback()
+        shut_down()
+
+    surround_method(dist.ProcessGroup, "shutdown", around)
 
 
 def on_group_destroyed(callback: Callable[[str], None]) -> None:

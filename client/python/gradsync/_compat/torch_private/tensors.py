@@ -42,3 +42,8 @@ def is_local_shard(tensor: Tensor) -> bool:
     PyTorch turns such a parameter back into a DTensor at each forward.
     """
     return hasattr(tensor, "_st_info")
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies each source into its target, in one call."""
+    torch._foreach_copy_(targets, sources)
