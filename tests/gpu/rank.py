@@ -35,7 +35,7 @@ class Rank:
         return torch.get_device_module(self.device)
 
     def wrap(self, module, **options):
-        """Wraps `module` as an unmodified script would, and checks that its group carries buckets."""
+        """Wraps `module` as an unmodified script would, and checks how its buckets travel."""
         device_ids = None if self.device.type == "cpu" else [self.device.index]
         model = nn.parallel.DistributedDataParallel(module, device_ids, **options)
         assert model._gradsync.needs_order, "the buckets do not travel over the script's group"

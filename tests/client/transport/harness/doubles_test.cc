@@ -128,8 +128,10 @@ TEST(DoublesTest, CatchMisuseOfStreamsAndEvents) {
     rig.cuda.BeginCapture(rig.stream);
     rig.Reduce();
   });
-  ExpectBreach("loaded at its launch",
-               [](Rig& rig) { rig.cuda.LaunchWrite({}, nullptr, rig.stream).IgnoreError(); });
+  ExpectBreach("loaded at its launch", [](Rig& rig) {
+    const std::int64_t word = 0;
+    rig.cuda.LaunchWrite({&word, 1}, nullptr, rig.stream).IgnoreError();
+  });
 }
 
 TEST(DoublesTest, CatchMisuseOfMemory) {
