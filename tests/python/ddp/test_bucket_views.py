@@ -17,6 +17,10 @@ def storages(model):
     return {p.grad.untyped_storage().data_ptr() for p in model.parameters()}
 
 
+def storage_of_each(model):
+    return [p.grad is not None and p.grad.untyped_storage().data_ptr() for p in model.parameters()]
+
+
 @pytest.mark.parametrize("set_to_none", [True, False])
 @on_ranks(3, env=GLOO)
 def test_gradients_live_in_their_buckets(set_to_none):
@@ -66,9 +70,9 @@ def test_gradient_that_is_to_be_left_alone_is_not_overwritten():
     for step in (step_without_it, twins.model.skip_step, follow):
         twins.train(steps=1)
         idle.grad.fill_(rank + 1)
-        before = storages(twins.model)
+        before = storage_of_each(twins.model)
         step()
-        assert step is follow or storages(twins.model) == before, "a copy has outlived the step"
+        assert step is follow or storage_of_each(twins.model) == before, "a copy outlived the step"
         assert torch.equal(idle.grad, torch.full_like(idle, rank + 1)), step
 
 
