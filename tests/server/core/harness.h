@@ -214,7 +214,8 @@ class FakeJob {
   v1::Answer TakeAll() {
     v1::Answer first = Take(0);
     for (std::uint32_t rank = 1; rank < size(); ++rank) {
-      EXPECT_EQ(Take(rank).SerializeAsString(), first.SerializeAsString());
+      // The text sorts the entries of a map, and the bytes have them in any order.
+      EXPECT_EQ(Take(rank).DebugString(), first.DebugString());
     }
     return first;
   }
