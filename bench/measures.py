@@ -21,7 +21,7 @@ import torch
 
 from namespaces import two_hosts
 from step_time import compare, spread, take_turns
-from training_job import DDP, GRADSYNC, NO_SYNC, Setup, kibibytes, running_job
+from training_job import DDP, FSDP, GRADSYNC, NO_SYNC, WATCHED_FSDP, Setup, kibibytes, running_job
 
 _GLOO = {"GRADSYNC_SHARED_MEMORY": "0"}
 _NOTHING_AVERAGED = "replica-drift=ignore,straggler=ignore"
@@ -205,6 +205,18 @@ def diagnostics(_: Path) -> Iterator[Figure]:
     yield Figure("all on, against off", statistics.median(shares), 1, detail, shares)
 
 
+def sharded(_: Path) -> Iterator[Figure]:
+    """A step under FSDP2 with all checks on, over stock PyTorch's"""
+    for workload, steps, target in [("distilbert", 60, 1.02), ("narrow-4", 600, 1.1)]:
+        with (
+            running_job(FSDP, Setup(workload)) as stock,
+            running_job(WATCHED_FSDP, Setup(workload)) as ours,
+        ):
+            seconds = take_turns({FSDP: stock, WATCHED_FSDP: ours}, steps)
+        detail = f"{_ms(seconds[WATCHED_FSDP])} against {_ms(seconds[FSDP])}"
+        yield _ratio(workload, seconds[WATCHED_FSDP], seconds[FSDP], target, detail)
+
+
 def memory(_: Path) -> Iterator[Figure]:
     """A rank's peak memory less DDP's, in MiB"""
 
@@ -340,6 +352,7 @@ MEASURES: dict[str, Callable[[Path], Iterator[Figure]]] = {
         network,
         host_time,
         diagnostics,
+        sharded,
         memory,
         coordinator,
         flood,

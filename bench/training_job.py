@@ -28,6 +28,7 @@ from one_host import claim_device
 from workloads import WORKLOADS
 
 NO_SYNC, DDP, GRADSYNC = "no sync", "DDP", "gradsync"
+FSDP, WATCHED_FSDP = "FSDP2", "FSDP2 under gradsync"
 _SECONDS_TO_EXIT = 30
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -90,7 +91,27 @@ class Rank:
             self._model = gradsync.DistributedDataParallel(self._module, **options)
         elif self._wrapper == DDP:
             self._model = nn.parallel.DistributedDataParallel(self._module, **options)
+        elif self._wrapper in (FSDP, WATCHED_FSDP):
+            self._shard()
         self._optimizer = torch.optim.SGD(self._module.parameters(), lr=1e-4)
+        torch.manual_seed(self._rank)
+
+    def _shard(self) -> None:
+        """Makes each layer a unit of FSDP2, and the rest of the model another."""
+        from torch.distributed.fsdp import fully_shard
+
+        if self._wrapper == WATCHED_FSDP:
+            from gradsync._launch.install_in_rank import replace_stock_class
+            from gradsync._session import rendezvous
+            from gradsync._watch import hooks
+
+            replace_stock_class()
+            rendezvous.session_for(dist.group.WORLD, list(range(self._setup.ranks)), self._device)
+            hooks.install()
+        mesh = dist.init_device_mesh(self._device.type, (self._setup.ranks,))
+        layers = next(each for each in self._module.modules() if isinstance(each, nn.ModuleList))
+        for module in (*layers, self._module):
+            fully_shard(module, mesh=mesh)
 
     def describe(self) -> tuple[int, int, str]:
         """The number of parameters, that of their elements, and which go unused."""

@@ -15,6 +15,7 @@ gradsync_library(gradsync_client
     api/environment.cc api/worker.cc
     control/group_client.cc control/grpc_channel.cc
     observe/fingerprint_reporter.cc observe/non_finite_guard.cc observe/non_finite_tracker.cc
+    observe/watched_model.cc
     reduce/backward_state.cc reduce/bucket_queue.cc reduce/collectives.cc reduce/group_transport.cc
     reduce/hook_carrier.cc reduce/hook_plan.cc reduce/host_checks.cc reduce/join.cc
     reduce/launch_history.cc reduce/launch_order.cc reduce/model_declaration.cc reduce/aliasing.cc

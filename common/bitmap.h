@@ -55,6 +55,16 @@ inline void KeepBits(std::string& bitmap, std::string_view other) {
   for (std::size_t i = 0; i < size; ++i) bits[i] = static_cast<char>(bits[i] & other[i]);
 }
 
+inline std::string Without(std::string bitmap, std::string_view removed) {
+  RemoveBits(bitmap, removed);
+  return bitmap;
+}
+
+inline std::string InBoth(std::string bitmap, std::string_view other) {
+  KeepBits(bitmap, other);
+  return bitmap;
+}
+
 // Calls `visit` with the index of each bit that is set, ascending.
 template <typename Visitor>
 void ForEachBit(std::string_view bitmap, const Visitor& visit) {

@@ -75,6 +75,10 @@ std::string_view KindName(v1::FindingKind kind) {
       return "aborted";
     case v1::FINDING_KIND_UNSUPPORTED:
       return "unsupported";
+    case v1::FINDING_KIND_UNAVERAGED_GRADIENT:
+      return "unaveraged-gradient";
+    case v1::FINDING_KIND_REPEATED_DATA:
+      return "repeated-data";
     default:
       return "unknown";
   }

@@ -59,6 +59,8 @@ bool IsAdjustable(v1::FindingKind kind) {
     case v1::FINDING_KIND_STRAGGLER:
     case v1::FINDING_KIND_NON_FINITE:
     case v1::FINDING_KIND_REPLICA_DRIFT:
+    case v1::FINDING_KIND_UNAVERAGED_GRADIENT:
+    case v1::FINDING_KIND_REPEATED_DATA:
       return true;
     default:
       return false;

@@ -22,6 +22,8 @@ inline constexpr int kMaxParameters = 1 << 18;
 inline constexpr std::uint32_t kTagClasses = 256;
 // Ranks send a Fingerprint of a parameter set once in this many steps.
 inline constexpr std::uint64_t kStepsPerFingerprint = 100;
+// The most watched models that a rank declares again on a new stream, and that one record may name.
+inline constexpr int kMaxWatchedModels = 64;
 
 // Whether the coordinator answers `operation`. It answers all but the framework's non-blocking
 // collectives.

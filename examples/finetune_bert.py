@@ -8,6 +8,7 @@ DIRECTORY holds train.tsv and dev.tsv, with `sentence<TAB>class` on each line, a
 import argparse
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,13 +21,14 @@ from tqdm import tqdm
 from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    PreTrainedTokenizerBase,
     get_linear_schedule_with_warmup,
 )
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(description: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("directory", type=Path)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
@@ -50,6 +52,15 @@ def choose_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def encode(
+    tokenizer: PreTrainedTokenizerBase, device: torch.device, examples: list[Example]
+) -> dict[str, Tensor]:
+    sentences, labels = zip(*examples, strict=True)
+    batch = tokenizer(list(sentences), padding=True, truncation=True, return_tensors="pt")
+    batch["labels"] = torch.tensor(labels)
+    return dict(batch.to(device))
+
+
 @torch.no_grad()
 def count_correct(
     model: nn.Module, batches: Iterable[dict[str, Tensor]], device: torch.device
@@ -62,36 +73,20 @@ def count_correct(
     return int(correct)
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    device = choose_device()
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(arguments.seed + rank)
-
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-
-    def collate(examples: list[Example]) -> dict[str, Tensor]:
-        sentences, labels = zip(*examples, strict=True)
-        batch = tokenizer(list(sentences), padding=True, truncation=True, return_tensors="pt")
-        batch["labels"] = torch.tensor(labels)
-        return dict(batch.to(device))
-
-    sampler = DistributedSampler(arguments.train, seed=arguments.seed)
-    train = DataLoader(arguments.train, arguments.batch_size, sampler=sampler, collate_fn=collate)
-    dev = DataLoader(arguments.dev[rank::world_size], 64, collate_fn=collate)
-
-    classes = max(2, 1 + max(label for _, label in arguments.train + arguments.dev))
-    network = AutoModelForSequenceClassification.from_pretrained(
-        arguments.model, num_labels=classes
-    )
-    model = DistributedDataParallel(network.to(device))
+def fit(
+    model: nn.Module,
+    train: DataLoader,
+    dev: DataLoader,
+    arguments: argparse.Namespace,
+    device: torch.device,
+) -> None:
+    rank = dist.get_rank()
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.learning_rate, fused=True)
     steps = arguments.epochs * len(train)
     schedule = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
 
     for epoch in range(arguments.epochs):
-        sampler.set_epoch(epoch)
+        train.sampler.set_epoch(epoch)
         model.train()
         for batch in tqdm(train, desc=f"epoch {epoch + 1}", disable=True if rank else None):
             optimizer.zero_grad()
@@ -102,6 +97,26 @@ def main() -> None:
         correct, total = count_correct(model.eval(), dev, device), len(arguments.dev)
         if rank == 0:
             print(f"epoch {epoch + 1}: dev accuracy {correct / total:.2%} ({correct} of {total})")
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__)
+    device = choose_device()
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(arguments.seed + rank)
+
+    collate = partial(encode, AutoTokenizer.from_pretrained(arguments.model), device)
+    sampler = DistributedSampler(arguments.train, seed=arguments.seed)
+    train = DataLoader(arguments.train, arguments.batch_size, sampler=sampler, collate_fn=collate)
+    dev = DataLoader(arguments.dev[rank::world_size], 64, collate_fn=collate)
+
+    classes = max(2, 1 + max(label for _, label in arguments.train + arguments.dev))
+    network = AutoModelForSequenceClassification.from_pretrained(
+        arguments.model, num_labels=classes
+    )
+    model = DistributedDataParallel(network.to(device))
+    fit(model, train, dev, arguments, device)
     dist.destroy_process_group()
 
 

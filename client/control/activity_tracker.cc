@@ -127,12 +127,20 @@ void ActivityTracker::NoteBatch(std::chrono::microseconds waited,
   loader_needed_ += needed;
 }
 
-std::optional<v1::PhaseTimes> ActivityTracker::EndBackward(v1::Wait wait, Stream stream) {
-  Change(v1::PHASE_SYNC, std::move(wait), true, stream);
+void ActivityTracker::NoteUnevenLoad() {
+  const MutexLock lock(mutex_);
+  has_uneven_load_ = true;
+}
+
+std::optional<v1::PhaseTimes> ActivityTracker::EndBackward(std::optional<v1::Wait> wait,
+                                                           Stream stream) {
+  const v1::Phase next = wait ? v1::PHASE_SYNC : v1::PHASE_OTHER;
+  Change(next, std::move(wait), true, stream);
   const MutexLock lock(mutex_);
   if (unreported_) {
     unreported_->set_loader_wait_us(loader_waited_.count());
     unreported_->set_loader_us(loader_needed_.count());
+    unreported_->set_uneven_load(has_uneven_load_);
   }
   loader_waited_ = loader_needed_ = {};
   return std::exchange(unreported_, std::nullopt);

@@ -68,10 +68,13 @@ class ActivityTracker {
   // `loader_wait_us` and `loader_us` in PhaseTimes, and are zero for a loader without workers.
   void NoteBatch(std::chrono::microseconds waited, std::chrono::microseconds needed);
 
-  // Notes that backward has ended, and begins `wait` for its gradients. Returns the times for the
-  // step's report. With a GPU, those are of the last step that the GPU has finished, and are absent
-  // if it has finished none since the last report.
-  std::optional<v1::PhaseTimes> EndBackward(v1::Wait wait, Stream stream);
+  // Notes an exchange of unequal amounts of data; see `uneven_load` in PhaseTimes.
+  void NoteUnevenLoad();
+
+  // Notes that backward has ended, and begins `wait` for its gradients, if there is one. Returns
+  // the times for the step's report. With a GPU, those are of the last step that the GPU has
+  // finished, and are absent if it has finished none since the last report.
+  std::optional<v1::PhaseTimes> EndBackward(std::optional<v1::Wait> wait, Stream stream);
   // Notes that the step's gradients have been written, which ends the wait.
   void EndStep(Stream stream);
 
@@ -101,6 +104,8 @@ class ActivityTracker {
   // The sums of NoteBatch()'s arguments since the last report.
   std::chrono::microseconds loader_waited_ ABSL_GUARDED_BY(mutex_){};
   std::chrono::microseconds loader_needed_ ABSL_GUARDED_BY(mutex_){};
+  // Stays set, because routing that happens to be even in one step is still driven by the data.
+  bool has_uneven_load_ ABSL_GUARDED_BY(mutex_) = false;
   // Declared last so that it is destroyed first, because its thread uses the other fields.
   std::unique_ptr<DeviceTimeline> timeline_ ABSL_GUARDED_BY(mutex_);
 };

@@ -170,6 +170,13 @@ void CoordinatorClient::Send(v1::AttachRequest request) {
   Enqueue(std::move(request));
 }
 
+void CoordinatorClient::Offer(v1::AttachRequest request) {
+  const MutexLock lock(mutex_);
+  if (closing_) return;
+  journal_.Record(request);
+  if (outbox_.size() < kMaxQueuedMessages) Enqueue(std::move(request), /*urgent=*/false);
+}
+
 v1::PeerTransfer CoordinatorClient::NoteTransfer(v1::PeerTransfer transfer) {
   v1::AttachRequest request;
   *request.mutable_peer_transfer() = std::move(transfer);
@@ -201,7 +208,7 @@ bool CoordinatorClient::is_congested() const {
 }
 
 absl::Status CoordinatorClient::AwaitRoom() {
-  return AwaitCondition([&] {
+  return AwaitCondition(written_, [&] {
     mutex_.AssumeHeld();
     return outbox_.size() < kMaxQueuedMessages;
   });
@@ -209,14 +216,32 @@ absl::Status CoordinatorClient::AwaitRoom() {
 
 absl::Status CoordinatorClient::RequestStop(v1::AttachRequest request) {
   Send(std::move(request));
-  return AwaitCondition([] { return false; });
+  return AwaitCondition(failed_, [] { return false; });
 }
 
-absl::Status CoordinatorClient::AwaitCondition(const std::function<bool()>& condition) {
+// A new stream does not repeat the request. The marks in the next pong end the wait then.
+absl::Status CoordinatorClient::AwaitMatch(std::uint32_t handle, std::uint64_t request) {
+  const auto is_matched = [&] {
+    mutex_.AssumeHeld();
+    return journal_.IsMatched(handle, request);
+  };
+  {
+    const MutexLock lock(mutex_);
+    if (!failure_.ok() || is_matched()) return failure_;
+    v1::AttachRequest message;
+    message.mutable_await_match()->set_group(handle);
+    message.mutable_await_match()->set_request(request);
+    Enqueue(std::move(message));
+  }
+  return AwaitCondition(inbox_changed_, is_matched);
+}
+
+absl::Status CoordinatorClient::AwaitCondition(ConditionVariable& changed,
+                                               const std::function<bool()>& condition) {
   while (true) {
     {
       const MutexLock lock(mutex_);
-      if (written_.WaitFor(mutex_, kPollInterval, condition)) return failure_;
+      if (changed.WaitFor(mutex_, kPollInterval, condition)) return failure_;
     }
     GRADSYNC_RETURN_IF_ERROR(CheckInterrupt());
   }
@@ -391,6 +416,7 @@ void CoordinatorClient::Receive(v1::AttachResponse response) {
   } else if (response.has_pong()) {
     for (v1::AttachRequest& close : journal_.OnPong(response.pong())) Enqueue(std::move(close));
     if (response.pong().prompt()) EnqueueHeartbeat(activity_.Heartbeat(kTick));
+    inbox_changed_.NotifyAll();
   } else if (response.has_stack_request()) {
     // A request for a mere sample must not replace a pending request that is part of a diagnosis.
     if (!stack_wanted_ || stack_wanted_->sample()) stack_wanted_ = response.stack_request();

@@ -93,6 +93,9 @@ class CoordinatorClient {
 
   // Queues a message that needs no answer. Never blocks, and does nothing after Close().
   void Send(v1::AttachRequest request);
+  // Like Send(), for a message that the job can do without. It may be delayed for a moment, and is
+  // dropped if too many messages are queued.
+  void Offer(v1::AttachRequest request);
   // Like Send(), for a point-to-point transfer. Returns the transfer with its `count` filled in.
   v1::PeerTransfer NoteTransfer(v1::PeerTransfer transfer);
   // Queues an operation without blocking, and returns its request number for Await(). Returns zero
@@ -122,6 +125,10 @@ class CoordinatorClient {
   // Waits for the answer to `request`, a result of Submit(). Runs `transport_health` during the
   // wait, if it is given, and passes its error to ExplainFailure().
   absl::StatusOr<v1::Answer> Await(std::uint64_t request, const Poll& transport_health = {});
+
+  // Waits until the coordinator has matched `request`, an operation of the group `handle` that gets
+  // no answer, and has found nothing in it that stops the job.
+  absl::Status AwaitMatch(std::uint32_t handle, std::uint64_t request);
 
   // Fails the client because tensors could not be moved, and returns the failure. `call` names the
   // framework's collective that failed, if it was one. The coordinator usually knows the real
@@ -155,8 +162,8 @@ class CoordinatorClient {
   void TickLoop();
 
   // Waits until `condition` holds or the client has failed, and returns status(). `condition` runs
-  // under `mutex_`.
-  absl::Status AwaitCondition(const std::function<bool()>& condition);
+  // under `mutex_`, and `changed` signals when it may have come true.
+  absl::Status AwaitCondition(ConditionVariable& changed, const std::function<bool()>& condition);
 
   // Handles a stream that ended with the status `end`, and dials until it has a new one. Returns
   // false if there will be no further stream.
@@ -184,7 +191,7 @@ class CoordinatorClient {
 
   mutable Mutex mutex_;
   ConditionVariable outbox_changed_;  // Wakes the writer.
-  ConditionVariable inbox_changed_;   // Signals a welcome, an answer, a failure or the end.
+  ConditionVariable inbox_changed_;   // Signals a message, a failure or the end.
   ConditionVariable failed_;          // Signals only the failure.
   ConditionVariable tick_wanted_;     // Wakes the ticker early.
   ConditionVariable written_;         // Signals that the writer has sent a batch.

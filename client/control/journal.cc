@@ -29,11 +29,16 @@ void Journal::Record(v1::AttachRequest& message) {
     groups_[message.set_timeout().group()].open.set_timeout_ms(message.set_timeout().timeout_ms());
   } else if (message.has_release_set()) {
     groups_[message.release_set().group()].sets.erase(message.release_set().set());
+  } else if (message.has_backward_record()) {
+    steps_ = std::max(steps_, message.backward_record().steps());
+  } else if (message.has_watched_model()) {
+    watched_.push_back(message);
+    if (watched_.size() > kMaxWatchedModels) watched_.pop_front();
   } else if (message.has_goodbye()) {
     goodbye_ = message;
   } else if (message.has_rank_exit() || message.has_transport_failure() ||
              message.has_device_claim() || message.has_non_finite_update() ||
-             message.has_shutdown()) {
+             message.has_shutdown() || message.has_unreduced_update()) {
     repeated_.push_back(message);
   }
 }
@@ -92,6 +97,12 @@ std::vector<v1::AttachRequest> Journal::OnPong(const v1::Pong& pong) {
   return closes;
 }
 
+bool Journal::IsMatched(std::uint32_t handle, std::uint64_t request) const {
+  const auto found = groups_.find(handle);
+  return found == groups_.end() || found->second.pending.empty() ||
+         found->second.pending.front().request() > request;
+}
+
 std::chrono::milliseconds Journal::LongestTimeout() const {
   std::uint64_t longest = 0;
   for (const auto& [handle, group] : groups_) longest = std::max(longest, group.open.timeout_ms());
@@ -128,8 +139,10 @@ std::vector<v1::AttachRequest> Journal::Replay(v1::AttachRequest hello,
   std::vector<v1::AttachRequest> messages;
   messages.push_back(std::move(hello));
   messages.insert(messages.end(), repeated_.begin(), repeated_.end());
+  messages.insert(messages.end(), watched_.begin(), watched_.end());
   for (v1::AttachRequest& message : unsent) {
-    if (message.has_non_finite() || message.has_fingerprint() || message.has_data_parallel_use()) {
+    if (message.has_non_finite() || message.has_fingerprint() || message.has_data_parallel_use() ||
+        message.has_replica_check() || message.has_batch_digest() || message.has_repeated_order()) {
       messages.push_back(std::move(message));
     }
   }

@@ -39,6 +39,8 @@ class Journal {
   void AddMarks(v1::Heartbeat& heartbeat) const;
   // The longest timeout of any open group, or zero if there is none.
   [[nodiscard]] std::chrono::milliseconds LongestTimeout() const;
+  // Whether the coordinator is known to have matched the operation `request` of the group `handle`.
+  [[nodiscard]] bool IsMatched(std::uint32_t handle, std::uint64_t request) const;
   [[nodiscard]] bool awaits_answer() const { return !awaited_.empty(); }
   [[nodiscard]] const std::optional<v1::Finding>& stop() const { return stop_; }
 
@@ -68,6 +70,7 @@ class Journal {
   std::map<std::uint64_t, std::uint32_t> awaited_;  // The handle of each unanswered request.
   std::map<TransferKey, v1::PeerTransfer> transfers_;
   std::vector<v1::AttachRequest> repeated_;  // Sent again, unchanged, on each new stream.
+  std::deque<v1::AttachRequest> watched_;    // Likewise, the latest few `WatchedModel`s.
   std::optional<v1::AttachRequest> goodbye_;
   std::optional<v1::Finding> stop_;
   std::uint64_t last_request_ = 0;

@@ -43,6 +43,14 @@ void RunSummary::Declare(std::uint64_t key, const v1::Parameters& parameters) {
   }
 }
 
+void RunSummary::SetWatched(std::uint64_t key, std::string framework, std::string unwatched) {
+  const MutexLock lock(mutex_);
+  const auto found = entries_.find(key);
+  if (found == entries_.end()) return;
+  found->second.framework = std::move(framework);
+  found->second.unwatched = std::move(unwatched);
+}
+
 void RunSummary::AddStep(std::uint64_t key, const std::string& used, const std::string& frozen) {
   const MutexLock lock(mutex_);
   const auto found = entries_.find(key);
@@ -58,7 +66,7 @@ void RunSummary::AddStep(std::uint64_t key, const std::string& used, const std::
 
 void RunSummary::AddWait(std::chrono::microseconds wait) {
   const MutexLock lock(mutex_);
-  waited_ += wait;
+  waited_ = waited_.value_or(std::chrono::microseconds::zero()) + wait;
 }
 
 std::string RunSummary::DescribeUntrained(const Entry& entry) {
@@ -82,11 +90,17 @@ std::string RunSummary::Text() const {
   for (const auto& [key, entry] : entries_) {
     if (entry.steps == 0) continue;
     absl::StrAppend(&text, "gradsync: ", Quote(entry.name), " took ", Count(entry.steps, "step"),
-                    " on ", Count(entry.ranks, "rank"), DescribeUntrained(entry), "\n");
+                    " on ", Count(entry.ranks, "rank"),
+                    entry.framework.empty() ? "" : " under " + entry.framework,
+                    DescribeUntrained(entry), "\n");
+    if (!entry.unwatched.empty()) {
+      absl::StrAppend(&text, "gradsync: not watched in ", Quote(entry.name), ": ", entry.unwatched,
+                      "\n");
+    }
   }
-  if (text.empty() || !first_step_ || last_step_ == *first_step_) return text;
+  if (text.empty() || !waited_ || !first_step_ || last_step_ == *first_step_) return text;
   const std::chrono::nanoseconds span = last_step_ - *first_step_;
-  const std::chrono::nanoseconds waited = std::min<std::chrono::nanoseconds>(waited_, span);
+  const std::chrono::nanoseconds waited = std::min<std::chrono::nanoseconds>(*waited_, span);
   absl::StrAppendFormat(&text, "gradsync: ranks waited %s of %s (%.0f%%) for slower ones\n",
                         DescribeDuration(waited), DescribeDuration(span),
                         100 * std::chrono::duration<double>(waited) / span);

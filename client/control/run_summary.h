@@ -24,6 +24,9 @@ class RunSummary {
   // Gives a parameter set its first or a changed list of parameters. A parameter that was trained
   // before still counts as trained, if its name is the same.
   void Declare(std::uint64_t key, const v1::Parameters& parameters);
+  // Says that gradsync only watches the model, which runs under `framework`. `unwatched` is for
+  // people, and lists the checks that the model does not get. It may be empty.
+  void SetWatched(std::uint64_t key, std::string framework, std::string unwatched);
   // Counts a step. `used` is the bitmap of the parameters that any rank used, and `frozen` that of
   // the parameters that are frozen on this rank.
   void AddStep(std::uint64_t key, const std::string& used, const std::string& frozen);
@@ -38,6 +41,8 @@ class RunSummary {
   struct Entry {
     std::string name;
     int ranks = 0;
+    std::string framework;
+    std::string unwatched;
     std::uint64_t steps = 0;
     v1::Parameters parameters;
     std::string used;  // Bitmap: used by some rank in some step.
@@ -52,7 +57,8 @@ class RunSummary {
   std::uint64_t last_key_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<std::chrono::steady_clock::time_point> first_step_ ABSL_GUARDED_BY(mutex_);
   std::chrono::steady_clock::time_point last_step_ ABSL_GUARDED_BY(mutex_);
-  std::chrono::microseconds waited_ ABSL_GUARDED_BY(mutex_){};
+  std::optional<std::chrono::microseconds> waited_
+      ABSL_GUARDED_BY(mutex_);  // Absent without verdicts.
 };
 
 }  // namespace gradsync::internal

@@ -15,10 +15,6 @@ void NonFiniteGuard::Declare(const v1::Parameters& parameters, NonFiniteFlags fl
   tracker_ = NonFiniteTracker(std::move(flags), parameters.specs_size());
 }
 
-bool NonFiniteGuard::guards_updates() const {
-  return action_ == v1::ACTION_UNSPECIFIED || action_ == v1::ACTION_STOP;
-}
-
 std::optional<std::uint64_t> NonFiniteGuard::SuspectStep() {
   if (!is_on_cpu()) SendRaisedFlags();
   return suspect_step_;

@@ -18,6 +18,12 @@
 
 namespace gradsync::internal {
 
+// Whether `action`, the policy for `non-finite`, stops a job when such a gradient reaches an
+// optimizer.
+inline bool GuardsUpdates(v1::Action action) {
+  return action == v1::ACTION_UNSPECIFIED || action == v1::ACTION_STOP;
+}
+
 // One thread at a time.
 class NonFiniteGuard {
  public:
@@ -35,8 +41,7 @@ class NonFiniteGuard {
   // as a matter of routine, and the scaler skips those steps.
   void SetLossScaled(bool scaled) { loss_scaled_ = scaled; }
 
-  // Whether the policy is to stop the job when a non-finite gradient reaches an optimizer.
-  [[nodiscard]] bool guards_updates() const;
+  [[nodiscard]] bool guards_updates() const { return GuardsUpdates(action_); }
 
   // The step whose gradients may have spoiled the weights, or may be about to. On the CPU it is the
   // last step, if any member's gradients were not finite in it. On a GPU it is the earliest step in

@@ -22,23 +22,24 @@ void NonFiniteTracker::NextMark() {
   committed_.clear();
 }
 
-NonFiniteTracker::BadStep NonFiniteTracker::Classify(const CommittedStep& step) {
-  if (!last_bad_step_ || step.number > *last_bad_step_ + 1) {
-    bad_steps_in_a_row_ = 0;
-    run_is_reported_ = false;
+BadStep BadStepRun::Add(std::uint64_t step, bool loss_scaled,
+                        std::span<const std::string> parameters) {
+  if (!last_ || step > *last_ + 1) *this = {};
+  last_ = step;
+  ++length_;
+  BadStep bad{.is_routine = loss_scaled && length_ < kRoutineOverflowSteps};
+  bad.observation.set_step(step);
+  bad.observation.set_quiet(bad.is_routine || std::exchange(is_reported_, true));
+  bad.observation.set_overflowed_steps(loss_scaled && !bad.is_routine ? length_ : 0);
+  bad.observation.set_parameter_count(parameters.size());
+  for (const std::string& name : parameters.first(std::min(parameters.size(), kMaxNamesSent))) {
+    bad.observation.add_parameters(name);
   }
-  last_bad_step_ = step.number;
-  ++bad_steps_in_a_row_;
-  BadStep bad{.is_routine = step.loss_scaled && bad_steps_in_a_row_ < kRoutineOverflowSteps};
-  bad.observation.set_step(step.number);
-  bad.observation.set_quiet(bad.is_routine || std::exchange(run_is_reported_, true));
-  bad.observation.set_overflowed_steps(step.loss_scaled && !bad.is_routine ? bad_steps_in_a_row_
-                                                                           : 0);
   return bad;
 }
 
-std::vector<NonFiniteTracker::BadStep> NonFiniteTracker::Collect(
-    const v1::Parameters& parameters, std::span<const std::uint32_t> arrival_order) {
+std::vector<BadStep> NonFiniteTracker::Collect(const v1::Parameters& parameters,
+                                               std::span<const std::uint32_t> arrival_order) {
   std::map<std::uint32_t, std::vector<std::uint32_t>> raised;  // By mark.
   for (std::uint32_t index = 0; index < count_; ++index) {
     const std::atomic_ref<std::uint32_t> word(*flag(index));
@@ -50,17 +51,16 @@ std::vector<NonFiniteTracker::BadStep> NonFiniteTracker::Collect(
     const auto step = committed_.find(mark);
     if (step == committed_.end()) continue;
     // A GPU may raise more flags for a step after an earlier call has reported that step.
-    if (last_bad_step_ && step->second.number <= *last_bad_step_) continue;
+    if (run_.Covers(step->second.number)) continue;
     std::vector<std::size_t> position(count_, arrival_order.size());
     for (std::size_t i = 0; i < arrival_order.size(); ++i) position[arrival_order[i]] = i;
     std::ranges::sort(indices, {}, [&](std::uint32_t i) { return std::pair(position[i], i); });
 
-    v1::NonFinite& observation = bad_steps.emplace_back(Classify(step->second)).observation;
-    observation.set_parameter_count(indices.size());
-    indices.resize(std::min(indices.size(), kMaxNamesSent));
+    std::vector<std::string> names;
     for (const std::uint32_t index : indices) {
-      observation.add_parameters(parameters.specs(static_cast<int>(index)).name());
+      names.push_back(parameters.specs(static_cast<int>(index)).name());
     }
+    bad_steps.push_back(run_.Add(step->second.number, step->second.loss_scaled, names));
   }
   return bad_steps;
 }

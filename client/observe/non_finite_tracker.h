@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -19,6 +20,27 @@ namespace gradsync::internal {
 // With a scaled loss, overflow is routine until it has lasted this many steps in a row. A loss
 // scaler halves its scale at each overflow, so by then it has tried every scale.
 inline constexpr std::uint32_t kRoutineOverflowSteps = 128;
+
+// A step whose gradients were not finite.
+struct BadStep {
+  v1::NonFinite observation;  // Without its group and model.
+  bool is_routine;            // An overflow that a loss scaler is expected to deal with.
+};
+
+// Counts one model's bad steps in a row. Of such a run, only the first step that is not routine may
+// be printed, and the others are marked `quiet`.
+class BadStepRun {
+ public:
+  // Whether `step` or a later one has been added.
+  [[nodiscard]] bool Covers(std::uint64_t step) const { return last_ && step <= *last_; }
+  // Adds a step that is not covered yet. `parameters` are the names of its bad gradients.
+  BadStep Add(std::uint64_t step, bool loss_scaled, std::span<const std::string> parameters);
+
+ private:
+  std::optional<std::uint64_t> last_;
+  std::uint32_t length_ = 0;
+  bool is_reported_ = false;
+};
 
 // Serves one declaration of a parameter set, and has one flag for each parameter.
 //
@@ -44,11 +66,6 @@ class NonFiniteTracker {
   void Commit(std::uint64_t step, bool loss_scaled);
   void NextMark();
 
-  struct BadStep {
-    v1::NonFinite observation;  // Without its group and model.
-    bool is_routine;            // An overflow that a loss scaler is expected to deal with.
-  };
-
   // Clears the flags, and returns the steps that raised them, oldest first. Each names its
   // parameters in `arrival_order`, followed by those that are not in that list.
   std::vector<BadStep> Collect(const v1::Parameters& parameters,
@@ -60,17 +77,11 @@ class NonFiniteTracker {
     bool loss_scaled;
   };
 
-  // Counts a step that was not finite. Of a run of such steps, only the first that is not routine
-  // may be printed, and the others are marked `quiet`.
-  BadStep Classify(const CommittedStep& step);
-
   NonFiniteFlags flags_;
   std::size_t count_;
   std::uint32_t mark_ = 1;
   std::map<std::uint32_t, CommittedStep> committed_;  // The last few, by mark.
-  std::optional<std::uint64_t> last_bad_step_;
-  std::uint32_t bad_steps_in_a_row_ = 0;
-  bool run_is_reported_ = false;
+  BadStepRun run_;
 };
 
 }  // namespace gradsync::internal

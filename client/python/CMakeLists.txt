@@ -4,7 +4,8 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   native/borrowed_gradients.cc native/coordinator_bindings.cc native/diagnosis_bindings.cc
   native/hook_bindings.cc native/mailbox.cc native/model_snapshot.cc native/module.cc
-  native/process_group.cc native/reducer_bindings.cc native/stack_text.cc native/step_bindings.cc)
+  native/process_group.cc native/reducer_bindings.cc native/stack_text.cc native/step_bindings.cc
+  native/watch_bindings.cc)
 target_link_libraries(_native PRIVATE gradsync_client)
 
 # Nothing but the init function is exported, so our gRPC never meets grpcio's.

@@ -22,9 +22,11 @@ gradsync_library(gradsync_core
     state/group.cc
     state/parameter_set.cc
     state/peer_transfers.cc
+    state/record_matcher.cc
     state/timeline.cc
     state/validation.cc
     state/waits.cc
+    state/watched_models.cc
     findings/descriptions.cc
     findings/evidence.cc
     findings/finding_log.cc
@@ -37,6 +39,7 @@ gradsync_library(gradsync_core
     detectors/hang.cc
     detectors/late_gradient.cc
     detectors/missing_gradients.cc
+    detectors/mixed_parameters.cc
     detectors/model_mismatch.cc
     detectors/non_finite.cc
     detectors/operation_mismatch.cc
@@ -44,15 +47,19 @@ gradsync_library(gradsync_core
     detectors/rank_died.cc
     detectors/rank_left.cc
     detectors/rank_silent.cc
+    detectors/repeated_data.cc
+    detectors/replica_checks.cc
     detectors/replica_clusters.cc
     detectors/replica_drift.cc
     detectors/stall.cc
     detectors/straggler.cc
     detectors/unsupported.cc
+    detectors/watched_gradients.cc
     job/groups.cc
     job/job.cc
     job/job_admin.cc
     job/job_delivery.cc
+    job/job_observations.cc
     job/resume.cc
     job/sequence.cc
     job/status.cc

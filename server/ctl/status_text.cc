@@ -166,11 +166,15 @@ void AppendParameterSet(const v1::SetStatus& set, std::string& text) {
   absl::StrAppend(&text, "  model ", Quote(set.name()), " on ", NameEveryRank(ranks), ": ",
                   Count(set.steps(), "step"), ", ", Count(set.parameter_count(), "parameter"), ", ",
                   DescribeBytes(set.bytes()), set.released() ? ", released" : "", "\n");
-  if (set.steps() > 0) {
-    absl::StrAppend(&text, "    over ", DescribeRoute(set), DescribeAveraging(set.averaging()),
-                    "\n");
+  if (!set.framework().empty()) {
+    absl::StrAppend(&text, "    under ", Printable(set.framework()), "\n");
+  } else {
+    if (set.steps() > 0) {
+      absl::StrAppend(&text, "    over ", DescribeRoute(set), DescribeAveraging(set.averaging()),
+                      "\n");
+    }
+    absl::StrAppend(&text, "    plan ", set.plan_version(), ": ", DescribePlan(set), "\n");
   }
-  absl::StrAppend(&text, "    plan ", set.plan_version(), ": ", DescribePlan(set), "\n");
   AppendMissing(set, text);
 }
 

@@ -31,40 +31,50 @@ const std::vector<v1::AttachRequest>& Templates() {
   const auto operation = [](const std::string& text) { return "operation { " + text + " }"; };
   static const std::vector<v1::AttachRequest> templates = [&] {
     std::vector<v1::AttachRequest> parsed;
-    for (const std::string& text : std::vector<std::string>{
-             operation(step),
-             operation("register_set { " + declaration + " }"),
-             operation("follow {}"),
-             operation("exchange { value: 'x' }"),
-             operation(kBarrier),
-             operation(
-                 "collective { kind: 3 dtype: 3 shape { sizes: 2 } reduction: 'sum' backend: 1 }"),
-             operation("framework_collective { description: 'a' signature: 'a' blocking: true }"),
-             "heartbeat { phase: 2 marks {} }",
-             "heartbeat { phase: 4 wait { waited_ms: 70000 transfer { peer: 1 count: 1 } } }",
-             "open_group { handle: 1 name: 'pair' ranks: [0, 1] }",
-             "release_set { set: 1 }",
-             "close_group { group: 1 }",
-             "set_timeout { timeout_ms: 1 }",
-             "shutdown { signal: 15 }",
-             "non_finite_update { model: 'Net' outcome: 1 }",
-             "fingerprint { set: 1 projections: [1, 2, 3] norms: [3, 2, 1] between_steps: true }",
-             "peer_transfer { send: true peer: 1 count: 1 bytes: 4 }",
-             "non_finite { model: 'Net' parameters: 'a' parameter_count: 1 }",
-             "fingerprint { set: 1 projections: [1, 2, 3] norms: [1, 2, 3] learning_rates: 1 }",
-             "device_claim { gpu: 'a' }",
-             "data_parallel_use {}",
-             "stack { text: 'a' }",
-             "transport_failure { error: 'a' }",
-             "goodbye {}",
-             "rank_exit { rank: 1 signal: 9 }",
-             "launcher_hello { " + key + " processes { rank: 1 } }",
-             "hello { " + key + " process {} settings { policies { kind: 9 action: 3 } } }",
-             absl::StrCat("hello { ", key,
-                          R"( process {} attempt { incarnation: 1 number: 2 } resume { groups {
+    for (
+        const std::string& text : std::vector<std::string>{
+            operation(step),
+            operation("register_set { " + declaration + " }"),
+            operation("follow {}"),
+            operation("exchange { value: 'x' }"),
+            operation(kBarrier),
+            operation(
+                "collective { kind: 3 dtype: 3 shape { sizes: 2 } reduction: 'sum' backend: 1 }"),
+            operation("framework_collective { description: 'a' signature: 'a' blocking: true }"),
+            "heartbeat { phase: 2 marks {} }",
+            "heartbeat { phase: 4 wait { waited_ms: 70000 transfer { peer: 1 count: 1 } } }",
+            "open_group { handle: 1 name: 'pair' ranks: [0, 1] }",
+            "release_set { set: 1 }",
+            "close_group { group: 1 }",
+            "set_timeout { timeout_ms: 1 }",
+            "shutdown { signal: 15 }",
+            "non_finite_update { model: 'Net' outcome: 1 }",
+            "fingerprint { set: 1 projections: [1, 2, 3] norms: [3, 2, 1] between_steps: true }",
+            "peer_transfer { send: true peer: 1 count: 1 bytes: 4 }",
+            "non_finite { model: 'Net' parameters: 'a' parameter_count: 1 }",
+            "fingerprint { set: 1 projections: [1, 2, 3] norms: [1, 2, 3] learning_rates: 1 }",
+            "device_claim { gpu: 'a' }",
+            "data_parallel_use {}",
+            "watched_model { id: 1 name: 'Net' " + Parameters(3) + " }",
+            R"(backward_record { like_ranks: true times { forward_us: 9 } models { model: 1 used: '\3' } })",
+            operation("framework_collective { contents { model: 1 parameters: [0, 2] } }"),
+            "await_match { request: 1 }",
+            "replica_check { likeness: 2 " + Parameters(1) +
+                " values { projections: 1 norms: 1 } gradients { projections: 1 norms: 1 } }",
+            "unreduced_update { parameters: 'a' }",
+            "batch_digest { count: 8 digest: 1 }",
+            "repeated_order {}",
+            "stack { text: 'a' }",
+            "transport_failure { error: 'a' }",
+            "goodbye {}",
+            "rank_exit { rank: 1 signal: 9 }",
+            "launcher_hello { " + key + " processes { rank: 1 } }",
+            "hello { " + key + " process {} settings { policies { kind: 9 action: 3 } } }",
+            absl::StrCat("hello { ", key,
+                         R"( process {} attempt { incarnation: 1 number: 2 } resume { groups {
                  open { name: 'world' } known: 2 last_set: 1 answers { key: 1 value { verdict { sets { set: 1 } } } }
                  sets { set: 1 declaration { )",
-                          declaration, R"( }
+                         declaration, R"( }
                         plan { version: 1 buckets { parameters: [0, 1, 2] launch: 3 } } }
                  operations { known: 2 exchange {} } } } })")}) {
       parsed.push_back(Parse<v1::AttachRequest>(text));

@@ -195,6 +195,19 @@ def findings(setting, runner, scratch, record):
     _judge(record, "an applied NaN stops the job", "" if stopped else output[-300:])
 
 
+def sharded(setting, runner, scratch, record):
+    for fault, name, wanted in [
+        ("healthy", "no finding and no device sync", ["150 steps on 2 ranks under FSDP2"]),
+        ("slow", "a slow GPU", ["(straggler): rank 1 ", "in the forward phase"]),
+        ("nan", "the origin of a NaN", ["error (non-finite): rank 1 ", "in step 5 "]),
+        ("routing", "different experts", ["error (missing-gradient)", "experts.1.weight"]),
+    ]:
+        ending = _gradsync_run(runner, 2, "sharded_rank.py", setting.device, setting.backend, fault)
+        is_right = all(phrase in ending.output for phrase in wanted)
+        is_right &= fault != "healthy" or "[gradsync]" not in ending.output
+        _judge(record, name, "" if is_right else ending.output[-300:] or "no output")
+
+
 def step_time(setting, runner, scratch, record):
     path = setting.out / "step-time.json"
     brief = ["--steps=3", "--model=distilbert-1-layer", "--no-tuning"]
@@ -233,5 +246,6 @@ GROUPS = {
     "bad-device": bad_device,
     "cpp-client": cpp_client,
     "findings": findings,
+    "sharded": sharded,
     "step-time": step_time,
 }

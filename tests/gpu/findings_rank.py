@@ -36,7 +36,7 @@ def _strided_collectives_are_right(rank):
     return all(results)
 
 
-def _keep_busy(device, seconds):
+def keep_busy(device, seconds):
     """On a GPU the host runs ahead, so only the GPU's own times show this."""
     if device.type == "cpu":
         time.sleep(seconds)
@@ -59,7 +59,7 @@ def main(device_type, backend, scratch, with_nan):
     model = rank.wrap(net)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05 if is_culprit else 0.01)
     if is_culprit:
-        net.register_forward_hook(lambda *_: _keep_busy(rank.device, 0.05))
+        net.register_forward_hook(lambda *_: keep_busy(rank.device, 0.05))
     for step in range(_MOST_STEPS):
         batch = torch.randn(4, 64, device=rank.device)
         optimizer.zero_grad()

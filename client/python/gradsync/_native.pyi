@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import NoReturn, TypeAlias
+from typing import NoReturn, TypeAlias, TypeVar
 
 from gradsync._compat.c10d_calls import Call
 from gradsync._ddp.comm_hook import CommHook
@@ -13,6 +13,7 @@ from gradsync._ddp.join import Follower
 from gradsync._ddp.parameter_set import Averaging, ParameterSet
 from gradsync._ddp.tracked_parameter import TrackedParameter
 from gradsync._session.job_identity import Job
+from gradsync._watch.replica_checks import Check, Spec
 
 class DType(enum.Enum):
     """Members are named as in PyTorch."""
@@ -83,6 +84,7 @@ class CoordinatorClient:
     def for_launcher(job: Job, world_size: int, pids: dict[int, int], /) -> CoordinatorClient: ...
     def enter(self, phase: Phase, stream: int, /) -> Phase: ...
     def note_batch(self, seconds_waited: float, seconds_needed: float, /) -> None: ...
+    def note_uneven_load(self) -> None: ...
     def time_on_gpu(self, ordinal: int, /) -> None: ...
     def set_concurrent(self, concurrent: bool, /) -> None: ...
     def flush(self) -> None: ...
@@ -105,6 +107,7 @@ class Group:
     def set_timeout(self, timeout: timedelta, /) -> None: ...
     def announce(self, call: Call, call_site: str, blocking: bool, /) -> int:
         """Returns the request; if `blocking`, once the members' calls have been matched."""
+    def await_match(self, request: int, /) -> None: ...
     def note_transfer(
         self,
         send: bool,
@@ -298,3 +301,63 @@ def take_step(
 
 def follow_one_step(group: Group, follower: Follower, stream: int, followed: int, /) -> None: ...
 def follow_to_the_end(group: Group, follower: Follower, stream: int, followed: int, /) -> int: ...
+
+# Watched models. watch.proto describes the arguments.
+
+_T = TypeVar("_T")
+
+class Likeness(enum.Enum):
+    REPLICAS = ...
+    UNMANAGED = ...
+    UNSYNCED = ...
+
+class Contents: ...
+class ModelRecord: ...
+
+class WatchedModel:
+    def __init__(
+        self, group: Group, id: int, name: str, framework: str, specs: Sequence[Spec], /
+    ) -> None: ...
+    def set_unwatched(self, text: str, /) -> None: ...
+    def contents(self, indices: Sequence[int], gradients: bool, /) -> Contents: ...
+    def add_step(self, used: Sequence[int], frozen: Sequence[int], /) -> ModelRecord: ...
+    def note_non_finite(
+        self,
+        group: Group,
+        step: int,
+        parameters: Sequence[str],
+        loss_scaled: bool,
+        may_have_spread: bool,
+        /,
+    ) -> bool: ...
+    def stop_for_update(
+        self,
+        group: Group,
+        step: int,
+        accumulated_steps: int,
+        parameter: str,
+        outcome: UpdateOutcome,
+        /,
+    ) -> NoReturn: ...
+
+def send_backward_record(
+    group: Group,
+    like_ranks: bool,
+    steps: int,
+    synchronised: int,
+    unsynchronised: int,
+    models: Sequence[ModelRecord],
+    stream: int,
+    /,
+) -> None: ...
+def send_replica_check(group: Group, check: Check, /) -> None: ...
+def send_unreduced_update(
+    client: CoordinatorClient, model: str, parameters: Sequence[str], call_site: str, /
+) -> None: ...
+def send_batch_digest(group: Group, model: str, first: int, count: int, digest: int, /) -> None: ...
+def send_repeated_order(client: CoordinatorClient, call_site: str, /) -> None: ...
+def non_finite_policy(client: CoordinatorClient, /) -> tuple[bool, bool]:
+    """Whether to check gradients, and whether to stop when a bad one reaches an optimizer."""
+
+def checks_drift(client: CoordinatorClient, /) -> bool: ...
+def instances_of(kind: type[_T], /) -> list[_T]: ...

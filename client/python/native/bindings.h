@@ -10,12 +10,16 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/base/utf8.h"
+#include "client/control/coordinator_client.h"
+#include "common/text.h"
 #include "gradsync/finding.h"
 
 namespace gradsync::internal {
@@ -79,6 +83,16 @@ inline std::shared_ptr<nb::object> Shared(nb::object object) {
           }};
 }
 
+// Shortens `text` to fit the coordinator's limit on the length of a name.
+inline std::string ClipName(std::string_view text) { return Clip(text, 1000); }
+
+// Timing a phase on a GPU queues an event, which blocks while a stuck GPU's queue is full. The
+// thread that aborts the GPU's work needs the GIL then.
+inline std::optional<nb::gil_scoped_release> ReleaseIfOnGpu(CoordinatorClient& client) {
+  if (!client.activity().has_timeline()) return std::nullopt;
+  return std::optional<nb::gil_scoped_release>(std::in_place);
+}
+
 // Each adds one source file's classes and functions to the module.
 void BindCoordinator(nb::module_& module);
 void BindReducer(nb::module_& module);
@@ -87,6 +101,7 @@ void BindHook(nb::module_& module);
 void BindStep(nb::module_& module);
 void BindBorrowedGradients(nb::module_& module);
 void BindSnapshot(nb::module_& module);
+void BindWatch(nb::module_& module);
 
 }  // namespace gradsync::internal
 

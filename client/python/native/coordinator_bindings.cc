@@ -17,16 +17,12 @@
 #include "client/python/native/bindings.h"
 #include "client/python/native/mailbox.h"
 #include "client/reduce/group_transport.h"
-#include "common/text.h"
 
 namespace gradsync::internal {
 namespace {
 
 using std::chrono::milliseconds;
 using Counts = std::vector<std::uint64_t>;
-
-// Shortens `text` to fit the coordinator's limit on the length of a name.
-std::string ClipName(std::string_view text) { return Clip(text, 1000); }
 
 // Runs Python's pending signal handlers, so that Ctrl-C can end a wait in native code. If a handler
 // raises, its exception stays pending, and Check() raises it in place of the status returned here.
@@ -98,13 +94,6 @@ void BindSettings(nb::module_& module) {
   module.def("check_settings", [] { Check(CheckFindingsFile(SettingsFromEnvironment())); });
 }
 
-// Timing a phase on a GPU queues an event, which blocks while a stuck GPU's queue is full. The
-// thread that aborts the GPU's work needs the GIL then.
-std::optional<nb::gil_scoped_release> ReleaseIfOnGpu(CoordinatorClient& client) {
-  if (!client.activity().has_timeline()) return std::nullopt;
-  return std::optional<nb::gil_scoped_release>(std::in_place);
-}
-
 void BindCoordinatorClient(nb::module_& module) {
   nb::class_<CoordinatorClient>(module, "CoordinatorClient")
       .def_static("for_rank",
@@ -139,6 +128,8 @@ void BindCoordinatorClient(nb::module_& module) {
              };
              client.activity().NoteBatch(from_seconds(waited), from_seconds(needed));
            })
+      .def("note_uneven_load",
+           [](CoordinatorClient& client) { client.activity().NoteUnevenLoad(); })
       .def("time_on_gpu", &TimeOnGpu)
       .def("set_concurrent", &CoordinatorClient::SetConcurrent)
       .def("flush", &CoordinatorClient::Flush, nb::call_guard<nb::gil_scoped_release>())
@@ -203,6 +194,9 @@ std::uint64_t Announce(GroupClient& group, nb::handle call, std::string_view cal
     collective.mutable_common_shape()->mutable_sizes()->Add(sizes.begin(), sizes.end());
   }
   collective.set_advice(ClipName(nb::cast<std::string_view>(call.attr("advice"))));
+  if (const nb::object contents = call.attr("contents"); !contents.is_none()) {
+    *collective.mutable_contents() = nb::cast<const v1::Contents&>(contents);
+  }
   collective.set_blocking(blocking);
   AwaitRoom(*group.coordinator());
   if (!blocking) return group.Submit(std::move(operation));
@@ -219,6 +213,10 @@ void BindGroupClient(nb::module_& module) {
                   })
       .def("set_timeout", &GroupClient::SetTimeout)
       .def("announce", &Announce)
+      .def("await_match",
+           [](GroupClient& group, std::uint64_t request) {
+             Unlocked([&] { return group.coordinator()->AwaitMatch(group.handle(), request); });
+           })
       .def(
           "note_transfer",
           [](GroupClient& group, bool send, std::optional<int> peer, std::int64_t tag,

@@ -11,4 +11,5 @@ NB_MODULE(_native, module) {
   gradsync::internal::BindStep(module);
   gradsync::internal::BindBorrowedGradients(module);
   gradsync::internal::BindSnapshot(module);
+  gradsync::internal::BindWatch(module);
 }

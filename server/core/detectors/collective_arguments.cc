@@ -149,9 +149,9 @@ std::optional<FindingDraft> CheckArguments(const Group& group, const Roster& ros
   }
   seen.AddTo(finding);
   for (const std::string& detail : difference->details) AddEvidence({}, detail, finding);
-  finding.set_advice(
+  finding.set_advice(AdviceOfHeads(group).value_or(
       "Every rank must pass tensors that match. If their size depends on the data, such as a last "
-      "batch or a longest sequence, pad them alike or exchange the sizes first.");
+      "batch or a longest sequence, pad them alike or exchange the sizes first."));
   return FindingDraft{std::move(finding), call.call_site() + call.signature()};
 }
 

@@ -7,6 +7,7 @@
 #include "server/core/base/limits.h"
 #include "server/core/detectors/bypass.h"
 #include "server/core/detectors/collective_arguments.h"
+#include "server/core/detectors/mixed_parameters.h"
 #include "server/core/state/waits.h"
 
 namespace gradsync::server {
@@ -14,7 +15,7 @@ namespace gradsync::server {
 void Detectors::OnSetStep(const Group& group, const ParameterSet& set, const SetStepRecord& step,
                           EventOutcome& outcome) {
   PerSet& detectors = DetectorsOf(set);
-  if (detectors.missing_gradients.Observe(set, step)) {
+  if (detectors.missing_gradients.Observe(set.parameters(), set.differentiable(), step)) {
     outcome.findings.push_back(MissingGradientNote(StatusOf(group, set), roster_));
   }
   // Fingerprints of the old parameters cannot be compared with those of the new.
@@ -29,8 +30,38 @@ void Detectors::OnStepTimes(const Group& group, const StepTimesRecord& times,
 }
 
 void Detectors::OnFrameworkCollective(const Group& group, EventOutcome& outcome) const {
-  if (auto mismatch = CheckArguments(group, roster_))
-    outcome.findings.push_back(*std::move(mismatch));
+  std::optional<FindingDraft> mismatch = CheckContents(group, watched_, roster_);
+  if (!mismatch) mismatch = CheckArguments(group, roster_);
+  if (mismatch) outcome.findings.push_back(*std::move(mismatch));
+}
+
+void Detectors::OnBackwardRecords(const Group& group, std::span<const v1::BackwardRecord> records,
+                                  EventOutcome& outcome) {
+  by_group_[&group].watched_gradients.Observe(records, group, watched_, roster_, outcome.findings);
+}
+
+void Detectors::OnReplicaCheck(std::uint32_t rank, const Group& group,
+                               const v1::ReplicaCheck& check, EventOutcome& outcome) {
+  by_group_[&group].replica_checks.Add(rank, check, group.size(), roster_, outcome.findings);
+}
+
+void Detectors::OnUnreducedUpdate(std::uint32_t rank, const v1::UnreducedUpdate& update,
+                                  EventOutcome& outcome) const {
+  outcome.findings.push_back(UnreducedUpdateStop(rank, update, roster_));
+}
+
+void Detectors::OnBatchDigest(std::uint32_t rank, const Group& group,
+                              const v1::BatchDigest& batches, EventOutcome& outcome) {
+  if (auto draft = repeated_data_.Add(rank, group, batches, roster_)) {
+    outcome.findings.push_back(*std::move(draft));
+  }
+}
+
+void Detectors::OnRepeatedOrder(std::uint32_t rank, const v1::RepeatedOrder& order,
+                                EventOutcome& outcome) {
+  if (auto draft = repeated_data_.Add(rank, order, roster_)) {
+    outcome.findings.push_back(*std::move(draft));
+  }
 }
 
 void Detectors::OnTransferSizeMismatch(const TransferSizeMismatch& mismatch,
@@ -101,6 +132,12 @@ std::optional<FindingDraft> Detectors::Flush(Time now) {
 void Detectors::Forget(const Group& group) {
   by_group_.erase(&group);
   devices_.Forget(group);
+  repeated_data_.Forget(group);
+}
+
+void Detectors::DescribeWatched(const Group& group, v1::JobStatus& status) const {
+  const auto found = by_group_.find(&group);
+  if (found != by_group_.end()) found->second.watched_gradients.Describe(group, status);
 }
 
 v1::SetStatus Detectors::StatusOf(const Group& group, const ParameterSet& set) const {

@@ -30,14 +30,18 @@
 #include "server/core/detectors/missing_gradients.h"
 #include "server/core/detectors/non_finite.h"
 #include "server/core/detectors/rank_silent.h"
+#include "server/core/detectors/repeated_data.h"
+#include "server/core/detectors/replica_checks.h"
 #include "server/core/detectors/replica_drift.h"
 #include "server/core/detectors/stall.h"
 #include "server/core/detectors/straggler.h"
+#include "server/core/detectors/watched_gradients.h"
 #include "server/core/state/event_outcome.h"
 #include "server/core/state/group.h"
 #include "server/core/state/parameter_set.h"
 #include "server/core/state/peer_transfers.h"
 #include "server/core/state/rank.h"
+#include "server/core/state/watched_models.h"
 
 namespace gradsync::server {
 
@@ -54,6 +58,9 @@ class Detectors {
                  EventOutcome& outcome);
   // Called once for each step of `group`, after OnSetStep() for each of the step's parameter sets.
   void OnStepTimes(const Group& group, const StepTimesRecord& times, EventOutcome& outcome);
+  // The members of `group`, which are like ranks, have all sent their `records` of one backward.
+  void OnBackwardRecords(const Group& group, std::span<const v1::BackwardRecord> records,
+                         EventOutcome& outcome);
   // Every member of `group` is at one of the framework's collectives, which is about to be
   // answered.
   void OnFrameworkCollective(const Group& group, EventOutcome& outcome) const;
@@ -69,6 +76,16 @@ class Detectors {
   void OnNonFiniteUpdate(std::uint32_t rank, const Group& group, const v1::NonFiniteUpdate& update,
                          Time now);
   void OnDataParallelUse(std::uint32_t rank, const v1::DataParallelUse& use, EventOutcome& outcome);
+
+  // What a rank has seen of models that it only watches. watch.proto describes these messages.
+  void OnWatchedModel(const v1::WatchedModel& model) { watched_.Add(model); }
+  void OnReplicaCheck(std::uint32_t rank, const Group& group, const v1::ReplicaCheck& check,
+                      EventOutcome& outcome);
+  void OnUnreducedUpdate(std::uint32_t rank, const v1::UnreducedUpdate& update,
+                         EventOutcome& outcome) const;
+  void OnBatchDigest(std::uint32_t rank, const Group& group, const v1::BatchDigest& batches,
+                     EventOutcome& outcome);
+  void OnRepeatedOrder(std::uint32_t rank, const v1::RepeatedOrder& order, EventOutcome& outcome);
 
   // The job tells this detector directly of each way in which a process can end.
   FirstCause& first_cause() { return first_cause_; }
@@ -88,10 +105,14 @@ class Detectors {
 
   // Describes `set` for operators, with what the detectors know about it.
   v1::SetStatus StatusOf(const Group& group, const ParameterSet& set) const;
+  // Adds the watched models of `group` to `status.sets`.
+  void DescribeWatched(const Group& group, v1::JobStatus& status) const;
 
  private:
   struct PerGroup {
     StragglerDetector stragglers;
+    WatchedGradients watched_gradients;
+    ReplicaChecks replica_checks;
   };
 
   struct PerSet {
@@ -113,6 +134,8 @@ class Detectors {
   StallDetector stalls_;
   HangDetector hangs_;
   DeviceClaims devices_;
+  RepeatedDataDetector repeated_data_;
+  WatchedModels watched_;
   bool saw_data_parallel_ = false;
 
   std::map<const Group*, PerGroup> by_group_;

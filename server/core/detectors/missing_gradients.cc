@@ -28,15 +28,16 @@ std::string DescribeRecord(const v1::MissingGradient& missing, const v1::SetStat
 
 }  // namespace
 
-bool MissingGradients::Observe(const ParameterSet& set, const SetStepRecord& step) {
+bool MissingGradients::Observe(const v1::Parameters& parameters, const std::string& differentiable,
+                               const SetStepRecord& step) {
   if (step.replaced_parameters && !counts_.empty())
-    Redeclare(*step.replaced_parameters, set.parameters());
-  counts_.resize(set.parameters().specs_size());
+    Redeclare(*step.replaced_parameters, parameters);
+  counts_.resize(parameters.specs_size());
   ever_missed_.resize(step.reports.size());
 
   // A large group's reports do not fit in the cache, so read them again only if the summary shows
   // that a gradient may be missing.
-  std::string missed(set.differentiable());
+  std::string missed(differentiable);
   RemoveBits(missed, step.summary.used_by_all);
   RemoveBits(missed, step.summary.frozen_on_all);
   const bool may_have_missed = AnyBit(missed);
@@ -44,7 +45,7 @@ bool MissingGradients::Observe(const ParameterSet& set, const SetStepRecord& ste
   for (std::size_t member = 0; may_have_missed && member < step.reports.size(); ++member) {
     const v1::SetReport* report = step.reports[member];
     if (report == nullptr || report->skipped()) continue;
-    missed = set.differentiable();
+    missed = differentiable;
     RemoveBits(missed, report->used());
     RemoveBits(missed, report->frozen());
     if (!AnyBit(missed)) continue;
@@ -127,7 +128,7 @@ std::vector<MissingAlike> ClusterMissingGradients(const v1::SetStatus& set) {
 }
 
 ModuleNames ModulesOf(const v1::SetStatus& set) {
-  std::vector<std::string> names;
+  std::vector<std::string> names(set.parameters().begin(), set.parameters().end());
   for (const v1::BucketStatus& bucket : set.buckets()) {
     names.insert(names.end(), bucket.parameters().begin(), bucket.parameters().end());
   }
@@ -153,9 +154,10 @@ FindingDraft MissingGradientNote(const v1::SetStatus& set, const Roster& roster)
   for (std::size_t i = 0; i < std::min(groups.size(), kMaxGroupsInNote); ++i) {
     AddEvidence({}, absl::StrCat(groups[i].how, "\n", modules.List(groups[i].parameters)), finding);
   }
-  finding.set_advice(
-      "The averages are right: a missing gradient counts as zero. If these should train, see that "
-      "their outputs reach the loss. If not, freeze or remove them.");
+  finding.set_advice(absl::StrCat(
+      set.framework().empty() ? "The averages are right: a missing gradient counts as zero. " : "",
+      "If these should train, see that their outputs reach the loss. If not, freeze or remove "
+      "them."));
   return {.finding = std::move(finding), .fold_key = "of " + set.name(), .quiet = true};
 }
 

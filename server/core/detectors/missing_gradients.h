@@ -11,7 +11,6 @@
 #include "gradsync/v1/admin.pb.h"
 #include "server/core/base/finding_draft.h"
 #include "server/core/decide/step_record.h"
-#include "server/core/state/parameter_set.h"
 #include "server/core/state/rank.h"
 
 namespace gradsync::server {
@@ -20,8 +19,10 @@ namespace gradsync::server {
 // parameter and member. A frozen parameter's gradient does not count as missing.
 class MissingGradients {
  public:
-  // Adds a step of `set`. Returns whether a parameter lacked a gradient for the first time.
-  bool Observe(const ParameterSet& set, const SetStepRecord& step);
+  // Adds a step of the model with `parameters`. `differentiable` is their DifferentiableBitmap().
+  // Returns whether a parameter lacked a gradient for the first time.
+  bool Observe(const v1::Parameters& parameters, const std::string& differentiable,
+               const SetStepRecord& step);
 
   // Fills in `status.missing_gradients`. `ranks` is by member.
   void Describe(const v1::Parameters& parameters, std::span<const std::uint32_t> ranks,

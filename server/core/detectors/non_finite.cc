@@ -31,9 +31,14 @@ std::string DescribeParameters(const v1::NonFinite& seen) {
 v1::Finding Origin(const NonFiniteDetector::NonFiniteStep& affected, const Roster& roster) {
   Ranks ranks;
   Tally seen;
+  bool may_have_spread = false;
   for (const auto& [rank, message] : affected.by_rank) {
     ranks.push_back(rank);
-    seen.Add(rank, "before averaging, not finite in " + DescribeParameters(message));
+    may_have_spread |= message.may_have_spread();
+    seen.Add(rank,
+             absl::StrCat(message.may_have_spread() ? "after exchanging tensors with other ranks"
+                                                    : "before averaging",
+                          ", not finite in ", DescribeParameters(message)));
   }
   const v1::NonFinite& first = affected.by_rank.begin()->second;
   const bool everywhere = affected.members > 1 && ranks.size() == affected.members;
@@ -54,6 +59,10 @@ v1::Finding Origin(const NonFiniteDetector::NonFiniteStep& affected, const Roste
   if (first.overflowed_steps() > 0) {
     finding.set_advice(absl::StrCat("It has lasted for ", first.overflowed_steps(),
                                     " steps, so no loss scale will cure it. Look at the weights."));
+  } else if (may_have_spread) {
+    finding.set_advice(
+        "It may have begun on any rank that these exchange tensors with, such as their "
+        "tensor-parallel group. Look at their batches, the learning rate and unstable operations.");
   } else if (everywhere || affected.members == 1) {
     finding.set_advice(
         "Look at the learning rate, the loss scale, the inputs and unstable operations. Parameters "
@@ -146,7 +155,15 @@ v1::Finding NonFiniteDetector::UpdateStop(const Update& update, const Roster& ro
   };
   const v1::NonFiniteUpdate& message = update.message;
   v1::Finding finding;
-  if (const NonFiniteStep* origin = find_step(message.step())) {
+  const NonFiniteStep* origin = nullptr;  // The earliest step that went into the update.
+  for (const NonFiniteStep& affected : recent_) {
+    if (affected.model == update.model && affected.step <= message.step() &&
+        message.step() - affected.step <= message.accumulated_steps() &&
+        (origin == nullptr || affected.step < origin->step)) {
+      origin = &affected;
+    }
+  }
+  if (origin != nullptr) {
     // Accumulated gradients keep an earlier step's NaN, which by then is on every rank. So go back
     // to the step in which only some ranks had it.
     while (origin->by_rank.size() == origin->members && origin->step > 0 &&

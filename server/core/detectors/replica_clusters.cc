@@ -65,7 +65,7 @@ std::vector<int> ReplicaClusters::Differing(const v1::Fingerprint& a, const v1::
   std::vector<int> differing;
   for (int index = 0; index < parameters.specs_size(); ++index) {
     if (TestBit(compared_, index) &&
-        Distance(a, b, index) > Tolerance(parameters.specs(index).dtype())) {
+        Distance(a, b, index) > (exact_ ? 0 : Tolerance(parameters.specs(index).dtype()))) {
       differing.push_back(index);
     }
   }
@@ -88,6 +88,25 @@ void ReplicaClusters::Add(std::uint32_t rank, const v1::Fingerprint& fingerprint
   std::ranges::sort(clusters_, [](const Cluster& a, const Cluster& b) {
     return a.ranks.size() != b.ranks.size() ? a.ranks.size() > b.ranks.size() : a.ranks < b.ranks;
   });
+}
+
+std::string ReplicaClusters::DifferingParameters(const v1::Parameters& parameters) const {
+  std::string bitmap;
+  for (const Cluster& cluster : clusters_) {
+    for (const int index :
+         Differing(clusters_.front().fingerprint, cluster.fingerprint, parameters))
+      SetBit(bitmap, index);
+  }
+  return bitmap;
+}
+
+ReplicaClusters ReplicaClusters::Only(std::string compared,
+                                      const v1::Parameters& parameters) const {
+  ReplicaClusters narrowed(std::move(compared), exact_);
+  for (const auto& [fingerprint, ranks] : clusters_) {
+    for (const std::uint32_t rank : ranks) narrowed.Add(rank, fingerprint, parameters);
+  }
+  return narrowed;
 }
 
 Ranks ReplicaClusters::OddRanks() const {

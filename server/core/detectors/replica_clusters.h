@@ -18,13 +18,20 @@ namespace gradsync::server {
 class ReplicaClusters {
  public:
   // `compared` is a bitmap of the parameters to compare. All others are ignored.
-  explicit ReplicaClusters(std::string compared) : compared_(std::move(compared)) {}
+  // With `exact`, even a difference as small as rounding counts.
+  explicit ReplicaClusters(std::string compared, bool exact = false)
+      : compared_(std::move(compared)), exact_(exact) {}
 
   // `fingerprint` must have one entry for each of `parameters`.
   void Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,
            const v1::Parameters& parameters);
 
   bool differ() const { return clusters_.size() > 1; }
+  // A bitmap of the compared parameters in which some cluster differs from the largest.
+  std::string DifferingParameters(const v1::Parameters& parameters) const;
+  // The clusters that result if only `compared`, a subset of the present bitmap, is compared. Ranks
+  // that fitted no cluster are left out.
+  ReplicaClusters Only(std::string compared, const v1::Parameters& parameters) const;
 
   // The methods below require differ(). The largest cluster is the reference, and all other ranks
   // are odd.
@@ -45,6 +52,7 @@ class ReplicaClusters {
                              const v1::Parameters& parameters) const;
 
   std::string compared_;
+  bool exact_;
   // The largest comes first. Ties go to the cluster with the lowest rank.
   std::vector<Cluster> clusters_;
   std::vector<std::uint32_t> unclustered_;  // Ranks that fit none of the clusters that are kept.

@@ -21,11 +21,6 @@ constexpr std::size_t kMaxComparisonsBetweenSteps = 32;
 constexpr const char* kHowToExempt =
     " List parameters that are meant to differ in _ddp_params_and_buffers_to_ignore.";
 
-std::string Without(std::string bitmap, const std::string& removed) {
-  RemoveBits(bitmap, removed);
-  return bitmap;
-}
-
 }  // namespace
 
 void DriftDetector::Add(std::uint32_t rank, const v1::Fingerprint& fingerprint,

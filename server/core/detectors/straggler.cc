@@ -64,6 +64,19 @@ std::string DescribeMicroseconds(double microseconds) {
                             : absl::StrFormat("%.1f s", microseconds / 1e6);
 }
 
+// Gives every member the longest forward and the longest backward, so that only the other phases
+// can make a member slower than the rest.
+std::vector<v1::PhaseTimes> WithEqualComputation(std::span<const v1::PhaseTimes* const> times) {
+  const auto forward = std::ranges::max(times, {}, &v1::PhaseTimes::forward_us)->forward_us();
+  const auto backward = std::ranges::max(times, {}, &v1::PhaseTimes::backward_us)->backward_us();
+  std::vector<v1::PhaseTimes> levelled;
+  for (const v1::PhaseTimes* own : times) {
+    levelled.emplace_back(*own).set_forward_us(forward);
+    levelled.back().set_backward_us(backward);
+  }
+  return levelled;
+}
+
 const char* Advice(std::size_t phase, bool starved) {
   if (starved) {
     return "For much of that time it was ready to run but had no CPU. Look for other processes on "
@@ -101,6 +114,13 @@ void StragglerDetector::Observe(std::span<const v1::PhaseTimes* const> times,
   // The first step's times are those of start-up.
   if (times.size() < 2 || !std::exchange(started_, true)) return;
   members_.resize(times.size());
+  std::vector<v1::PhaseTimes> levelled;
+  std::vector<const v1::PhaseTimes*> levelled_by_member;
+  if (std::ranges::any_of(times, &v1::PhaseTimes::uneven_load)) {
+    levelled = WithEqualComputation(times);
+    for (const v1::PhaseTimes& own : levelled) levelled_by_member.push_back(&own);
+    times = levelled_by_member;
+  }
   work_.clear();
   Step step{};
   for (const v1::PhaseTimes* own : times) {

@@ -37,9 +37,7 @@ std::string DescribeStep(const PendingOperation& step) {
   return text;
 }
 
-// Whether the rank can tell when it is in forward or backward. That needs a registered model, which
-// a job under FSDP, for example, does not have.
-bool KnowsPhases(const Rank& rank) {
+bool HasWrapper(const Rank& rank) {
   return std::ranges::any_of(rank.memberships, [](const Membership& membership) {
     return !membership.group->sets().empty();
   });
@@ -48,10 +46,12 @@ bool KnowsPhases(const Rank& rank) {
 std::string DescribePhase(const Rank& rank) {
   switch (rank.phase) {
     case v1::PHASE_OTHER:
-      return KnowsPhases(rank) ? "alive, outside forward and backward" : "alive";
+      return rank.sees_forward || HasWrapper(rank) ? "alive, outside forward and backward"
+                                                   : "alive";
     case v1::PHASE_FORWARD:
       return "alive, in forward";
     case v1::PHASE_BACKWARD:
+      if (!HasWrapper(rank)) return "alive, in backward";
       return absl::StrCat("alive, in backward, ", Count(rank.buckets_launched, "bucket"),
                           " launched");
     case v1::PHASE_SYNC:

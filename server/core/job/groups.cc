@@ -129,6 +129,40 @@ absl::Status Groups::Enqueue(const Membership& membership, v1::Operation operati
   return absl::OkStatus();
 }
 
+absl::Status Groups::AwaitMatch(std::uint32_t rank, const v1::AwaitMatch& await,
+                                EventOutcome& outcome) {
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, await.group()));
+  membership.group->AwaitMatch(membership.member, await, outcome.marks);
+  return absl::OkStatus();
+}
+
+absl::Status Groups::Record(std::uint32_t rank, const v1::BackwardRecord& record, Time now,
+                            EventOutcome& outcome) {
+  GRADSYNC_RETURN_IF_ERROR(ValidateBackwardRecord(record));
+  GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, record.group()));
+  Rank& sender = roster_[rank];
+  sender.steps = std::max(sender.steps, record.steps());
+  sender.last_progress = now;
+  if (record.has_times()) sender.sees_forward = record.times().forward_us() > 0;
+
+  Group& group = *membership.group;
+  const std::vector<v1::BackwardRecord> records = group.records().Add(membership.member, record);
+  if (records.empty()) return absl::OkStatus();
+  StepTimesRecord times{.complete = true};
+  for (const v1::BackwardRecord& each : records) {
+    times.by_member.push_back(each.has_times() ? &each.times() : nullptr);
+    times.complete &= each.has_times();
+  }
+  const bool are_alike = std::ranges::all_of(records, &v1::BackwardRecord::like_ranks);
+  group.pace().OnCompletion(/*step=*/true, now);
+  group.timeline().Add(std::max<std::uint64_t>(records.front().steps(), 1) - 1, times.by_member,
+                       are_alike ? group.wait_estimator().Observe(times) : 0, now);
+  if (!are_alike) return absl::OkStatus();
+  detectors_.OnBackwardRecords(group, records, outcome);
+  detectors_.OnStepTimes(group, times, outcome);
+  return absl::OkStatus();
+}
+
 absl::Status Groups::Release(std::uint32_t rank, const v1::ReleaseSet& release) {
   GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, release.group()));
   GRADSYNC_ASSIGN_OR_RETURN(const std::shared_ptr<ParameterSet> forgotten,
@@ -197,12 +231,8 @@ absl::Status Groups::Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbea
                                v1::Pong& pong) {
   for (const v1::GroupMark& mark : heartbeat.marks()) {
     GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, mark.group()));
-    AnswerLog& answer_log = membership.group->answer_log();
-    answer_log.Acknowledge(membership.member, mark.known());
-    v1::GroupMark& reply = *pong.add_marks();
-    reply.set_group(mark.group());
-    reply.set_known(answer_log.completed());
-    reply.set_settled(answer_log.settled());
+    membership.group->answer_log().Acknowledge(membership.member, mark.known());
+    *pong.add_marks() = membership.group->MarkFor(mark.group());
   }
   roster_[rank].wait.reset();
   if (!heartbeat.has_wait()) return absl::OkStatus();
@@ -236,6 +266,7 @@ void Groups::DescribeSets(v1::JobStatus& status) const {
     for (const auto& [id, set] : group->sets()) {
       *status.add_sets() = detectors_.StatusOf(*group, *set);
     }
+    detectors_.DescribeWatched(*group, status);
   }
 }
 

@@ -41,6 +41,11 @@ class Groups {
   // Queues an operation, and completes all operations of its group that every member has now
   // reached. Ignores a duplicate.
   absl::Status Submit(std::uint32_t rank, v1::Operation operation, Time now, EventOutcome& outcome);
+  absl::Status AwaitMatch(std::uint32_t rank, const v1::AwaitMatch& await, EventOutcome& outcome);
+  // Counts a backward of a rank that has no wrapper. Once all members have sent their records of
+  // it, the backward is a step of the group.
+  absl::Status Record(std::uint32_t rank, const v1::BackwardRecord& record, Time now,
+                      EventOutcome& outcome);
   absl::Status Release(std::uint32_t rank, const v1::ReleaseSet& release);
   absl::Status Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
                         EventOutcome& outcome);

@@ -31,12 +31,6 @@ bool IsNewerAttempt(const v1::Attempt& later, const v1::Attempt& earlier) {
 
 absl::Status Replaced() { return absl::CancelledError("this process has opened a newer stream"); }
 
-absl::Status Unexpected(const v1::AttachRequest& message, const char* sender) {
-  const auto* field = v1::AttachRequest::descriptor()->FindFieldByNumber(message.kind_case());
-  if (field == nullptr) return Malformed("the message has no known kind");
-  return Malformed("`", field->name(), "` is not expected from an attached ", sender);
-}
-
 }  // namespace
 
 Job::Job(std::uint64_t id, v1::JobKey key, HistoryRecord origin, const std::int64_t& unix_ms)
@@ -194,53 +188,16 @@ absl::Status Job::OnTrainingMessage(std::uint32_t rank, v1::AttachRequest messag
                                 message.set_timeout().timeout_ms());
     case v1::AttachRequest::kOperation:
       return groups_.Submit(rank, std::move(*message.mutable_operation()), now, outcome);
+    case v1::AttachRequest::kAwaitMatch:
+      return groups_.AwaitMatch(rank, message.await_match(), outcome);
+    case v1::AttachRequest::kBackwardRecord:
+      return groups_.Record(rank, message.backward_record(), now, outcome);
     case v1::AttachRequest::kReleaseSet:
       return groups_.Release(rank, message.release_set());
     case v1::AttachRequest::kPeerTransfer:
       return groups_.Transfer(rank, message.peer_transfer(), now, outcome);
     default:
       return OnObservation(rank, message, now, outcome);
-  }
-}
-
-absl::Status Job::OnObservation(std::uint32_t rank, const v1::AttachRequest& message, Time now,
-                                EventOutcome& outcome) {
-  switch (message.kind_case()) {
-    case v1::AttachRequest::kFingerprint: {
-      const v1::Fingerprint& fingerprint = message.fingerprint();
-      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
-                                groups_.MembershipOf(rank, fingerprint.group()));
-      detectors_.OnFingerprint(rank, *membership.group, fingerprint, outcome);
-      return absl::OkStatus();
-    }
-    case v1::AttachRequest::kDeviceClaim: {
-      const v1::DeviceClaim& claim = message.device_claim();
-      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
-                                groups_.MembershipOf(rank, claim.group()));
-      detectors_.OnDeviceClaim(rank, *membership.group, claim, outcome);
-      return absl::OkStatus();
-    }
-    case v1::AttachRequest::kNonFinite: {
-      const v1::NonFinite& seen = message.non_finite();
-      GRADSYNC_RETURN_IF_ERROR(ValidateNonFinite(seen));
-      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
-                                groups_.MembershipOf(rank, seen.group()));
-      detectors_.OnNonFinite(rank, *membership.group, seen, now);
-      return absl::OkStatus();
-    }
-    case v1::AttachRequest::kNonFiniteUpdate: {
-      const v1::NonFiniteUpdate& update = message.non_finite_update();
-      GRADSYNC_RETURN_IF_ERROR(ValidateNonFiniteUpdate(update));
-      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
-                                groups_.MembershipOf(rank, update.group()));
-      detectors_.OnNonFiniteUpdate(rank, *membership.group, update, now);
-      return absl::OkStatus();
-    }
-    case v1::AttachRequest::kDataParallelUse:
-      detectors_.OnDataParallelUse(rank, message.data_parallel_use(), outcome);
-      return absl::OkStatus();
-    default:
-      return Unexpected(message, "rank");
   }
 }
 

@@ -30,6 +30,11 @@ void Job::Deliver(EventOutcome outcome, Time now, Effects& effects) {
       effects.sends.back().rest_of_answer = std::move(answer);
     }
   }
+  for (auto& [rank, mark] : outcome.marks) {
+    if (const std::optional<StreamId> stream = roster_[rank].stream) {
+      *effects.SendTo(*stream).mutable_pong()->add_marks() = std::move(mark);
+    }
+  }
   for (const std::uint32_t rank : outcome.stack_requests) {
     if (const std::optional<StreamId> stream = roster_[rank].stream) {
       effects.SendTo(*stream).mutable_stack_request()->set_sample(outcome.stacks_are_samples);

@@ -49,6 +49,7 @@ void ReplyToAll(Group& group, v1::Answer answer, Time now, EventOutcome& outcome
   }
   group.pace().OnCompletion(answer.has_verdict(), now);
   group.answer_log().Append(any_answered ? std::optional(std::move(answer)) : std::nullopt);
+  group.FinishAwaits(outcome.marks);
 }
 
 // Sorts the reports in the members' heads by the id of their parameter set.

@@ -5,10 +5,11 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "gradsync/v1/finding.pb.h"
-#include "gradsync/v1/operation.pb.h"
+#include "gradsync/v1/worker.pb.h"
 #include "server/core/base/finding_draft.h"
 
 namespace gradsync::server {
@@ -23,10 +24,13 @@ struct Delivery {
   std::shared_ptr<const v1::Answer> answer;
 };
 
+using MarksByRank = std::vector<std::pair<std::uint32_t, v1::GroupMark>>;
+
 struct EventOutcome {
   // Published before the answers. If a finding stops the job, the answers are not sent.
   std::vector<FindingDraft> findings;
   std::vector<Delivery> answers;
+  MarksByRank marks;  // The replies to `AwaitMatch`. A stop holds them back, like the answers.
   // A reason to stop that no policy can lift. If FirstCause can name a rank that failed earlier,
   // its finding is published instead.
   std::optional<v1::Finding> stop;

@@ -123,6 +123,26 @@ void Group::Pop(std::uint32_t member) {
   AddToCounts(member);
 }
 
+void Group::AwaitMatch(std::uint32_t member, const v1::AwaitMatch& await, MarksByRank& marks) {
+  if (head(member) != nullptr && head(member)->operation.request() <= await.request()) {
+    awaits_[member] = await;
+  } else {
+    marks.emplace_back(ranks_[member], MarkFor(await.group()));
+  }
+}
+
+void Group::FinishAwaits(MarksByRank& marks) {
+  for (const auto& [member, await] : std::exchange(awaits_, {})) AwaitMatch(member, await, marks);
+}
+
+v1::GroupMark Group::MarkFor(std::uint32_t handle) const {
+  v1::GroupMark mark;
+  mark.set_group(handle);
+  mark.set_known(answer_log_.completed());
+  mark.set_settled(answer_log_.settled());
+  return mark;
+}
+
 void Group::Leave(std::uint32_t member, bool raised) {
   Member& state = members_[member];
   RemoveFromCounts(member);

@@ -15,12 +15,14 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "common/protocol.h"
-#include "gradsync/v1/operation.pb.h"
+#include "gradsync/v1/worker.pb.h"
 #include "server/core/base/clock_types.h"
 #include "server/core/decide/step_times.h"
 #include "server/core/state/answer_log.h"
+#include "server/core/state/event_outcome.h"
 #include "server/core/state/pace.h"
 #include "server/core/state/parameter_set.h"
+#include "server/core/state/record_matcher.h"
 #include "server/core/state/timeline.h"
 
 namespace gradsync::server {
@@ -65,6 +67,7 @@ class Group {
   WaitEstimator& wait_estimator() { return wait_estimator_; }
   Timeline& timeline() { return timeline_; }
   const Timeline& timeline() const { return timeline_; }
+  RecordMatcher& records() { return records_; }
 
   // Queues an operation. Returns INVALID_ARGUMENT, and queues nothing, if the operation is
   // malformed or passes a limit. While queued, the operation counts towards `queued_bytes`, which
@@ -83,6 +86,13 @@ class Group {
   // The member's oldest operation that awaits an answer, or null.
   const PendingOperation* awaited(std::uint32_t member) const;
   bool has_left(std::uint32_t member) const { return members_[member].left; }
+
+  // How far the group has come, for a rank that calls the group `handle`.
+  v1::GroupMark MarkFor(std::uint32_t handle) const;
+  // Adds the member's mark to `marks` if its operations up to `await.request` are complete.
+  // Otherwise the member waits, and FinishAwaits() adds the mark once they are.
+  void AwaitMatch(std::uint32_t member, const v1::AwaitMatch& await, MarksByRank& marks);
+  void FinishAwaits(MarksByRank& marks);
 
   // How long the member may wait at one operation of this group before the job is stopped.
   Duration timeout(std::uint32_t member) const { return members_[member].timeout; }
@@ -155,12 +165,15 @@ class Group {
   Pace pace_;
   WaitEstimator wait_estimator_;
   Timeline timeline_;
+  RecordMatcher records_{size()};
   std::vector<Member> members_;
   std::uint32_t arrived_ = 0;
   std::uint32_t handles_ = 0;
   std::uint32_t following_ = 0;
   std::uint32_t departed_ = 0;
   std::uint32_t departed_without_head_ = 0;
+
+  std::map<std::uint32_t, v1::AwaitMatch> awaits_;  // By member.
 
   std::vector<std::uint32_t> uncompared_;   // Members whose head has not been compared yet.
   std::optional<std::uint32_t> reference_;  // The member that new heads are compared with.

@@ -83,6 +83,9 @@ struct Rank {
   // the rank was suspended does not count.
   Time awake_since;
   v1::Phase phase = v1::PHASE_UNSPECIFIED;
+  // The last `BackwardRecord` had time in forward. A rank without a wrapper may be unable to tell
+  // when it is there, for example if the script has compiled its whole step.
+  bool sees_forward = false;
   std::uint32_t buckets_launched = 0;
   std::uint64_t steps = 0;
   Time last_action;                // When the latest operation or peer transfer came.

@@ -239,6 +239,12 @@ absl::Status ValidateSparse(const v1::SetReport& report, const Specs& specs) {
 
 }  // namespace
 
+absl::Status Unexpected(const v1::AttachRequest& message, const char* sender) {
+  const auto* field = v1::AttachRequest::descriptor()->FindFieldByNumber(message.kind_case());
+  if (field == nullptr) return Malformed("the message has no known kind");
+  return Malformed("`", field->name(), "` is not expected from an attached ", sender);
+}
+
 absl::Status ValidateHello(const v1::Hello& hello) {
   GRADSYNC_RETURN_IF_ERROR(ValidateJob(hello.protocol_version(), hello.job()));
   if (!hello.has_process()) return Malformed("the hello names no process");
@@ -333,6 +339,33 @@ absl::Status ValidateNonFiniteUpdate(const v1::NonFiniteUpdate& update) {
   }
   GRADSYNC_RETURN_IF_ERROR(ValidateName("a parameter's name", update.parameter()));
   return ValidateName("the set's name", update.model());
+}
+
+absl::Status ValidateWatchedModel(const v1::WatchedModel& model) {
+  GRADSYNC_RETURN_IF_ERROR(ValidateName("the model's name", model.name()));
+  GRADSYNC_RETURN_IF_ERROR(ValidateName("the framework's name", model.framework()));
+  return ValidateSpecs("parameter", model.parameters().specs());
+}
+
+absl::Status ValidateBackwardRecord(const v1::BackwardRecord& record) {
+  if (record.models_size() <= kMaxWatchedModels) return absl::OkStatus();
+  return Malformed("a record names more than ", kMaxWatchedModels, " models");
+}
+
+absl::Status ValidateReplicaCheck(const v1::ReplicaCheck& check) {
+  if (check.likeness() == v1::LIKENESS_UNSPECIFIED || !v1::Likeness_IsValid(check.likeness())) {
+    return Malformed("likeness ", check.likeness(), " is unknown");
+  }
+  const auto fits = [count = check.parameters().specs_size()](const v1::Fingerprint& fingerprint) {
+    return fingerprint.norms_size() == count && fingerprint.projections_size() == count;
+  };
+  if (!fits(check.values()) ||
+      (check.likeness() != v1::LIKENESS_REPLICAS && !fits(check.gradients()))) {
+    return Malformed("a fingerprint does not have one entry for each parameter");
+  }
+  GRADSYNC_RETURN_IF_ERROR(ValidateName("the model's name", check.model()));
+  GRADSYNC_RETURN_IF_ERROR(ValidateName("the call site", check.call_site()));
+  return ValidateSpecs("parameter", check.parameters().specs());
 }
 
 absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set) {

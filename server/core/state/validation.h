@@ -21,6 +21,9 @@ absl::Status Malformed(const Pieces&... pieces) {
   return absl::InvalidArgumentError(absl::StrCat(pieces...));
 }
 
+// The error for a kind of message that this `sender`, such as "rank", may not send.
+absl::Status Unexpected(const v1::AttachRequest& message, const char* sender);
+
 // Both return FAILED_PRECONDITION for another protocol version.
 absl::Status ValidateHello(const v1::Hello& hello);
 absl::Status ValidateLauncherHello(const v1::LauncherHello& hello);
@@ -39,6 +42,10 @@ absl::Status ValidateTransfer(const v1::PeerTransfer& transfer, std::uint32_t wo
 
 absl::Status ValidateNonFinite(const v1::NonFinite& seen);
 absl::Status ValidateNonFiniteUpdate(const v1::NonFiniteUpdate& update);
+
+absl::Status ValidateWatchedModel(const v1::WatchedModel& model);
+absl::Status ValidateBackwardRecord(const v1::BackwardRecord& record);
+absl::Status ValidateReplicaCheck(const v1::ReplicaCheck& check);
 
 // Checks a report against the current plan and parameters of `set`.
 absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set);

@@ -17,7 +17,8 @@ function drawBucket({ launch, bytes: size, parameters, ready }, index, end) {
   return [label, track, element("span", `${duration(latest_us)}, rank ${latest_rank}`)];
 }
 
-function drawParameterSet({ name, group, buckets }) {
+function drawParameterSet({ name, group, buckets, framework }) {
+  if (framework) return [element("h3", name), element("p.muted", `No buckets: it runs under ${framework}.`)];
   const end = 1.02 * buckets.reduce((most, { ready }) => Math.max(most, ready?.latest_us ?? 0), 1);
   return [
     element("h3", name, element("span.muted", ` in group ${group}`)),

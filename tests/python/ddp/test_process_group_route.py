@@ -43,7 +43,7 @@ def wide_layers():
 def test_a_steady_step_allocates_no_more_than_a_plain_backward():
     plain, net = (wide_layers().append(nn.BatchNorm1d(512)) for _ in range(2))
     model, x = gradsync.DistributedDataParallel(net), data((2, 512)).float()
-    for _ in range(3):
+    for _ in range(8):  # The inputs of these first forwards are digested, which allocates a little.
         for each in (plain, model):
             each(x).sum().backward()
     ours, unwrapped = (allocations_in(lambda m=m: m(x).sum().backward()) for m in (model, plain))

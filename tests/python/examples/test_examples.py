@@ -93,9 +93,10 @@ def test_trainer_has_the_loss_curve_that_it_has_under_torchrun(tmp_path):
 
 @pytest.mark.long
 @needs_sst2
-def test_fine_tuning_matches_torchrun():
+@pytest.mark.parametrize("script", ["finetune_bert.py", "finetune_fsdp.py"])
+def test_fine_tuning_matches_torchrun(script):
     def accuracy(*launcher):
-        job = launch(ROOT / "examples" / "finetune_bert.py", os.environ["SST2"], launcher=launcher)
+        job = launch(ROOT / "examples" / script, os.environ["SST2"], launcher=launcher)
         result = re.search(r"dev accuracy ([\d.]+)%.*", job.succeed(patience=1800))
         print(*launcher, result[0])
         return float(result[1])

@@ -16,7 +16,7 @@ from torch import nn
 
 import gradsync
 from gradsync import DistributedDataParallel as DDP
-from gradsync._ddp.fingerprint import digest_on_device
+from gradsync._watch.measures import digest_on_device
 
 
 def wait_with_the_gil(path):

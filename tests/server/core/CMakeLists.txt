@@ -9,8 +9,10 @@ gradsync_test(core_test
     detectors/replica_drift_test.cc
     detectors/straggler_test.cc
     detectors/waiting_test.cc
+    detectors/watched_test.cc
     job/lifecycle_test.cc
     job/random_test.cc
     job/sequence_test.cc
+    state/record_matcher_test.cc
     state/timeline_test.cc
   LIBRARIES gradsync_core gradsync_reports)

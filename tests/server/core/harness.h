@@ -35,6 +35,7 @@ struct Inbox {
   bool welcomed = false;
   std::deque<v1::Answer> answers;
   std::vector<v1::Notice> notices;
+  std::vector<v1::GroupMark> marks;
   int stack_requests = 0;
   bool closed = false;
   absl::Status status;
@@ -104,6 +105,7 @@ class Harness {
       EXPECT_FALSE(to.closed) << "sent after the close: " << send.message.DebugString();
       to.welcomed |= send.message.has_welcome();
       if (send.message.has_answer()) to.answers.push_back(send.Whole().answer());
+      for (const v1::GroupMark& mark : send.message.pong().marks()) to.marks.push_back(mark);
       if (send.message.has_stack_request()) ++to.stack_requests;
       if (send.message.has_notice()) to.notices.push_back(send.message.notice());
     }

@@ -1,15 +1,18 @@
 """Tells the user's stack frames from those of libraries, so that findings cite the user's code."""
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 
 _PACKAGE_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _C10D_FILE = os.path.join("torch", "distributed", "distributed_c10d.py")
+_ON_THREAD = "on a thread started at "
 
 
 @functools.cache
@@ -44,25 +47,73 @@ def _describe(frame: FrameType, line: int) -> str:
     return f"{_shortened(frame.f_code.co_filename)}:{line} in {frame.f_code.co_name}"
 
 
-def caller() -> tuple[str, str]:
+@functools.cache
+def _package_of_public(code: CodeType) -> str:
+    """If a library's function is one that a user could have called by name, returns its package."""
+    file = code.co_filename
+    if code.co_name.startswith(("_", "<")) or code.co_flags & inspect.CO_NESTED:
+        return ""
+    if file.startswith(_PACKAGE_ROOT) or file.endswith(_C10D_FILE):
+        return ""
+    return file.partition("-packages/")[2].partition(os.sep)[0]
+
+
+def caller(name_framework: bool = False) -> tuple[str, str]:
     """Returns the user's call site, and the function of `torch.distributed` that was called there.
 
     The call site is the innermost frame that is not a library's, such as "train.py:88 in main". If
-    every frame is a library's, the innermost frame outside PyTorch and gradsync is used. Either
-    string is empty if there is no such frame or function.
+    every frame is a library's, it is where the thread was started, or else the innermost frame
+    outside PyTorch, gradsync and the standard library. Either string is empty if there is no such
+    frame or function.
+
+    With `name_framework`, the call site goes on with the outermost function of each library that
+    the call went through, as in "train.py:88 in main, through save_model and state_dict".
     """
     frame: FrameType | None = sys._getframe(1)
     function = fallback = ""
+    entered: dict[str, str] = {}
     while frame is not None:
-        file = frame.f_code.co_filename
-        if not _is_library(file):
-            return _describe(frame, frame.f_lineno), function
-        if file.endswith(_C10D_FILE):
-            function = frame.f_code.co_name
-        elif not (fallback or file.startswith(_PACKAGE_ROOT) or "/torch/" in file):
-            fallback = _describe(frame, frame.f_lineno)
+        code = frame.f_code
+        if not _is_library(code.co_filename):
+            break
+        if code.co_filename.endswith(_C10D_FILE):
+            function = code.co_name
+        elif package := _package_of_public(code):
+            entered[package] = code.co_name
+            if not fallback and package != "torch":
+                fallback = _describe(frame, frame.f_lineno)
         frame = frame.f_back
-    return fallback, function
+    if frame is None:
+        origin = thread_origin()
+        return (_ON_THREAD + origin.removeprefix(_ON_THREAD) if origin else fallback), function
+    site = _describe(frame, frame.f_lineno)
+    if name_framework and entered:
+        site += ", through " + " and ".join(dict.fromkeys(reversed(entered.values())))
+    return site, function
+
+
+def thread_origin() -> str:
+    """The call site at which this thread was started. Empty if that is not known."""
+    return str(getattr(threading.current_thread(), "_gradsync_origin", ""))
+
+
+@functools.cache
+def record_thread_origins() -> None:
+    """From now on, notes where each thread is started."""
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def note_and_start(thread: threading.Thread) -> None:
+        vars(thread)["_gradsync_origin"] = caller(name_framework=True)[0]
+        start(thread)
+
+    threading.Thread.start = note_and_start  # type: ignore[method-assign,assignment]
+
+
+def was_raised_by_script(error: BaseException) -> bool:
+    """Whether the innermost frame of `error` is the user's, as for one from a signal handler."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return not _is_library(innermost.f_code.co_filename)
 
 
 def raised_at(error: BaseException) -> list[str]:

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradsync._base.load import native
+
 _Counts = Callable[[Any, Sequence[int], int], list[int]]
 
 
@@ -138,6 +140,7 @@ class Call:
     receives: list[int]
     common_shape: list[int] | None
     advice: str = ""
+    contents: native.Contents | None = None
 
 
 _purpose = threading.local()

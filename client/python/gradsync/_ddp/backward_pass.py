@@ -23,8 +23,9 @@ from gradsync._ddp.gradients import Gradients, optimizer_in_backward, take_step
 from gradsync._ddp.parameter_set import ParameterSet
 from gradsync._ddp.tracked_parameter import TrackedParameter
 from gradsync._errors import UnsupportedError
-from gradsync._observe import loss_scale
+from gradsync._observe.loss_scale import LossScaling
 from gradsync._session import rank_session
+from gradsync._watch import backwards
 
 
 class Mode(enum.IntEnum):
@@ -64,12 +65,11 @@ class Backward:
         self._sets = ParameterSet.live()
         for each in self._sets:
             non_finite.check_weights(each)
+            each.local_updates.begin_backward()
             optimizers.notice_unseen_update(each)
         if (session := rank_session.current()) is not None and not session.client.has_failed():
             session.updates.forget_completed()
-        self._roots = roots
-        self.is_scaled = loss_scale.is_scaled_by_hand(roots)
-        """The loss is scaled. `loss_scale` also sets this, when autograd reaches a scaled loss."""
+        self._scaling = LossScaling(roots)
         self._modes: dict[ParameterSet, Mode] = {}
         self._gradients: dict[ParameterSet, Gradients] = {}
         self.fast_path: dict[ParameterSet, native.BorrowedGradients] = {}
@@ -137,9 +137,10 @@ class Backward:
                 each.local_updates.note_backward(each.tracked[arrived[0]].parameter, bypass_site)
                 if mode is Mode.BYPASS:
                     fingerprint.offer_after_bypass(each)
-        # If the loss itself is NaN, loss scaling is not the cause.
-        is_scaled = self.is_scaled and not loss_scale.has_nan_loss(self._roots)
-        take_step(steps, native.Role.STEP, is_scaled)
+        take_step(steps, native.Role.STEP, self._scaling.explains_overflow())
+        for each, _ in steps:
+            if sample := next((t for t in each.owned if t.parameter.grad is not None), None):
+                each.local_updates.note_step(sample.parameter)
 
     def release(self, raised: bool) -> None:
         self._orders.end(raised)
@@ -213,4 +214,4 @@ def install() -> None:
     TrackedParameter.on_gradient = functools.partial(
         native.on_gradient, tensor_views.API, private.engine_context_or_error, _on_gradient
     )
-    private.surround_backward(_around_engine)
+    backwards.run_with_wrappers = _around_engine

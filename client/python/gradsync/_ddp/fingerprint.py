@@ -1,7 +1,6 @@
 """Digests of a model's values, by which the coordinator sees that replicas have drifted apart."""
 
 import weakref
-from collections import deque
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 
@@ -9,10 +8,11 @@ import torch
 from torch import Tensor
 
 from gradsync._base.load import native
-from gradsync._compat import tensor_views
 from gradsync._compat import torch_private as private
 from gradsync._ddp import optimizers
 from gradsync._ddp.parameter_set import ParameterSet
+from gradsync._watch import measures
+from gradsync._watch.readback import ReadbackQueue
 
 
 @dataclass(frozen=True)
@@ -28,29 +28,8 @@ class Context:
     between_steps: bool
 
 
-@dataclass
-class _Pending:
-    """A fingerprint that a GPU is computing. The host polls `copied`, and never waits."""
-
-    rows: Tensor
-    copied: torch.cuda.Event
-    context: Context
-
-
-_pending: MutableMapping[ParameterSet, deque[_Pending]] = weakref.WeakKeyDictionary()
-
-
-def digest_on_device(values: list[Tensor]) -> Tensor:
-    """Returns each value's sum in the first row, and each value's norm in the second."""
-    sums, norms = [], []
-    for value in values:
-        numbers = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
-        if numbers.element_size() < 2 or not numbers.is_floating_point():
-            numbers = numbers.new_zeros((), dtype=torch.float32)
-        wide = torch.promote_types(numbers.dtype, torch.float32)
-        sums.append(numbers.sum(dtype=wide))
-        norms.append(torch.linalg.vector_norm(numbers, dtype=wide))
-    return torch.stack([torch.stack(sums), torch.stack(norms)])
+# The fingerprints that a GPU is still computing.
+_pending: MutableMapping[ParameterSet, ReadbackQueue] = weakref.WeakKeyDictionary()
 
 
 def _is_readable(value: Tensor, device: torch.device) -> bool:
@@ -88,17 +67,12 @@ def _reducer_if_possible(parameter_set: ParameterSet) -> native.Reducer | None:
     reducer = parameter_set.reducer
     if reducer is None or not parameter_set.is_open or private.in_backward():
         return None
-    if parameter_set.comm_hook and not parameter_set.comm_hook.keeps_replicas_equal(
-        parameter_set.torch_group
-    ):
+    if not parameter_set.keeps_replicas_equal:
         return None
     if parameter_set.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return None
-    pending = _pending.get(parameter_set)
-    while pending and pending[0].copied.query():
-        arrived = pending.popleft()
-        sums, norms = arrived.rows.tolist()
-        reducer.fingerprints.offer(sums, norms, arrived.context)
+    if (queue := _pending.get(parameter_set)) is not None:
+        queue.poll()
     return reducer
 
 
@@ -116,11 +90,7 @@ def _take(parameter_set: ParameterSet, reducer: native.Reducer, between_steps: b
         bypass_site=local.bypass_site,
         between_steps=between_steps,
     )
-    if device.type == "cpu":
-        sums, norms = native.fingerprint_on_host([tensor_views.view("", value) for value in values])
-        reducer.fingerprints.offer(sums, norms, context)
-        return
-    with torch.no_grad(), torch.autocast("cuda", enabled=False):
-        rows = digest_on_device(values).to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(device).record_event()
-    _pending.setdefault(parameter_set, deque()).append(_Pending(rows, copied, context))
+    _pending.setdefault(parameter_set, ReadbackQueue()).add(
+        [measures.fingerprint(values)],
+        lambda rows: reducer.fingerprints.offer(rows[0], rows[1], context),
+    )

@@ -14,6 +14,7 @@ from gradsync._compat import torch_private as private
 from gradsync._ddp import backward_pass, fingerprint, non_finite
 from gradsync._ddp.parameter_set import ParameterSet
 from gradsync._session import rank_session
+from gradsync._watch.watcher import Watcher, watching
 
 # A forward may return the same leaf tensor in every step. This holds each such leaf's hook, by
 # model, so that a new mark replaces the old one and hooks do not pile up.
@@ -44,9 +45,18 @@ def note_forward(parameter_set: ParameterSet, synchronise: bool, unmarked: bool)
         owner.expects_step, owner.outputs_are_unmarked = synchronise, unmarked
 
 
-def prepare(parameter_set: ParameterSet) -> None:
-    """Does what is due before a forward: checks of the weights, and the buffers' broadcast."""
+@watching
+def _watch_forward(watcher: Watcher, parameter_set: ParameterSet, inputs: object) -> None:
+    session, queue, ranks = watcher.session, watcher.queue, parameter_set.ranks
+    parameter_set.unsynced_check.finish(watcher)
+    parameter_set.batches.note_forward(session, queue, ranks, parameter_set.module, inputs)
+
+
+def prepare(parameter_set: ParameterSet, inputs: object) -> None:
+    """Does what is due before a forward: checks of weights and inputs, and buffers' broadcast."""
     non_finite.check_weights(parameter_set)
+    if parameter_set.reducer is not None and parameter_set.is_open and not private.in_backward():
+        _watch_forward(parameter_set, inputs)
     parameter_set.sync_buffers_for_forward()
     if torch.is_grad_enabled():
         fingerprint.offer(parameter_set)

@@ -1,100 +1,52 @@
-"""Hooks every optimizer's `step`.
+"""What an optimizer's `step` means for wrapped models.
 
-That gives the optimizer phase, the learning rates for a drift finding, the check for non-finite
-gradients, and the count of updates whose gradients no step has averaged.
+That is the check for non-finite gradients, the count of updates whose gradients no step has
+averaged, and the learning rates for a drift finding.
 """
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from gradsync._base.load import native
-from gradsync._compat import torch_private as private
 from gradsync._ddp import non_finite
 from gradsync._ddp.parameter_set import ParameterSet
-from gradsync._session import rank_session
-
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from gradsync._watch import optimizer_steps
 
 # Used as an ordered set of the optimizers that have stepped.
 _stepped: "weakref.WeakKeyDictionary[Optimizer, None]" = weakref.WeakKeyDictionary()
 
 
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> _Arguments | None:
-    return None if torch.compiler.is_compiling() else _begin(optimizer, args, kwargs)
-
-
-def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling():
-        _end(optimizer)
-
-
-@private.never_compiled
-def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> _Arguments | None:
-    """Returns new arguments for `step` if it has a closure. `args` begin with the optimizer.
-
-    A closure computes the gradients inside `step`, so it is wrapped, to check them after it ran.
-    """
-    if private.in_backward():
-        return None
-    _stepped[optimizer] = None
-    rank_session.enter(native.Phase.OPTIMIZER)
-    non_finite.forget_update(optimizer)
-    if callable(closure := kwargs.get("closure")):
-        return args, {**kwargs, "closure": _checked(optimizer, closure)}
-    if len(args) > 1 and callable(args[1]):
-        return (args[0], _checked(optimizer, args[1]), *args[2:]), kwargs
-    _before_update(optimizer)
-    return None
+def _applies_local_gradients(optimizer: Optimizer, parameter_set: ParameterSet) -> bool:
+    if not parameter_set.local_updates.has_gradients:
+        return False
+    local = [t.parameter for t in parameter_set.owned if t.used and t.parameter.grad is not None]
+    return bool(_groups_holding(local, [optimizer]))
 
 
 def _before_update(optimizer: Optimizer) -> None:
+    _stepped[optimizer] = None
     non_finite.before_update(optimizer)
-    if (session := rank_session.current()) is not None:
-        session.updates.updating.add(optimizer)
-
-
-def _checked(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
-    check = private.never_compiled(_before_update)
-
-    @functools.wraps(closure)
-    def run_and_check(*args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)
-        check(optimizer)
-        return loss
-
-    return run_and_check
-
-
-@private.never_compiled
-def _end(optimizer: Optimizer) -> None:
-    if private.in_backward():
-        return
-    rank_session.enter(native.Phase.OTHER)
-    if (session := rank_session.current()) is not None:
-        session.updates.mark()
-        session.updates.updating.discard(optimizer)
-    non_finite.after_update(optimizer)
     for each in ParameterSet.live():
-        if each.local_updates.has_gradients:
-            local = [t.parameter for t in each.owned if t.used and t.parameter.grad is not None]
-            if _groups_holding(local, [optimizer]):
-                each.note_local_update()
+        is_suspect = each.local_updates.spoil_average and each.keeps_replicas_equal
+        if is_suspect and _applies_local_gradients(optimizer, each):
+            each.unsynced_check.begin(
+                each.ranks, each.steps, each.names, [t.parameter for t in each.tracked]
+            )
+
+
+def _after_update(optimizer: Optimizer) -> None:
+    for each in ParameterSet.live():
+        if _applies_local_gradients(optimizer, each):
+            each.note_local_update()
 
 
 @functools.cache
 def install() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    optimizer_steps.before_update.append(_before_update)
+    optimizer_steps.after_update.append(_after_update)
 
 
 def notice_unseen_update(parameter_set: ParameterSet) -> None:

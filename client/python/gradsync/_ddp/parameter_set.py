@@ -20,9 +20,12 @@ from gradsync._ddp.buffers import BufferSync, StepCopies
 from gradsync._ddp.comm_hook import CommHook
 from gradsync._ddp.group_link import link_for
 from gradsync._ddp.tracked_parameter import TrackedParameter
+from gradsync._ddp.unsynced import UnsyncedCheck
 from gradsync._errors import UnsupportedError
 from gradsync._observe.local_updates import LocalUpdates
 from gradsync._session import rank_session, rendezvous
+from gradsync._watch import discovery
+from gradsync._watch.batches import BatchDigests
 
 NOTHING_TO_TRAIN = (
     "DistributedDataParallel is not needed when a module doesn't have any parameter that requires "
@@ -79,8 +82,12 @@ class ParameterSet:
         """None until `register`. A copy of a wrapper is registered only at its first step."""
         self.bucket_views = views
         self.comm_hook: CommHook | None = None
-        self.buffer_sync = BufferSync(group, frames.as_text(type(module).__name__))
+        self.name = frames.as_text(private.class_name(private.replicated_model(module)))
+        self.ranks = tuple(sorted(rank_session.ranks_of(group) or ()))
+        self.buffer_sync = BufferSync(group, self.name)
         self.local_updates = LocalUpdates()
+        self.unsynced_check = UnsyncedCheck(self.name)
+        self.batches = BatchDigests(self.name)
 
         self.syncing = True
         """False inside `no_sync`."""
@@ -113,6 +120,7 @@ class ParameterSet:
     def activate(self) -> None:
         """Makes this set live, and the owner of its parameters in place of any older wrapper."""
         self._live[next(self._serials)] = self
+        discovery.wrappers.add(self)
         self.refresh_all()
 
     @classmethod
@@ -148,8 +156,18 @@ class ParameterSet:
         return self.session is None or self.session.is_open
 
     @property
+    def steps(self) -> int:
+        """The steps that the group has taken, including those that this rank only followed."""
+        return 0 if self.reducer is None else self.reducer.steps
+
+    @property
     def is_trainable(self) -> bool:
         return any(tracked.parameter.requires_grad for tracked in self.owned)
+
+    @property
+    def keeps_replicas_equal(self) -> bool:
+        """False if a communication hook gives the members different gradients by design."""
+        return self.comm_hook is None or self.comm_hook.keeps_replicas_equal(self.torch_group)
 
     @property
     def uses_nccl(self) -> bool:
@@ -183,6 +201,10 @@ class ParameterSet:
 
     # The model's parameters and buffers
 
+    def parameter_ids(self) -> set[int]:
+        """The `id` of every parameter of the model, including those that it is told to ignore."""
+        return {*map(id, self._parameters), *map(id, self.module.parameters())}
+
     def _has_changed(self) -> bool:
         return not all(snapshot.is_current() for snapshot in self._snapshots)
 
@@ -200,7 +222,7 @@ class ParameterSet:
             raise UnsupportedError(self.refusal)
 
     def _scan(self) -> None:
-        named = self._by_name(self.module.named_parameters(remove_duplicate=False))
+        named = self._by_name(private.named_parameters(self.module))
         # A script may replace a parameter by a computed tensor for a while. The gradient still
         # flows to the original parameter, so that stays tracked.
         before = dict(zip(self.names, self.tracked, strict=True))
@@ -302,7 +324,7 @@ class ParameterSet:
         self.group, self.launch_order = group.client, group.launch_order
         self.reducer = native.Reducer.register(
             self.group,
-            type(self.module).__name__,
+            self.name,
             _declaration(zip(self.names, self._parameters, strict=True)),
             self.borrow_buffers().views,
             self.placement,

@@ -23,7 +23,8 @@ from gradsync._ddp.comm_hook import CommHook
 from gradsync._ddp.gradients import Gradients, take_step
 from gradsync._ddp.parameter_set import NOTHING_TO_TRAIN, Options, ParameterSet
 from gradsync._errors import UnsupportedError
-from gradsync._observe import loss_scale, observers
+from gradsync._observe import observers
+from gradsync._watch import backwards, hooks
 
 _DDP_FIRST_BUCKET_BYTES = 2**20
 _DDP_BUCKET_BYTES = 25 * 2**20
@@ -158,10 +159,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _adopt(self, sync_buffers: bool) -> None:
         """The part of construction that needs no other rank, which unpickling shares."""
+        observers.install()
+        hooks.install()
         backward_pass.install()
         optimizers.install()
-        loss_scale.install()
-        observers.install()
         self.logger = None
         bucket_bytes = 0 if self.bucket_bytes_cap_default else max(1, self.bucket_bytes_cap)
         options = Options(
@@ -173,6 +174,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         )
         views = BucketViews() if self.gradient_as_bucket_view else None
         self._gradsync = ParameterSet(self.module, self.process_group, options, views)
+        # `replicate` runs the model's forward itself, between `_pre_forward` and `_post_forward`.
+        if (model := private.replicated_model(self.module)) is not self.module:
+            backwards.time_forward(model)
 
     @functools.partial(private.never_compiled, recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -186,7 +190,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _pre_forward(self, /, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
         parameter_set = self._gradsync
         join.tell_join(self, parameter_set, parameter_set.syncing and torch.is_grad_enabled())
-        forward_pass.prepare(parameter_set)
+        forward_pass.prepare(parameter_set, (inputs, kwargs))
         if not self.device_ids:
             return inputs, kwargs
         device = torch.device(self.device_type, self.device_ids[0])
@@ -312,7 +316,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             "backend_name": dist.get_backend(group),
             "world_size": group.size(),
             "rank": group.rank(),
-            "iteration": parameter_set.reducer.steps if parameter_set.reducer else 0,
+            "iteration": parameter_set.steps,
             "num_parameter_tensors": len(sizes),
             "total_parameter_size_bytes": sum(sizes),
             "bucket_cap_bytes": self.bucket_bytes_cap,

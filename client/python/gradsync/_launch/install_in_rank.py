@@ -7,6 +7,7 @@ from gradsync._ddp.wrapper import DistributedDataParallel
 from gradsync._launch import store_prefix, uncaught_errors
 from gradsync._observe import observers
 from gradsync._session import rendezvous
+from gradsync._watch import hooks
 
 
 def replace_stock_class() -> None:
@@ -24,5 +25,10 @@ def replace_stock_class() -> None:
     private.surround_rendezvous(store_prefix.for_new_default_group)
     # Connect as soon as there is a process group, so that the coordinator can get the stack of a
     # rank that hangs before its first collective.
-    private.on_default_group(created=rendezvous.launched_session)
+    private.on_default_group(created=_begin_session)
     uncaught_errors.install()
+
+
+def _begin_session() -> None:
+    if rendezvous.launched_session() is not None:
+        hooks.install()

@@ -1,16 +1,45 @@
 """Tells the coordinator of each collective, send and receive that this rank is about to make."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
+from gradsync._base import frames
 from gradsync._base.load import native
 from gradsync._compat import c10d_calls
 from gradsync._observe.waiting import PendingCall
 from gradsync._session import rendezvous
 from gradsync._session.rank_session import Group
+
+_THREAD_ADVICE = (
+    "A second thread made one of these calls. Two threads' calls in one group have no fixed order, "
+    "so give that thread a group of its own, as with the process_group argument of async_save."
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Label:
+    """Says which of a model's parameters a collective moves."""
+
+    contents: native.Contents
+    text: str
+    """Follows the call's description, as in ", with the gradients of head.weight"."""
+    advice: str
+
+
+class Listener(Protocol):
+    def label(
+        self, operator: c10d_calls.Operator, ranks: list[int], arguments: dict[str, Any]
+    ) -> Label | None:
+        """Called before each call is announced. `ranks` are the members of its group."""
+
+    def announced(self, pending: PendingCall, label: Label | None) -> None:
+        """Called for a collective that goes ahead before the coordinator has matched it."""
+
+
+listener: Listener | None = None
 
 
 def announce(
@@ -30,7 +59,8 @@ def announce(
     `buckets` describes the buckets that this rank has launched before the call, or is empty.
 
     A blocking collective on the CPU would wait for the other members anyway. For such a call, this
-    waits until the coordinator has matched it with theirs, so that a mismatch moves no data.
+    waits until the coordinator has matched it with theirs, so that a mismatch moves no data. A
+    labelled call that was predicted is known to match, and goes ahead.
     """
     session = rendezvous.launched_session()
     if session is None or (group := session.group(torch_group, device)) is None:
@@ -43,12 +73,18 @@ def announce(
     if device.type == "cuda" and operator.reads + operator.writes:
         session.use_gpu(group, torch_group, device)
     where = f" ({call_site})" if call_site else ""
+    label = listener.label(operator, group.ranks, arguments) if listener else None
 
     if operator.kind in ("send", "recv"):
         description, transfer = _note_transfer(operator, group, arguments, on_cpu, call_site)
         pending = PendingCall(session, group.client, description + where, transfer=transfer)
     else:
         call = c10d_calls.describe(operator, arguments, function, group.ranks, torch_group.rank())
+        if label is not None:
+            call.description += label.text
+            call.contents, call.advice = label.contents, label.advice
+        elif not (call.advice or session.is_training_thread) and frames.thread_origin():
+            call.advice = _THREAD_ADVICE
         if buckets:
             call = dataclasses.replace(
                 call,
@@ -57,11 +93,19 @@ def announce(
             )
         pending = PendingCall(session, group.client, call.description + where)
         pending.has_own_timeout = arguments.get("timeout", -1) >= 0
-        if on_cpu and not arguments.get("async_op", True) and not pending.has_own_timeout:
+        is_blocking = on_cpu and not arguments.get("async_op", True) and not pending.has_own_timeout
+        # Only a label says all about a call, and says it alike on every member.
+        key = (call.signature, label, call.dtype, *call.sends) if label else call.signature
+        if group.predictor.note(key) and label is not None and is_blocking:
+            pending.request = group.client.announce(call, call_site, False)
+            return pending
+        if is_blocking:
             with pending.waiting():
                 group.client.announce(call, call_site, True)
             return pending
         pending.request = group.client.announce(call, call_site, False)
+        if listener:
+            listener.announced(pending, label)
     # Gloo aborts the process on some mismatches, so the announcement must be written out first.
     if on_cpu:
         session.client.flush()

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from gradsync._compat import tensor_views
 from gradsync._compat import torch_private as private
+from gradsync._compat.c10d_calls import tensors_in
 from gradsync._compat.strided import ContiguousArguments
 from gradsync._observe.waiting import PendingCall, waiting_for
 
@@ -31,13 +32,19 @@ _futures_after_store: MutableMapping[dist.Work, "torch.futures.Future[Any]"] = (
 # and comes out as the same Python object, the key of the tables above, only if that object is
 # alive.
 _latest = threading.local()
+# The latest functional collectives, by the address of a result's storage. Native code may never
+# wait for a result in a way that is seen here, so only a few are kept.
+_by_result: dict[int, PendingCall] = {}
+_RESULTS_KEPT = 64
 
 
 @functools.cache
-def install() -> None:
+def install() -> object:
+    """Installs the hooks. The cache keeps the result alive, which keeps the kernels in place."""
     private.surround_wait(_around_wait)
     private.on_completion_seen(_store_results)
     private.substitute_futures(_futures_after_store)
+    return private.intercept_functional_waits(_around_functional_wait)
 
 
 def release_latest_handle() -> None:
@@ -82,6 +89,23 @@ def track(
         contiguous.store_results()
     _unfinished[work] = pending, contiguous
     _latest.work = work
+
+
+def _addresses_of(value: object) -> list[int]:
+    return [t.untyped_storage().data_ptr() for t in tensors_in(value) if t.layout is torch.strided]
+
+
+def track_results(results: object, pending: PendingCall) -> None:
+    """Notes the tensors that a call from native code writes, so that a wait for them is seen."""
+    _by_result.update(dict.fromkeys(_addresses_of(results), pending))
+    for address in list(_by_result)[:-_RESULTS_KEPT]:
+        _by_result.pop(address, None)
+
+
+def _around_functional_wait(awaited: object, wait: Callable[[], Any]) -> Any:
+    calls = [_by_result.pop(address, None) for address in _addresses_of(awaited)]
+    with waiting_for(next(filter(None, reversed(calls)), None)):
+        return wait()
 
 
 def _waits_on_stream(group: dist.ProcessGroup, device: torch.device) -> bool:

@@ -33,6 +33,7 @@ _coalesced: dict[str, list[ContiguousArguments]] = {}
 def install() -> object:
     """Installs the hooks. The cache keeps the result alive, which keeps the kernels in place."""
     async_calls.install()
+    frames.record_thread_origins()
     private.surround_coalescing(_start_coalescing, _end_coalescing)
     return private.intercept_collectives(_around_call, c10d_calls.OPERATORS)
 
@@ -46,7 +47,7 @@ def _around_call(
     """Handles one call of the c10d operator `name`. `run(arguments)` passes it to the backend."""
     async_calls.release_latest_handle()
     operator, device = c10d_calls.operator_named(name), c10d_calls.device_of(arguments)
-    call_site, function = frames.caller()
+    call_site, function = frames.caller(name_framework=True)
     is_transfer, batch = operator.kind in ("send", "recv"), _coalesced.get(torch_group.group_name)
     buckets = bucket_order.before_call(torch_group, device, is_transfer, batch is not None)
     call = operator, torch_group, arguments, device, call_site, function, buckets
@@ -74,7 +75,10 @@ def _around_call(
         with waiting_for(pending) if device.type == "cpu" else nullcontext():
             returned = run(contiguous.arguments)
     # `function` is empty for a call that did not come through the Python API, as from native code.
-    # The script never waits on that call's handle, so there is usually nothing to track.
+    # The script never waits on that call's handle, so there is usually nothing to track. It may
+    # wait on the result, if the call is a functional collective.
+    if pending is not None and not function:
+        async_calls.track_results(arguments.get(operator.writes), pending)
     needs_tracking = function or contiguous.has_results or is_transfer
     if needs_tracking and (work := private.work_in(returned)) is not None:
         async_calls.track(work, pending, contiguous, torch_group, device, is_transfer)

@@ -45,6 +45,8 @@ class _BatchTimer:
 
 
 _timers: MutableMapping[object, _BatchTimer] = weakref.WeakKeyDictionary()
+listeners: list[Callable[[object, Any], None]] = []
+"""Each is called with a DataLoader's iterator and a batch that the training thread has taken."""
 
 
 @functools.cache
@@ -87,4 +89,6 @@ def _around_next(iterator: object, take: Callable[[], Any]) -> Any:
         # This loader has no worker processes. If a background thread reads it ahead of the training
         # thread, that thread counts as its one worker.
         session.client.note_batch(0, waited * (not is_training_thread))
+    for listener in listeners if is_training_thread else ():
+        listener(iterator, batch)
     return batch

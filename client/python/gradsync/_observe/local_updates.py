@@ -5,24 +5,21 @@ called the inner module directly. Applying its gradients makes the ranks' models
 counts help to explain a `replica-drift` finding.
 """
 
-import weakref
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from gradsync._compat import torch_private as private
 
 
-@dataclass(frozen=True)
-class _LocalBackward:
-    """A local backward, with one of its gradients as a sample by which to notice changes."""
+class _Sample:
+    """One gradient of a model as it is now, by which to notice that the script has changed them."""
 
-    bypass_site: str | None
-    """The user's line that ran the backward, or None if the backward was under `no_sync`."""
-    parameter: Tensor
-    gradient: "weakref.ref[Tensor]"
-    version: int
-    """The gradient's version counter when the backward ended."""
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+        self._state = private.state_of(parameter.grad)
+
+    @property
+    def is_unchanged(self) -> bool:
+        return private.state_of(self.parameter.grad) == self._state
 
 
 class LocalUpdates:
@@ -37,23 +34,43 @@ class LocalUpdates:
         """The user's line that ran the latest such backward."""
         self.bypassed_at_fingerprint = 0
         """The value of `bypassed` when a bypass last caused a fingerprint to be taken."""
-        self._pending: _LocalBackward | None = None
+        self._starts_from_average = False
+        self._pending: _Sample | None = None
+        # The user's line that ran the pending local backward, or None if that was under `no_sync`.
+        self._pending_site: str | None = None
+        self._average: _Sample | None = None
 
     @property
     def has_gradients(self) -> bool:
         """Whether a local backward's gradients have been neither averaged, applied nor dropped."""
         return self._pending is not None
 
+    def note_step(self, parameter: Tensor) -> None:
+        """Records a step that gave `parameter` an averaged gradient."""
+        self._average = _Sample(parameter)
+
+    def begin_backward(self) -> None:
+        if self._average is not None:
+            self._starts_from_average = self._average.is_unchanged
+        elif self.were_touched:
+            self._starts_from_average = False
+
     def note_backward(self, parameter: Tensor, bypass_site: str | None) -> None:
         """Records a local backward that gave `parameter` a gradient.
 
         `bypass_site` is None for a backward under `no_sync`.
         """
-        if (gradient := parameter.grad) is not None:
-            if bypass_site is None and self._pending is not None:
-                bypass_site = self._pending.bypass_site
-            version = private.version_of(gradient)
-            self._pending = _LocalBackward(bypass_site, parameter, weakref.ref(gradient), version)
+        if parameter.grad is not None:
+            if bypass_site is not None or self._pending is None:
+                self._pending_site = bypass_site
+            self._pending, self._average = _Sample(parameter), None
+
+    @property
+    def spoil_average(self) -> bool:
+        """Whether a backward under `no_sync` has added to the averages of the last step."""
+        return (
+            self._pending is not None and self._pending_site is None and self._starts_from_average
+        )
 
     @property
     def were_cleared(self) -> bool:
@@ -63,12 +80,7 @@ class LocalUpdates:
     @property
     def were_touched(self) -> bool:
         """Whether the script has cleared, zeroed or otherwise changed the local gradients."""
-        if (pending := self._pending) is None:
-            return False
-        gradient = pending.parameter.grad
-        if gradient is None or gradient is not pending.gradient():
-            return True
-        return private.version_of(gradient) != pending.version
+        return self._pending is not None and not self._pending.is_unchanged
 
     def forget_gradients(self) -> None:
         """Records that the local gradients were averaged or dropped, and not applied."""
@@ -76,10 +88,11 @@ class LocalUpdates:
 
     def note_update(self) -> bool:
         """Counts an update with the local gradients. Returns whether any bypassed the wrapper."""
-        pending, self._pending = self._pending, None
-        if pending is None or pending.bypass_site is None:
+        site = None if self._pending is None else self._pending_site
+        self._pending, self._starts_from_average = None, False
+        if site is None:
             self.unsynced += 1
             return False
         self.bypassed += 1
-        self.bypass_site = pending.bypass_site
+        self.bypass_site = site
         return True

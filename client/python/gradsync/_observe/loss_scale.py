@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsync._base.imports import when_imported
 from gradsync._compat import torch_private as private
 from gradsync._compat.c10d_calls import tensors_in
 
@@ -19,12 +20,23 @@ _MIN_SCALE = 1024
 # also counts as a scale if it is at most this many times smaller than the last scale seen.
 _MAX_BACKOFF = 4
 _last_scale = math.inf
+# Grows whenever a backward reaches a loss that one of PyTorch's scalers has scaled.
+_scaled_losses_reached = 0
 
 
 @functools.cache
 def install() -> None:
-    """Patches `GradScaler.scale`, so that a backward from a scaled loss is marked as scaled."""
-    scale = torch.amp.GradScaler.scale
+    """Patches PyTorch's scalers, so that a backward from a scaled loss is marked as scaled."""
+    _patch(torch.amp.GradScaler)
+    # FSDP1's subclass does not call the method that it overrides.
+    when_imported(
+        "torch.distributed.fsdp.sharded_grad_scaler",
+        lambda module: _patch(module.ShardedGradScaler),
+    )
+
+
+def _patch(scaler: Any) -> None:
+    scale = scaler.scale
 
     @functools.wraps(scale)
     def scale_and_mark(self: torch.amp.GradScaler, outputs: Any) -> Any:
@@ -33,7 +45,7 @@ def install() -> None:
             _mark(scaled)
         return scaled
 
-    torch.amp.GradScaler.scale = scale_and_mark  # type: ignore[method-assign]
+    scaler.scale = scale_and_mark
 
 
 @private.never_compiled
@@ -45,16 +57,15 @@ def _mark(scaled: object) -> None:
 
 @private.never_compiled
 def _note_scaled_backward(_: object) -> None:
-    """Sets `is_scaled` on the engine context, the object that tracks the running backward."""
-    if (backward := private.engine_context()) is not None:
-        backward.is_scaled = True
+    global _scaled_losses_reached
+    _scaled_losses_reached += 1
 
 
 def _losses(roots: tuple[Any, ...]) -> list[Tensor]:
     return [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
 
 
-def is_scaled_by_hand(roots: tuple[Any, ...]) -> bool:
+def _is_scaled_by_hand(roots: tuple[Any, ...]) -> bool:
     """Whether the script scaled one of the losses among a backward's `roots` without GradScaler.
 
     The sign of that is a loss whose last operation multiplied it by a large power of two.
@@ -68,9 +79,19 @@ def is_scaled_by_hand(roots: tuple[Any, ...]) -> bool:
     return False
 
 
-def has_nan_loss(roots: tuple[Any, ...]) -> bool:
-    """Whether one of the losses among `roots` is NaN, which loss scaling cannot explain.
+class LossScaling:
+    """Made just before a backward from `roots`, to learn whether its loss is scaled."""
 
-    A loss on a GPU is not examined, because reading it would wait for the GPU.
-    """
-    return any(loss.is_cpu and loss.isnan() for loss in _losses(roots))
+    def __init__(self, roots: tuple[Any, ...]) -> None:
+        self._roots, self._reached_before = roots, _scaled_losses_reached
+        self._by_hand = _is_scaled_by_hand(roots)
+
+    def explains_overflow(self, is_known_scaled: bool = False) -> bool:
+        """After the backward: whether the loss was scaled, and was not NaN itself.
+
+        A loss on a GPU is not examined, because reading it would wait for the GPU.
+        """
+        is_scaled = (
+            is_known_scaled or self._by_hand or _scaled_losses_reached > self._reached_before
+        )
+        return is_scaled and not any(loss.is_cpu and loss.isnan() for loss in _losses(self._roots))

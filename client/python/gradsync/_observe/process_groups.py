@@ -53,7 +53,7 @@ def _around_creation(group: private.NewGroup, create: Callable[[], Any]) -> Any:
     description = f'new_group of ranks [{shown}], which PyTorch names "{group.name}" here'
     signature = f"new_group {group.name if connects_now else ''}"
     call = Call(description, signature, "", [], [], None, _ADVICE)
-    call_site = frames.caller()[0]
+    call_site = frames.caller(name_framework=True)[0]
     pending = PendingCall(session, sequence, description + (f" ({call_site})" if call_site else ""))
     if connects_now:
         with pending.waiting():

@@ -39,7 +39,7 @@ class PendingCall:
         """
         session, phase = self.session, None
         if session.is_open and session.is_training_thread:
-            stream = session.stream
+            stream = session.timed_stream
             if self.has_own_timeout:
                 phase = session.client.enter(native.Phase.SYNC, stream)
             else:
@@ -58,7 +58,7 @@ class PendingCall:
             raise
         finally:
             if phase is not None:
-                session.client.enter(phase, session.stream)
+                session.client.enter(phase, session.timed_stream)
 
 
 def waiting_for(pending: PendingCall | None) -> AbstractContextManager[None]:

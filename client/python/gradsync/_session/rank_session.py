@@ -23,6 +23,7 @@ from gradsync._compat import devices
 from gradsync._compat import torch_private as private
 from gradsync._compat.tensor_views import backends_of, uses_nccl
 from gradsync._errors import UnsupportedError, weight_judges
+from gradsync._session.call_predictor import CallPredictor
 from gradsync._session.connection import Connection
 from gradsync._session.group_aborter import GroupAborter
 from gradsync._session.job_identity import Job
@@ -38,6 +39,7 @@ class Group:
     ranks: list[int]
     """The members' global ranks, in the order of the group."""
     launch_order: native.LaunchOrder = field(default_factory=native.LaunchOrder.create)
+    predictor: CallPredictor = field(default_factory=CallPredictor)
     claimed: set[torch.device] = field(default_factory=set)
     """The GPUs for which `Session.use_gpu` has been called with this group."""
 
@@ -55,10 +57,13 @@ class Session:
         # By PyTorch's name for the group, and whether this is its separate backend for the CPU.
         self._sequences: dict[tuple[str, bool], Group] = {}
         self._creations: dict[tuple[int, ...], native.Group] = {}
+        self._observer_groups: dict[tuple[str, tuple[int, ...]], native.Group] = {}
         self._times_destroyed: Counter[str] = Counter()
         self._synchronised: set[frozenset[int]] = set()
         self._training_thread = threading.main_thread().ident
         self._has_background_calls = False
+        self.compute_stream: int | None = None
+        """Set while a framework makes collectives on streams of its own: the training stream."""
         self.updates = QueuedUpdates()
         self.aborter = GroupAborter(
             self.client, connection.identity[2], self.updates, lambda: self._training_thread
@@ -113,6 +118,14 @@ class Session:
                 self._creations[key] = native.Group.open(self.client, "", ranks, timeout_or(None))
             return self._creations.get(key)
 
+    def observer_group(self, name: str, ranks: tuple[int, ...]) -> native.Group:
+        """Returns a group that has no operations, and only tells whose reports to compare."""
+        with self._lock:
+            if (key := (name, ranks)) not in self._observer_groups:
+                opened = native.Group.open(self.client, name, ranks, timeout_or(None))
+                self._observer_groups[key] = opened
+            return self._observer_groups[key]
+
     def refresh_timeout(self, group: dist.ProcessGroup) -> None:
         """Tells the coordinator the current timeout of `group`."""
         with self._lock:
@@ -156,6 +169,11 @@ class Session:
         """The address of the current stream on this rank's GPU, or 0 if it has used no GPU."""
         gpu = self.updates.gpu
         return 0 if gpu is None else private.stream_of(gpu.index)()
+
+    @property
+    def timed_stream(self) -> int:
+        """The stream on which to time a wait. Only a wait of the training stream holds up work."""
+        return self.stream if self.compute_stream is None else self.compute_stream
 
     def enter(self, phase: native.Phase) -> native.Phase:
         """Records that the rank enters `phase`, and returns the phase that it was in."""

@@ -5,6 +5,9 @@ private name, add it to `api_check`. This package may import only `_errors`.
 
 `surround_X(around)` patches PyTorch so that each X goes through `around`, which must call the
 function that it is given. `on_X(callback)` only reports X. Patches are never undone.
+
+The adapters of frameworks (`fsdp1`, `fsdp2`, `deepspeed_zero` and their base, `sharding`) are
+imported by name. `api_check` does not cover them, because a job can go on without them.
 """
 
 # The check comes first, because importing the other modules already uses private names.
@@ -12,6 +15,7 @@ from gradsync._compat.torch_private import api_check
 
 # isort: split
 from gradsync._compat.torch_private.autograd import (
+    current_node,
     engine_context,
     engine_context_or_error,
     in_backward,
@@ -23,6 +27,7 @@ from gradsync._compat.torch_private.autograd import (
 from gradsync._compat.torch_private.collectives import (
     call_unseen,
     intercept_collectives,
+    intercept_functional_waits,
     is_future,
     on_completion_seen,
     plain_wait,
@@ -32,14 +37,30 @@ from gradsync._compat.torch_private.collectives import (
     unseen_all_reduce,
     work_in,
 )
-from gradsync._compat.torch_private.data_loaders import surround_fetch, surround_loaders
+from gradsync._compat.torch_private.data_loaders import (
+    batches_taken,
+    sampler_of,
+    surround_fetch,
+    surround_loaders,
+)
 from gradsync._compat.torch_private.devices import device_index, stream_of
 from gradsync._compat.torch_private.elastic_agent import surround_agent
-from gradsync._compat.torch_private.modules import MODULE_TABLES, buffers, ignored_names
+from gradsync._compat.torch_private.modules import (
+    MODULE_TABLES,
+    REPLICATE_MODULE,
+    buffers,
+    class_name,
+    ignored_names,
+    named_parameters,
+    note_replicated_models,
+    replicated_model,
+    surround_call,
+)
 from gradsync._compat.torch_private.optimizers import has_scripts_step_hooks
 from gradsync._compat.torch_private.patching import (
     never_compiled,
     never_compiled_when_called_natively,
+    surround_method,
 )
 from gradsync._compat.torch_private.process_groups import (
     NewGroup,
@@ -69,5 +90,8 @@ from gradsync._compat.torch_private.tensors import (
     hooks_of,
     is_local_shard,
     is_plain,
+    largest_magnitudes,
+    runs_eagerly,
+    state_of,
     version_of,
 )

@@ -66,6 +66,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def current_node() -> Any:
+    """The node that the engine is running on this thread. None in a backward's final callbacks."""
+    return _C._current_autograd_node()
+
+
 def surround_backward(
     around: Callable[[Callable[[], Any], bool, tuple[Any, ...], tuple[Any, ...]], Any],
 ) -> None:

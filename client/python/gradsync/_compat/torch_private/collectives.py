@@ -99,6 +99,29 @@ def intercept_collectives(
     return library
 
 
+def intercept_functional_waits(around: Callable[[Any, Callable[[], Any]], Any]) -> object:
+    """Sends each wait for functional collectives, which DTensors use, through `around`.
+
+    That gets the awaited tensor or list of tensors, and a function that it must call. The caller
+    must keep the returned object.
+    """
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+    def intercept(name: str, operator: Any) -> None:
+        @never_compiled
+        def kernel(keys: Any, awaited: Any) -> Any:
+            wait = functools.partial(operator.redispatch, keys & below, awaited)
+            return wait() if keys.has(_C.DispatchKey.Meta) else around(awaited, wait)
+
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+    for name in ("wait_tensor", "wait_tensors"):
+        if hasattr(torch.ops._c10d_functional, name):
+            intercept(name, getattr(torch.ops._c10d_functional, name).default)
+    return library
+
+
 def surround_coalescing(
     start: Callable[[dist.ProcessGroup, torch.device, Callable[[], Any]], None],
     end: Callable[[dist.ProcessGroup, torch.device, Callable[[], Any]], Any],

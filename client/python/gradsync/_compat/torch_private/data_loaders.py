@@ -25,3 +25,13 @@ def surround_fetch(around: Callable[[Callable[[], Any]], Any]) -> None:
     fetchers = torch.utils.data._utils.fetch
     for fetcher in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
         surround_method(fetcher, "fetch", lambda _, fetch: around(fetch))
+
+
+def sampler_of(iterator: Any) -> object:
+    """The sampler that gives a DataLoader's iterator its single indices."""
+    return getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
+
+
+def batches_taken(iterator: Any) -> int:
+    """How many batches a DataLoader's iterator has given in its present pass."""
+    return int(iterator._num_yielded)

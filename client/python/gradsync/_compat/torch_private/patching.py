@@ -14,14 +14,17 @@ def never_compiled(function: _Function, recursive: bool = True) -> _Function:
     return cast(_Function, torch._disable_dynamo(function, recursive=recursive))
 
 
-def never_compiled_when_called_natively(function: _Function) -> _Function:
-    """Like `never_compiled`, at no cost for each call, for a function that only native code calls.
+def never_compiled_when_called_natively(function: _Function, recursive: bool = True) -> _Function:
+    """Like `never_compiled`, at no cost for each call, for a function that no traced code calls.
 
-    It would not keep `torch.compile` from tracing into the function from Python code.
+    It would not keep `torch.compile` from tracing into the function from code that it compiles.
     """
     frames = cast(Any, torch._C)._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    actions = frames._FrameAction
+    strategy = frames._FrameExecStrategy(
+        actions.SKIP, actions.SKIP if recursive else actions.DEFAULT
+    )
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

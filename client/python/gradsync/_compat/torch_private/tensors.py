@@ -18,6 +18,11 @@ IMPLEMENTATION = "_cdata"
 """The name of a tensor's attribute that changes when `torch.utils.swap_tensors` replaces it."""
 
 
+def state_of(tensor: Tensor | None) -> tuple[int, int] | None:
+    """A value that changes when a gradient is cleared, or changed in place, or replaced."""
+    return None if tensor is None else (id(tensor), tensor._version)
+
+
 def hook_first(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
     """Registers a post-accumulate-grad hook that runs before the parameter's other such hooks."""
     handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
@@ -47,3 +52,18 @@ def is_local_shard(tensor: Tensor) -> bool:
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copies each source into its target, in one call."""
     torch._foreach_copy_(targets, sources)
+
+
+def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
+    """The largest absolute value in each tensor, none of which may be empty. NaN is the largest."""
+    return torch.stack(torch._foreach_norm(tensors, torch.inf))
+
+
+def runs_eagerly() -> bool:
+    """False while tensor operations are being traced, counted, faked or captured into a graph."""
+    return not (
+        _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )

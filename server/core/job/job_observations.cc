@@ -1,0 +1,75 @@
+// The method of Job that validates what a rank has seen by itself, and passes it to the detectors.
+
+#include "common/status_macros.h"
+#include "server/core/job/job.h"
+#include "server/core/state/validation.h"
+
+namespace gradsync::server {
+
+absl::Status Job::OnObservation(std::uint32_t rank, const v1::AttachRequest& message, Time now,
+                                EventOutcome& outcome) {
+  switch (message.kind_case()) {
+    case v1::AttachRequest::kFingerprint: {
+      const v1::Fingerprint& fingerprint = message.fingerprint();
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
+                                groups_.MembershipOf(rank, fingerprint.group()));
+      detectors_.OnFingerprint(rank, *membership.group, fingerprint, outcome);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kDeviceClaim: {
+      const v1::DeviceClaim& claim = message.device_claim();
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
+                                groups_.MembershipOf(rank, claim.group()));
+      detectors_.OnDeviceClaim(rank, *membership.group, claim, outcome);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kNonFinite: {
+      const v1::NonFinite& seen = message.non_finite();
+      GRADSYNC_RETURN_IF_ERROR(ValidateNonFinite(seen));
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
+                                groups_.MembershipOf(rank, seen.group()));
+      detectors_.OnNonFinite(rank, *membership.group, seen, now);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kNonFiniteUpdate: {
+      const v1::NonFiniteUpdate& update = message.non_finite_update();
+      GRADSYNC_RETURN_IF_ERROR(ValidateNonFiniteUpdate(update));
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
+                                groups_.MembershipOf(rank, update.group()));
+      detectors_.OnNonFiniteUpdate(rank, *membership.group, update, now);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kDataParallelUse:
+      detectors_.OnDataParallelUse(rank, message.data_parallel_use(), outcome);
+      return absl::OkStatus();
+    case v1::AttachRequest::kWatchedModel:
+      GRADSYNC_RETURN_IF_ERROR(ValidateWatchedModel(message.watched_model()));
+      detectors_.OnWatchedModel(message.watched_model());
+      return absl::OkStatus();
+    case v1::AttachRequest::kReplicaCheck: {
+      const v1::ReplicaCheck& check = message.replica_check();
+      GRADSYNC_RETURN_IF_ERROR(ValidateReplicaCheck(check));
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
+                                groups_.MembershipOf(rank, check.group()));
+      detectors_.OnReplicaCheck(rank, *membership.group, check, outcome);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kUnreducedUpdate:
+      detectors_.OnUnreducedUpdate(rank, message.unreduced_update(), outcome);
+      return absl::OkStatus();
+    case v1::AttachRequest::kBatchDigest: {
+      const v1::BatchDigest& batches = message.batch_digest();
+      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
+                                groups_.MembershipOf(rank, batches.group()));
+      detectors_.OnBatchDigest(rank, *membership.group, batches, outcome);
+      return absl::OkStatus();
+    }
+    case v1::AttachRequest::kRepeatedOrder:
+      detectors_.OnRepeatedOrder(rank, message.repeated_order(), outcome);
+      return absl::OkStatus();
+    default:
+      return Unexpected(message, "rank");
+  }
+}
+
+}  // namespace gradsync::server
