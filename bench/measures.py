@@ -206,15 +206,29 @@ def diagnostics(_: Path) -> Iterator[Figure]:
 
 
 def sharded(_: Path) -> Iterator[Figure]:
-    """A step under FSDP2 with all checks on, over stock PyTorch's"""
-    for workload, steps, target in [("distilbert", 60, 1.02), ("narrow-4", 600, 1.1)]:
-        with (
-            running_job(FSDP, Setup(workload)) as stock,
-            running_job(WATCHED_FSDP, Setup(workload)) as ours,
-        ):
-            seconds = take_turns({FSDP: stock, WATCHED_FSDP: ours}, steps)
-        detail = f"{_ms(seconds[WATCHED_FSDP])} against {_ms(seconds[FSDP])}"
-        yield _ratio(workload, seconds[WATCHED_FSDP], seconds[FSDP], target, detail)
+    """A step under FSDP2 with all checks on, over one without
+
+    Two jobs of a large model differ by several percent even if both are stock, with the luck of
+    their memory. So that model's checks are also turned off and on within one job.
+    """
+    for workload, steps, target in [("narrow-4", 600, 1.1), ("distilbert", 30, None)]:
+        with ExitStack() as stack:
+            jobs = {
+                w: stack.enter_context(running_job(w, Setup(workload)))
+                for w in (FSDP, WATCHED_FSDP)
+            }
+            stock, ours = take_turns(jobs, steps).values()
+        yield _ratio(
+            f"{workload}, over stock", ours, stock, target, f"{_ms(ours)} against {_ms(stock)}"
+        )
+    with running_job(WATCHED_FSDP, Setup("distilbert")) as job:
+        job.ask("train", 10)
+        seconds: dict[bool, list[float]] = {True: [], False: []}
+        for step, is_on in enumerate([True, False, False, True] * 25):
+            job.ask("watch", is_on)
+            seconds[is_on].append(job.time_step(step))
+    detail = f"{_ms(seconds[True])} against {_ms(seconds[False])}"
+    yield _ratio("distilbert, over itself unwatched", seconds[True], seconds[False], 1.02, detail)
 
 
 def memory(_: Path) -> Iterator[Figure]:

@@ -172,6 +172,12 @@ class Rank:
         del self._module.forward
         return (time.perf_counter() - began) / steps
 
+    def watch(self, is_on: bool) -> None:
+        """Turns the checks of watched models on or off. Those of collectives stay on."""
+        from gradsync._watch import watcher
+
+        watcher._has_given_up = not is_on
+
     def memory(self, name: str) -> int:
         """Returns the field `name` of this process's memory figures in /proc, in KiB."""
         return kibibytes(os.getpid(), name)

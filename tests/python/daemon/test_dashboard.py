@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 from selenium import webdriver
 from selenium.webdriver.support.select import Select
-from support.harness import Daemon, wait_for
+from support.frameworks import Training
+from support.harness import Daemon, run_ranks, wait_for
 from support.stock_client import HOSTILE, ScriptedJob
 
 PARAMETERS = [f"layers.{layer}.{kind}" for layer in range(12) for kind in ["weight", "bias"]]
@@ -114,3 +115,18 @@ def test_names_stay_text(browser, daemon):
     for section in ["summary", "findings", "buckets", "missing", "ranks"]:
         shows(browser, section, "<img src=x")
     assert not browser.find_elements("tag name", "img") and browser.get_log("browser") == []
+
+
+def train_sharded(rank):
+    Training("FSDP2").train(20, routes=[0])
+
+
+def test_it_shows_a_model_that_is_only_watched(browser, daemon):
+    run_ranks(train_sharded, 2, env=daemon.env)
+    browser.get(daemon.login)
+    open_first_job(browser)
+    shows(browser, "summary", "20 steps")
+    shows(browser, "lateness", "step 19")
+    shows(browser, "phases", "rank 1")
+    shows(browser, "buckets", "No buckets: it runs under FSDP2.")
+    shows(browser, "missing", "experts.12never used")

@@ -1,6 +1,8 @@
 """Each fault that a DDP job is told of, under the frameworks that gradsync only watches."""
 
 import json
+import os
+import signal
 import time
 
 import pytest
@@ -15,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 import gradsync
 from gradsync._compat.torch_private.sharding import local_part
+from gradsync._session import rendezvous
 
 FSDP2 = ["FSDP2", "replicate on FSDP", "hybrid FSDP2", "FSDP2 and TP"]
 
@@ -314,6 +317,34 @@ def test_operators_see_steps_phases_and_missing_gradients(framework, tmp_path):
         event["name"] for event in json.loads((tmp_path / "trace").read_text())["traceEvents"]
     ]
     assert min(slices.count(phase) for phase in ("input", "forward", "backward", "optimizer")) >= 34
+
+
+def killed_at_step_20(rank):
+    training = Training("FSDP2").train(20)
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    training.train_until_stopped()
+
+
+def test_death_says_after_how_many_steps():
+    assert_stopped(
+        try_ranks(killed_at_step_20, 2), gradsync.RankDiedError, 1, "after 20 steps", ranks=[0]
+    )
+
+
+def loses_its_coordinator(rank):
+    training = Training("FSDP2").train(5)
+    if rank == 0:
+        os.kill(rendezvous._own_coordinator(True)._process.pid, signal.SIGKILL)
+    training.train(5)
+    dist.barrier()
+    training.train(1, routes=[rank])
+
+
+def test_new_coordinator_still_knows_the_parameters():
+    finding = stop_of(try_ranks(loses_its_coordinator, 2), gradsync.MissingGradientError)
+    assert "experts.1.weight" in finding.parameters
 
 
 def trains(rank, framework):

@@ -1,5 +1,7 @@
 """The parts of watching that only a GPU uses, against test doubles of its streams and events."""
 
+import _thread
+import queue
 import types
 
 import torch
@@ -7,6 +9,7 @@ import torch.distributed as dist
 from support.frameworks import Training
 from support.harness import on_ranks
 
+from gradsync._base import frames
 from gradsync._base.load import native
 from gradsync._compat import torch_private as private
 from gradsync._watch import calls, watcher
@@ -14,13 +17,13 @@ from gradsync._watch.readback import Readback, ReadbackQueue
 
 
 def test_results_are_delivered_in_order_and_only_once_they_have_arrived():
-    queue, delivered, slow = ReadbackQueue(), [], Readback(torch.tensor([1, 2]))
+    results, delivered, slow = ReadbackQueue(), [], Readback(torch.tensor([1, 2]))
     slow._copied = event_double = types.SimpleNamespace(query=lambda: False)
-    queue.add([slow, Readback([3])], lambda *lists: delivered.append(lists))
-    queue.add([Readback([4])], lambda *lists: delivered.append(lists))
+    results.add([slow, Readback([3])], lambda *lists: delivered.append(lists))
+    results.add([Readback([4])], lambda *lists: delivered.append(lists))
     assert delivered == []
     event_double.query = lambda: True
-    queue.poll()
+    results.poll()
     assert delivered == [([1, 2], [3]), ([4],)]
 
 
@@ -55,3 +58,18 @@ def test_only_the_training_streams_waits_inside_a_pass_count_as_waiting():
         "OTHER",
         "OTHER",
     ]
+
+
+@on_ranks(2)
+def test_call_site_on_autograds_own_thread_is_the_line_of_the_backward():
+    training, sites = Training("by hand"), queue.SimpleQueue()
+
+    def call_on_a_thread_without_frames(_gradient):
+        # Only native code runs on that thread until it reaches `caller`.
+        _thread.start_new_thread(list, (map(sites.put, map(frames.caller, [True])),))
+        sites.put(sites.get())
+
+    loss = training.model(training.batch()).sum()
+    loss.register_hook(call_on_a_thread_without_frames)
+    loss.backward()
+    assert sites.get()[0].endswith("is_the_line_of_the_backward, through backward")

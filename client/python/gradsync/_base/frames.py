@@ -14,6 +14,9 @@ _PACKAGE_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _C10D_FILE = os.path.join("torch", "distributed", "distributed_c10d.py")
 _ON_THREAD = "on a thread started at "
 
+running_backward: FrameType | None = None
+"""The frame that awaits a backward. On a GPU, hooks run on a thread that has no user's frame."""
+
 
 @functools.cache
 def library_prefixes() -> tuple[str, ...]:
@@ -72,6 +75,7 @@ def caller(name_framework: bool = False) -> tuple[str, str]:
     frame: FrameType | None = sys._getframe(1)
     function = fallback = ""
     entered: dict[str, str] = {}
+    handed_over = running_backward
     while frame is not None:
         code = frame.f_code
         if not _is_library(code.co_filename):
@@ -83,6 +87,8 @@ def caller(name_framework: bool = False) -> tuple[str, str]:
             if not fallback and package != "torch":
                 fallback = _describe(frame, frame.f_lineno)
         frame = frame.f_back
+        if frame is None and not thread_origin():
+            frame, handed_over = handed_over, None
     if frame is None:
         origin = thread_origin()
         return (_ON_THREAD + origin.removeprefix(_ON_THREAD) if origin else fallback), function

@@ -1,11 +1,13 @@
 """Times each forward and backward of watched models, and sends a record of each backward."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from gradsync._base import frames
 from gradsync._base.load import native
 from gradsync._compat import torch_private as private
 from gradsync._observe.loss_scale import LossScaling
@@ -171,7 +173,8 @@ class _Backward:
         is_scaled = self._scaling.explains_overflow(
             any(each.scales_loss for each in model.description.shardings)
         )
-        return model.end_step(watcher.has_synchronised, is_scaled, watcher.has_mixed, unwatched)
+        may_have_spread = watcher.has_mixed or watcher.sends_to_peers
+        return model.end_step(watcher.has_synchronised, is_scaled, may_have_spread, unwatched)
 
 
 @watching
@@ -190,6 +193,8 @@ def around_engine(
 ) -> Any:
     """See `torch_private.surround_backward`."""
     backward = _begin_backward(roots) if accumulates and not private.in_backward() else None
+    if backward is not None:
+        frames.running_backward = inspect.currentframe()
     raised = True
     try:
         result = run_with_wrappers(run, accumulates, roots, inputs) if run_with_wrappers else run()
@@ -197,4 +202,5 @@ def around_engine(
         return result
     finally:
         if backward is not None:
+            frames.running_backward = None
             _end_backward(backward, raised)
