@@ -13,7 +13,7 @@ class BucketTrace:
 
     backward_ended: float
     buckets: list[tuple[int, float, float | None]]
-    """Bytes, launch and arrival. The host does not learn of an arrival over NCCL."""
+    """Bytes, launch and arrival. Over the script's process group, arrivals are not known."""
 
     @property
     def launched_during_backward(self) -> int:

@@ -3,6 +3,7 @@
 import _thread
 import queue
 import types
+from collections import Counter
 
 import torch
 import torch.distributed as dist
@@ -65,8 +66,8 @@ def test_call_site_on_autograds_own_thread_is_the_line_of_the_backward():
     training, sites = Training("by hand"), queue.SimpleQueue()
 
     def call_on_a_thread_without_frames(_gradient):
-        # Only native code runs on that thread until it reaches `caller`.
-        _thread.start_new_thread(list, (map(sites.put, map(frames.caller, [True])),))
+        # Counter only consumes the calls, so the thread has only the standard library's frames.
+        _thread.start_new_thread(Counter, (map(sites.put, map(frames.caller, [True])),))
         sites.put(sites.get())
 
     loss = training.model(training.batch()).sum()

@@ -117,15 +117,17 @@ def label(
         node is not None and not hasattr(node, "variable")
     )
     watcher.splits_layers |= moves_activations and in_backward
-    found = None
-    if "reduce" in kind:
-        watcher.reductions[tuple(sorted(ranks))] += 1
-    if "reduce" in kind and watcher.may_be_averaging and not moves_activations:
+    if "reduce" not in kind:
+        watcher.has_mixed |= in_pass and kind == "all_to_all"
+        return None
+    found, members = None, tuple(sorted(ranks))
+    watcher.reductions[members] += 1
+    if watcher.may_be_averaging and not moves_activations:
         tensors = list(c10d_calls.tensors_in(arguments.get(operator.reads)))
         watcher.has_synchronised = True
-        watcher.reduced[tuple(sorted(ranks))] += sum(map(Tensor.numel, tensors))
+        watcher.reduced[members] += sum(map(Tensor.numel, tensors))
         found = None if discovery.open_wrappers() else _label_by_hand(watcher, tensors, node)
-    watcher.has_mixed |= in_pass and found is None and ("reduce" in kind or kind == "all_to_all")
+    watcher.has_mixed |= in_pass and found is None
     return found
 
 
