@@ -129,6 +129,7 @@ absl::Status Groups::Enqueue(const Membership& membership, v1::Operation operati
   return absl::OkStatus();
 }
 
+// NOLINTNEXTLINE(readability-make-member-function-const): it changes one of the groups.
 absl::Status Groups::AwaitMatch(std::uint32_t rank, const v1::AwaitMatch& await,
                                 EventOutcome& outcome) {
   GRADSYNC_ASSIGN_OR_RETURN(const Membership membership, MembershipOf(rank, await.group()));
