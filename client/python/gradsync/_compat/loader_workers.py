@@ -13,6 +13,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from gradsync._base import memory_file
 from gradsync._compat import torch_private as private
 
 STACK_SIGNAL = signal.SIGRTMIN + 11
@@ -50,7 +51,7 @@ class Workers:
     def __call__(self, worker_id: int) -> None:
         """Sets up timing and stack dumps in a worker, and calls the script's `worker_init_fn`."""
         status = self._statuses[worker_id]
-        status.stack_file = os.memfd_create(_STACK_FILE)
+        status.stack_file = memory_file.create(_STACK_FILE)
         fcntl.fcntl(status.stack_file, fcntl.F_SETFL, os.O_APPEND)
         # A forked worker inherits the rank's handler, which would write to the rank's file.
         faulthandler.unregister(STACK_SIGNAL)

@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import torch
 
-from gradsync._base import frames
+from gradsync._base import frames, memory_file
 from gradsync._base.load import native
 from gradsync._compat import devices, loader_workers
 from gradsync._compat.loader_workers import STACK_SIGNAL
@@ -28,7 +28,7 @@ def _stack_file(pid: int) -> int:
 
     `pid` is only the key of the cache, so that a forked child makes a file of its own.
     """
-    file = os.memfd_create("gradsync-stacks")
+    file = memory_file.create("gradsync-stacks")
     faulthandler.register(STACK_SIGNAL, file, all_threads=True)
     return file
 

@@ -16,7 +16,7 @@ _REQUIRED = f"""
     _C._get_obj_in_tls _C._is_key_in_tls _C._stash_obj_in_tls
     _C._dispatch_get_all_op_names _C._dispatch_keyset_full_after _C.DispatchKey.BackendSelect
     _C._dynamo.eval_frame._FrameAction _C._dynamo.eval_frame._FrameExecStrategy
-    _C._dynamo.eval_frame.set_code_exec_strategy distributed.ReduceOp.boxed
+    _C._dynamo.eval_frame.set_code_exec_strategy
     _C._current_autograd_node _C._len_torch_dispatch_stack _C._are_functorch_transforms_active
     _C._is_tracing _foreach_norm nn.Module._call_impl nn.Module._compiled_call_impl
     nn.Module._replicate_for_data_parallel

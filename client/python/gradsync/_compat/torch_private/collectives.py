@@ -39,7 +39,8 @@ def unseen_all_reduce(
     It enters the dispatcher below the hook, which saves converting the arguments to Python and
     back. The group's own hooks and the flight recorder lie further down, and still see the call.
     """
-    if type(group) is not dist.ProcessGroup:  # A subclass may have its own `allreduce`.
+    # A subclass may have its own `allreduce`, and PyTorch 2.11 cannot box a reduction.
+    if type(group) is not dist.ProcessGroup or not hasattr(dist.ReduceOp, "boxed"):
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp(operation)
         return lambda tensor: call_unseen(group.allreduce, [tensor], options)
