@@ -9,6 +9,7 @@ from support.harness import launch
 SCRIPT = Path(__file__).with_name("sharded_trainers.py")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("trainer", ["trainer", "accelerate"])
 @pytest.mark.parametrize(
     ("framework", "summary"),
