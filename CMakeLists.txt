@@ -7,7 +7,7 @@ option(GRADSYNC_CUDA "Build the GPU transports where nvcc is found" ON)
 option(GRADSYNC_PYTHON "Build the Python module" OFF)
 option(GRADSYNC_TESTS "Build the tests and examples" OFF)
 option(GRADSYNC_SANITIZE "Build with ASan and UBSan" OFF)
-option(GRADSYNC_FUZZ "With GRADSYNC_SANITIZE and Clang, build core_fuzzer with libFuzzer" OFF)
+option(GRADSYNC_FUZZ "With GRADSYNC_SANITIZE and Clang, build the fuzzers with libFuzzer" OFF)
 option(GRADSYNC_TSAN "Build with TSan, under which only protocol_test is meaningful" OFF)
 
 include(GNUInstallDirs)
@@ -16,6 +16,9 @@ include(cmake/Dependencies.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(common)
+# The coordinator's tests and benchmarks play ranks too, so these are there even without the client.
+add_subdirectory(client/base EXCLUDE_FROM_ALL)
+add_subdirectory(client/vote EXCLUDE_FROM_ALL)
 if(GRADSYNC_SERVER)
   add_subdirectory(server)
   add_subdirectory(bench)

@@ -5,8 +5,10 @@ function(gradsync_bench name)
 endfunction()
 
 gradsync_bench(straggler_sim gradsync_core)
-gradsync_bench(core_scale gradsync_core)
-gradsync_bench(coordinator_load gradsync_grpc_stubs gradsync_common)
+gradsync_bench(core_scale gradsync_core gradsync_vote)
+gradsync_bench(coordinator_load gradsync_grpc_stubs gradsync_vote)
+gradsync_bench(vote_scale gradsync_vote)
+gradsync_bench(random_votes gradsync_vote)
 
 find_package(MPI QUIET COMPONENTS C)
 if(GRADSYNC_CLIENT AND MPI_C_FOUND)

@@ -2,11 +2,11 @@
 // connection of its own and speaks the real protocol, about a model of 1,000 parameters. Prints one
 // line of JSON.
 //
-//   coordinator_load GRADSYNCD RANKS ROUNDS [--beside-echo | --beside-waiting-echo]
+//   coordinator_load GRADSYNCD RANKS SECONDS [--beside-echo]
 //
-// With either option, a bare gRPC echo server gets the same steps and heartbeats, in alternate
-// rounds. With --beside-waiting-echo, that server echoes a step only once every rank has sent it,
-// as any coordinator must.
+// The job takes ten steps a second. With the option, a bare gRPC echo server then gets the same
+// steps and heartbeats one by one. It echoes a step once every rank has sent it, which is the least
+// that a coordinator would have to do if ranks waited for it.
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -41,7 +41,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kParameters = 1000;
-constexpr int kStepsPerRound = 10;
+constexpr int kStepsPerSecond = SimulatedJob::kStepsPerSecond;
 constexpr int kConnectingAtOnce = 64;
 
 [[noreturn]] void Fail(const std::string& why) {
@@ -52,8 +52,6 @@ constexpr int kConnectingAtOnce = 64;
 double SecondsSince(Clock::time_point began) {
   return std::chrono::duration<double>(Clock::now() - began).count();
 }
-
-enum class Echo : std::uint8_t { kNone, kAtOnce, kWaiting };
 
 // Whether an encoded message is a step's report. A report has a bit for each parameter, so it is
 // longer than a heartbeat.
@@ -74,7 +72,7 @@ class EchoService final : public grpc::CallbackGenericService {
 
     void OnReadDone(bool ok) override {
       if (!ok) return Finish(grpc::Status::OK);
-      service_.batch_ > 1 && IsStep(bytes_) ? service_.AddToBatch(*this) : Reply();
+      IsStep(bytes_) ? service_.AddToBatch(*this) : Reply();
     }
     void OnWriteDone(bool ok) override { ok ? StartRead(&bytes_) : Finish(grpc::Status::OK); }
     void OnDone() override { delete this; }
@@ -218,11 +216,12 @@ class Load {
   explicit Load(std::uint32_t ranks) : ranks_(ranks), job_(ranks, kParameters) {}
 
   void Connect(const Server& coordinator, const Server* echo) {
+    const grpc::ByteBuffer start = Encode(job_.Start());
     for (std::uint32_t rank = 0; rank < ranks_; ++rank) {
       Stream& stream = real_.emplace_back(coordinator.address(), queue_,
                                           [this](grpc::ByteBuffer& bytes) { Receive(bytes); });
       stream.Write(Encode(job_.Hello(rank)));
-      stream.Write(Encode(SimulatedJob::OpenWorld()));
+      stream.Write(start);
       if (echo != nullptr) {
         echoed_.emplace_back(echo->address(), queue_, [this](const grpc::ByteBuffer& bytes) {
           replies_ += IsStep(bytes) ? 1 : 0;
@@ -231,17 +230,36 @@ class Load {
       RunUntil([&] { return welcomed_ + kConnectingAtOnce > rank; });
     }
     RunUntil([&] { return welcomed_ == ranks_; });
-    Ask(real_, job_.Registration());
-    job_.Adopt(answer_);
+    real_.front().Write(Encode(job_.NewPlan()));
   }
 
-  void Step() {
-    Ask(real_, job_.Step());
-    job_.Adopt(answer_);
-    if (job_.fingerprint_is_due()) Tell(real_, job_.Fingerprint());
+  // Sends each rank's batch of one second, with the ranks spread evenly over that second.
+  void RunSecond() {
+    const grpc::ByteBuffer batch = Encode(job_.NextSecond());
+    const Clock::time_point began = Clock::now();
+    replies_ = 0;
+    for (std::uint32_t rank = 0; rank < ranks_; ++rank) {
+      RunUntil([&] { return SecondsSince(began) * ranks_ >= rank; });
+      real_[rank].Write(batch);
+    }
+    RunUntil([&] { return replies_ == ranks_; });
   }
 
-  void EchoStep() { Ask(echoed_, job_.Step()); }
+  void RunSecondOfEcho() {
+    const grpc::ByteBuffer step = Encode(job_.Step());
+    const grpc::ByteBuffer heartbeat = Encode(SimulatedJob::Heartbeat());
+    const Clock::time_point began = Clock::now();
+    for (std::uint32_t number = 0; number < kStepsPerSecond; ++number) {
+      replies_ = 0;
+      for (std::uint32_t rank = 0; rank < ranks_; ++rank) {
+        if (rank % kStepsPerSecond == number) echoed_[rank].Write(heartbeat);
+        echoed_[rank].Write(step);
+      }
+      RunUntil([&] {
+        return replies_ == ranks_ && SecondsSince(began) * kStepsPerSecond >= number + 1;
+      });
+    }
+  }
 
   // Seconds from a rank's error until all the others know that the job has been stopped.
   double TimeStop() {
@@ -257,17 +275,6 @@ class Load {
   }
 
  private:
-  static void Tell(std::deque<Stream>& streams, const v1::AttachRequest& request) {
-    const grpc::ByteBuffer bytes = Encode(request);
-    for (Stream& stream : streams) stream.Write(bytes);
-  }
-
-  void Ask(std::deque<Stream>& streams, const v1::AttachRequest& request) {
-    replies_ = 0;
-    Tell(streams, request);
-    RunUntil([&] { return replies_ == ranks_; });
-  }
-
   void Receive(grpc::ByteBuffer& bytes) {
     grpc::Slice whole;
     v1::AttachResponse response;
@@ -276,7 +283,7 @@ class Load {
       Fail("a response does not parse");
     }
     if (response.has_welcome()) ++welcomed_;
-    if (response.has_answer() && ++replies_ == ranks_) answer_ = response.answer();
+    if (response.has_pong()) ++replies_;
     if (!response.has_notice()) return;
     const v1::Finding& finding = response.notice().finding();
     if (!expects_stop_ || finding.kind() != v1::FINDING_KIND_RANK_LEFT) {
@@ -289,68 +296,49 @@ class Load {
     const Clock::time_point began = Clock::now();
     while (!done()) {
       if (Clock::now() - began > std::chrono::minutes(1)) Fail("no answer within a minute");
-      SendHeartbeats();
       void* tag = nullptr;
       bool ok = false;
-      const auto soon = std::chrono::system_clock::now() + std::chrono::milliseconds(10);
+      const auto soon = std::chrono::system_clock::now() + std::chrono::milliseconds(1);
       if (queue_.AsyncNext(&tag, &ok, soon) == grpc::CompletionQueue::GOT_EVENT) {
         (*static_cast<Stream::Handler*>(tag))(ok);
       }
     }
   }
 
-  // Sends the heartbeats that are due: one a second from each rank, spread evenly over the second.
-  void SendHeartbeats() {
-    for (; static_cast<double>(beats_) < SecondsSince(born_) * ranks_; ++beats_) {
-      const grpc::ByteBuffer bytes = Encode(job_.Heartbeat());
-      const std::size_t rank = beats_ % ranks_;
-      if (rank < real_.size()) real_[rank].Write(bytes);
-      if (rank < echoed_.size()) echoed_[rank].Write(bytes);
-    }
-  }
-
   const std::uint32_t ranks_;
-  const Clock::time_point born_ = Clock::now();
   SimulatedJob job_;
   grpc::CompletionQueue queue_;
   std::deque<Stream> real_;
   std::deque<Stream> echoed_;
-  std::uint64_t beats_ = 0;
   std::uint32_t welcomed_ = 0;
   std::uint32_t replies_ = 0;
   std::uint32_t stopped_ = 0;
   bool expects_stop_ = false;
-  v1::Answer answer_;
 };
 
-[[noreturn]] void Measure(const char* gradsyncd, std::uint32_t ranks, int rounds, Echo peer) {
-  const bool with_echo = peer != Echo::kNone;
+[[noreturn]] void Measure(const char* gradsyncd, std::uint32_t ranks, int rounds, bool with_echo) {
   const Server coordinator([&, owner = std::to_string(getpid())] {
     execl(gradsyncd, gradsyncd, "--listen", "127.0.0.1:0", "--owner-pid", owner.c_str(), nullptr);
   });
-  const Server echo([&] { ServeEcho(peer == Echo::kWaiting ? ranks : 1); });
+  const Server echo([&] { ServeEcho(ranks); });
   const double idle_memory = coordinator.Kibibytes("VmRSS:");
   const double idle_echo_memory = echo.Kibibytes("VmRSS:");
   Load load(ranks);
   load.Connect(coordinator, with_echo ? &echo : nullptr);
-  for (int step = 0; step < 3; ++step) load.Step();
+  load.RunSecond();
 
-  std::vector<double> step_seconds;
   std::vector<double> cpu_seconds;
   std::vector<double> echo_cpu_seconds;
   for (int round = 0; round < rounds; ++round) {
-    const Clock::time_point began = Clock::now();
     double before = coordinator.CpuSeconds();
-    for (int step = 0; step < kStepsPerRound; ++step) load.Step();
-    cpu_seconds.push_back((coordinator.CpuSeconds() - before) / kStepsPerRound);
-    step_seconds.push_back(SecondsSince(began) / kStepsPerRound);
+    load.RunSecond();
+    cpu_seconds.push_back((coordinator.CpuSeconds() - before) / kStepsPerSecond);
     if (!with_echo) continue;
     before = echo.CpuSeconds();
-    for (int step = 0; step < kStepsPerRound; ++step) load.EchoStep();
-    echo_cpu_seconds.push_back((echo.CpuSeconds() - before) / kStepsPerRound);
+    load.RunSecondOfEcho();
+    echo_cpu_seconds.push_back((echo.CpuSeconds() - before) / kStepsPerSecond);
   }
-  std::cout << R"({"ranks": )" << ranks << R"(, "step_seconds": [)"
-            << absl::StrJoin(step_seconds, ", ") << R"(], "cpu_seconds": [)"
+  std::cout << R"({"ranks": )" << ranks << R"(, "cpu_seconds": [)"
             << absl::StrJoin(cpu_seconds, ", ") << R"(], "echo_cpu_seconds": [)"
             << absl::StrJoin(echo_cpu_seconds, ", ") << R"(], "KiB_per_rank": )"
             << (coordinator.Kibibytes("VmHWM:") - idle_memory) / ranks
@@ -366,15 +354,10 @@ class Load {
 int main(int argc, char** argv) {
   std::uint32_t ranks = 0;
   int rounds = 0;
-  using gradsync::Echo;
-  const std::string option = argc == 5 ? argv[4] : "";
-  Echo peer = Echo::kNone;
-  if (option == "--beside-echo") peer = Echo::kAtOnce;
-  if (option == "--beside-waiting-echo") peer = Echo::kWaiting;
-  if ((argc != 4 && peer == Echo::kNone) || !absl::SimpleAtoi(argv[2], &ranks) || ranks < 2 ||
+  const bool with_echo = argc == 5 && std::string(argv[4]) == "--beside-echo";
+  if ((argc != 4 && !with_echo) || !absl::SimpleAtoi(argv[2], &ranks) || ranks < 2 ||
       !absl::SimpleAtoi(argv[3], &rounds) || rounds < 1) {
-    std::cerr << "usage: coordinator_load GRADSYNCD RANKS ROUNDS [--beside-echo | "
-                 "--beside-waiting-echo]\n";
+    std::cerr << "usage: coordinator_load GRADSYNCD RANKS SECONDS [--beside-echo]\n";
     return 2;
   }
   rlimit files = {};
@@ -382,5 +365,5 @@ int main(int argc, char** argv) {
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  gradsync::Measure(argv[1], ranks, rounds, peer);
+  gradsync::Measure(argv[1], ranks, rounds, with_echo);
 }

@@ -5,9 +5,11 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/vote/voter.h"
 #include "common/bitmap.h"
 #include "common/protocol.h"
 #include "gradsync/v1/worker.pb.h"
@@ -17,6 +19,8 @@ namespace gradsync {
 // All ranks are always at the same operation, so one object keeps the state of them all.
 class SimulatedJob {
  public:
+  static constexpr int kStepsPerSecond = 10;
+
   SimulatedJob(std::uint32_t ranks, int parameters) : ranks_(ranks), parameters_(parameters) {
     for (int index = 0; index < parameters; ++index) SetBit(all_, index);
   }
@@ -38,10 +42,9 @@ class SimulatedJob {
     return request;
   }
 
-  [[nodiscard]] v1::AttachRequest Heartbeat() const {
+  static v1::AttachRequest Heartbeat() {
     v1::AttachRequest request;
     request.mutable_heartbeat()->set_phase(v1::PHASE_BACKWARD);
-    request.mutable_heartbeat()->add_marks()->set_known(answers_);
     return request;
   }
 
@@ -77,6 +80,39 @@ class SimulatedJob {
     return request;
   }
 
+  // What member 0 sends when the plan has changed.
+  [[nodiscard]] v1::AttachRequest NewPlan() const {
+    v1::AttachRequest request;
+    request.mutable_new_plan()->set_set(1);
+    *request.mutable_new_plan()->mutable_plan() = plan_;
+    return request;
+  }
+
+  // Takes the registration and the first steps, after which the plan no longer changes, and returns
+  // what every rank sends of them.
+  v1::AttachRequest Start() {
+    v1::AttachRequest request;
+    *request.mutable_batch()->add_messages() = OpenWorld();
+    Add(Registration(), *request.mutable_batch());
+    for (int step = 0; step < 3; ++step) Add(Step(), *request.mutable_batch());
+    return request;
+  }
+
+  // Takes the steps of one second, and returns the batch that every rank sends of them.
+  v1::AttachRequest NextSecond() {
+    v1::AttachRequest request;
+    v1::Batch& batch = *request.mutable_batch();
+    for (int step = kStepsPerSecond; step-- > 0;) {
+      v1::AttachRequest message = Step();
+      message.set_age_us(step * 1'000'000 / kStepsPerSecond);
+      Add(std::move(message), batch);
+      if (fingerprint_is_due()) *batch.add_messages() = Fingerprint();
+    }
+    *batch.add_messages() = Heartbeat();
+    batch.add_marks()->set_decided(answers_);
+    return request;
+  }
+
   [[nodiscard]] bool fingerprint_is_due() const { return steps() % kStepsPerFingerprint == 1; }
 
   [[nodiscard]] v1::AttachRequest Fingerprint() const {
@@ -102,15 +138,23 @@ class SimulatedJob {
   [[nodiscard]] std::uint64_t steps() const { return answers_ - 1; }
 
  private:
+  // All ranks report alike, so a vote of one member gives the plans that theirs would.
+  void Add(v1::AttachRequest request, v1::Batch& batch) {
+    internal::VoteEffects effects;
+    voter_.Cast(request.operation(), effects);
+    Adopt(effects.decided.at(0).answer);
+    *batch.add_messages() = std::move(request);
+  }
+
   [[nodiscard]] v1::AttachRequest NextOperation() const {
     v1::AttachRequest request;
     request.mutable_operation()->set_request(answers_ + 1);
-    request.mutable_operation()->set_known(answers_);
     return request;
   }
 
   const std::uint32_t ranks_;
   const int parameters_;
+  internal::Voter voter_{0, 1, {}};
   std::string all_;
   v1::Plan plan_;
   bool wants_order_ = true;

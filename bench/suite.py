@@ -12,7 +12,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure as Drawing
 
-from measures import MEASURES, Figure
+from figures import Figure
+from measures import MEASURES
 from step_time import quartiles, spread
 
 

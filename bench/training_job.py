@@ -138,6 +138,15 @@ class Rank:
             self._model(*self._module.batch(self._device)).backward()
             self._optimizer.step()
 
+    def small_collective_seconds(self, name: str, calls: int) -> float:
+        """The time of one blocking `all_reduce` of one element, or of one `barrier`."""
+        call, arguments = getattr(dist, name), [torch.zeros(1)] * (name != "barrier")
+        dist.barrier()
+        began = time.perf_counter()
+        for _ in range(calls):
+            call(*arguments)
+        return (time.perf_counter() - began) / calls
+
     def host_seconds(self, steps: int) -> tuple[float, float]:
         """The time of a forward and backward, and the CPU time that this thread spends in them."""
         batch = self._module.batch(self._device)

@@ -1,19 +1,20 @@
-add_subdirectory(base)
 add_subdirectory(transport)
 
 # The coordinator client, over any channel. It needs neither gRPC nor a transport's code, so TSan's
 # tests can link it.
 gradsync_library(gradsync_control
   SOURCES
-    control/activity_tracker.cc control/coordinator_client.cc control/finding_output.cc
-    control/finding_status.cc control/hello.cc control/journal.cc control/run_summary.cc
-  PUBLIC gradsync_common absl::cord absl::inlined_vector Threads::Threads)
+    control/activity_tracker.cc control/backlog.cc control/coordinator_client.cc
+    control/coordinator_stream.cc control/finding_output.cc control/finding_status.cc
+    control/group_client.cc control/hello.cc control/local_findings.cc control/pending_stop.cc
+    control/run_summary.cc
+  PUBLIC gradsync_vote absl::cord absl::inlined_vector Threads::Threads)
 target_include_directories(gradsync_control PUBLIC include)
 
 gradsync_library(gradsync_client
   SOURCES
     api/environment.cc api/worker.cc
-    control/group_client.cc control/grpc_channel.cc
+    control/grpc_channel.cc
     observe/fingerprint_reporter.cc observe/non_finite_guard.cc observe/non_finite_tracker.cc
     observe/watched_model.cc
     reduce/backward_state.cc reduce/bucket_queue.cc reduce/collectives.cc reduce/group_transport.cc

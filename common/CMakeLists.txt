@@ -6,7 +6,7 @@ gradsync_library(gradsync_base
 target_include_directories(gradsync_base PUBLIC include)
 
 gradsync_library(gradsync_common
-  SOURCES finding_text.cc json.cc module_names.cc policy.cc protocol.cc rank_text.cc
-          resolve_address.cc resumed_set.cc secrets.cc text.cc tls.cc
+  SOURCES finding_text.cc json.cc module_names.cc phases.cc policy.cc protocol.cc rank_text.cc
+          resolve_address.cc secrets.cc text.cc tls.cc validation.cc
   PUBLIC gradsync_base gradsync_proto absl::time Threads::Threads
   PRIVATE OpenSSL::Crypto)

@@ -55,35 +55,24 @@ std::size_t EditDistance(const std::string& a, const std::string& b) {
 // Refuses only names that are close to a setting's. Other programs set GRADSYNC_ variables too:
 // Kubernetes sets GRADSYNC_PORT and the like for a service that is named gradsync.
 absl::Status RefuseMistypedNames() {
-  constexpr auto kNames = std::to_array({"GRADSYNC_ADMIN_TOKEN",
-                                         "GRADSYNC_ADMIN_TOKEN_FILE",
-                                         "GRADSYNC_BYPASS",
-                                         "GRADSYNC_CONNECT_TIMEOUT",
-                                         "GRADSYNC_COORDINATOR",
-                                         "GRADSYNC_DISABLE",
-                                         "GRADSYNC_FINDINGS_FILE",
-                                         "GRADSYNC_GENERATION",
-                                         "GRADSYNC_HISTORY",
-                                         "GRADSYNC_JOB",
-                                         "GRADSYNC_JOB_SECRET",
-                                         "GRADSYNC_JOB_SECRET_FILE",
-                                         "GRADSYNC_LAUNCH_ID",
-                                         "GRADSYNC_ON_FINDING",
-                                         "GRADSYNC_RECONNECT_TIMEOUT",
-                                         "GRADSYNC_SHARED_MEMORY",
-                                         "GRADSYNC_STALL_WARNING",
-                                         "GRADSYNC_SUMMARY",
-                                         "GRADSYNC_TIMEOUT",
-                                         "GRADSYNC_TLS_CA",
-                                         "GRADSYNC_TLS_CERT",
-                                         "GRADSYNC_TLS_KEY",
-                                         "GRADSYNC_TOKEN",
-                                         "GRADSYNC_TOKEN_FILE",
-                                         "GRADSYNC_WIRE_DTYPE"});
+  constexpr auto kNames = std::to_array({"GRADSYNC_ADMIN_TOKEN",   "GRADSYNC_ADMIN_TOKEN_FILE",
+                                         "GRADSYNC_BYPASS",        "GRADSYNC_CONNECT_TIMEOUT",
+                                         "GRADSYNC_COORDINATOR",   "GRADSYNC_DISABLE",
+                                         "GRADSYNC_FINDINGS_FILE", "GRADSYNC_GENERATION",
+                                         "GRADSYNC_HISTORY",       "GRADSYNC_JOB",
+                                         "GRADSYNC_JOB_SECRET",    "GRADSYNC_JOB_SECRET_FILE",
+                                         "GRADSYNC_LAUNCH_ID",     "GRADSYNC_ON_FINDING",
+                                         "GRADSYNC_SHARED_MEMORY", "GRADSYNC_STALL_WARNING",
+                                         "GRADSYNC_SUMMARY",       "GRADSYNC_TIMEOUT",
+                                         "GRADSYNC_TLS_CA",        "GRADSYNC_TLS_CERT",
+                                         "GRADSYNC_TLS_KEY",       "GRADSYNC_TOKEN",
+                                         "GRADSYNC_TOKEN_FILE",    "GRADSYNC_WIRE_DTYPE"});
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     std::string name = *entry;
     name.resize(std::min(name.find('='), name.size()));
     if (!absl::StartsWith(name, "GRADSYNC_") || std::ranges::count(kNames, name) > 0) continue;
+    if (name == "GRADSYNC_RECONNECT_TIMEOUT")
+      continue;  // It has no effect, but is no typing error.
     const auto distance = [&](const char* known) {
       return EditDistance(absl::AsciiStrToUpper(name), known);
     };
@@ -145,7 +134,6 @@ absl::Status internal::ReadSettings(WorkerOptions& options) {
        {std::pair("GRADSYNC_TIMEOUT", &options.timeout),
         std::pair("GRADSYNC_TIMEOUT", &options.hang_timeout),
         std::pair("GRADSYNC_CONNECT_TIMEOUT", &options.connect_timeout),
-        std::pair("GRADSYNC_RECONNECT_TIMEOUT", &options.reconnect_timeout),
         std::pair("GRADSYNC_STALL_WARNING", &options.stall_warning)}) {
     GRADSYNC_ASSIGN_OR_RETURN(*duration, DurationFromEnvironment(name, *duration));
   }

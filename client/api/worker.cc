@@ -15,6 +15,7 @@
 #include "client/reduce/tensors.h"
 #include "client/transport/host/fingerprint.h"
 #include "common/bitmap.h"
+#include "common/environment.h"
 #include "common/mutex.h"
 #include "common/status_macros.h"
 
@@ -316,8 +317,11 @@ absl::StatusOr<std::vector<Group::Gathered>> Group::Gather(const TensorView& ten
 }
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options) {
-  GRADSYNC_ASSIGN_OR_RETURN(
-      auto coordinator, internal::CoordinatorClient::ForRank(options, {internal::DialCoordinator}));
+  const internal::Embedding embedding{
+      .dial = internal::DialCoordinator,
+      .one_node = Setting("LOCAL_WORLD_SIZE") == absl::StrCat(options.world_size)};
+  GRADSYNC_ASSIGN_OR_RETURN(auto coordinator,
+                            internal::CoordinatorClient::ForRank(options, embedding));
   auto worker = std::make_unique<WorkerImpl>(std::move(coordinator));
   GRADSYNC_RETURN_IF_ERROR(worker->OpenWorld());
   return worker;

@@ -98,6 +98,14 @@ ForkGuard::ForkGuard(const Filter& filter) {
   }
 }
 
+ForkGuard::ForkGuard(int descriptor) {
+  struct stat identity = {};
+  if (fstat(descriptor, &identity) != 0) return;
+  Registry& registry = TheRegistry();
+  const MutexLock lock(registry.mutex);
+  registry.sockets.push_back({this, descriptor, identity.st_dev, identity.st_ino});
+}
+
 ForkGuard::~ForkGuard() {
   Registry& registry = TheRegistry();
   const MutexLock lock(registry.mutex);

@@ -19,6 +19,8 @@ class ForkGuard {
   // Guards each connected socket that is open now, and whose two addresses `filter` accepts.
   // Sockets are chosen by address because gRPC and Gloo do not reveal their descriptors.
   explicit ForkGuard(const Filter& filter);
+  // Guards one socket, which must have been opened with SOCK_CLOEXEC.
+  explicit ForkGuard(int descriptor);
   ~ForkGuard();
 
   ForkGuard(const ForkGuard&) = delete;

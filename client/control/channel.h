@@ -5,10 +5,12 @@
 #define GRADSYNC_CLIENT_CONTROL_CHANNEL_H_
 
 #include <chrono>
+#include <functional>
 #include <memory>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/match.h"
 #include "gradsync/v1/worker.pb.h"
 #include "gradsync/worker.h"
 
@@ -33,6 +35,19 @@ class Channel {
   // Ends the stream, waking the reader and the writer.
   virtual void Cancel() = 0;
 };
+
+using Dialler = std::function<absl::StatusOr<std::unique_ptr<Channel>>(
+    const WorkerOptions& options, std::chrono::milliseconds timeout)>;
+
+// Whether a Dialler's `error` means that nothing answers at the address. If it does not, something
+// there has turned the connection down, as for a certificate. gRPC tells the two apart only in
+// text.
+inline bool IsUnreachable(const absl::Status& error) {
+  const auto says = [&](const char* words) { return absl::StrContains(error.message(), words); };
+  return absl::IsUnavailable(error) &&
+         (says("Connection refused") || says("No route") || says("unreachable") ||
+          says("timed out") || says("Timeout") || says("no answer") || says("cannot resolve"));
+}
 
 // Opens a stream to `options.coordinator` over gRPC. Fails with UNAVAILABLE if no gRPC server
 // answers there within `timeout`, and with INVALID_ARGUMENT for a bad address, token or TLS file.

@@ -2,21 +2,19 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-#include <cstddef>
-#include <utility>
+#include <string>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "client/base/process_owned.h"
 #include "client/base/utf8.h"
 #include "client/control/finding_output.h"
 #include "client/control/finding_status.h"
 #include "client/control/hello.h"
+#include "client/control/local_findings.h"
 #include "common/policy.h"
 #include "common/protocol.h"
 #include "common/status_macros.h"
-#include "common/text.h"
 
 namespace gradsync::internal {
 namespace {
@@ -26,35 +24,14 @@ using std::chrono::seconds;
 
 // How often a blocked caller checks for an interrupt.
 constexpr milliseconds kPollInterval{50};
-// How long a message that is not urgent waits for others to be written with it.
-constexpr milliseconds kBatchDelay{2};
-// How long ExplainFailure() waits for the coordinator's finding.
+// How long ExplainFailure() waits for a finding: from the coordinator, and without that from the
+// neighbours of a dead rank.
 constexpr seconds kExplanationWait{5};
+constexpr milliseconds kExplanationWaitAlone{500};
 // How long Close() waits for the coordinator to end the stream. A normal goodbye gets longer,
-// because the coordinator keeps that stream open until the other ranks no longer need this one.
+// because the coordinator first compares this rank's last operations with the others'.
 constexpr seconds kGoodbyeWait{5};
 constexpr seconds kErrorGoodbyeWait{2};
-
-constexpr std::size_t kMaxQueuedMessages = 4096;
-
-// The period of TickLoop().
-constexpr milliseconds kTick{100};
-// After the coordinator has been silent for this long, rank 0 prints a warning.
-constexpr seconds kWarnAfterSilence{5};
-// After a stream has been silent for this long, it is cancelled and another is opened.
-constexpr seconds kRedialAfterSilence{10};
-// By default, how long a dead coordinator is given to restart.
-constexpr seconds kRestartTimeout{60};
-constexpr seconds kRedialTimeout{1};
-constexpr milliseconds kRedialPause{10};
-
-// Whether the coordinator ended a stream on purpose, in which case it would refuse a new stream
-// too.
-bool IsRefusal(const absl::Status& end) {
-  return absl::IsInvalidArgument(end) || absl::IsAlreadyExists(end) ||
-         absl::IsFailedPrecondition(end) || absl::IsResourceExhausted(end) ||
-         absl::IsUnauthenticated(end);
-}
 
 // Whether the rank is in a wait that the coordinator should hear of more often than once a second:
 // a wait for a send or receive, a wait for an operation that may be unmatched, or any long wait.
@@ -67,9 +44,9 @@ bool HasUrgentWait(const v1::Heartbeat& heartbeat) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForRank(
-    const WorkerOptions& options, CoordinatorClientCallbacks callbacks) {
+    const WorkerOptions& options, Embedding embedding) {
   GRADSYNC_ASSIGN_OR_RETURN(v1::AttachRequest hello,
-                            RankHello(options, callbacks.stack != nullptr));
+                            RankHello(options, embedding.stack != nullptr));
   // Without a launch id, rank 0 checks the findings file. With one, the process that made the id
   // has checked the file already, and a second check would be harmful: if the file system hangs, a
   // second process that touches the file waits for the first in a way that no signal ends, and so
@@ -77,35 +54,48 @@ absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForRank(
   if (options.rank == 0 && options.launch_id == 0) {
     GRADSYNC_RETURN_IF_ERROR(CheckFindingsFile(options));
   }
-  return Open(options, std::move(hello), std::move(callbacks));
-}
-
-absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForLauncher(
-    const WorkerOptions& options, const std::map<int, int>& pids,
-    CoordinatorClientCallbacks callbacks) {
-  return Open(options, LauncherHello(options, pids), std::move(callbacks));
-}
-
-absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::Open(
-    const WorkerOptions& options, v1::AttachRequest hello, CoordinatorClientCallbacks callbacks) {
-  GRADSYNC_ASSIGN_OR_RETURN(auto channel, callbacks.dial(options, options.connect_timeout));
-  auto client =
-      OwnedByThisProcess(new CoordinatorClient(options, std::move(hello), std::move(callbacks)));
-  const MutexLock lock(client->mutex_);
-  client->channel_ = std::move(channel);
-  client->Enqueue(client->hello_);
-  client->reader_ = std::thread(&CoordinatorClient::ReadLoop, client.get());
-  client->writer_ = std::thread(&CoordinatorClient::WriteLoop, client.get());
-  client->ticker_ = std::thread(&CoordinatorClient::TickLoop, client.get());
-
-  while (!client->welcomed_ && client->failure_.ok()) client->inbox_changed_.Wait(client->mutex_);
-  if (!client->welcomed_) return client->failure_;
+  const v1::Settings& settings = hello.hello().settings();
+  const VoteOptions vote{
+      .rank = static_cast<std::uint32_t>(options.rank),
+      .world_size = static_cast<std::uint32_t>(options.world_size),
+      .policy = {.tolerates_mismatch = Tolerates(settings, v1::FINDING_KIND_OPERATION_MISMATCH),
+                 .refuses_missing_gradients =
+                     gradsync::ActionFor(settings, v1::FINDING_KIND_MISSING_GRADIENT) ==
+                     v1::ACTION_STOP},
+      .one_node = embedding.one_node,
+      .has_store = embedding.has_store};
+  auto client = OwnedByThisProcess(new CoordinatorClient(options, settings, std::move(embedding)));
+  GRADSYNC_ASSIGN_OR_RETURN(client->vote_, VoteNode::Start(vote, *client));
+  if (!vote.has_store) hello.mutable_hello()->set_vote_address(client->vote_->address());
+  GRADSYNC_RETURN_IF_ERROR(client->Open(std::move(hello), /*needs_coordinator=*/!vote.has_store));
+  if (!vote.has_store) client->vote_->With([](VoteRouter& router) { router.LinkToParent(); });
   return client;
 }
 
-CoordinatorClient::CoordinatorClient(WorkerOptions options, v1::AttachRequest hello,
-                                     CoordinatorClientCallbacks callbacks)
-    : options_(std::move(options)), callbacks_(std::move(callbacks)), hello_(std::move(hello)) {}
+absl::StatusOr<std::shared_ptr<CoordinatorClient>> CoordinatorClient::ForLauncher(
+    const WorkerOptions& options, const std::map<int, int>& pids, Dialler dial) {
+  auto client = OwnedByThisProcess(new CoordinatorClient(options, {}, {std::move(dial)}));
+  GRADSYNC_RETURN_IF_ERROR(client->Open(LauncherHello(options, pids), /*needs_coordinator=*/false));
+  return client;
+}
+
+CoordinatorClient::CoordinatorClient(WorkerOptions options, v1::Settings settings,
+                                     Embedding embedding)
+    : options_(std::move(options)),
+      settings_(std::move(settings)),
+      embedding_(std::move(embedding)),
+      stream_(options_, embedding_.dial, *this) {}
+
+absl::Status CoordinatorClient::Open(v1::AttachRequest hello, bool needs_coordinator) {
+  const absl::Status status = stream_.Open(std::move(hello), needs_coordinator);
+  if (status.ok()) {
+    ticker_ = std::thread(&CoordinatorClient::TickLoop, this);
+  } else {
+    stream_.Join();
+    Fail(status);
+  }
+  return status;
+}
 
 CoordinatorClient::~CoordinatorClient() { Close(); }
 
@@ -116,13 +106,11 @@ absl::Status CoordinatorClient::status() const {
 
 std::optional<Finding> CoordinatorClient::stop() const {
   const MutexLock lock(mutex_);
-  const std::optional<v1::Finding>& stop = journal_.stop();
-  return stop ? std::optional(PublicFinding(*stop)) : std::nullopt;
+  return stop_ ? std::optional(PublicFinding(*stop_)) : std::nullopt;
 }
 
 v1::Action CoordinatorClient::ActionFor(v1::FindingKind kind) const {
-  const MutexLock lock(mutex_);
-  return gradsync::ActionFor(hello_.hello().settings(), kind);
+  return gradsync::ActionFor(settings_, kind);
 }
 
 bool CoordinatorClient::AwaitFailure() {
@@ -133,7 +121,7 @@ bool CoordinatorClient::AwaitFailure() {
 
 absl::Status CoordinatorClient::CheckInterrupt() {
   GRADSYNC_RETURN_IF_ERROR(status());
-  if (callbacks_.interrupt) Fail(callbacks_.interrupt());
+  if (embedding_.interrupt) Fail(embedding_.interrupt());
   return status();
 }
 
@@ -147,144 +135,47 @@ bool CoordinatorClient::concurrent() const {
   return declared_concurrent_.value_or(used_off_main_thread_);
 }
 
-void CoordinatorClient::Enqueue(v1::AttachRequest request, bool urgent) {
-  if (ended_) return;
-  const bool wakes = outbox_.empty() || (urgent && !outbox_is_urgent_);
-  outbox_.push_back(std::move(request));
-  outbox_is_urgent_ |= urgent;
-  if (wakes) outbox_changed_.NotifyOne();
-}
-
-void CoordinatorClient::EnqueueHeartbeat(v1::Heartbeat heartbeat) {
-  if (channel_ == nullptr) return;
-  v1::AttachRequest request;
-  journal_.AddMarks(heartbeat);
-  *request.mutable_heartbeat() = std::move(heartbeat);
-  Enqueue(std::move(request));
-}
-
-void CoordinatorClient::Send(v1::AttachRequest request) {
-  const MutexLock lock(mutex_);
-  if (closing_) return;
-  journal_.Record(request);
-  Enqueue(std::move(request));
-}
-
-void CoordinatorClient::Offer(v1::AttachRequest request) {
-  const MutexLock lock(mutex_);
-  if (closing_) return;
-  journal_.Record(request);
-  if (outbox_.size() < kMaxQueuedMessages) Enqueue(std::move(request), /*urgent=*/false);
-}
-
-v1::PeerTransfer CoordinatorClient::NoteTransfer(v1::PeerTransfer transfer) {
-  v1::AttachRequest request;
-  *request.mutable_peer_transfer() = std::move(transfer);
-  const MutexLock lock(mutex_);
-  journal_.Record(request);
-  if (!closing_) Enqueue(request);
-  return request.peer_transfer();
-}
-
 std::uint64_t CoordinatorClient::Submit(v1::Operation operation) {
-  const MutexLock lock(mutex_);
-  // A rank that has failed will move no data, so its peers must not be told that it has reached the
-  // operation.
-  if (!failure_.ok()) return 0;
-  if (!declared_concurrent_) used_off_main_thread_ |= gettid() != getpid();
-  operation.set_concurrent(declared_concurrent_.value_or(used_off_main_thread_));
-  const bool urgent = IsAnswered(operation);
-  v1::AttachRequest request;
-  *request.mutable_operation() = std::move(operation);
-  journal_.Record(request);
-  const std::uint64_t number = request.operation().request();
-  Enqueue(std::move(request), urgent);
-  return number;
-}
-
-bool CoordinatorClient::is_congested() const {
-  const MutexLock lock(mutex_);
-  return outbox_.size() >= kMaxQueuedMessages;
-}
-
-absl::Status CoordinatorClient::AwaitRoom() {
-  return AwaitCondition(written_, [&] {
-    mutex_.AssumeHeld();
-    return outbox_.size() < kMaxQueuedMessages;
-  });
-}
-
-absl::Status CoordinatorClient::RequestStop(v1::AttachRequest request) {
-  Send(std::move(request));
-  return AwaitCondition(failed_, [] { return false; });
-}
-
-// A new stream does not repeat the request. The marks in the next pong end the wait then.
-absl::Status CoordinatorClient::AwaitMatch(std::uint32_t handle, std::uint64_t request) {
-  const auto is_matched = [&] {
-    mutex_.AssumeHeld();
-    return journal_.IsMatched(handle, request);
-  };
   {
     const MutexLock lock(mutex_);
-    if (!failure_.ok() || is_matched()) return failure_;
-    v1::AttachRequest message;
-    message.mutable_await_match()->set_group(handle);
-    message.mutable_await_match()->set_request(request);
-    Enqueue(std::move(message));
+    // A rank that has failed will move no data, so its peers must not be told that it has reached
+    // the operation.
+    if (!failure_.ok()) return 0;
+    if (!declared_concurrent_) used_off_main_thread_ |= gettid() != getpid();
+    operation.set_concurrent(declared_concurrent_.value_or(used_off_main_thread_));
   }
-  return AwaitCondition(inbox_changed_, is_matched);
+  return vote_->Cast(std::move(operation));
 }
 
-absl::Status CoordinatorClient::AwaitCondition(ConditionVariable& changed,
-                                               const std::function<bool()>& condition) {
-  while (true) {
-    {
-      const MutexLock lock(mutex_);
-      if (changed.WaitFor(mutex_, kPollInterval, condition)) return failure_;
-    }
+absl::Status CoordinatorClient::Await(std::uint32_t handle,
+                                      absl::FunctionRef<bool(VoteRouter&)> is_done,
+                                      const Poll& transport_health) {
+  while (!vote_->Await(handle, kPollInterval, is_done)) {
     GRADSYNC_RETURN_IF_ERROR(CheckInterrupt());
-  }
-}
-
-void CoordinatorClient::Flush() {
-  const MutexLock lock(mutex_);
-  if (!outbox_.empty() && !std::exchange(outbox_is_urgent_, true)) outbox_changed_.NotifyOne();
-  written_.WaitFor(mutex_, kPollInterval, [&] {
-    mutex_.AssumeHeld();
-    return ended_ || channel_ == nullptr || (outbox_.empty() && !writing_);
-  });
-}
-
-std::uint32_t CoordinatorClient::NewHandle() {
-  const MutexLock lock(mutex_);
-  return ++last_handle_;
-}
-
-void CoordinatorClient::ReleaseHandle(std::uint32_t handle) {
-  const MutexLock lock(mutex_);
-  if (!closing_) journal_.Disuse(handle);
-}
-
-absl::StatusOr<v1::Answer> CoordinatorClient::Await(std::uint64_t request,
-                                                    const Poll& transport_health) {
-  while (true) {
-    {
-      const MutexLock lock(mutex_);
-      inbox_changed_.WaitFor(mutex_, kPollInterval, [&] {
-        mutex_.AssumeHeld();
-        return answers_.contains(request) || !failure_.ok();
-      });
-      if (!failure_.ok()) return failure_;
-      if (auto answer = answers_.extract(request)) return std::move(answer.mapped());
-    }
-    GRADSYNC_RETURN_IF_ERROR(CheckInterrupt());
+    stream_.Hasten();  // The coordinator may have to explain this wait.
     if (transport_health) {
       if (const absl::Status health = transport_health(); !health.ok()) {
         return ExplainFailure(health);
       }
     }
   }
+  return status();
+}
+
+bool CoordinatorClient::HasFailedSoon() {
+  const MutexLock lock(mutex_);
+  return failed_.WaitFor(mutex_, kPollInterval, [&] {
+    mutex_.AssumeHeld();
+    return !failure_.ok();
+  });
+}
+
+absl::Status CoordinatorClient::RequestStop(v1::AttachRequest request) {
+  const v1::Finding own = UpdateFinding(request, options_.rank);
+  Send(std::move(request));
+  Suspect(own);
+  while (!HasFailedSoon()) GRADSYNC_RETURN_IF_ERROR(CheckInterrupt());
+  return status();
 }
 
 absl::Status CoordinatorClient::ExplainFailure(const absl::Status& transport_error,
@@ -295,14 +186,27 @@ absl::Status CoordinatorClient::ExplainFailure(const absl::Status& transport_err
       PrintableExcerpt(std::string(transport_error.message())));
   request.mutable_transport_failure()->set_call(PrintableExcerpt(call));
   Send(std::move(request));
+  {
+    const MutexLock lock(mutex_);
+    pending_stop_.Block();
+  }
+  CheckPendingStop({});
 
-  const MutexLock lock(mutex_);
-  inbox_changed_.WaitFor(mutex_, kExplanationWait, [&] {
-    mutex_.AssumeHeld();
-    return !failure_.ok();
-  });
-  FailLocked(transport_error);
-  return failure_;
+  milliseconds alone{};
+  for (milliseconds waited{}; waited < kExplanationWait && alone < kExplanationWaitAlone;
+       waited += kPollInterval) {
+    if (HasFailedSoon()) return status();
+    if (!stream_.is_away()) continue;
+    alone += kPollInterval;
+    const auto failure =
+        vote_->With([](VoteRouter& router) { return router.FirstFailure(std::nullopt); });
+    if (!failure) continue;
+    Suspect(RefusalFinding(*failure, options_.rank,
+                           call.empty() ? "a transfer of tensors" : PrintableExcerpt(call)));
+    CheckPendingStop({});
+  }
+  Fail(transport_error);
+  return status();
 }
 
 void CoordinatorClient::Subscribe(const void* key,
@@ -324,234 +228,250 @@ void CoordinatorClient::Close(std::string_view error, std::string_view device_pr
     request.mutable_goodbye()->set_error(PrintableExcerpt(error));
     request.mutable_goodbye()->set_device_problem(PrintableExcerpt(device_problem));
     request.mutable_goodbye()->set_unsupported(unsupported);
-    bool summarise = false;
+    bool is_normal = false;
     {
       const MutexLock lock(mutex_);
-      const bool normal = error.empty() && failure_.ok();
-      journal_.Record(request);
-      Enqueue(std::move(request));
-      closing_ = true;
       was_healthy_at_close_ = failure_.ok();
+      is_normal = error.empty() && failure_.ok();
       // Drop the listeners before failing, so that they do not abort the transports. A GPU may
       // still be working on the last step.
       listeners_.clear();
-      FailLocked(absl::FailedPreconditionError("this rank has left its job"));
-      inbox_changed_.WaitFor(mutex_, normal ? kGoodbyeWait : kErrorGoodbyeWait, [&] {
-        mutex_.AssumeHeld();
-        return ended_;
-      });
-      GiveUp(absl::OkStatus());
-      summarise = normal && options_.summary && !journal_.stop();
+      pending_stop_.Block();
     }
-    reader_.join();
-    writer_.join();
-    ticker_.join();
-    if (summarise) PrintToStderr(summary_.Text());
+    Fail(absl::FailedPreconditionError("this rank has left its job"));
+    stream_.Hasten();
+    if (vote_ != nullptr) vote_->Close(is_normal);
+    stream_.Close(std::move(request), is_normal ? kGoodbyeWait : kErrorGoodbyeWait);
+    stream_.Join();
+    {
+      const MutexLock lock(mutex_);
+      has_ended_ = true;
+      tick_wanted_.NotifyOne();
+    }
+    if (ticker_.joinable()) ticker_.join();
+    CheckPendingStop({});
+    if (is_normal && options_.summary && !stop()) PrintToStderr(summary_.Text());
   });
 }
 
-void CoordinatorClient::ReadLoop() {
-  while (true) {
-    std::shared_ptr<Channel> channel;
-    {
-      const MutexLock lock(mutex_);
-      channel = channel_;
-    }
-    for (v1::AttachResponse response; channel->Read(response); response = {}) {
-      Receive(std::move(response));
-    }
-    if (!Reconnect(channel->Finish())) return;
-  }
-}
+// The stream and the vote
 
-bool CoordinatorClient::Reconnect(const absl::Status& end) {
-  const MutexLock lock(mutex_);
-  channel_.reset();
-  if (end.ok() && closing_) {
-    GiveUp(end);
-  } else if (absl::IsUnimplemented(end)) {
-    GiveUp(absl::UnavailableError(
-        absl::StrCat("the server at ", options_.coordinator, " is not a gradsync coordinator")));
-  } else if (IsRefusal(end)) {
-    GiveUp({end.code(), absl::StrCat("the coordinator at ", options_.coordinator,
-                                     " refused this process: ", end.message())});
-  } else if (!absl::IsCancelled(end)) {
-    loss_reason_ = std::string(end.message());
-  }
-  while (!inbox_changed_.WaitFor(mutex_, kRedialPause, [&] {
-    mutex_.AssumeHeld();
-    return ended_;
-  })) {
-    absl::StatusOr<std::unique_ptr<Channel>> channel;
-    {
-      const MutexUnlock unlock(mutex_);
-      channel = callbacks_.dial(options_, kRedialTimeout);
-    }
-    const bool refused = absl::StrContains(channel.status().message(), "Connection refused");
-    ticks_refused_ = refused ? std::optional(ticks_refused_.value_or(0)) : std::nullopt;
-    if (!channel.ok()) continue;
-    channel_ = *std::move(channel);
-    if (ended_) channel_->Cancel();
-    silent_ticks_on_channel_ = 0;
-    CountAttempt(hello_);
-    outbox_ = journal_.Replay(hello_, std::move(outbox_));
-    outbox_is_urgent_ = true;
-    outbox_changed_.NotifyOne();
-    return true;
-  }
-  return false;
-}
-
-void CoordinatorClient::Receive(v1::AttachResponse response) {
-  if (response.has_notice()) ReceiveNotice(response.notice());
-  const MutexLock lock(mutex_);
-  silent_ticks_ = silent_ticks_on_channel_ = 0;
-  if (response.has_welcome()) {
-    welcomed_ = true;
-    inbox_changed_.NotifyAll();
-  } else if (response.has_answer() && journal_.OnAnswer(response.answer())) {
-    const std::uint64_t request = response.answer().request();
-    answers_[request] = std::move(*response.mutable_answer());
-    inbox_changed_.NotifyAll();
-  } else if (response.has_pong()) {
-    for (v1::AttachRequest& close : journal_.OnPong(response.pong())) Enqueue(std::move(close));
-    if (response.pong().prompt()) EnqueueHeartbeat(activity_.Heartbeat(kTick));
-    inbox_changed_.NotifyAll();
+void CoordinatorClient::OnResponse(const v1::AttachResponse& response) {
+  if (response.has_notice()) {
+    OnNotice(response.notice());
+  } else if (response.pong().prompt()) {
+    v1::Heartbeat heartbeat = activity_.Heartbeat(kTick);
+    heartbeat.set_prompted(true);
+    SendHeartbeat(std::move(heartbeat));
+  } else if (response.has_peer_address() && vote_ != nullptr) {
+    const v1::PeerAddress& peer = response.peer_address();
+    vote_->With([&](VoteRouter& router) { router.ProvideAddress(peer.rank(), peer.address()); });
   } else if (response.has_stack_request()) {
+    const MutexLock lock(mutex_);
     // A request for a mere sample must not replace a pending request that is part of a diagnosis.
     if (!stack_wanted_ || stack_wanted_->sample()) stack_wanted_ = response.stack_request();
     tick_wanted_.NotifyOne();
   }
 }
 
-void CoordinatorClient::ReceiveNotice(const v1::Notice& notice) {
-  const v1::Finding& finding = notice.finding();
-  const bool stops = finding.severity() == v1::SEVERITY_STOP;
-  // The coordinator repeats a stop on each new stream. Show it only once.
-  if (stops && stop().has_value()) return;
-  // Show the finding before any waiter wakes, because the waiter may then end the process.
-  if (notice.print()) ShowFinding(notice, options_);
-  if (options_.on_finding) options_.on_finding(PublicFinding(finding));
-  if (!stops) return;
+void CoordinatorClient::WithResume(absl::FunctionRef<void(v1::Resume)> use) {
+  if (vote_ == nullptr) return use({});
+  vote_->With([&](VoteRouter& router) { use(router.Describe()); });
+}
+
+// The coordinator answers a query, so that must not wait for a batch.
+void CoordinatorClient::OnReport(v1::AttachRequest message) {
+  const bool is_urgent = message.has_address_query();
+  stream_.Send(std::move(message), is_urgent);
+}
+
+void CoordinatorClient::OnDecided(std::uint32_t handle, std::uint64_t decided) {
+  stream_.Mark(handle, decided);
+}
+
+void CoordinatorClient::OnRefused(const v1::Refusal& refusal, const v1::Operation& operation) {
+  stream_.Hasten();
+  Suspect(RefusalFinding(refusal, options_.rank, DescribeActivity(operation)));
+}
+
+void CoordinatorClient::OnPeerStop(const v1::Finding& finding) {
   const MutexLock lock(mutex_);
-  journal_.OnStop(finding);
-  FailLocked(StatusOf(finding));
-}
-
-void CoordinatorClient::WriteLoop() {
-  const MutexLock lock(mutex_);
-  while (true) {
-    while (!ended_ && (channel_ == nullptr || outbox_.empty())) outbox_changed_.Wait(mutex_);
-    outbox_changed_.WaitFor(mutex_, kBatchDelay, [&] {
-      mutex_.AssumeHeld();
-      return ended_ || outbox_is_urgent_;
-    });
-    if (ended_) return;
-    if (channel_ == nullptr) continue;
-    std::shared_ptr<Channel> channel = channel_;
-    const std::vector<v1::AttachRequest> batch = std::exchange(outbox_, {});
-    outbox_is_urgent_ = false;
-    writing_ = true;
-    {
-      const MutexUnlock unlock(mutex_);
-      for (const v1::AttachRequest& request : batch) {
-        if (!channel->Write(request, &request != &batch.back())) break;
-      }
-      channel.reset();
-    }
-    writing_ = false;
-    written_.NotifyAll();
-  }
-}
-
-void CoordinatorClient::TickLoop() {
-  Clock::time_point next_heartbeat = Clock::now() + kHeartbeatInterval;
-  bool was_urgent = false;
-  const MutexLock lock(mutex_);
-  for (std::uint64_t tick = 0;; ++tick) {
-    tick_wanted_.WaitFor(mutex_, kTick, [&] {
-      mutex_.AssumeHeld();
-      return ended_ || stack_wanted_.has_value();
-    });
-    if (ended_) return;
-    WatchCoordinator();
-
-    v1::Heartbeat heartbeat = activity_.Heartbeat(kTick);
-    // A wait for an answer needs no extra heartbeats, because the coordinator knows that it has not
-    // answered.
-    const bool urgent = HasUrgentWait(heartbeat) && !journal_.awaits_answer();
-    const bool changed = std::exchange(was_urgent, urgent) != urgent;
-    if (changed || (urgent && tick % 2 == 0) || stack_wanted_ || Clock::now() >= next_heartbeat) {
-      next_heartbeat = Clock::now() + kHeartbeatInterval - (kTick / 2);
-      EnqueueHeartbeat(std::move(heartbeat));
-    }
-    const std::optional<v1::StackRequest> wanted = std::exchange(stack_wanted_, std::nullopt);
-    if (!wanted || !callbacks_.stack) continue;
-    const MutexUnlock unlock(mutex_);
-    if (std::optional<v1::Stack> stack = callbacks_.stack(*wanted)) {
-      stack->set_text(PrintableExcerpt(stack->text()));
-      v1::AttachRequest request;
-      *request.mutable_stack() = *std::move(stack);
-      Send(std::move(request));
-    }
-  }
-}
-
-// Returns how much longer to wait for a silent coordinator; negative once the time is up. The
-// default depends on what is wrong. A coordinator whose port refuses connections has died, and gets
-// a short time to restart. One that is merely silent may be suspended along with its node, and
-// PyTorch would wait for that node until its timeout, so this client does too.
-milliseconds CoordinatorClient::ReconnectTimeLeft() const {
-  // Even a healthy coordinator is silent between heartbeats, so that interval does not count.
-  const milliseconds silence = (silent_ticks_ * kTick) - kHeartbeatInterval;
-  if (options_.reconnect_timeout.count() > 0) return options_.reconnect_timeout - silence;
-  if (ticks_refused_) return kRestartTimeout - (*ticks_refused_ * kTick);
-  return std::max<milliseconds>({kRestartTimeout, options_.timeout, journal_.LongestTimeout()}) -
-         silence;
-}
-
-void CoordinatorClient::WatchCoordinator() {
-  if (ticks_refused_) ++*ticks_refused_;
-  const milliseconds silence = ++silent_ticks_ * kTick;
-  if (++silent_ticks_on_channel_ * kTick == kRedialAfterSilence && channel_ != nullptr) {
-    channel_->Cancel();
-  }
-  if (silence < kHeartbeatInterval) return;
-  const milliseconds time_left = ReconnectTimeLeft();
-  if (silence != kWarnAfterSilence && time_left.count() >= 0) return;
-  const std::string loss =
-      absl::StrCat("lost the coordinator at ", options_.coordinator, " (", loss_reason_, ")");
-  if (time_left.count() < 0) {
-    GiveUp(absl::UnavailableError(
-        absl::StrCat(loss, ", and it has not come back within ",
-                     DescribeDuration(silence - kHeartbeatInterval - kTick))));
-  } else if (hello_.has_hello() && options_.rank == 0 && failure_.ok()) {
-    PrintToStderr(absl::StrCat("\n[gradsync] warning: rank 0 has ", loss,
-                               ". Training pauses, and fails unless it is back within ",
-                               DescribeDuration(time_left), ".\n"));
-  }
-}
-
-void CoordinatorClient::GiveUp(const absl::Status& cause) {
-  FailLocked(cause);
-  ended_ = true;
-  if (channel_ != nullptr) channel_->Cancel();
-  inbox_changed_.NotifyAll();
-  outbox_changed_.NotifyOne();
+  pending_stop_.HearFromPeer(finding);
+  has_news_of_stop_ = true;
   tick_wanted_.NotifyOne();
 }
 
-void CoordinatorClient::Fail(const absl::Status& cause) {
-  const MutexLock lock(mutex_);
-  FailLocked(cause);
+// Stops
+
+void CoordinatorClient::OnNotice(const v1::Notice& notice) {
+  const v1::Finding& finding = notice.finding();
+  const bool stops = finding.severity() == v1::SEVERITY_STOP;
+  bool posts = true;
+  if (stops) {
+    const MutexLock lock(mutex_);
+    // The coordinator repeats a stop on each new stream. Show it only once.
+    if (pending_stop_.confirmed()) return;
+    posts = !std::exchange(has_posted_stop_, true);
+  }
+  // Show the finding before any waiter wakes, because the waiter may then end the process.
+  if (notice.print()) ShowFinding(notice, options_);
+  if (posts && options_.on_finding) options_.on_finding(PublicFinding(finding));
+  if (!stops) return;
+  {
+    const MutexLock lock(mutex_);
+    pending_stop_.Confirm(finding);
+    if (vote_ == nullptr) pending_stop_.Block();
+  }
+  if (vote_ != nullptr) vote_->With([](VoteRouter& router) { router.RefuseFurtherOperations(); });
+  CheckPendingStop({});
 }
 
-void CoordinatorClient::FailLocked(const absl::Status& cause) {
-  if (cause.ok() || !failure_.ok()) return;
-  failure_ = cause;
-  for (const auto& [key, listener] : listeners_) listener(cause);
-  inbox_changed_.NotifyAll();
-  failed_.NotifyAll();
+// The vote calls this under its lock, which failing needs too. So that is left to the ticker.
+void CoordinatorClient::Suspect(const v1::Finding& finding) {
+  const MutexLock lock(mutex_);
+  pending_stop_.Suspect(finding);
+  has_news_of_stop_ = true;
+  tick_wanted_.NotifyOne();
+}
+
+void CoordinatorClient::CheckPendingStop(milliseconds elapsed) {
+  const bool is_away = stream_.is_away();
+  PendingStop::Due due;
+  bool posts = false;
+  {
+    const MutexLock lock(mutex_);
+    // A rank that has left needs nothing from the others, so only the coordinator's word counts.
+    if (stop_ || (was_healthy_at_close_ && !pending_stop_.confirmed())) return;
+    due = pending_stop_.Check(elapsed, is_away);
+    stop_ = due.stop;
+    posts = due.stop && !std::exchange(has_posted_stop_, true);
+  }
+  for (v1::AttachRequest& message : due.messages) Send(std::move(message));
+  if (!due.stop) return;
+  const v1::Finding& finding = *due.stop;
+  if (!due.is_from_coordinator && is_away) ShowOwnStop(finding);
+  if (posts && options_.on_finding) options_.on_finding(PublicFinding(finding));
+  if (vote_ != nullptr) vote_->With([&](VoteRouter& router) { router.SpreadStop(finding); });
+  Fail(StatusOf(finding));
+}
+
+// Rank 0 prints for the job, or rank 1 if rank 0 is the one that is gone.
+void CoordinatorClient::ShowOwnStop(const v1::Finding& finding) {
+  const bool is_first_gone = (finding.kind() == v1::FINDING_KIND_RANK_DIED ||
+                              finding.kind() == v1::FINDING_KIND_RANK_LEFT) &&
+                             !finding.culprits().empty() && finding.culprits(0).rank() == 0;
+  if (finding.number() != 0 || options_.rank != (is_first_gone ? 1 : 0)) return;
+  v1::Notice notice;
+  *notice.mutable_finding() = finding;
+  notice.mutable_finding()->set_count(1);
+  notice.mutable_finding()->set_unix_ms(absl::ToUnixMillis(absl::Now()));
+  ShowFinding(notice, options_);
+}
+
+void CoordinatorClient::Fail(const absl::Status& cause) {
+  {
+    const MutexLock lock(mutex_);
+    if (cause.ok() || !failure_.ok()) return;
+    failure_ = cause;
+    for (const auto& [key, listener] : listeners_) listener(cause);
+    failed_.NotifyAll();
+  }
+  if (vote_ != nullptr) vote_->Abort();
+}
+
+// The ticker
+
+void CoordinatorClient::TickLoop() {
+  Clock::time_point next_tick = Clock::now() + kTick;
+  Clock::time_point next_heartbeat = Clock::now() + kHeartbeatInterval;
+  bool was_urgent = false;
+  std::uint64_t last_activity = 0;
+  milliseconds waited{};
+  for (std::uint64_t tick = 0;;) {
+    std::optional<v1::StackRequest> stack_wanted;
+    {
+      const MutexLock lock(mutex_);
+      tick_wanted_.WaitFor(mutex_, next_tick - Clock::now(), [&] {
+        mutex_.AssumeHeld();
+        return has_ended_ || has_news_of_stop_ || stack_wanted_.has_value();
+      });
+      if (has_ended_) return;
+      has_news_of_stop_ = false;
+      stack_wanted = std::exchange(stack_wanted_, std::nullopt);
+    }
+    const bool is_tick = Clock::now() >= next_tick;
+    CheckPendingStop(is_tick ? kTick : milliseconds(0));
+    v1::Heartbeat heartbeat = activity_.Heartbeat(kTick);
+    if (stack_wanted) {
+      SendHeartbeat(heartbeat);
+      SendStack(*stack_wanted);
+    }
+    if (!is_tick) continue;
+    next_tick = Clock::now() + kTick;
+    ++tick;
+    if (const auto reason = stream_.Tick();
+        reason && vote_ != nullptr && options_.rank == 0 && status().ok()) {
+      PrintToStderr(absl::StrCat("\n[gradsync] warning: the coordinator at ", options_.coordinator,
+                                 " is away (", *reason,
+                                 "). Training goes on, without its diagnosis until it is back.\n"));
+    }
+
+    const std::optional<std::uint32_t> voting_in =
+        vote_ == nullptr ? std::nullopt : vote_->awaited_group();
+    const bool has_moved =
+        std::exchange(last_activity, heartbeat.activity()) != heartbeat.activity();
+    waited = !has_moved && (voting_in || heartbeat.has_wait()) ? waited + kTick : milliseconds(0);
+    if (waited.count() > 0 && stream_.is_away()) {
+      v1::Wait wait = heartbeat.wait();
+      if (voting_in) wait.set_group(*voting_in);
+      JudgeWait(wait, waited);
+    }
+
+    // A wait for a vote needs no extra heartbeats, because the coordinator has its operation.
+    const bool is_urgent = HasUrgentWait(heartbeat) && !voting_in;
+    const bool changed = std::exchange(was_urgent, is_urgent) != is_urgent;
+    if (changed || (is_urgent && tick % 2 == 0) || Clock::now() >= next_heartbeat) {
+      next_heartbeat = Clock::now() + kHeartbeatInterval - (kTick / 2);
+      SendHeartbeat(std::move(heartbeat));
+    }
+  }
+}
+
+void CoordinatorClient::SendHeartbeat(v1::Heartbeat heartbeat) {
+  v1::AttachRequest request;
+  v1::Heartbeat& sent = *request.mutable_heartbeat() = std::move(heartbeat);
+  if (!sent.has_wait()) return Send(std::move(request));
+  vote_->With([&](VoteRouter& router) {
+    // A GPU runs behind the host, and can still be waiting in a group that has been closed.
+    if (!router.TimeoutOf(sent.wait().group())) sent.clear_wait();
+    Send(std::move(request));
+  });
+}
+
+void CoordinatorClient::SendStack(const v1::StackRequest& request) {
+  std::optional<v1::Stack> stack = embedding_.stack ? embedding_.stack(request) : std::nullopt;
+  if (!stack) return;
+  stack->set_text(PrintableExcerpt(stack->text()));
+  v1::AttachRequest message;
+  *message.mutable_stack() = *std::move(stack);
+  Send(std::move(message));
+}
+
+// A transfer may take a moment to drain after a member has gone, and one between two other ranks
+// does not need that member at all.
+void CoordinatorClient::JudgeWait(const v1::Wait& wait, milliseconds waited) {
+  const std::string activity = wait.description().empty() ? "an operation" : wait.description();
+  vote_->With([&](VoteRouter& router) {
+    const std::optional<v1::Refusal> failure = router.FirstFailure(wait.group());
+    const std::optional<milliseconds> timeout = router.TimeoutOf(wait.group());
+    if (failure && waited >= kHeartbeatInterval &&
+        (!wait.has_transfer() ||
+         (wait.transfer().has_peer() && wait.transfer().peer() == failure->members(0)))) {
+      Suspect(RefusalFinding(*failure, options_.rank, activity));
+    } else if (timeout && waited >= (timeout->count() > 0 ? *timeout : options_.timeout)) {
+      Suspect(TimeoutFinding(waited, options_.rank, activity));
+    }
+  });
 }
 
 }  // namespace gradsync::internal

@@ -1,4 +1,5 @@
-// The connection of a rank or a launcher to the coordinator: the client's side of worker.proto.
+// A process's membership of its job: its part in the vote, its stream to the coordinator, and
+// whether the job has failed.
 #ifndef GRADSYNC_CLIENT_CONTROL_COORDINATOR_CLIENT_H_
 #define GRADSYNC_CLIENT_CONTROL_COORDINATOR_CLIENT_H_
 
@@ -9,17 +10,18 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string>
 #include <string_view>
 #include <thread>
-#include <vector>
+#include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/control/activity_tracker.h"
-#include "client/control/channel.h"
-#include "client/control/journal.h"
+#include "client/control/coordinator_stream.h"
+#include "client/control/pending_stop.h"
 #include "client/control/run_summary.h"
+#include "client/vote/vote_node.h"
 #include "common/mutex.h"
 #include "gradsync/v1/worker.pb.h"
 #include "gradsync/worker.h"
@@ -29,40 +31,38 @@ namespace gradsync::internal {
 // A check that a blocked thread runs about every 50 ms, with no lock held. An error ends the wait.
 using Poll = std::function<absl::Status()>;
 
-// What a CoordinatorClient needs from the program that embeds it.
-struct CoordinatorClientCallbacks {
+// What a CoordinatorClient needs to know of the program that embeds it.
+struct Embedding {
   // Opens a stream to the coordinator: DialCoordinator(), or a test's double. Required.
-  std::function<absl::StatusOr<std::unique_ptr<Channel>>(const WorkerOptions& options,
-                                                         std::chrono::milliseconds timeout)>
-      dial;
+  Dialler dial;
   // Lets a signal such as Ctrl-C end any wait. Its error also fails the client. May be empty.
   Poll interrupt = {};
   // Returns the rank's stack, or nothing, when the coordinator asks for it. Runs on one of the
   // client's threads. May be empty.
   std::function<std::optional<v1::Stack>(const v1::StackRequest&)> stack = {};
+  // As in VoteOptions. A rank that has no store needs the coordinator in order to start.
+  bool one_node = false;
+  bool has_store = false;
 };
 
-// Sends a process's messages to the coordinator, and delivers the answers. Thread-safe.
+// Sends heartbeats and prints findings on threads of its own, so all that continues whatever the
+// training script is doing. Thread-safe.
 //
-// The client sends heartbeats, prints findings and reconnects on threads of its own, so all that
-// continues whatever the training script is doing. A lost stream only pauses the job: the client
-// opens another and replays its Journal.
-//
-// The client *fails* when a finding stops the job, the coordinator refuses it or stays away, a
-// transport fails, a wait is interrupted, or Close() is called. The first failure is final, and
-// ends every current and future wait.
-class CoordinatorClient {
+// The client *fails* when the job is stopped, the coordinator dismisses the process, a transport
+// fails, a wait is interrupted, or Close() is called. The first failure is final, and ends every
+// current and future wait. A coordinator that is away is no failure.
+class CoordinatorClient final : private CoordinatorStream::Owner, private VoteListener {
  public:
-  // Connects as the rank `options.rank`, and blocks until the coordinator has accepted it.
-  static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForRank(
-      const WorkerOptions& options, CoordinatorClientCallbacks callbacks);
+  // Joins the job as the rank `options.rank`. Fails if the coordinator refuses it.
+  static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForRank(const WorkerOptions& options,
+                                                                    Embedding embedding);
 
-  // Connects as a launcher. `pids` maps each rank that the launcher started to its process id.
+  // Connects as a launcher, which has no vote. `pids` maps each rank that the launcher started to
+  // its process id.
   static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForLauncher(
-      const WorkerOptions& options, const std::map<int, int>& pids,
-      CoordinatorClientCallbacks callbacks);
+      const WorkerOptions& options, const std::map<int, int>& pids, Dialler dial);
 
-  ~CoordinatorClient();
+  ~CoordinatorClient() override;
 
   // Returns this rank's policy for `kind`. A rank need not gather evidence for a kind of finding
   // that it ignores.
@@ -71,6 +71,7 @@ class CoordinatorClient {
   [[nodiscard]] const WorkerOptions& options() const { return options_; }
   ActivityTracker& activity() { return activity_; }
   RunSummary& summary() { return summary_; }
+  VoteNode& vote() { return *vote_; }
 
   // Returns OK, or the client's first failure.
   [[nodiscard]] absl::Status status() const;
@@ -91,49 +92,33 @@ class CoordinatorClient {
   void SetConcurrent(bool concurrent);
   [[nodiscard]] bool concurrent() const;
 
-  // Queues a message that needs no answer. Never blocks, and does nothing after Close().
-  void Send(v1::AttachRequest request);
-  // Like Send(), for a message that the job can do without. It may be delayed for a moment, and is
-  // dropped if too many messages are queued.
-  void Offer(v1::AttachRequest request);
-  // Like Send(), for a point-to-point transfer. Returns the transfer with its `count` filled in.
-  v1::PeerTransfer NoteTransfer(v1::PeerTransfer transfer);
-  // Queues an operation without blocking, and returns its request number for Await(). Returns zero
-  // and sends nothing if the client has failed. An operation that gets no answer is delayed for a
-  // moment, so that several can be written together.
+  // Both queue a message for the coordinator, never block, and do nothing after Close(). Offer()
+  // lets it wait for a batch.
+  void Send(v1::AttachRequest request) { stream_.Send(std::move(request), /*is_urgent=*/true); }
+  void Offer(v1::AttachRequest request) { stream_.Send(std::move(request), /*is_urgent=*/false); }
+  // Like Offer(), for a point-to-point transfer. Returns the transfer with its `count` filled in.
+  v1::PeerTransfer NoteTransfer(v1::PeerTransfer transfer) {
+    return stream_.SendTransfer(std::move(transfer));
+  }
+  // See CoordinatorStream::Flush().
+  void Flush() { stream_.Flush(); }
+
+  // Submits an operation to the vote without blocking, and returns its request number. Returns zero
+  // and submits nothing if the client has failed.
   std::uint64_t Submit(v1::Operation operation);
 
-  // A caller that queues many unanswered messages must test is_congested() before each, and if that
-  // is true call AwaitRoom(), which blocks until the queue is shorter. That bounds the memory of a
-  // rank that announces collectives faster than the coordinator reads them.
-  [[nodiscard]] bool is_congested() const;
-  absl::Status AwaitRoom();
+  // Waits in the group `handle` until `is_done`, which runs under the vote's lock. Runs
+  // `transport_health` during the wait, if it is given, and passes its error to ExplainFailure().
+  absl::Status Await(std::uint32_t handle, absl::FunctionRef<bool(VoteRouter&)> is_done,
+                     const Poll& transport_health = {});
 
-  // Sends a message in reply to which the coordinator stops the job. Waits for that stop, and
-  // returns its status.
+  // Stops the job because of a `NonFiniteUpdate` or an `UnreducedUpdate`, and returns the failure.
   absl::Status RequestStop(v1::AttachRequest request);
 
-  // Waits, for 50 ms at most, until the queued messages have been written. They then reach the
-  // coordinator even if this process aborts.
-  void Flush();
-
-  // Returns a new handle for a group; see `OpenGroup.handle`.
-  std::uint32_t NewHandle();
-  // Notes that this rank will submit no more operations in the group `handle`.
-  void ReleaseHandle(std::uint32_t handle);
-
-  // Waits for the answer to `request`, a result of Submit(). Runs `transport_health` during the
-  // wait, if it is given, and passes its error to ExplainFailure().
-  absl::StatusOr<v1::Answer> Await(std::uint64_t request, const Poll& transport_health = {});
-
-  // Waits until the coordinator has matched `request`, an operation of the group `handle` that gets
-  // no answer, and has found nothing in it that stops the job.
-  absl::Status AwaitMatch(std::uint32_t handle, std::uint64_t request);
-
   // Fails the client because tensors could not be moved, and returns the failure. `call` names the
-  // framework's collective that failed, if it was one. The coordinator usually knows the real
-  // cause, such as another rank's death, so this waits a few seconds for a finding. It returns
-  // `transport_error` only if none comes.
+  // framework's collective that failed, if it was one. The real cause is usually another rank's
+  // death, so this waits a few seconds for a finding. It returns `transport_error` only if none
+  // comes.
   absl::Status ExplainFailure(const absl::Status& transport_error, std::string_view call = {});
 
   // Calls `listener` when the client fails, or at once if it already has. Unsubscribe() with the
@@ -142,90 +127,68 @@ class CoordinatorClient {
   void Subscribe(const void* key, std::function<void(const absl::Status&)> listener);
   void Unsubscribe(const void* key);
 
-  // Sends a `Goodbye` with these three fields, waits briefly for the coordinator to end the stream,
-  // and joins the threads. After a normal finish it prints the run's summary, if the options ask
-  // for that. Later calls do nothing.
+  // Leaves the vote, sends a `Goodbye` with these three fields, waits briefly for the coordinator's
+  // last findings, and joins the threads. After a normal finish it prints the run's summary, if the
+  // options ask for that. Later calls do nothing.
   void Close(std::string_view error = {}, std::string_view device_problem = {},
              bool unsupported = false);
 
  private:
-  static absl::StatusOr<std::shared_ptr<CoordinatorClient>> Open(
-      const WorkerOptions& options, v1::AttachRequest hello, CoordinatorClientCallbacks callbacks);
-  CoordinatorClient(WorkerOptions options, v1::AttachRequest hello,
-                    CoordinatorClientCallbacks callbacks);
+  CoordinatorClient(WorkerOptions options, v1::Settings settings, Embedding embedding);
+  absl::Status Open(v1::AttachRequest hello, bool needs_coordinator);
 
-  // The bodies of the three threads. The reader receives messages, and reconnects when a stream
-  // ends. The writer drains `outbox_`. The ticker sends heartbeats and stacks, and notices a silent
-  // coordinator.
-  void ReadLoop();
-  void WriteLoop();
+  void OnResponse(const v1::AttachResponse& response) override;
+  void OnDismissed(const absl::Status& reason) override { Fail(reason); }
+  void WithResume(absl::FunctionRef<void(v1::Resume)> use) override;
+
+  void OnReport(v1::AttachRequest message) override;
+  void OnDecided(std::uint32_t handle, std::uint64_t decided) override;
+  void OnRefused(const v1::Refusal& refusal, const v1::Operation& operation) override;
+  void OnPeerStop(const v1::Finding& finding) override;
+
+  // The body of the ticker thread, which sends heartbeats and stacks, and lets stops take effect.
   void TickLoop();
+  void SendHeartbeat(v1::Heartbeat heartbeat);
+  void SendStack(const v1::StackRequest& request);
+  // Does what the coordinator would do about a wait of this rank that has lasted for `waited`.
+  void JudgeWait(const v1::Wait& wait, std::chrono::milliseconds waited);
 
-  // Waits until `condition` holds or the client has failed, and returns status(). `condition` runs
-  // under `mutex_`, and `changed` signals when it may have come true.
-  absl::Status AwaitCondition(ConditionVariable& changed, const std::function<bool()>& condition);
-
-  // Handles a stream that ended with the status `end`, and dials until it has a new one. Returns
-  // false if there will be no further stream.
-  bool Reconnect(const absl::Status& end);
-  void Receive(v1::AttachResponse response);
-  void ReceiveNotice(const v1::Notice& notice);
-  void Fail(const absl::Status& cause);
-
-  // Adds `request` to the outbox. The writer sends an `urgent` message without waiting for a batch.
-  void Enqueue(v1::AttachRequest request, bool urgent = true) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void EnqueueHeartbeat(v1::Heartbeat heartbeat) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  [[nodiscard]] std::chrono::milliseconds ReconnectTimeLeft() const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Runs on every tick. Counts the coordinator's silence, and warns, redials or gives up.
-  void WatchCoordinator() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void FailLocked(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Fails with `cause` unless that is OK, ends the stream for good, and tells the threads to exit.
-  void GiveUp(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnNotice(const v1::Notice& notice);
+  void Suspect(const v1::Finding& finding);
+  // Does what `pending_stop_` says is due, `elapsed` after the last check.
+  void CheckPendingStop(std::chrono::milliseconds elapsed) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Shows a stop that did not come from the coordinator, and that the coordinator cannot show.
+  void ShowOwnStop(const v1::Finding& finding);
+  void Fail(const absl::Status& cause) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Returns whether the client has failed within 50 ms.
+  bool HasFailedSoon();
 
   const WorkerOptions options_;
-  const CoordinatorClientCallbacks callbacks_;
+  const v1::Settings settings_;
+  const Embedding embedding_;
   ActivityTracker activity_;
   RunSummary summary_;
   std::once_flag close_once_;
 
+  // Locks are taken in this order: the vote's, then `mutex_`, then the stream's.
   mutable Mutex mutex_;
-  ConditionVariable outbox_changed_;  // Wakes the writer.
-  ConditionVariable inbox_changed_;   // Signals a message, a failure or the end.
-  ConditionVariable failed_;          // Signals only the failure.
-  ConditionVariable tick_wanted_;     // Wakes the ticker early.
-  ConditionVariable written_;         // Signals that the writer has sent a batch.
-  v1::AttachRequest hello_ ABSL_GUARDED_BY(mutex_);
-  Journal journal_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<Channel> channel_ ABSL_GUARDED_BY(mutex_);  // Null between streams.
-  std::vector<v1::AttachRequest> outbox_ ABSL_GUARDED_BY(mutex_);
-  bool outbox_is_urgent_ ABSL_GUARDED_BY(mutex_) = false;
-  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
-  // The answers that Await() has not yet taken, by request number.
-  std::map<std::uint64_t, v1::Answer> answers_ ABSL_GUARDED_BY(mutex_);
+  ConditionVariable failed_;
+  ConditionVariable tick_wanted_;  // Wakes the ticker early.
   std::map<const void*, std::function<void(const absl::Status&)>> listeners_
       ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
-  std::uint32_t last_handle_ ABSL_GUARDED_BY(mutex_) = 0;
+  PendingStop pending_stop_ ABSL_GUARDED_BY(mutex_);
+  std::optional<v1::Finding> stop_ ABSL_GUARDED_BY(mutex_);  // Set when the stop takes effect.
+  bool has_news_of_stop_ ABSL_GUARDED_BY(mutex_) = false;    // `pending_stop_` needs a check.
+  bool has_posted_stop_ ABSL_GUARDED_BY(mutex_) = false;     // `on_finding` has had a stop.
   std::optional<bool> declared_concurrent_ ABSL_GUARDED_BY(mutex_);
   bool used_off_main_thread_ ABSL_GUARDED_BY(mutex_) = false;
-  // How long nothing has come from the coordinator: over all streams, and on the current stream.
-  // This counts ticks instead of reading a clock, so that a job that was suspended as a whole does
-  // not take the pause for a lost coordinator.
-  std::int64_t silent_ticks_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::int64_t silent_ticks_on_channel_ ABSL_GUARDED_BY(mutex_) = 0;
-  // The ticks since the coordinator's port began to refuse connections. Absent unless it does.
-  std::optional<std::int64_t> ticks_refused_ ABSL_GUARDED_BY(mutex_);
-  // Why the coordinator was last lost, for messages.
-  std::string loss_reason_ ABSL_GUARDED_BY(mutex_) = "it does not answer: it is frozen or cut off";
   std::optional<v1::StackRequest> stack_wanted_ ABSL_GUARDED_BY(mutex_);
-  bool welcomed_ ABSL_GUARDED_BY(mutex_) = false;
-  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   bool was_healthy_at_close_ ABSL_GUARDED_BY(mutex_) = false;
-  bool ended_ ABSL_GUARDED_BY(mutex_) = false;  // There will be no further stream.
+  bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;
 
-  std::thread reader_;
-  std::thread writer_;
+  CoordinatorStream stream_;
+  std::unique_ptr<VoteNode> vote_;  // Null for a launcher.
   std::thread ticker_;
 };
 

@@ -1,6 +1,7 @@
 #include "client/control/group_client.h"
 
 #include <algorithm>
+#include <optional>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -12,6 +13,11 @@
 #include "common/status_macros.h"
 
 namespace gradsync::internal {
+namespace {
+
+constexpr std::size_t kMaxPendingOperations = 1U << 16U;
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<GroupClient>> GroupClient::Open(
     std::shared_ptr<CoordinatorClient> coordinator, std::string name, std::vector<int> ranks,
@@ -26,29 +32,22 @@ absl::StatusOr<std::shared_ptr<GroupClient>> GroupClient::Open(
   }
 
   std::shared_ptr<GroupClient> group = OwnedByThisProcess(new GroupClient);
-  group->handle_ = coordinator->NewHandle();
   group->member_ = static_cast<int>(std::ranges::find(ranks, job.rank) - ranks.begin());
-  v1::AttachRequest request;
-  v1::OpenGroup& open = *request.mutable_open_group();
-  open.set_handle(group->handle_);
-  open.set_name(AsUtf8(name));
-  open.set_timeout_ms(timeout.count());
-  if (std::ssize(ranks) != job.world_size || !std::ranges::is_sorted(ranks)) {
-    open.mutable_ranks()->Add(ranks.begin(), ranks.end());
-  }
-  coordinator->Send(std::move(request));
-
+  group->handle_ = coordinator->vote().With([&](VoteRouter& router) {
+    return router.Open(AsUtf8(name), {ranks.begin(), ranks.end()}, timeout);
+  });
   group->coordinator_ = std::move(coordinator);
   group->name_ = std::move(name);
   group->ranks_ = std::move(ranks);
   return group;
 }
 
+GroupClient::~GroupClient() {
+  coordinator_->vote().With([&](VoteRouter& router) { router.Release(handle_); });
+}
+
 void GroupClient::SetTimeout(std::chrono::milliseconds timeout) {
-  v1::AttachRequest request;
-  request.mutable_set_timeout()->set_group(handle_);
-  request.mutable_set_timeout()->set_timeout_ms(timeout.count());
-  coordinator_->Send(std::move(request));
+  coordinator_->vote().With([&](VoteRouter& router) { router.SetTimeout(handle_, timeout); });
 }
 
 bool GroupClient::Precedes(const GroupClient& other) const {
@@ -60,16 +59,41 @@ std::uint64_t GroupClient::Submit(v1::Operation operation) {
   return coordinator_->Submit(std::move(operation));
 }
 
-absl::StatusOr<v1::Answer> GroupClient::Ask(v1::Operation operation) {
-  return coordinator_->Await(Submit(std::move(operation)));
+absl::StatusOr<v1::Answer> GroupClient::Await(std::uint64_t request, const Poll& transport_health) {
+  std::optional<v1::Answer> answer;
+  const auto take = [&](VoteRouter& router) {
+    answer = router.TakeAnswer(request);
+    return answer.has_value();
+  };
+  GRADSYNC_RETURN_IF_ERROR(coordinator_->Await(handle_, take, transport_health));
+  return std::move(answer).value_or(v1::Answer());
 }
 
-absl::StatusOr<std::vector<std::string>> GroupClient::Exchange(std::string value) {
+absl::Status GroupClient::AwaitMatch(std::uint64_t request) {
+  return coordinator_->Await(
+      handle_, [&](VoteRouter& router) { return router.IsDecided(handle_, request); });
+}
+
+bool GroupClient::is_far_ahead() const {
+  return coordinator_->vote().With(
+      [&](VoteRouter& router) { return router.PendingIn(handle_) >= kMaxPendingOperations; });
+}
+
+absl::Status GroupClient::AwaitOthers() {
+  return coordinator_->Await(handle_, [&](VoteRouter& router) {
+    return router.PendingIn(handle_) < kMaxPendingOperations;
+  });
+}
+
+absl::StatusOr<v1::Answer> GroupClient::Ask(v1::Operation operation) {
+  return Await(Submit(std::move(operation)));
+}
+
+absl::StatusOr<v1::Exchanged> GroupClient::Exchange(std::string value) {
   v1::Operation operation;
   operation.mutable_exchange()->set_value(std::move(value));
-  GRADSYNC_ASSIGN_OR_RETURN(const v1::Answer answer, Ask(std::move(operation)));
-  const auto& values = answer.exchanged().values();
-  return std::vector<std::string>(values.begin(), values.end());
+  GRADSYNC_ASSIGN_OR_RETURN(v1::Answer answer, Ask(std::move(operation)));
+  return std::move(*answer.mutable_exchanged());
 }
 
 v1::Wait GroupClient::WaitFor(std::string_view description) const {
@@ -81,10 +105,7 @@ v1::Wait GroupClient::WaitFor(std::string_view description) const {
 }
 
 void GroupClient::ReleaseSet(std::uint32_t id) {
-  v1::AttachRequest request;
-  request.mutable_release_set()->set_group(handle_);
-  request.mutable_release_set()->set_set(id);
-  coordinator_->Send(std::move(request));
+  coordinator_->vote().With([&](VoteRouter& router) { router.ReleaseSet(handle_, id); });
 }
 
 }  // namespace gradsync::internal

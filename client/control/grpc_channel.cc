@@ -96,8 +96,7 @@ absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const WorkerOptions& op
     return absl::UnavailableError(absl::StrCat(
         "cannot reach the coordinator at ", address, " within ",
         absl::FormatDuration(absl::FromChrono(timeout)), " (", why,
-        "). Check that gradsyncd runs there and listens beyond loopback if it is on another host, "
-        "or unset GRADSYNC_COORDINATOR to let the job start its own.",
+        "). Check that gradsyncd runs there, and listens beyond loopback if it is on another host.",
         TlsAdvice(tls, why)));
   }
   return std::make_unique<GrpcChannel>(channel, port, options.token);

@@ -67,6 +67,7 @@ absl::StatusOr<v1::AttachRequest> RankHello(const WorkerOptions& options, bool h
   hello.set_pid_space(PidSpace());
   hello.set_timeout_ms(options.timeout.count());
   hello.set_has_stacks(has_stacks);
+  hello.set_delays_messages(true);
   hello.mutable_settings()->set_stall_warning_ms(options.stall_warning.count());
   hello.mutable_settings()->set_hang_timeout_ms(options.hang_timeout.count());
   GRADSYNC_RETURN_IF_ERROR(ParsePolicies(options.policies, *hello.mutable_settings()));

@@ -29,7 +29,7 @@ class Collectives {
 
  private:
   ScopedWait WaitAt(std::string_view description, Stream stream);
-  // Validates `tensor`, and waits until the coordinator has matched the members' calls. Then
+  // Validates `tensor`, and waits until the vote has matched the members' calls. Then
   // connects the transport, if this is its first use.
   absl::StatusOr<v1::Matched> Match(v1::Collective collective, const TensorView& tensor,
                                     Placement placement);

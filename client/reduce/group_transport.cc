@@ -29,6 +29,16 @@ TransportOptions::Kind KindOf(Backend backend) {
   return TransportOptions::Kind::kCpu;
 }
 
+// Implements TransportOptions::exchange.
+absl::StatusOr<std::vector<std::string>> ExchangeIn(GroupClient& group, std::string value) {
+  GRADSYNC_ASSIGN_OR_RETURN(const v1::Exchanged exchanged, group.Exchange(std::move(value)));
+  std::vector<std::string> values;
+  if (exchanged.runs_size() == 1 && exchanged.runs(0).value().empty()) return values;
+  for (const v1::Run& run : exchanged.runs())
+    values.insert(values.end(), run.members(), run.value());
+  return values;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<GroupTransport>> GroupTransport::Connect(
@@ -43,10 +53,10 @@ absl::StatusOr<std::unique_ptr<GroupTransport>> GroupTransport::Connect(
       .size = group.size(),
       .shared_memory = group.coordinator()->options().shared_memory,
       .process_group = std::move(process_group),
-      // The coordinator times every wait, and its stop aborts the transport. A timeout here could
+      // The client has every wait timed, and a stop aborts the transport. A timeout here could
       // not follow the script's later changes, and would count time in which the job was suspended.
       .timeout = std::chrono::milliseconds::max(),
-      .exchange = [&group](std::string value) { return group.Exchange(std::move(value)); },
+      .exchange = [&group](std::string value) { return ExchangeIn(group, std::move(value)); },
       .poll = [&self] { return self.coordinator_->CheckInterrupt(); },
       .on_failure =
           [&self](const absl::Status& failure) {

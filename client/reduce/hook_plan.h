@@ -1,6 +1,6 @@
 // The plan of a parameter set that has a communication hook: the buckets that DDP would give it.
 //
-// The coordinator's plans do not suit a hook. They change as usage does, whereas a hook such as
+// The vote's plans do not suit a hook. They change as usage does, whereas a hook such as
 // PowerSGD keeps state by bucket index. So a hook's plan only grows at its end, and outlives a
 // change of the model.
 #ifndef GRADSYNC_CLIENT_REDUCE_HOOK_PLAN_H_

@@ -17,13 +17,12 @@ namespace {
 
 // A model's state can hold tensors that its declaration does not, and tensors of unequal sizes must
 // never reach a transport. So the members compare digests. Only if those differ do they register
-// the state, which makes the coordinator stop the job and name the difference.
+// the state, which stops the job and has the coordinator name the difference.
 absl::Status CompareState(GroupClient& group, std::span<const NamedTensor> state,
                           const v1::Parameters& parameters) {
   GRADSYNC_ASSIGN_OR_RETURN(Specs specs, Describe(state));
-  const std::string digest = Digest(specs);
-  GRADSYNC_ASSIGN_OR_RETURN(const auto digests, group.Exchange(digest));
-  if (std::ranges::count(digests, digest) == group.size()) return absl::OkStatus();
+  GRADSYNC_ASSIGN_OR_RETURN(const v1::Exchanged digests, group.Exchange(Digest(specs)));
+  if (digests.runs_size() == 1) return absl::OkStatus();
 
   v1::Operation operation;
   v1::Register& request = *operation.mutable_register_set();
@@ -420,8 +419,9 @@ void Reducer::CheckUnpackedGradients(const std::string& dense_results) {
 absl::Status Reducer::FinishHook(Role role) {
   if (!uses_hook()) return absl::OkStatus();
   const auto share_first = [this](std::string value) -> absl::StatusOr<std::string> {
-    GRADSYNC_ASSIGN_OR_RETURN(auto values, group_->Exchange(std::move(value)));
-    return std::move(values.front());
+    GRADSYNC_ASSIGN_OR_RETURN(const v1::Exchanged shared,
+                              group_->Exchange(group_->member() == 0 ? std::move(value) : ""));
+    return shared.runs(0).value();
   };
   absl::Status status = hook_carrier_->Finish({.parameters = declaration_.agreed(),
                                                .verdict = verdict_,

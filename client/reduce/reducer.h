@@ -65,7 +65,7 @@ class Reducer : public OrderedSet {
     Withhold withhold = nullptr;
   };
 
-  // An operation of the group, in which the coordinator compares the members' models.
+  // An operation of the group, in which the vote compares the members' models.
   static absl::StatusOr<std::shared_ptr<Reducer>> Register(std::shared_ptr<GroupClient> group,
                                                            const Registration& registration);
   ~Reducer() override;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -161,7 +162,7 @@ absl::Status Step::AwaitAndApply(const Prepare& prepare) {
     GRADSYNC_RETURN_IF_ERROR(StopJobOnError(first.reducer->LaunchRest()));
   }
   const Poll health = [&] { return first.reducer->transport_->health(); };
-  GRADSYNC_ASSIGN_OR_RETURN(const v1::Answer answer, group_.coordinator()->Await(request_, health));
+  GRADSYNC_ASSIGN_OR_RETURN(const v1::Answer answer, group_.Await(request_, health));
 
   // A backward's wait counts once in the run's summary, however many groups it reached.
   if (positions_.front() == 0 && answer.has_verdict()) {
@@ -193,9 +194,11 @@ absl::Status Step::Discard(const v1::Uneven& uneven) {
     GRADSYNC_RETURN_IF_ERROR(StopJobOnError(participant.reducer->Discard(participant.stream)));
     participant.reducer->AbandonBackward();
   }
+  std::set<int> joined;
+  for (const std::uint32_t member : uneven.joined_members()) joined.insert(group_.RankOf(member));
   // The wording is that of PyTorch's own error, which scripts match.
   return absl::OutOfRangeError(absl::StrCat("Detected at least one rank that exhausted inputs (",
-                                            absl::StrJoin(uneven.joined_ranks(), ", "),
+                                            absl::StrJoin(joined, ", "),
                                             "). Throwing across all ranks."));
 }
 

@@ -1,4 +1,4 @@
-// Reduces the buckets of the coordinator's plan over a transport.
+// Reduces the buckets of the vote's plan over a transport.
 #ifndef GRADSYNC_CLIENT_REDUCE_TRANSPORT_CARRIER_H_
 #define GRADSYNC_CLIENT_REDUCE_TRANSPORT_CARRIER_H_
 

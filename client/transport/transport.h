@@ -203,7 +203,8 @@ struct TransportOptions {
   // How long a transfer may wait for peers. A timeout of more than a year counts as a year.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   // Lets the members swap addresses while they connect. It takes this member's value, and returns
-  // every member's value, indexed by member. Only ConnectTransport() and Confirm() call it, on the
+  // every member's value, indexed by member. It may return none if all are empty, so that Confirm()
+  // costs the same in a group of any size. Only ConnectTransport() and Confirm() call it, on the
   // calling thread, and equally often on every member. Required if `size` is more than 1.
   std::function<absl::StatusOr<std::vector<std::string>>(std::string)> exchange;
   // Lets the caller end a wait, for example on Ctrl-C. A thread that is blocked in a call to the

@@ -2,27 +2,21 @@
 #
 # Each folder may include only the folders that come before it:
 #   base/       Plain types that the core shares with its callers: time, effects and limits.
-#   decide/     The rules: which operations match, a step's verdict, and the plan of buckets.
 #   state/      What is known about a job's ranks, groups and parameter sets.
 #   findings/   The building blocks of findings, and a job's log of findings.
 #   detectors/  One file for each diagnosis. detectors/detectors.h says how to add one.
-#   job/        Handles one job's messages: updates the state, decides, and calls the detectors.
+#   job/        Handles one job's messages: updates the state, and calls the detectors.
 # coordinator.h is the entry point, and routes each event to its job.
 gradsync_library(gradsync_core
   SOURCES
-    decide/join.cc
-    decide/late_gradients.cc
-    decide/matching.cc
-    decide/planner.cc
-    decide/step_decider.cc
-    decide/step_times.cc
-    decide/usage.cc
-    state/answer_log.cc
     state/bucket_times.cc
     state/group.cc
+    state/late_gradients.cc
+    state/matching.cc
     state/parameter_set.cc
     state/peer_transfers.cc
     state/record_matcher.cc
+    state/step_times.cc
     state/timeline.cc
     state/validation.cc
     state/waits.cc
@@ -60,7 +54,6 @@ gradsync_library(gradsync_core
     job/job_admin.cc
     job/job_delivery.cc
     job/job_observations.cc
-    job/resume.cc
     job/sequence.cc
     job/status.cc
     coordinator.cc

@@ -187,6 +187,10 @@ std::string RenderStatus(const v1::GetStatusResponse& status) {
   absl::StrAppend(&text, ": ", Count(status.jobs_size(), "job"), "\n");
   for (const v1::JobStatus& job : status.jobs()) {
     absl::StrAppend(&text, "\n", DescribeJob(job), "\n");
+    for (const v1::Gap& gap : job.gaps()) {
+      absl::StrAppend(&text, "  gap in the record: ", Count(gap.steps(), "step"), " from step ",
+                      gap.first_step(), "\n");
+    }
     AppendRanks(job, text);
     for (const v1::SetStatus& set : job.sets()) AppendParameterSet(set, text);
     for (const v1::Finding& finding : job.findings()) {

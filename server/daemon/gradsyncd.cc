@@ -130,7 +130,7 @@ absl::Status Serve(const DaemonOptions& options) {
     for (const HistoryRecord& record : records) {
       if (record.finding) counters.Count(*record.finding);
     }
-    if (history != nullptr) history->Append(std::move(records));
+    return history == nullptr ? nullptr : history->Append(std::move(records));
   });
   if (history != nullptr) {
     for (const HistoryRecord& job : history->interrupted()) dispatcher.Expect(job);

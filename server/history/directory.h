@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/descriptor.h"
 #include "server/history/store.h"
-#include "server/os/descriptor.h"
 
 namespace gradsync::server {
 

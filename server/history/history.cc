@@ -104,14 +104,18 @@ void History::Enqueue(HistoryRecord record) {
   if (urgent_.size() > kMaxUnwrittenUrgent) urgent_.pop_front();
 }
 
-void History::Append(std::vector<HistoryRecord> records) {
+std::function<void()> History::Append(std::vector<HistoryRecord> records) {
   const bool has_finding = std::ranges::any_of(
       records, [](const HistoryRecord& record) { return record.finding.has_value(); });
   const MutexLock lock(mutex_);
   for (HistoryRecord& record : records) Enqueue(std::move(record));
   changed_.NotifyAll();
-  if (!has_finding || lagging_) return;
-  const std::uint64_t wanted = urgent_queued_;
+  if (!has_finding || lagging_) return nullptr;
+  return [this, wanted = urgent_queued_] { AwaitWritten(wanted); };
+}
+
+void History::AwaitWritten(std::uint64_t wanted) {
+  const MutexLock lock(mutex_);
   const auto is_settled = [&] {
     mutex_.AssumeHeld();
     return urgent_written_ >= wanted || !failure_.empty();

@@ -15,10 +15,10 @@
 #include <string>
 #include <vector>
 
+#include "common/descriptor.h"
 #include "common/mutex.h"
 #include "server/core/base/effects.h"
 #include "server/history/store.h"
-#include "server/os/descriptor.h"
 
 namespace gradsync::server {
 
@@ -45,10 +45,10 @@ class History {
   // file has been read.
   std::vector<HistoryRecord> interrupted() const;
 
-  // Queues `records`. If one of them has a finding, waits until that is on disk, so that a finding
-  // which a user has seen survives SIGKILL. The wait ends after a second or when a write fails.
-  // After a wait has timed out, later calls do not wait until the writer has caught up.
-  void Append(std::vector<HistoryRecord> records);
+  // Queues `records`. If one of them has a finding, returns a function that waits until that is on
+  // disk, so that a finding which a user has seen survives SIGKILL. The wait ends after a second or
+  // when a write fails. After a wait has timed out, none waits until the writer has caught up.
+  std::function<void()> Append(std::vector<HistoryRecord> records);
 
   // Calls `read` on the caller's thread, with a database connection of its own. Does nothing if the
   // file is not open. If `read` returns DATA_LOSS, the file gets replaced; other errors are
@@ -81,6 +81,9 @@ class History {
   absl::Status OpenStore();
   absl::Status Write(const std::vector<HistoryRecord>& records);
   absl::Status ReplaceDamagedFile(const absl::Status& damage);
+
+  // Waits until this many urgent records have been written; see Append().
+  void AwaitWritten(std::uint64_t wanted);
 
   // Waits until there is something to write, or it is time to retry or to prune.
   Batch TakeBatch();

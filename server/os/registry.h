@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/os/descriptor.h"
+#include "common/descriptor.h"
 
 namespace gradsync::server {
 

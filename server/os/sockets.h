@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/descriptor.h"
 #include "server/os/address.h"
-#include "server/os/descriptor.h"
 
 namespace gradsync::server {
 

@@ -24,18 +24,15 @@ absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is 
 class Encoder {
  public:
   EncodedResponse Encode(const Send& send) {
-    if (send.rest_of_answer == nullptr) return {send.message.SerializeAsString()};
-    if (answer_ != send.rest_of_answer.get()) {
-      answer_ = send.rest_of_answer.get();
-      v1::AttachResponse rest;
-      *rest.mutable_answer() = *answer_;
-      bytes_ = std::make_shared<std::string>(rest.SerializeAsString());
+    if (send.shared == nullptr) return {send.message.SerializeAsString()};
+    if (std::exchange(shared_, send.shared.get()) != send.shared.get()) {
+      bytes_ = std::make_shared<std::string>(shared_->SerializeAsString());
     }
     return {send.message.SerializeAsString(), bytes_};
   }
 
  private:
-  const v1::Answer* answer_ = nullptr;
+  const v1::AttachResponse* shared_ = nullptr;
   std::shared_ptr<const std::string> bytes_;
 };
 
@@ -53,12 +50,15 @@ template <typename Event>
 void Dispatcher::Apply(Event event) {
   Effects effects;
   std::vector<std::shared_ptr<Outbox>> touched;
+  std::function<void()> await_storage;
   {
     const MutexLock lock(mutex_);
     core_.SetDate(std::chrono::system_clock::now().time_since_epoch() /
                   std::chrono::milliseconds(1));
     effects = event(core_, std::chrono::steady_clock::now());
-    if (record_sink_ && !effects.records.empty()) record_sink_(std::move(effects.records));
+    if (record_sink_ && !effects.records.empty()) {
+      await_storage = record_sink_(std::move(effects.records));
+    }
     Encoder encoder;
     for (const Send& send : effects.sends) {
       const auto found = outboxes_.find(send.stream);
@@ -71,6 +71,7 @@ void Dispatcher::Apply(Event event) {
       }
     }
   }
+  if (await_storage) await_storage();
   for (const std::shared_ptr<Outbox>& outbox : touched) outbox->Flush();
   for (const LogEntry& entry : effects.log) spdlog::log(LevelOf(entry.severity), "{}", entry.text);
   for (const ProcessProbe& probe : effects.probes) Probe(probe);

@@ -45,9 +45,10 @@ class Outbox {
 // Thread-safe, but the events of any one stream must not be reported concurrently.
 class Dispatcher {
  public:
-  // Receives the records for the history. It is called under the dispatcher's lock, before the same
-  // event's messages are sent, so that a finding can be stored before anyone sees it.
-  using RecordSink = std::function<void(std::vector<HistoryRecord> records)>;
+  // Receives the records for the history, under the dispatcher's lock, and must not block. It may
+  // return a function that waits until they are stored. That runs outside the lock and before the
+  // same event's messages are sent, so that a finding can be stored before anyone sees it.
+  using RecordSink = std::function<std::function<void()>(std::vector<HistoryRecord> records)>;
 
   explicit Dispatcher(const Limits& limits = {}, RecordSink record_sink = {});
 

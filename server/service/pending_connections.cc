@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/descriptor.h"
 #include "server/core/base/limits.h"
-#include "server/os/descriptor.h"
 #include "server/os/sockets.h"
 
 namespace gradsync::server {

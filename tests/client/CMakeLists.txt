@@ -7,6 +7,12 @@ gradsync_test(reduce_test
     reduce/aliasing_test.cc
   LIBRARIES gradsync_client)
 
+gradsync_test(vote_test
+  SOURCES
+    control/backlog_test.cc control/pending_stop_test.cc
+    vote/links_test.cc vote/planner_test.cc vote/voter_test.cc
+  LIBRARIES gradsync_control)
+
 add_executable(gradsync_client_check ../gpu/client_check.cc)
 target_link_libraries(gradsync_client_check PRIVATE gradsync_client)
 

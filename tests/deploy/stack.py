@@ -45,7 +45,10 @@ class Stack:
     def ending(self, service):
         """Waits for `service` to exit, and returns its exit code and output."""
         code = int(self.docker("wait", service))
-        return code, run("sh", "-c", 'docker logs "$0" 2>&1', self.container(service))
+        return code, self.output(service)
+
+    def output(self, service):
+        return run("sh", "-c", 'docker logs "$0" 2>&1', self.container(service))
 
     def ctl(self, *words):
         return run("docker", "exec", self.container("coordinator"), "gradsyncctl", *words)

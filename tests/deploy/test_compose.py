@@ -80,6 +80,16 @@ def test_a_coordinator_killed_in_mid_job_loses_nothing(stack):
     assert warning in stack.findings() and warning["kind"] == "rank-silent"
 
 
+def test_training_goes_on_when_the_coordinators_container_is_removed(stack):
+    stack.up(STEPS=FOR_EVER)
+    before = int(stack.await_steps(20)["steps"])
+    stack.docker("rm", "--force", "coordinator")
+    wait_for(lambda: "is away" in stack.output("worker-0"))
+    stack.docker("kill", "--signal=TERM", "worker-1")
+    assert assert_trained_rightly(stack) > before
+    assert stack.output("worker-0").count("is away") == 1
+
+
 def test_a_wrong_token_is_refused(stack):
     stack.up("coordinator")
     wait_for(

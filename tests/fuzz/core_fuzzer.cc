@@ -23,7 +23,7 @@ constexpr std::uint32_t kRanks = 3;
 // The messages that mutations start from. Each is valid in a job that has registered three
 // parameters.
 const std::vector<v1::AttachRequest>& Templates() {
-  const std::string key = "protocol_version: 2 job { name: 'job' launch_id: 7 world_size: 3 }";
+  const std::string key = "protocol_version: 3 job { name: 'job' launch_id: 7 world_size: 3 }";
   const std::string declaration = "name: 'Net' " + Parameters(3);
   const std::string step =
       R"(step { reports { set: 1 used: '\7' dense: '\7' arrival_order: [2, 1, 0]
@@ -41,7 +41,10 @@ const std::vector<v1::AttachRequest>& Templates() {
             operation(
                 "collective { kind: 3 dtype: 3 shape { sizes: 2 } reduction: 'sum' backend: 1 }"),
             operation("framework_collective { description: 'a' signature: 'a' blocking: true }"),
-            "heartbeat { phase: 2 marks {} }",
+            "heartbeat { phase: 2 prompted: true }",
+            "batch { messages { " + operation(step) + " } marks { decided: 2 } }",
+            "new_plan { set: 1 plan { version: 2 buckets { parameters: [2, 1, 0] launch: 1 } } }",
+            "stop { kind: 6 }",
             "heartbeat { phase: 4 wait { waited_ms: 70000 transfer { peer: 1 count: 1 } } }",
             "open_group { handle: 1 name: 'pair' ranks: [0, 1] }",
             "release_set { set: 1 }",
@@ -58,7 +61,7 @@ const std::vector<v1::AttachRequest>& Templates() {
             "watched_model { id: 1 name: 'Net' " + Parameters(3) + " }",
             R"(backward_record { like_ranks: true times { forward_us: 9 } models { model: 1 used: '\3' } })",
             operation("framework_collective { contents { model: 1 parameters: [0, 2] } }"),
-            "await_match { request: 1 }",
+            "address_query { rank: 1 }",
             "replica_check { likeness: 2 " + Parameters(1) +
                 " values { projections: 1 norms: 1 } gradients { projections: 1 norms: 1 } }",
             "unreduced_update { parameters: 'a' }",
@@ -72,11 +75,11 @@ const std::vector<v1::AttachRequest>& Templates() {
             "hello { " + key + " process {} settings { policies { kind: 9 action: 3 } } }",
             absl::StrCat("hello { ", key,
                          R"( process {} attempt { incarnation: 1 number: 2 } resume { groups {
-                 open { name: 'world' } known: 2 last_set: 1 answers { key: 1 value { verdict { sets { set: 1 } } } }
+                 open { name: 'world' } decided: 2 last_set: 1
                  sets { set: 1 declaration { )",
                          declaration, R"( }
                         plan { version: 1 buckets { parameters: [0, 1, 2] launch: 3 } } }
-                 operations { known: 2 exchange {} } } } })")}) {
+                 operations { exchange {} } } } })")}) {
       parsed.push_back(Parse<v1::AttachRequest>(text));
     }
     return parsed;
@@ -122,8 +125,8 @@ class Session {
     for (const v1::JobSummary& job : harness_.core().Summaries("")) {
       RenderTrace(harness_.core().Detail(job.id()).value());
     }
-    bystander_.OperateAll(kBarrier);
-    EXPECT_TRUE(bystander_.TakeAll().has_matched());
+    bystander_.Register();
+    EXPECT_EQ(bystander_.Status().sets_size(), 1);
     EXPECT_EQ(bystander_.Findings(), "");
   }
 
@@ -148,10 +151,6 @@ class Session {
       if (((skipped >> index) & 1U) != 0) continue;
       if (message.has_hello() || message.has_launcher_hello()) streams_[index] = harness_.Open();
       if (message.has_hello()) message.mutable_hello()->mutable_process()->set_rank(index);
-      if (message.operation().step().reports_size() > 0) {
-        message.mutable_operation()->mutable_step()->mutable_reports(0)->set_plan_version(
-            PlanVersion(streams_[index]));
-      }
       for (int count = choices_.Below(4); count > 0; --count) testing::Mutate(message, choices_);
       // A job of this size is legal, but would slow the fuzzer down.
       if (message.hello().job().world_size() == 65536 ||
@@ -159,16 +158,6 @@ class Session {
         return;
       harness_.Send(streams_[index], message);
     }
-  }
-
-  std::uint64_t PlanVersion(StreamId stream) {
-    std::uint64_t version = 1;
-    for (const v1::Answer& answer : harness_.inbox(stream).answers) {
-      for (const v1::SetVerdict& set : answer.verdict().sets()) {
-        if (set.has_next_plan()) version = set.next_plan().version();
-      }
-    }
-    return version;
   }
 
   Choices& choices_;

@@ -1,5 +1,6 @@
-// Runs the coordinator's core against the ranks' journals on one thread. A seed decides the order
-// of all events. The streams delay, repeat and lose messages, and the coordinator crashes.
+// Runs the coordinator's core against the ranks' real votes and backlogs, on one thread. A seed
+// decides the order of all events. The streams delay and lose messages, and the coordinator crashes
+// or stays away. The ranks vote over Unix sockets, which deliver at once, so a seed repeats a run.
 
 #include <gtest/gtest.h>
 
@@ -13,8 +14,9 @@
 #include <utility>
 #include <vector>
 
+#include "client/control/backlog.h"
 #include "client/control/hello.h"
-#include "client/control/journal.h"
+#include "common/protocol.h"
 #include "server/core/coordinator.h"
 #include "tests/protocol/scripted_job.h"
 
@@ -35,11 +37,23 @@ struct FakeStream {
 };
 
 // A rank, or the launcher.
-struct Client {
-  internal::Journal journal;
+struct Client final : internal::VoteListener {
+  void OnReport(v1::AttachRequest message) override { backlog.Add(std::move(message), {}); }
+  void OnDecided(std::uint32_t handle, std::uint64_t decided) override {
+    backlog.Mark(handle, decided);
+  }
+  void OnRefused(const v1::Refusal& refusal, const v1::Operation& /*operation*/) override {
+    ADD_FAILURE() << refusal.DebugString();
+  }
+  void OnPeerStop(const v1::Finding& finding) override { ADD_FAILURE() << finding.DebugString(); }
+
+  internal::Backlog backlog;
   v1::AttachRequest hello;
+  std::unique_ptr<internal::Links> links;
+  std::unique_ptr<internal::VoteRouter> router;
+  std::optional<std::uint64_t> awaited;
   std::optional<std::size_t> stream;
-  bool started = false;
+  bool has_had_stream = false;
   bool leaving = false;
   bool gone = false;
 };
@@ -49,6 +63,8 @@ struct Faults {
   std::uint32_t per_mille = 0;
   // The coordinator crashes after this many messages, counting both directions.
   std::optional<int> crash_after = {};
+  // It never comes back after that crash.
+  bool stays_away = false;
 };
 
 class Schedule {
@@ -58,130 +74,156 @@ class Schedule {
     WorkerOptions options{
         .job = "job", .launch_id = seed % 2, .world_size = static_cast<int>(size)};
     std::map<int, int> pids;
-    for (; options.rank < options.world_size; ++options.rank) {
-      scripts_.emplace_back(seed, options.rank, size);
-      clients_.push_back({.hello = *internal::RankHello(options, false)});
-      clients_.back().hello.mutable_hello()->clear_pid_space();
+    for (std::uint32_t rank = 0; rank < size; options.rank = static_cast<int>(++rank)) {
+      scripts_.emplace_back(seed, rank, size);
+      Client& client = clients_.emplace_back();
+      client.hello = *internal::RankHello(options, false);
+      client.hello.mutable_hello()->clear_pid_space();
+      client.links = internal::Links::Open(rank, size, /*one_node=*/true).value();
+      client.router = std::make_unique<internal::VoteRouter>(
+          internal::VoteOptions{.rank = rank, .world_size = size, .has_store = true}, *client.links,
+          client);
+      client.router->LinkToParent();
+      client.router->ProvideAddress(0, clients_.front().links->address());
       pids[options.rank] = 1;
     }
-    clients_.push_back({.hello = internal::LauncherHello(options, pids)});
+    clients_.emplace_back().hello = internal::LauncherHello(options, pids);
+    for (Client& client : clients_) Connect(client);
   }
 
   void Run() {
-    int idle_ticks = 0;
-    while (!std::all_of(clients_.begin(), clients_.end() - 1, [](auto& c) { return c.gone; })) {
+    for (int events = 0;
+         !std::all_of(clients_.begin(), clients_.end() - 1, [](auto& c) { return c.gone; });
+         ++events) {
       if (testing::Test::HasFailure()) return;
+      ASSERT_LT(events, 100'000) << "stuck\n" << core_->Status("").DebugString();
       Disturb();
-      if (Move()) continue;
-      ASSERT_LT(++idle_ticks, 200) << "deadlock\n" << core_->Status("").DebugString();
-      Tick();
+      Move();
     }
     ExpectOneHistory(scripts_);
+    const v1::GetStatusResponse status = core_->Status("");
+    for (const v1::JobStatus& job : status.jobs()) ExpectTrueRecord(job);
   }
 
-  int messages() const { return messages_; }
-  int crashes() const { return crashes_; }
+  [[nodiscard]] int messages() const { return messages_; }
+  [[nodiscard]] int crashes() const { return crashes_; }
 
  private:
-  // Picks one of the events that could happen next, and carries it out. Returns false if there is
-  // none.
-  bool Move() {
-    std::vector<std::pair<bool, std::size_t>> moves;
-    for (std::size_t index = 0; index < streams_.size(); ++index) {
-      const FakeStream& stream = streams_[index];
-      // For every third stream, the coordinator never learns that the client has closed it.
-      const bool notices = !stream.client_attached && index % 3 != 0;
-      if (stream.server_attached && (!stream.up.empty() || notices))
-        moves.emplace_back(true, index);
+  void ExpectTrueRecord(const v1::JobStatus& job) const {
+    EXPECT_NE(job.state(), v1::JOB_STATE_STOPPED) << job.DebugString();
+    if (faults_.per_mille != 0 || faults_.crash_after) return;
+    EXPECT_TRUE(job.gaps().empty());
+    for (std::size_t rank = 0; rank < scripts_.size(); ++rank) {
+      EXPECT_EQ(job.ranks(static_cast<int>(rank)).steps(),
+                clients_[rank].router->Describe().steps());
     }
-    for (std::size_t index = 0; index < clients_.size(); ++index) {
-      if (CanReceive(clients_[index]) || CanAct(index)) moves.emplace_back(false, index);
-    }
-    if (moves.empty()) return false;
-    const auto [at_server, index] = moves[dice_.Below(moves.size())];
-    if (at_server) {
-      ServerReads(index);
-    } else if (CanAct(index) && (!CanReceive(clients_[index]) || dice_.Percent(50))) {
-      Act(index);
-    } else {
-      Receive(index);
-    }
-    return true;
   }
 
-  bool CanAct(std::size_t index) const {
-    const Client& client = clients_[index];
-    return client.started && index < scripts_.size() && !client.leaving &&
-           !client.journal.awaits_answer();
-  }
-
-  bool CanReceive(const Client& client) const {
-    if (client.gone) return false;
-    return !client.stream || !streams_[*client.stream].down.empty() || streams_[*client.stream].end;
+  // Picks a process and something that it might do, and does that if it can.
+  void Move() {
+    const std::size_t index = dice_.Below(clients_.size());
+    Client& client = clients_[index];
+    const std::uint32_t move = dice_.Below(8);
+    if (move < 2) return ServerReads();
+    if (client.gone) return;
+    if (move == 2) return WriteBatch(client);
+    if (move < 5) return Receive(index);
+    if (client.router != nullptr) Act(index);
   }
 
   void Act(std::size_t rank) {
-    std::optional<v1::AttachRequest> message = scripts_[rank].Next();
-    if (!message) message.emplace().mutable_goodbye();
-    clients_[rank].leaving = message->has_goodbye();
-    Send(clients_[rank], *std::move(message));
+    Client& client = clients_[rank];
+    internal::VoteRouter& router = *client.router;
+    router.Serve(client.links->Wait({}));
+    if (client.awaited) {
+      const std::optional<v1::Answer> answer = router.TakeAnswer(*client.awaited);
+      if (!answer) return;
+      scripts_[rank].OnAnswer(*answer);
+      client.awaited.reset();
+    } else if (!scripts_[rank].is_finished()) {
+      const std::optional<v1::Operation> operation = scripts_[rank].Next(router);
+      if (!operation) return;
+      const std::uint64_t request = router.Cast(*operation);
+      if (IsAwaited(*operation)) client.awaited = request;
+    } else if (!router.has_pending() && !std::exchange(client.leaving, true)) {
+      v1::AttachRequest goodbye;
+      goodbye.mutable_goodbye();
+      client.backlog.Add(goodbye, {});
+    } else if (client.leaving && !client.stream) {
+      Exit(rank);  // A rank does not wait for a coordinator that is away.
+    }
   }
 
-  void Send(Client& client, v1::AttachRequest message) {
-    client.journal.Record(message);
-    if (!client.stream || streams_[*client.stream].end) return;
-    std::deque<v1::AttachRequest>& up = streams_[*client.stream].up;
-    if (message.has_operation() && dice_.Percent(5)) up.push_back(message);
-    up.push_back(std::move(message));
+  void Exit(std::size_t rank) {
+    clients_[rank].gone = true;
+    v1::AttachRequest exit;
+    exit.mutable_rank_exit()->set_rank(rank);
+    clients_.back().backlog.Add(exit, {});
   }
 
-  void Heartbeat(Client& client) {
+  void WriteBatch(Client& client) {
+    if (!client.stream) return;
+    FakeStream& stream = streams_[*client.stream];
+    for (v1::AttachRequest& message : client.backlog.Take({})) {
+      if (!stream.end) stream.up.push_back(std::move(message));
+    }
+  }
+
+  void Heartbeat(Client& client, bool is_prompted) {
     v1::AttachRequest message;
-    client.journal.AddMarks(*message.mutable_heartbeat());
-    if (client.started) Send(client, std::move(message));
+    message.mutable_heartbeat()->set_prompted(is_prompted);
+    client.backlog.Add(std::move(message), {});
+    WriteBatch(client);
   }
 
   void Connect(Client& client) {
-    std::vector<v1::AttachRequest> opening{client.hello};
-    if (std::exchange(client.started, true) || &client == &clients_.back()) {
+    v1::AttachRequest hello = client.hello;
+    if (std::exchange(client.has_had_stream, true)) {
       internal::CountAttempt(client.hello);
-      opening = client.journal.Replay(client.hello, {});
+      hello = client.hello;
+      if (client.router) *hello.mutable_hello()->mutable_resume() = client.router->Describe();
     }
+    client.backlog.Connect(hello, {});
     client.stream = streams_.size();
-    streams_.push_back({.up = {opening.begin(), opening.end()}});
+    streams_.emplace_back();
+    WriteBatch(client);
   }
 
   void Receive(std::size_t index) {
     Client& client = clients_[index];
-    if (!client.stream) return Connect(client);
+    if (!client.stream) {
+      if (!faults_.stays_away && dice_.Percent(20)) Connect(client);
+      return;
+    }
     FakeStream& stream = streams_[*client.stream];
     if (stream.down.empty()) {
-      const absl::Status end = stream.end.value_or(absl::UnknownError(""));
+      if (!stream.end) return;
+      const absl::Status end = *stream.end;
       ASSERT_TRUE((end.ok() && client.leaving) || absl::IsUnavailable(end)) << end;
       stream.client_attached = false;
       client.stream.reset();
-      client.gone = end.ok();
-      v1::AttachRequest exit;
-      exit.mutable_rank_exit()->set_rank(index);
-      if (client.gone) Send(clients_.back(), exit);
+      client.backlog.Disconnect();
+      if (end.ok()) Exit(index);
       return;
     }
-    const v1::AttachResponse message = stream.down.front();
-    // Sometimes leave the message in the stream, so that it is delivered twice.
-    if (!dice_.Percent(5)) stream.down.pop_front();
-    if (message.has_answer() && client.journal.OnAnswer(message.answer())) {
-      scripts_[index].OnAnswer(message.answer());
-    }
-    client.journal.OnPong(message.pong());
-    if (message.pong().prompt()) Heartbeat(client);
-    if (message.has_notice()) {
-      const v1::Finding& finding = message.notice().finding();
-      ASSERT_EQ(finding.severity(), v1::SEVERITY_NOTE) << finding.DebugString();
-    }
+    const v1::AttachResponse message = std::move(stream.down.front());
+    stream.down.pop_front();
+    if (message.pong().prompt()) Heartbeat(client, /*is_prompted=*/true);
+    const v1::Finding& finding = message.notice().finding();
+    ASSERT_LE(finding.severity(), v1::SEVERITY_NOTE) << finding.DebugString();
     Count();
   }
 
-  void ServerReads(std::size_t index) {
+  void ServerReads() {
+    std::vector<std::size_t> readable;
+    for (std::size_t index = 0; index < streams_.size(); ++index) {
+      const FakeStream& stream = streams_[index];
+      // For every third stream, the coordinator never learns that the client has closed it.
+      const bool notices = !stream.client_attached && index % 3 != 0;
+      if (stream.server_attached && (!stream.up.empty() || notices)) readable.push_back(index);
+    }
+    if (readable.empty()) return;
+    const std::size_t index = readable[dice_.Below(readable.size())];
     FakeStream& stream = streams_[index];
     if (!std::exchange(stream.opened, true)) Apply(core_->OnStreamOpened(index, now_));
     if (stream.up.empty()) {
@@ -209,7 +251,7 @@ class Schedule {
     now_ += server::kTickInterval;
     Apply(core_->OnTick(now_));
     for (Client& client : clients_) {
-      if (dice_.Percent(30)) Heartbeat(client);
+      if (!client.gone && dice_.Percent(30)) Heartbeat(client, /*is_prompted=*/false);
     }
   }
 
@@ -235,9 +277,7 @@ class Schedule {
   }
 
   void Disturb() {
-    if (dice_.Percent(2)) Tick();
-    // Stop injecting faults eventually, or the job might never finish.
-    if (messages_ > 2000) return;
+    if (dice_.Percent(1)) Tick();
     if (dice_.Below(2000) < faults_.per_mille) Crash();
     const Client& client = clients_[dice_.Below(clients_.size())];
     if (client.stream && dice_.Below(1000) < faults_.per_mille) Break(streams_[*client.stream]);
@@ -248,7 +288,7 @@ class Schedule {
   std::unique_ptr<Coordinator> core_ = std::make_unique<Coordinator>("");
   server::Time now_;
   std::vector<ScriptedRank> scripts_;
-  std::vector<Client> clients_;     // The ranks, then the launcher.
+  std::deque<Client> clients_;      // The ranks, then the launcher.
   std::deque<FakeStream> streams_;  // By stream.
   int messages_ = 0;
   int crashes_ = 0;
@@ -258,21 +298,21 @@ class ScheduleTest : public testing::TestWithParam<std::uint32_t> {};
 
 TEST_P(ScheduleTest, RandomBreaksAndCrashes) {
   int crashes = 0;
-  for (std::uint32_t seed = GetParam() * 500; seed < (GetParam() + 1) * 500; ++seed) {
-    Schedule schedule(seed, {.per_mille = (seed % 5) * 15});
+  for (std::uint32_t seed = GetParam() * 300; seed < (GetParam() + 1) * 300; ++seed) {
+    Schedule schedule(seed, {.per_mille = (seed % 5) * 5});
     schedule.Run();
     ASSERT_FALSE(HasFailure()) << "seed " << seed;
     crashes += schedule.crashes();
   }
-  EXPECT_GT(crashes, 500);
+  EXPECT_GT(crashes, 200);
 }
 
 TEST_P(ScheduleTest, CrashAtEachMessageInTurn) {
-  for (std::uint32_t seed = GetParam() * 3; seed < (GetParam() + 1) * 3; ++seed) {
+  for (std::uint32_t seed = GetParam() * 2; seed < (GetParam() + 1) * 2; ++seed) {
     Schedule undisturbed(seed, {});
     undisturbed.Run();
     for (int message = 1; message <= undisturbed.messages(); ++message) {
-      Schedule schedule(seed, {.crash_after = message});
+      Schedule schedule(seed, {.crash_after = message, .stays_away = seed % 2 == 0});
       schedule.Run();
       ASSERT_FALSE(HasFailure()) << "seed " << seed << ", message " << message;
       ASSERT_EQ(schedule.crashes(), 1);

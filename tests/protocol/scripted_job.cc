@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
+
 #include "common/bitmap.h"
 
 namespace gradsync {
@@ -23,7 +25,7 @@ v1::Parameters Declaration() {
 }  // namespace
 
 ScriptedRank::ScriptedRank(std::uint32_t seed, std::uint32_t rank, std::uint32_t size)
-    : rank_(rank), own_((seed * 8) + rank) {
+    : rank_(rank), size_(size), own_((seed * 8) + rank) {
   Dice shared(seed);
   Write(shared, size);
 }
@@ -51,6 +53,7 @@ void ScriptedRank::Write(Dice& shared, std::uint32_t size) {
                          group});
     }
   }
+  if (rank_ < 2) script_.push_back({Act::kClose, 1});
 }
 
 v1::Step ScriptedRank::Step(Act act) {
@@ -69,24 +72,19 @@ v1::Step ScriptedRank::Step(Act act) {
   return step;
 }
 
-std::optional<v1::AttachRequest> ScriptedRank::Next() {
-  if (next_ == script_.size()) return std::nullopt;
+std::optional<v1::Operation> ScriptedRank::Next(internal::VoteRouter& router) {
   const auto [act, group] = script_[next_++];
-  v1::AttachRequest message;
+  const std::uint32_t handle = group + 1;
   if (act == Act::kOpen) {
-    message.mutable_open_group()->set_handle(group);
-    for (std::uint32_t rank = 0; group == 1 && rank < 2; ++rank) {
-      message.mutable_open_group()->add_ranks(rank);
-    }
-    message.mutable_open_group()->set_name(std::to_string(group));
-    return message;
+    std::vector<std::uint32_t> ranks(group == 0 ? size_ : 2);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    EXPECT_EQ(router.Open(std::to_string(group), ranks, {}), handle);
   }
-  if (act == Act::kRelease) {
-    message.mutable_release_set()->set_set(set_);
-    return message;
-  }
-  v1::Operation& operation = *message.mutable_operation();
-  operation.set_group(group);
+  if (act == Act::kRelease) router.ReleaseSet(handle, set_);
+  if (act == Act::kClose) router.Release(handle);
+  if (act == Act::kOpen || act == Act::kRelease || act == Act::kClose) return std::nullopt;
+  v1::Operation operation;
+  operation.set_group(handle);
   if (act == Act::kRegister) {
     *operation.mutable_register_set()->mutable_parameters() = Declaration();
     operation.mutable_register_set()->set_bucket_bytes(8);
@@ -101,7 +99,7 @@ std::optional<v1::AttachRequest> ScriptedRank::Next() {
   } else {
     *operation.mutable_step() = Step(act);
   }
-  return message;
+  return operation;
 }
 
 void ScriptedRank::OnAnswer(const v1::Answer& answer) {
@@ -123,9 +121,7 @@ void ScriptedRank::OnAnswer(const v1::Answer& answer) {
     if (verdict.has_next_plan()) plan_version_ = verdict.next_plan().version();
     if (act == Act::kJoin) --next_;
   }
-  v1::Answer shared = answer;
-  shared.clear_request();
-  answers_[group].push_back(shared.SerializeAsString());
+  answers_[group].push_back(answer.SerializeAsString());
 }
 
 void ExpectOneHistory(const std::vector<ScriptedRank>& ranks) {

@@ -1,5 +1,4 @@
-// A random but healthy job for the protocol's tests. A seed determines the messages that each rank
-// sends.
+// A random but healthy job for the protocol's tests. A seed determines what each rank does.
 #ifndef GRADSYNC_TESTS_PROTOCOL_SCRIPTED_JOB_H_
 #define GRADSYNC_TESTS_PROTOCOL_SCRIPTED_JOB_H_
 
@@ -10,28 +9,30 @@
 #include <string>
 #include <vector>
 
-#include "gradsync/v1/worker.pb.h"
+#include "client/vote/router.h"
 #include "tests/dice.h"
 
 namespace gradsync {
 
-// One rank of that job. It uses two groups: handle 0 has all ranks, and handle 1 has ranks 0 and 1.
+// One rank of that job. It uses two groups: number 0 has all ranks, and number 1 has ranks 0 and 1.
 class ScriptedRank {
  public:
   // All ranks of one job must be given the same `seed`.
   ScriptedRank(std::uint32_t seed, std::uint32_t rank, std::uint32_t size);
 
-  // Returns the rank's next message, or nothing at the end of its script. If the previous message
-  // gets an answer, pass that to OnAnswer() first.
-  std::optional<v1::AttachRequest> Next();
+  [[nodiscard]] bool is_finished() const { return next_ == script_.size(); }
+  // Carries out the script's next line, unless that is an operation, which it returns. If the
+  // previous operation is awaited, pass its answer to OnAnswer() first.
+  std::optional<v1::Operation> Next(internal::VoteRouter& router);
   void OnAnswer(const v1::Answer& answer);
 
-  // For each group's handle, the answers that must be the same on all members, in order.
+  // For each group, the answers that must be the same on all members, in order.
   const std::map<std::uint32_t, std::vector<std::string>>& answers() const { return answers_; }
 
  private:
   enum class Act : std::uint8_t {
     kOpen,
+    kClose,
     kRegister,
     kRelease,
     kStep,
@@ -50,6 +51,7 @@ class ScriptedRank {
   v1::Step Step(Act act);
 
   std::uint32_t rank_;
+  std::uint32_t size_;
   Dice own_;
   std::vector<Line> script_;
   std::size_t next_ = 0;

@@ -7,7 +7,6 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
-#include <future>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,7 +14,8 @@
 #include <utility>
 #include <vector>
 
-#include "client/control/coordinator_client.h"
+#include "client/control/group_client.h"
+#include "client/control/hello.h"
 #include "common/mutex.h"
 #include "common/protocol.h"
 #include "server/service/dispatcher.h"
@@ -129,7 +129,7 @@ class Network {
 
   void Disturb(Pipe& pipe) {
     const MutexLock lock(mutex_);
-    if (faults_ >= 6 || !dice_.Percent(8)) return;
+    if (faults_ >= 6 || !dice_.Percent(20)) return;
     ++faults_;
     if (dice_.Percent(50)) return pipe.Break();
     for (const std::shared_ptr<Pipe>& each : std::exchange(pipes_, {})) each->Break();
@@ -144,30 +144,28 @@ class Network {
 };
 
 void Play(ScriptedRank& script, CoordinatorClient& client) {
-  while (std::optional<v1::AttachRequest> message = script.Next()) {
-    if (!message->has_operation()) {
-      client.Send(*std::move(message));
-      continue;
-    }
-    const std::uint64_t request = client.Submit(message->operation());
-    if (!IsAnswered(message->operation())) continue;
-    const absl::StatusOr<v1::Answer> answer = client.Await(request);
-    ASSERT_EQ(answer.status(), absl::OkStatus());
-    script.OnAnswer(*answer);
+  while (!script.is_finished()) {
+    const std::optional<v1::Operation> operation =
+        client.vote().With([&](internal::VoteRouter& router) { return script.Next(router); });
+    if (!operation) continue;
+    const std::uint64_t request = client.Submit(*operation);
+    if (!IsAwaited(*operation)) continue;
+    const auto take = [&](internal::VoteRouter& router) {
+      const std::optional<v1::Answer> answer = router.TakeAnswer(request);
+      if (answer) script.OnAnswer(*answer);
+      return answer.has_value();
+    };
+    ASSERT_EQ(client.Await(operation->group(), take), absl::OkStatus());
   }
 }
 
-// A test double of a coordinator that welcomes a rank, and then reads nothing more until `reading`
-// is ready.
-class SlowChannel final : public internal::Channel {
+// A test double of a coordinator that welcomes a rank, and then reads nothing more.
+class DeafChannel final : public internal::Channel {
  public:
-  explicit SlowChannel(std::shared_future<void> reading) : reading_(std::move(reading)) {}
-
   bool Write(const v1::AttachRequest& request, bool /*more*/) override {
     if (request.has_hello()) return true;
-    reading_.wait();
-    if (request.has_goodbye()) Cancel();
-    return true;
+    ended_.wait(false);
+    return false;
   }
   bool Read(v1::AttachResponse& response) override {
     response.mutable_welcome();
@@ -175,55 +173,49 @@ class SlowChannel final : public internal::Channel {
     ended_.wait(false);
     return false;
   }
-  absl::Status Finish() override { return absl::OkStatus(); }
+  absl::Status Finish() override { return absl::CancelledError(""); }
   void Cancel() override {
     ended_ = true;
     ended_.notify_all();
   }
 
  private:
-  std::shared_future<void> reading_;
   bool welcomed_ = false;
   std::atomic<bool> ended_ = false;
 };
 
-TEST(CoordinatorClientTest, AnnouncementsThatTheCoordinatorDoesNotReadHoldUpTheirSender) {
-  std::promise<void> reading;
-  const auto dial = [future = reading.get_future().share()](const auto&, auto) {
-    return std::make_unique<SlowChannel>(future);
+TEST(CoordinatorClientTest, CoordinatorThatDoesNotReadLosesItsStreamAndHoldsNothingUp) {
+  std::atomic<int> dials = 0;
+  const auto dial = [&](const auto& /*options*/, auto /*timeout*/) {
+    ++dials;
+    return std::make_unique<DeafChannel>();
   };
   const auto client = CoordinatorClient::ForRank({.job = "job", .summary = false}, {dial});
   ASSERT_EQ(client.status(), absl::OkStatus());
-  v1::Operation announcement;
-  announcement.mutable_framework_collective();
-  int sent = 0;
-  for (; !(*client)->is_congested() && sent < 100'000; ++sent) (*client)->Submit(announcement);
-  EXPECT_LT(sent, 10'000);
-  reading.set_value();
-  EXPECT_EQ((*client)->AwaitRoom(), absl::OkStatus());
-  EXPECT_FALSE((*client)->is_congested());
+  const auto group = internal::GroupClient::Open(*client, "world", {0}, {});
+  while (dials < 2)
+    ASSERT_EQ((*group)->Exchange(std::string(1 << 16, 'x')).status(), absl::OkStatus());
+  (*client)->Close("no need to wait for long");
 }
 
-TEST(JournalTest, ClosesADisusedGroupOnlyOnceEveryMemberKnowsItsLastOperation) {
-  internal::Journal journal;
-  v1::AttachRequest message;
-  message.mutable_open_group()->set_handle(1);
-  journal.Record(message);
-  message.mutable_operation()->set_group(1);
-  message.mutable_operation()->mutable_framework_collective();
-  journal.Record(message);
-  journal.Disuse(1);
-
-  v1::Pong pong;
-  v1::GroupMark& mark = *pong.add_marks();
-  mark.set_group(1);
-  mark.set_known(1);
-  EXPECT_TRUE(journal.OnPong(pong).empty());
-  mark.set_settled(1);
-  EXPECT_EQ(journal.OnPong(pong).at(0).close_group().group(), 1);
-  v1::Heartbeat heartbeat;
-  journal.AddMarks(heartbeat);
-  EXPECT_TRUE(heartbeat.marks().empty());
+TEST(DispatcherTest, WaitForTheDiskHoldsUpNoOtherEvent) {
+  std::atomic<bool> is_waiting = false;
+  std::atomic<bool> is_stored = false;
+  Dispatcher dispatcher({}, [&](const auto& /*records*/) {
+    return [&] {
+      is_waiting = true;
+      is_waiting.notify_all();
+      is_stored.wait(false);
+    };
+  });
+  const std::jthread slow([&] {
+    dispatcher.OnMessage(dispatcher.Open(std::make_shared<Pipe>()),
+                         *internal::RankHello({.job = "slow"}, false));
+  });
+  is_waiting.wait(false);
+  EXPECT_EQ(dispatcher.Inspect([](const auto& core) { return core.Summaries("").size(); }), 1);
+  is_stored = true;
+  is_stored.notify_all();
 }
 
 // Runs the job of `seed`, and returns how many broken streams and crashes it went through.
@@ -235,14 +227,16 @@ int RunJob(std::uint32_t seed) {
       network.Tick();
     }
   });
-  const internal::CoordinatorClientCallbacks callbacks{
-      [&](const auto& /*options*/, auto /*timeout*/) { return network.Dial(); }};
+  const internal::Embedding embedding{
+      .dial = [&](const auto& /*options*/, auto /*timeout*/) { return network.Dial(); },
+      .one_node = true};
   const WorkerOptions job{.job = "job",
                           .launch_id = 1,
                           .world_size = kRanks,
                           .timeout = std::chrono::seconds(60),
                           .policies = ""};
-  const auto launcher = CoordinatorClient::ForLauncher(job, {{0, 1}, {1, 1}, {2, 1}}, callbacks);
+  const auto launcher =
+      CoordinatorClient::ForLauncher(job, {{0, 1}, {1, 1}, {2, 1}}, embedding.dial);
   EXPECT_EQ(launcher.status(), absl::OkStatus());
 
   std::vector<ScriptedRank> scripts;
@@ -252,7 +246,7 @@ int RunJob(std::uint32_t seed) {
     ranks.emplace_back([&, rank, &script = scripts.emplace_back(seed, rank, kRanks)] {
       WorkerOptions options = job;
       options.rank = rank;
-      const auto client = CoordinatorClient::ForRank(options, callbacks);
+      const auto client = CoordinatorClient::ForRank(options, embedding);
       ASSERT_EQ(client.status(), absl::OkStatus());
       (*client)->SetConcurrent(false);
       Play(script, **client);

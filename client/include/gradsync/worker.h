@@ -3,7 +3,8 @@
 // Nothing here throws or exits. Any call may fail with:
 //   INVALID_ARGUMENT  The call was refused and changed nothing.
 //   ABORTED           The job was stopped; FindingOf() says why. Final.
-//   UNAVAILABLE       The coordinator was lost, and did not come back. Final.
+//
+// The ranks find each other through the coordinator when they connect. After that no call needs it.
 //
 // A group and its parameter sets are used by one thread at a time, and all members make the same
 // calls on them in the same order. None of these objects may be used in a forked child.
@@ -50,11 +51,8 @@ struct WorkerOptions {
   // The job stops when no rank has made progress for this long, although none waits for another.
   // Zero for never.
   std::chrono::milliseconds hang_timeout{0};
-  // How long to keep trying to reach the coordinator.
+  // How long Connect() keeps trying to reach the coordinator.
   std::chrono::milliseconds connect_timeout = std::chrono::seconds(5);
-  // How long training pauses for a lost coordinator before it fails. Zero means a minute if the
-  // coordinator's port refuses connections, and `timeout` if the coordinator is only silent.
-  std::chrono::milliseconds reconnect_timeout{0};
 
   // Whether ranks on one host move CPU tensors through shared memory. If not, they use Gloo.
   bool shared_memory = true;
@@ -114,7 +112,7 @@ class ParameterSet {
 };
 
 // Ranks that work together. A member is a position in the group. Collectives move no data until the
-// coordinator has seen that the members' arguments match, and take tensors of any strides.
+// members have agreed that their arguments match, and take tensors of any strides.
 class Group {
  public:
   virtual ~Group() = default;

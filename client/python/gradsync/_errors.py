@@ -32,7 +32,7 @@ class GradsyncError(RuntimeError):
 
 
 class CoordinatorError(GradsyncError):
-    """The coordinator could not be started or reached, was lost, or refused this rank."""
+    """The coordinator could not be started, or refused this rank."""
 
 
 class UnsupportedError(GradsyncError):

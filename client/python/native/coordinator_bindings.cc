@@ -17,6 +17,7 @@
 #include "client/python/native/bindings.h"
 #include "client/python/native/mailbox.h"
 #include "client/reduce/group_transport.h"
+#include "common/status_macros.h"
 
 namespace gradsync::internal {
 namespace {
@@ -91,6 +92,16 @@ void BindSettings(nb::module_& module) {
   module.def("duration_setting", [](const char* variable, milliseconds fallback) {
     return Check(DurationFromEnvironment(variable, fallback));
   });
+  module.def("why_unreachable", [](const std::string& address) {
+    WorkerOptions options = SettingsFromEnvironment();
+    options.coordinator = address;
+    Check(ReadCredentials(options));
+    return Unlocked([&]() -> absl::StatusOr<std::string> {
+      const absl::Status status = DialCoordinator(options, options.connect_timeout).status();
+      GRADSYNC_RETURN_IF_ERROR(IsUnreachable(status) ? absl::OkStatus() : status);
+      return std::string(status.message());
+    });
+  });
   module.def("check_settings", [] { Check(CheckFindingsFile(SettingsFromEnvironment())); });
 }
 
@@ -103,18 +114,38 @@ void BindCoordinatorClient(nb::module_& module) {
                     options.rank = rank;
                     options.timeout = timeout;
                     options.on_finding = [mailbox](const Finding& found) { mailbox->Post(found); };
-                    const CoordinatorClientCallbacks callbacks{
+                    const Embedding embedding{
                         DialCoordinator, CheckSignals,
-                        [mailbox](const auto& request) { return mailbox->Stack(request); }};
-                    return Unlocked([&] { return CoordinatorClient::ForRank(options, callbacks); });
+                        [mailbox](const auto& request) { return mailbox->Stack(request); },
+                        nb::cast<bool>(job.attr("one_node")), /*has_store=*/true};
+                    return Unlocked([&] { return CoordinatorClient::ForRank(options, embedding); });
                   })
       .def_static("for_launcher",
                   [](nb::handle job, int world_size, const std::map<int, int>& pids) {
                     const WorkerOptions options = OptionsOf(job, world_size);
                     return Unlocked([&] {
-                      return CoordinatorClient::ForLauncher(options, pids, {DialCoordinator});
+                      return CoordinatorClient::ForLauncher(options, pids, DialCoordinator);
                     });
                   })
+      .def("vote_address",
+           [](CoordinatorClient& client) {
+             const std::string address = client.vote().address();
+             return nb::bytes(address.data(), address.size());
+           })
+      .def("link_to_parent",
+           [](CoordinatorClient& client) {
+             client.vote().With([](VoteRouter& router) { router.LinkToParent(); });
+           })
+      .def(
+          "await_wanted_addresses",
+          [](CoordinatorClient& client) { return client.vote().AwaitWantedAddresses(); },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("provide_address",
+           [](CoordinatorClient& client, std::uint32_t rank, const nb::bytes& address) {
+             client.vote().With([&](VoteRouter& router) {
+               router.ProvideAddress(rank, {address.c_str(), address.size()});
+             });
+           })
       .def("enter",
            [](CoordinatorClient& client, v1::Phase phase, Address stream) {
              const auto release = ReleaseIfOnGpu(client);
@@ -170,15 +201,9 @@ void BindCoordinatorClient(nb::module_& module) {
       .def("close", &CoordinatorClient::Close, nb::call_guard<nb::gil_scoped_release>());
 }
 
-// Blocks while too many messages are queued for the coordinator, which bounds this rank's memory.
-// The GIL is released only if there is a wait.
-void AwaitRoom(CoordinatorClient& client) {
-  if (client.is_congested()) Unlocked([&] { return client.AwaitRoom(); });
-}
-
 // Submits a torch.distributed collective as the group's next operation, and returns the number of
-// the request. `call` is a gradsync._compat.c10d_calls.Call. If `blocking`, waits until the
-// coordinator has matched the call with those of the other members.
+// the request, or zero if it has been matched. `call` is a gradsync._compat.c10d_calls.Call. If
+// `blocking`, waits until the vote has matched the call with those of the other members.
 std::uint64_t Announce(GroupClient& group, nb::handle call, std::string_view call_site,
                        bool blocking) {
   v1::Operation operation;
@@ -198,9 +223,12 @@ std::uint64_t Announce(GroupClient& group, nb::handle call, std::string_view cal
     *collective.mutable_contents() = nb::cast<const v1::Contents&>(contents);
   }
   collective.set_blocking(blocking);
-  AwaitRoom(*group.coordinator());
-  if (!blocking) return group.Submit(std::move(operation));
-  return Unlocked([&] { return group.Ask(std::move(operation)); }).request();
+  if (blocking) {
+    Unlocked([&] { return group.Ask(std::move(operation)); });
+    return 0;
+  }
+  if (group.is_far_ahead()) Unlocked([&] { return group.AwaitOthers(); });
+  return group.Submit(std::move(operation));
 }
 
 void BindGroupClient(nb::module_& module) {
@@ -215,7 +243,7 @@ void BindGroupClient(nb::module_& module) {
       .def("announce", &Announce)
       .def("await_match",
            [](GroupClient& group, std::uint64_t request) {
-             Unlocked([&] { return group.coordinator()->AwaitMatch(group.handle(), request); });
+             Unlocked([&] { return group.AwaitMatch(request); });
            })
       .def(
           "note_transfer",
@@ -231,7 +259,6 @@ void BindGroupClient(nb::module_& module) {
             transfer.set_exact(exact);
             transfer.set_description(ClipName(description));
             transfer.set_call_site(ClipName(call_site));
-            AwaitRoom(*group.coordinator());
             return group.coordinator()->NoteTransfer(std::move(transfer));
           },
           nb::arg("send"), nb::arg("peer").none(), nb::arg("tag"), nb::arg("size"),

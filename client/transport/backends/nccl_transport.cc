@@ -75,7 +75,11 @@ class NcclTransport final : public Transport {
   }
 
   // A member that has failed never comes to this exchange, and only such a member aborts.
-  absl::Status Confirm() override { return Exchange(options_, *monitor_, "").status(); }
+  absl::Status Confirm() override {
+    if (options_.size == 1) return absl::OkStatus();
+    const absl::Status status = options_.exchange("").status();
+    return status.ok() ? status : monitor_->Abort(status);
+  }
 
   // Nothing is left to do: recording the failure in the monitor has woken the worker, which aborts
   // the communicator.

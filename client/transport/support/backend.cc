@@ -236,6 +236,7 @@ absl::StatusOr<std::vector<std::string>> Exchange(const TransportOptions& option
   if (options.size == 1) return std::vector<std::string>{std::move(value)};
   absl::StatusOr<std::vector<std::string>> values = options.exchange(std::move(value));
   if (!values.ok()) return monitor.Abort(values.status());
+  if (values->empty()) values->resize(options.size);
   if (std::cmp_not_equal(values->size(), options.size)) {
     return monitor.Abort(absl::InternalError(absl::StrFormat(
         "the exchange gave %d values for %d members", values->size(), options.size)));

@@ -20,18 +20,18 @@ using StreamId = std::uint64_t;
 
 // A message to write to a stream.
 struct Send {
-  // `message` with `rest_of_answer` merged in, which is what the stream is to receive.
+  // `message` with `shared` merged in, which is what the stream is to receive.
   [[nodiscard]] v1::AttachResponse Whole() const {
     v1::AttachResponse whole = message;
-    if (rest_of_answer != nullptr) whole.mutable_answer()->MergeFrom(*rest_of_answer);
+    if (shared != nullptr) whole.MergeFrom(*shared);
     return whole;
   }
 
   StreamId stream;
   v1::AttachResponse message;
-  // The part of an answer that is the same for every member. The members' Sends share it, so that
+  // The part of a message that is the same for many streams. Their Sends share it, so that
   // it is copied and encoded only once. May be null.
-  std::shared_ptr<const v1::Answer> rest_of_answer;
+  std::shared_ptr<const v1::AttachResponse> shared;
 };
 
 // Ends a stream with `status`, once all messages sent to the stream have been written.

@@ -19,8 +19,8 @@ void Detectors::OnSetStep(const Group& group, const ParameterSet& set, const Set
     outcome.findings.push_back(MissingGradientNote(StatusOf(group, set), roster_));
   }
   // Fingerprints of the old parameters cannot be compared with those of the new.
-  if (step.verdict.has_redeclared()) detectors.drift = {};
-  detectors.drift.OnStep(step.verdict.used(), set, roster_, outcome.findings);
+  if (step.replaced_parameters) detectors.drift = {};
+  detectors.drift.OnStep(step.used, set, roster_, outcome.findings);
 }
 
 void Detectors::OnStepTimes(const Group& group, const StepTimesRecord& times,

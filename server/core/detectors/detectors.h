@@ -6,8 +6,8 @@
 // one.
 //
 // Detectors only diagnose. They can warn, stop the job and ask ranks for their stacks, but no
-// verdict or plan depends on their state. Where a rule in decide/ refuses an operation, job/ calls
-// a plain function in this folder to explain why, such as OperationMismatch().
+// verdict or plan depends on their state. Where the members' operations cannot be completed, job/
+// calls a plain function in this folder to explain why, such as OperationMismatch().
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_DETECTORS_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_DETECTORS_H_
 
@@ -22,7 +22,6 @@
 #include "gradsync/v1/worker.pb.h"
 #include "server/core/base/clock_types.h"
 #include "server/core/base/finding_draft.h"
-#include "server/core/decide/step_record.h"
 #include "server/core/detectors/bad_device.h"
 #include "server/core/detectors/deadlock.h"
 #include "server/core/detectors/first_cause.h"
@@ -41,6 +40,7 @@
 #include "server/core/state/parameter_set.h"
 #include "server/core/state/peer_transfers.h"
 #include "server/core/state/rank.h"
+#include "server/core/state/step_record.h"
 #include "server/core/state/watched_models.h"
 
 namespace gradsync::server {
@@ -53,7 +53,7 @@ class Detectors {
   // roster that detectors write is `Rank::stack`, which they clear when they ask for a new stack.
   Detectors(Roster& roster, const v1::Settings& settings) : roster_(roster), settings_(settings) {}
 
-  // A step has been decided for `set`, and is about to be answered.
+  // All members' reports of a step of `set` have come.
   void OnSetStep(const Group& group, const ParameterSet& set, const SetStepRecord& step,
                  EventOutcome& outcome);
   // Called once for each step of `group`, after OnSetStep() for each of the step's parameter sets.
@@ -61,8 +61,7 @@ class Detectors {
   // The members of `group`, which are like ranks, have all sent their `records` of one backward.
   void OnBackwardRecords(const Group& group, std::span<const v1::BackwardRecord> records,
                          EventOutcome& outcome);
-  // Every member of `group` is at one of the framework's collectives, which is about to be
-  // answered.
+  // Every member of `group` is at one of the framework's collectives.
   void OnFrameworkCollective(const Group& group, EventOutcome& outcome) const;
   // A send and its receive have both begun, and their sizes do not fit.
   void OnTransferSizeMismatch(const TransferSizeMismatch& mismatch, EventOutcome& outcome) const;

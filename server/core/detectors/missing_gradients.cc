@@ -10,7 +10,7 @@
 #include "common/as_span.h"
 #include "common/bitmap.h"
 #include "common/rank_text.h"
-#include "server/core/base/tensors.h"
+#include "common/tensors.h"
 #include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
@@ -60,10 +60,10 @@ bool MissingGradients::Observe(const v1::Parameters& parameters, const std::stri
     counts.ever_used |= TestBit(step.summary.used_by_any, index);
     if (!TestBit(missed_by_any, index)) continue;
     if (counts.missed++ == 0) {
-      counts.first_step = step.verdict.step();
+      counts.first_step = step.step;
       any_new = true;
     }
-    counts.last_step = step.verdict.step();
+    counts.last_step = step.step;
     if (!TestBit(step.summary.used_by_any, index)) ++counts.unused;
   }
   return any_new;

@@ -10,8 +10,8 @@
 #include "common/module_names.h"
 #include "gradsync/v1/admin.pb.h"
 #include "server/core/base/finding_draft.h"
-#include "server/core/decide/step_record.h"
 #include "server/core/state/rank.h"
+#include "server/core/state/step_record.h"
 
 namespace gradsync::server {
 

@@ -11,10 +11,10 @@
 #include "absl/strings/str_cat.h"
 #include "common/averaging.h"
 #include "common/rank_text.h"
+#include "common/tensors.h"
 #include "common/text.h"
-#include "server/core/base/tensors.h"
-#include "server/core/decide/matching.h"
 #include "server/core/findings/evidence.h"
+#include "server/core/state/matching.h"
 
 namespace gradsync::server {
 namespace {

@@ -3,10 +3,10 @@
 #define GRADSYNC_SERVER_CORE_DETECTORS_MODEL_MISMATCH_H_
 
 #include "gradsync/v1/finding.pb.h"
-#include "server/core/decide/step_record.h"
 #include "server/core/state/group.h"
 #include "server/core/state/parameter_set.h"
 #include "server/core/state/rank.h"
+#include "server/core/state/step_record.h"
 
 namespace gradsync::server {
 

@@ -8,9 +8,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/rank_text.h"
-#include "server/core/decide/matching.h"
 #include "server/core/findings/descriptions.h"
 #include "server/core/findings/evidence.h"
+#include "server/core/state/matching.h"
 
 namespace gradsync::server {
 namespace {

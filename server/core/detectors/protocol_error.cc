@@ -1,7 +1,6 @@
 #include "server/core/detectors/protocol_error.h"
 
 #include "absl/strings/str_cat.h"
-#include "common/protocol.h"
 #include "server/core/findings/evidence.h"
 
 namespace gradsync::server {
@@ -14,17 +13,6 @@ v1::Finding MalformedMessage(std::uint32_t rank, const std::string& problem, con
   finding.set_advice(
       "This is a fault in its client, not in the training script. Check that the ranks and the "
       "coordinator run the same release of gradsync.");
-  return finding;
-}
-
-v1::Finding OversizedExchange(std::size_t bytes) {
-  v1::Finding finding =
-      NewFinding(v1::FINDING_KIND_PROTOCOL_ERROR, v1::SEVERITY_STOP,
-                 "the ranks tried to swap more than one message can carry.", {}, {});
-  AddEvidence({},
-              absl::StrCat("their values take ", bytes, " bytes; the limit is ", kMaxMessageBytes),
-              finding);
-  finding.set_advice("The coordinator carries only small values. Move data with a collective.");
   return finding;
 }
 

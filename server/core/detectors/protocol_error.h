@@ -1,8 +1,7 @@
-// The findings for a job that cannot go on because of a message that it sent.
+// The finding for a job that cannot go on because of a message that it sent.
 #ifndef GRADSYNC_SERVER_CORE_DETECTORS_PROTOCOL_ERROR_H_
 #define GRADSYNC_SERVER_CORE_DETECTORS_PROTOCOL_ERROR_H_
 
-#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -12,10 +11,6 @@
 namespace gradsync::server {
 
 v1::Finding MalformedMessage(std::uint32_t rank, const std::string& problem, const Roster& roster);
-
-// The stop for an `Exchange` whose answer would take `bytes`, which is more than a message may
-// have.
-v1::Finding OversizedExchange(std::size_t bytes);
 
 }  // namespace gradsync::server
 

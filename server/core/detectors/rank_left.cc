@@ -21,7 +21,7 @@ struct Need {
 Need FindNeed(const Rank& rank) {
   for (const Membership& membership : rank.memberships) {
     const Group& group = *membership.group;
-    if (group.head(membership.member) != nullptr) continue;
+    if (group.head(membership.member) != nullptr || group.is_behind()) continue;
     for (std::uint32_t member = 0; member < group.size(); ++member) {
       if (const PendingOperation* head = group.head(member)) return {head, &group};
     }
@@ -70,7 +70,7 @@ bool GradientsFailed(const Roster& roster) {
 v1::Finding RankLeft(std::uint32_t rank, const Roster& roster, Time now) {
   const Rank& leaver = roster[rank];
   const Need need = FindNeed(leaver);
-  const bool at_step = need.pending != nullptr && need.pending->operation.has_step();
+  const bool at_step = need.pending != nullptr && !need.pending->sets.empty();
   const std::string call = BlockedCall(rank, roster);
   const bool training =
       at_step || (need.pending == nullptr && call.empty() && GradientsFailed(roster));

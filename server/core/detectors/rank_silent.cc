@@ -16,20 +16,6 @@ constexpr const char* kAdvice =
     "The process is frozen (stopped, swapping, or under a debugger), or its host is down or cut "
     "off.";
 
-// How long the rank may be silent before that alone stops the job. Absent if its stream has not
-// broken. Never less than a few heartbeats, however short the timeout, because a healthy rank is
-// quiet between heartbeats.
-std::optional<Duration> LimitOf(const Rank& rank, bool tolerated) {
-  if (!rank.broken()) return std::nullopt;
-  return std::clamp(rank.timeout, kMissedHeartbeats, tolerated ? Duration::max() : kSilenceLimit);
-}
-
-std::string Outlook(const Rank& rank, bool tolerated, Time now) {
-  const std::optional<Duration> limit = LimitOf(rank, tolerated);
-  if (!limit) return " The job goes on if it is back before the others' timeout.";
-  return absl::StrCat(" The job stops in ", DescribeDuration(rank.last_heard + *limit - now), ".");
-}
-
 v1::Finding Silence(v1::Severity severity, const Ranks& ranks, const Roster& roster, Time now) {
   Duration shortest = Duration::max();
   Duration longest{};
@@ -56,6 +42,17 @@ v1::Finding Silence(v1::Severity severity, const Ranks& ranks, const Roster& ros
   return finding;
 }
 
+v1::Finding CutOff(const Ranks& ranks, const Roster& roster) {
+  v1::Finding finding = NewFinding(
+      v1::FINDING_KIND_RANK_SILENT, v1::SEVERITY_WARNING,
+      absl::StrCat(NameRanks(ranks), ranks.size() == 1 ? " is" : " are",
+                   " cut off from the coordinator, but still training with the other ranks."),
+      ranks, roster);
+  finding.set_advice(
+      "The job goes on. Its steps are not diagnosed until every rank can reach the coordinator.");
+  return finding;
+}
+
 }  // namespace
 
 v1::Finding SilenceStop(const Ranks& ranks, const Roster& roster, Time now) {
@@ -64,33 +61,40 @@ v1::Finding SilenceStop(const Ranks& ranks, const Roster& roster, Time now) {
 
 std::optional<FindingDraft> SilenceDetector::Check(const Roster& roster,
                                                    const v1::Settings& settings, Time now) {
-  const bool tolerated = Tolerates(settings, v1::FINDING_KIND_RANK_SILENT);
-  std::erase_if(warned_,
-                [&](std::uint32_t rank) { return !roster[rank].QuietFor(kMissedHeartbeats, now); });
+  std::erase_if(warned_, [&](std::uint32_t rank) {
+    return !roster[rank].QuietFor(kMissedHeartbeats, now) && !roster[rank].unreported_since;
+  });
   // Ranks that fell silent together sent their last heartbeats up to an interval apart. So once any
-  // rank is overdue, all quiet ranks share its finding.
+  // rank is overdue, all that are like it share its finding.
   Ranks quiet;
-  Ranks unreported;
-  bool stop = false;
-  const Rank* overdue = nullptr;
+  Ranks cut_off;
+  bool is_quiet_due = false;
+  bool is_cut_off_due = false;
   for (std::uint32_t index = 0; index < roster.size(); ++index) {
     const Rank& rank = roster[index];
-    if (!rank.QuietFor(kMissedHeartbeats, now)) continue;
-    quiet.push_back(index);
-    const std::optional<Duration> limit = LimitOf(rank, tolerated);
-    stop |= limit && rank.QuietFor(*limit, now);
-    if (warned_.contains(index)) continue;
-    unreported.push_back(index);
-    if (rank.QuietFor(kSilenceWarning, now)) overdue = &rank;
+    if (rank.IsCutOff(kSilenceWarning, now)) {
+      if (warned_.contains(index)) continue;
+      cut_off.push_back(index);
+      is_cut_off_due |= now - rank.unreported_since.value_or(now) >= kSilenceWarning;
+    } else if (rank.QuietFor(kMissedHeartbeats, now) && !warned_.contains(index)) {
+      quiet.push_back(index);
+      is_quiet_due |= rank.QuietFor(kSilenceWarning, now);
+    }
   }
-  if (stop) return FindingDraft{.finding = SilenceStop(quiet, roster, now), .adjustable = false};
-  if (overdue == nullptr) return std::nullopt;
-  warned_.insert(unreported.begin(), unreported.end());
-  v1::Finding finding = Silence(v1::SEVERITY_WARNING, unreported, roster, now);
+  if (is_cut_off_due) {
+    warned_.insert(cut_off.begin(), cut_off.end());
+    return FindingDraft{.finding = CutOff(cut_off, roster),
+                        .fold_key = "cut off " + FormatRankSet(cut_off),
+                        .adjustable = false};
+  }
+  if (!is_quiet_due) return std::nullopt;
+  warned_.insert(quiet.begin(), quiet.end());
+  v1::Finding finding = Silence(v1::SEVERITY_WARNING, quiet, roster, now);
   if (ActionFor(settings, v1::FINDING_KIND_RANK_SILENT) != v1::ACTION_STOP) {
-    finding.set_advice(kAdvice + Outlook(*overdue, tolerated, now));
+    absl::StrAppend(finding.mutable_advice(),
+                    " The job goes on if it is back before the others' timeout.");
   }
-  return FindingDraft{std::move(finding), FormatRankSet(unreported)};
+  return FindingDraft{std::move(finding), FormatRankSet(quiet)};
 }
 
 }  // namespace gradsync::server

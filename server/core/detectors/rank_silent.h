@@ -17,19 +17,18 @@ namespace gradsync::server {
 
 // Silence of this length is warned of.
 inline constexpr Duration kSilenceWarning = std::chrono::seconds(5);
-// Silence of this length stops the job if the rank's stream has also broken. The stream of a
-// process that is merely frozen does not break.
+// The streams of a job whose processes have all been silent for this long are closed.
 inline constexpr Duration kSilenceLimit = std::chrono::seconds(60);
 
 // The finding that stops a job for the silence of `ranks`, which are ascending.
 v1::Finding SilenceStop(const Ranks& ranks, const Roster& roster, Time now);
 
-// Silence stops a job by itself only if the rank's stream has broken too. A rank that is frozen or
+// Silence does not stop a job by itself. A rank that is frozen or
 // cut off may come back, so its job goes on until another rank has waited for its whole timeout.
 // StallDetector handles that case.
 class SilenceDetector {
  public:
-  // Returns a stop, or a warning about the ranks whose present silence has not been warned of.
+  // Returns a warning about the ranks whose present silence has not been warned of.
   // O(ranks).
   std::optional<FindingDraft> Check(const Roster& roster, const v1::Settings& settings, Time now);
 

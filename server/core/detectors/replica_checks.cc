@@ -9,7 +9,7 @@
 #include "common/module_names.h"
 #include "common/protocol.h"
 #include "common/rank_text.h"
-#include "server/core/base/tensors.h"
+#include "common/tensors.h"
 #include "server/core/findings/descriptions.h"
 #include "server/core/findings/evidence.h"
 

@@ -9,8 +9,8 @@
 
 #include "gradsync/v1/operation.pb.h"
 #include "server/core/base/finding_draft.h"
-#include "server/core/decide/step_times.h"
 #include "server/core/state/rank.h"
+#include "server/core/state/step_times.h"
 
 namespace gradsync::server {
 

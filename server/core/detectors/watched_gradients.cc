@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/bitmap.h"
-#include "server/core/base/tensors.h"
+#include "common/tensors.h"
 
 namespace gradsync::server {
 namespace {
@@ -42,7 +42,7 @@ void WatchedGradients::Observe(std::span<const v1::BackwardRecord> records, cons
     }
     Model& model = FindOrAdd(declaration);
     step.reports = by_member;
-    step.verdict.set_step(model.steps++);
+    step.step = model.steps++;
     if (model.missing.Observe(declaration->parameters(), model.differentiable, step)) {
       findings.push_back(MissingGradientNote(model.Status(group), roster));
     }

@@ -4,8 +4,8 @@
 #include <cstddef>
 
 #include "absl/strings/str_cat.h"
+#include "common/tensors.h"
 #include "common/text.h"
-#include "server/core/base/tensors.h"
 
 namespace gradsync::server {
 namespace {
@@ -27,6 +27,7 @@ std::string DescribeCollective(const v1::Collective& collective, const Group& gr
 }
 
 std::string DescribeStep(const PendingOperation& step) {
+  if (step.sets.empty()) return "the end of backward";
   std::string text = "the end of backward, with the gradients of ";
   for (std::size_t i = 0; i < step.sets.size(); ++i) {
     const ParameterSet& set = *step.sets[i];
@@ -128,7 +129,8 @@ std::string DescribeRank(const Rank& rank, Time now) {
                         InGroup(*rank.wait->membership.group));
   }
   for (const Membership& membership : rank.memberships) {
-    if (const PendingOperation* head = membership.group->head(membership.member)) {
+    const PendingOperation* head = membership.group->head(membership.member);
+    if (head != nullptr && !membership.group->is_behind()) {
       return absl::StrCat(DescribePhase(rank), "; has begun ",
                           DescribeOperation(*head, *membership.group));
     }

@@ -8,7 +8,7 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -18,6 +18,7 @@
 #include "server/core/base/clock_types.h"
 #include "server/core/detectors/detectors.h"
 #include "server/core/state/event_outcome.h"
+#include "server/core/state/gaps.h"
 #include "server/core/state/group.h"
 #include "server/core/state/peer_transfers.h"
 #include "server/core/state/rank.h"
@@ -25,7 +26,7 @@
 namespace gradsync::server {
 
 // Each handler takes a message from `rank`, and returns INVALID_ARGUMENT if the message is
-// malformed. Answers and findings are added to `outcome`.
+// malformed. Findings are added to `outcome`.
 class Groups {
  public:
   // The three arguments belong to the job, and must outlive this object.
@@ -39,29 +40,35 @@ class Groups {
   absl::Status Close(std::uint32_t rank, std::uint32_t handle);
   absl::Status SetTimeout(std::uint32_t rank, std::uint32_t handle, std::uint64_t timeout_ms);
   // Queues an operation, and completes all operations of its group that every member has now
-  // reached. Ignores a duplicate.
-  absl::Status Submit(std::uint32_t rank, v1::Operation operation, Time now, EventOutcome& outcome);
-  absl::Status AwaitMatch(std::uint32_t rank, const v1::AwaitMatch& await, EventOutcome& outcome);
+  // reached. Here and below, `sent` is when the rank queued the message.
+  absl::Status Submit(std::uint32_t rank, v1::Operation operation, Time sent, Time now,
+                      EventOutcome& outcome);
   // Counts a backward of a rank that has no wrapper. Once all members have sent their records of
   // it, the backward is a step of the group.
-  absl::Status Record(std::uint32_t rank, const v1::BackwardRecord& record, Time now,
+  absl::Status Record(std::uint32_t rank, const v1::BackwardRecord& record, Time sent,
                       EventOutcome& outcome);
-  absl::Status Release(std::uint32_t rank, const v1::ReleaseSet& release);
-  absl::Status Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time now,
+  // Takes a `ReleaseSet`, `NewPlan` or `Fingerprint` of the group `handle`, in its turn among the
+  // rank's operations.
+  absl::Status OnSetMessage(std::uint32_t rank, std::uint32_t handle,
+                            const v1::AttachRequest& message, EventOutcome& outcome);
+  absl::Status Refused(std::uint32_t rank, std::uint32_t handle, Time now, EventOutcome& outcome);
+  // Ignores a mark of a group that is not open.
+  void Mark(std::uint32_t rank, const v1::GroupMark& mark);
+  absl::Status Transfer(std::uint32_t rank, const v1::PeerTransfer& transfer, Time sent,
                         EventOutcome& outcome);
   // Takes over the groups, operations and transfers of a rank that reconnects.
   absl::Status Resume(std::uint32_t rank, const v1::Resume& resume, Time now,
                       EventOutcome& outcome);
-  // Notes what the rank is blocked on and which answers it has. Tells the rank, in `pong`, how far
-  // each of its groups has come.
-  absl::Status Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
-                         v1::Pong& pong);
+  // Notes what the rank is blocked on.
+  absl::Status Heartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now);
 
   // Tells the rank's groups that it has left the job. To be called at most once for each rank.
   void OnLeft(std::uint32_t rank, Time now, EventOutcome& outcome);
+  // Calls Sequence::CatchUp() for each group.
+  void CatchUp(Time now, EventOutcome& outcome);
   void OnTick(Time now, EventOutcome& outcome);
 
-  // Fills in `status.sets`.
+  // Fills in `status.sets` and `status.gaps`.
   void DescribeSets(v1::JobStatus& status) const;
   // Fills in the times of `summary`. Those of a step and its wait are from the group with the most
   // steps.
@@ -69,12 +76,19 @@ class Groups {
   void DescribeTimelines(v1::GetJobResponse& detail) const;
 
  private:
-  // A group's name and its ranks. The list is empty for a group of all ranks in order.
-  using Key = std::pair<std::string, std::vector<std::uint32_t>>;
+  // A group's name, ranks and instance, as in `OpenGroup`.
+  using Key = std::tuple<std::string, std::vector<std::uint32_t>, std::uint32_t>;
 
   Group& FindOrCreate(Key key);
-  // Queues an operation that is not a duplicate, without trying to complete it.
-  absl::Status Enqueue(const Membership& membership, v1::Operation operation, Time now);
+  // Queues an operation, without trying to complete it.
+  absl::Status Enqueue(const Membership& membership, v1::Operation operation, Time sent);
+  // Calls Sequence::Advance(), or if `catches_up`, Sequence::CatchUp().
+  void Advance(Group& group, bool catches_up, Time now, EventOutcome& outcome);
+  void ApplyHeld(Group& group, const HeldMessages& held, EventOutcome& outcome);
+  absl::Status ApplyToSet(const Membership& membership, const v1::AttachRequest& message,
+                          EventOutcome& outcome);
+  absl::Status ResumeGroup(std::uint32_t rank, const v1::ResumedGroup& resumed, Time now,
+                           EventOutcome& outcome);
   absl::Status NoteTransfer(std::uint32_t rank, const v1::PeerTransfer& transfer,
                             EventOutcome& outcome);
   // Destroys a group that no member has open any more.
@@ -87,6 +101,8 @@ class Groups {
   std::map<Key, Group*> by_key_;
   std::size_t membership_count_ = 0;  // The sum of the groups' sizes.
   PeerTransfers transfers_;
+  Gaps gaps_;
+  std::uint64_t resumed_steps_ = 0;  // The most steps that any `Resume` has told of.
   // The final status of the last few parameter sets that were released, for operators.
   std::deque<v1::SetStatus> released_sets_;
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "common/status_macros.h"
@@ -20,8 +19,10 @@ constexpr Duration kDefaultTimeout = std::chrono::minutes(30);
 // How long an exit code waits for the rest of the rank's own stream, which may still bring a
 // goodbye.
 constexpr Duration kFinalMessagesGrace = std::chrono::milliseconds(500);
-// The longest that a finished rank's stream is kept open for the sake of other members.
+// The longest that a finished rank's stream is kept open for the other members' reports.
 constexpr Duration kLongestGoodbye = std::chrono::seconds(3);
+// A message that waited longer than this for its batch was held by a rank that was suspended.
+constexpr std::uint64_t kLongestAgeUs = 2'000'000;
 
 // Whether `later` is the same process as `earlier`, on a newer stream.
 bool IsNewerAttempt(const v1::Attempt& later, const v1::Attempt& earlier) {
@@ -72,6 +73,8 @@ absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Ti
   rank.process = hello.process();
   rank.attempt = hello.attempt();
   rank.has_stacks = hello.has_stacks();
+  rank.delays_messages = hello.delays_messages();
+  rank.vote_address = hello.vote_address();
   rank.connected = true;
   rank.stream = stream;
   rank.local = local && hello.process().pid() != 0;
@@ -80,23 +83,16 @@ absl::Status Job::Attach(StreamId stream, const v1::Hello& hello, bool local, Ti
   rank.NoteHeard(now);
   ranks_by_stream_[stream] = hello.process().rank();
   Welcome(stream, effects);
+  SendAddress(rank.process.rank(), effects);
   if (!hello.has_resume() || stopped() || rank.left()) return absl::OkStatus();
 
-  if (hello.resume().has_stop()) {
-    v1::Finding stop = hello.resume().stop();
-    stop.set_severity(v1::SEVERITY_STOP);
-    Stop(std::move(stop), now, effects);
-    return absl::OkStatus();
-  }
   EventOutcome outcome;
   const absl::Status status = groups_.Resume(rank.process.rank(), hello.resume(), now, outcome);
   if (!status.ok()) {
     OnMalformed(stream, status, now, effects);
     return absl::OkStatus();
   }
-  if (hello.resume().finished()) outcome.group_missing_member = nullptr;
   Deliver(std::move(outcome), now, effects);
-  if (hello.resume().finished()) OnGoodbye(rank.process.rank(), {}, now, effects);
   return absl::OkStatus();
 }
 
@@ -124,6 +120,28 @@ absl::Status Job::Attach(StreamId stream, const v1::LauncherHello& hello, Time n
 }
 
 void Job::OnMessage(StreamId stream, v1::AttachRequest message, Time now, Effects& effects) {
+  message.has_batch() ? OnBatch(stream, *message.mutable_batch(), now, effects)
+                      : OnSingleMessage(stream, std::move(message), now, effects);
+}
+
+// The marks come first, so that no answered operation is taken for one that a rank waits at. They
+// are taken again for each group that the batch opens.
+void Job::OnBatch(StreamId stream, v1::Batch& batch, Time now, Effects& effects) {
+  const auto take_marks = [&] {
+    const auto rank = ranks_by_stream_.find(stream);
+    if (rank == ranks_by_stream_.end()) return;
+    for (const v1::GroupMark& mark : batch.marks()) groups_.Mark(rank->second, mark);
+  };
+  take_marks();
+  for (v1::AttachRequest& message : *batch.mutable_messages()) {
+    if (!ranks_by_stream_.contains(stream) && !launchers_.contains(stream)) return;
+    const bool opens = message.has_open_group();
+    OnSingleMessage(stream, std::move(message), now, effects);
+    if (opens) take_marks();
+  }
+}
+
+void Job::OnSingleMessage(StreamId stream, v1::AttachRequest message, Time now, Effects& effects) {
   const auto rank = ranks_by_stream_.find(stream);
   const absl::Status status = rank == ranks_by_stream_.end()
                                   ? OnLauncherMessage(stream, message, now, effects)
@@ -131,32 +149,39 @@ void Job::OnMessage(StreamId stream, v1::AttachRequest message, Time now, Effect
   if (!status.ok()) OnMalformed(stream, status, now, effects);
 }
 
+absl::Status Job::OnHeartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
+                              Effects& effects) {
+  if (!v1::Phase_IsValid(heartbeat.phase())) {
+    return Malformed("phase ", heartbeat.phase(), " is unknown");
+  }
+  Rank& sender = roster_[rank];
+  sender.phase = heartbeat.phase();
+  sender.buckets_launched = heartbeat.buckets_launched();
+  if (std::exchange(sender.activity, heartbeat.activity()) != heartbeat.activity()) {
+    sender.last_progress = now;
+  }
+  effects.SendTo(sender.stream.value_or(0)).mutable_pong();
+  if (stopped() || sender.left()) return absl::OkStatus();
+  GRADSYNC_RETURN_IF_ERROR(groups_.Heartbeat(rank, heartbeat, now));
+  if (!heartbeat.prompted()) return absl::OkStatus();
+  StopPrompting(sender);
+  Deliver({}, now, effects);
+  return absl::OkStatus();
+}
+
 absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
                                 Effects& effects) {
   Rank& sender = roster_[rank];
-  const StreamId stream = sender.stream.value_or(0);
   sender.NoteHeard(now);
   EventOutcome outcome;
-  if (message.has_heartbeat()) {
-    const v1::Heartbeat& heartbeat = message.heartbeat();
-    if (!v1::Phase_IsValid(heartbeat.phase())) {
-      return Malformed("phase ", heartbeat.phase(), " is unknown");
-    }
-    sender.phase = heartbeat.phase();
-    sender.buckets_launched = heartbeat.buckets_launched();
-    if (std::exchange(sender.activity, heartbeat.activity()) != heartbeat.activity()) {
-      sender.last_progress = now;
-    }
-    v1::Pong& pong = *effects.SendTo(stream).mutable_pong();
-    return stopped() || sender.left() ? absl::OkStatus()
-                                      : groups_.Heartbeat(rank, heartbeat, now, pong);
-  }
+  if (message.has_heartbeat()) return OnHeartbeat(rank, message.heartbeat(), now, effects);
   if (message.has_goodbye()) {
     OnGoodbye(rank, message.goodbye(), now, effects);
     return absl::OkStatus();
   }
   if (message.has_hello() || message.has_launcher_hello() || message.has_rank_exit() ||
-      message.has_shutdown() || message.kind_case() == v1::AttachRequest::KIND_NOT_SET) {
+      message.has_shutdown() || message.has_batch() ||
+      message.kind_case() == v1::AttachRequest::KIND_NOT_SET) {
     return Unexpected(message, "rank");
   }
   if (sender.left()) return absl::OkStatus();
@@ -169,6 +194,20 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
     sender.transport_error = Clip(message.transport_failure().error(), kMaxTextBytes);
     sender.failed_call = Clip(message.transport_failure().call(), kMaxTextBytes);
     detectors_.first_cause().OnTransportFailure(rank, now);
+  } else if (message.has_address_query()) {
+    const std::uint32_t owner = message.address_query().rank();
+    if (owner >= roster_.size()) return Malformed("it asks for the address of rank ", owner);
+    roster_[owner].address_askers.insert(rank);
+    SendAddress(owner, effects);
+  } else if (message.has_stop()) {
+    v1::Finding& stop = *message.mutable_stop();
+    stop.set_severity(v1::SEVERITY_STOP);
+    // A numbered finding is an earlier coordinator's, and needs no better explanation.
+    if (stop.number() != 0) {
+      Stop(std::move(stop), now, effects);
+    } else {
+      outcome.stop = std::move(stop);
+    }
   } else if (!stopped()) {
     GRADSYNC_RETURN_IF_ERROR(OnTrainingMessage(rank, std::move(message), now, outcome));
   }
@@ -178,6 +217,7 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
 
 absl::Status Job::OnTrainingMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
                                     EventOutcome& outcome) {
+  const Time sent = now - std::chrono::microseconds(std::min(message.age_us(), kLongestAgeUs));
   switch (message.kind_case()) {
     case v1::AttachRequest::kOpenGroup:
       return groups_.Open(rank, message.open_group());
@@ -187,15 +227,19 @@ absl::Status Job::OnTrainingMessage(std::uint32_t rank, v1::AttachRequest messag
       return groups_.SetTimeout(rank, message.set_timeout().group(),
                                 message.set_timeout().timeout_ms());
     case v1::AttachRequest::kOperation:
-      return groups_.Submit(rank, std::move(*message.mutable_operation()), now, outcome);
-    case v1::AttachRequest::kAwaitMatch:
-      return groups_.AwaitMatch(rank, message.await_match(), outcome);
+      return groups_.Submit(rank, std::move(*message.mutable_operation()), sent, now, outcome);
     case v1::AttachRequest::kBackwardRecord:
-      return groups_.Record(rank, message.backward_record(), now, outcome);
+      return groups_.Record(rank, message.backward_record(), sent, outcome);
     case v1::AttachRequest::kReleaseSet:
-      return groups_.Release(rank, message.release_set());
+      return groups_.OnSetMessage(rank, message.release_set().group(), message, outcome);
+    case v1::AttachRequest::kVoteRefused:
+      return groups_.Refused(rank, message.vote_refused().group(), now, outcome);
+    case v1::AttachRequest::kNewPlan:
+      return groups_.OnSetMessage(rank, message.new_plan().group(), message, outcome);
+    case v1::AttachRequest::kFingerprint:
+      return groups_.OnSetMessage(rank, message.fingerprint().group(), message, outcome);
     case v1::AttachRequest::kPeerTransfer:
-      return groups_.Transfer(rank, message.peer_transfer(), now, outcome);
+      return groups_.Transfer(rank, message.peer_transfer(), sent, outcome);
     default:
       return OnObservation(rank, message, now, outcome);
   }
@@ -224,31 +268,15 @@ void Job::OnGoodbye(std::uint32_t rank, const v1::Goodbye& goodbye, Time now, Ef
 }
 
 void Job::CloseFinishedStreams(Time now, Effects& effects) {
-  std::set<Group*> unsettled;
   for (auto next = finishing_.begin(); next != finishing_.end();) {
     const auto [rank, since] = *next++;
-    bool needed = false;
-    for (const Membership& membership : roster_[rank].memberships) {
-      AnswerLog& answer_log = membership.group->answer_log();
-      answer_log.Settle();
-      const bool all_left = membership.group->departed() == membership.group->size();
-      if (all_left || (answer_log.settled() == answer_log.completed() &&
-                       membership.group->depth(membership.member) == 0)) {
-        continue;
-      }
-      needed = true;
-      unsettled.insert(membership.group);
-    }
-    if (!needed || stopped() || now - since >= kLongestGoodbye) {
+    const bool is_uncompared =
+        std::ranges::any_of(roster_[rank].memberships, [](const Membership& membership) {
+          const Group& group = *membership.group;
+          return group.departed() < group.size() && group.depth(membership.member) > 0;
+        });
+    if (!is_uncompared || stopped() || now - since >= kLongestGoodbye) {
       Detach(roster_[rank].stream.value_or(0), absl::OkStatus(), effects);
-    }
-  }
-  for (const Group* group : unsettled) {
-    for (std::uint32_t member = 0; member < group->size(); ++member) {
-      const Rank& rank = roster_[group->ranks()[member]];
-      if (rank.stream && !group->answer_log().IsKnownTo(member)) {
-        effects.SendTo(*rank.stream).mutable_pong()->set_prompt(true);
-      }
     }
   }
 }
@@ -314,6 +342,7 @@ void Job::Detach(StreamId stream, std::optional<absl::Status> status, Effects& e
   last_detached_unix_ms_ = unix_ms_;
   if (const auto rank = ranks_by_stream_.extract(stream)) {
     roster_[rank.mapped()].stream.reset();
+    StopPrompting(roster_[rank.mapped()]);
     finishing_.erase(rank.mapped());
   } else if (const auto launcher = launchers_.extract(stream)) {
     for (const std::uint32_t index : launcher.mapped().ranks) roster_[index].launcher.reset();
@@ -323,6 +352,7 @@ void Job::Detach(StreamId stream, std::optional<absl::Status> status, Effects& e
 
 void Job::OnRankDetached(std::uint32_t rank, Time now, Effects& effects) {
   detectors_.first_cause().OnDeparture(rank, roster_, now);
+  if (!roster_[rank].goodbye || roster_[rank].raised()) PromptRanks(now, effects);
   EventOutcome outcome;
   if (roster_[rank].goodbye && !stopped()) groups_.OnLeft(rank, now, outcome);
   Deliver(std::move(outcome), now, effects);
@@ -348,6 +378,7 @@ void Job::ApplyExit(std::uint32_t rank, Exit exit, Time now, Effects& effects) {
            effects);
   }
   exited.exit = exit;
+  if (!exited.goodbye) PromptRanks(now, effects);
   detectors_.first_cause().OnExit(rank, roster_, now);
   EventOutcome outcome;
   if (exit.clean() && !exited.goodbye && !stopped()) groups_.OnLeft(rank, now, outcome);

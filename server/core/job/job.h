@@ -85,6 +85,10 @@ class Job {
     Time since;
   };
 
+  void OnBatch(StreamId stream, v1::Batch& batch, Time now, Effects& effects);
+  void OnSingleMessage(StreamId stream, v1::AttachRequest message, Time now, Effects& effects);
+  absl::Status OnHeartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat, Time now,
+                           Effects& effects);
   absl::Status OnRankMessage(std::uint32_t rank, v1::AttachRequest message, Time now,
                              Effects& effects);
   // Handles the messages that matter only while the job is not stopped.
@@ -106,8 +110,8 @@ class Job {
   // A launcher reported an exit. Calls ApplyExit(), unless the exit has to wait as an EarlyExit.
   void OnRankExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
   void ApplyExit(std::uint32_t rank, Exit exit, Time now, Effects& effects);
-  // Closes the streams of ranks that have finished, once no other member could need their answers
-  // after a restart of the coordinator, or after a few seconds.
+  // Closes the streams of ranks that have finished, once their last operations have been compared,
+  // or after a few seconds.
   void CloseFinishedStreams(Time now, Effects& effects);
   // Closes the streams of a job whose processes have all gone silent, and the silent streams of a
   // stopped job.
@@ -115,7 +119,14 @@ class Job {
   // Records that `signal` ended the job, unless the job had already ended in another way.
   void NoteSignal(std::uint32_t signal);
 
-  // Sends the findings, answers and requests for stacks in `outcome`. Then stops the job if
+  // Sends the address of `owner` to the ranks that have asked for it, if it is known.
+  void SendAddress(std::uint32_t owner, Effects& effects);
+  // A rank has ended in a way that may need a finding. Asks the others for the messages that they
+  // hold for a batch, and puts that finding off until those have come.
+  void PromptRanks(Time now, Effects& effects);
+  // Notes that the rank owes no answer to PromptRanks() any more.
+  void StopPrompting(Rank& rank);
+  // Sends the findings and requests for stacks in `outcome`. Then stops the job if
   // `outcome` or FirstCause has a reason to.
   void Deliver(EventOutcome outcome, Time now, Effects& effects);
   // Logs a finding, and unless the log drops it, sends it to the history and to every stream.
@@ -139,6 +150,9 @@ class Job {
   std::map<std::uint32_t, EarlyExit> early_exits_;  // By rank.
   // The ranks that have finished but whose streams are still open, with the time of each goodbye.
   std::map<std::uint32_t, Time> finishing_;
+  // Present from PromptRanks() until the ranks have answered, or this deadline has passed.
+  std::optional<Time> prompted_until_;
+  std::uint32_t unanswered_prompts_ = 0;
   v1::Settings settings_;
   bool has_settings_ = false;
   Detectors detectors_;

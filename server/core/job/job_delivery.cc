@@ -1,5 +1,7 @@
-// The methods of Job that send answers and findings to its streams.
+// The methods of Job that send findings and requests to its streams.
 
+#include <chrono>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -7,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/finding_text.h"
 #include "common/text.h"
+#include "server/core/detectors/protocol_error.h"
 #include "server/core/job/job.h"
 
 namespace gradsync::server {
@@ -19,27 +22,53 @@ void Job::Welcome(StreamId stream, Effects& effects) {
   notice.set_print(!std::exchange(stop_printed_, true));
 }
 
-void Job::Deliver(EventOutcome outcome, Time now, Effects& effects) {
-  // Findings go first, so that a rank that exits as soon as it has its answer has already printed
-  // them.
-  for (FindingDraft& draft : outcome.findings) Publish(std::move(draft), now, effects);
-  if (stopped()) return;
-  for (auto& [rank, request, answer] : outcome.answers) {
-    if (const std::optional<StreamId> stream = roster_[rank].stream) {
-      effects.SendTo(*stream).mutable_answer()->set_request(request);
-      effects.sends.back().rest_of_answer = std::move(answer);
+void Job::SendAddress(std::uint32_t owner, Effects& effects) {
+  if (roster_[owner].vote_address.empty()) return;
+  for (const std::uint32_t asker : std::exchange(roster_[owner].address_askers, {})) {
+    if (const std::optional<StreamId> stream = roster_[asker].stream) {
+      v1::PeerAddress& peer = *effects.SendTo(*stream).mutable_peer_address();
+      peer.set_rank(owner);
+      peer.set_address(roster_[owner].vote_address);
     }
   }
-  for (auto& [rank, mark] : outcome.marks) {
-    if (const std::optional<StreamId> stream = roster_[rank].stream) {
-      *effects.SendTo(*stream).mutable_pong()->add_marks() = std::move(mark);
-    }
+}
+
+void Job::PromptRanks(Time now, Effects& effects) {
+  constexpr Duration kLongestWaitForRanks = std::chrono::milliseconds(300);
+  if (prompted_until_ || stopped()) return;
+  prompted_until_ = now + kLongestWaitForRanks;
+  for (const auto& [stream, index] : ranks_by_stream_) {
+    Rank& rank = roster_[index];
+    if (!rank.delays_messages || rank.left() || std::exchange(rank.owes_heartbeat, true)) continue;
+    ++unanswered_prompts_;
+    effects.SendTo(stream).mutable_pong()->set_prompt(true);
+  }
+}
+
+void Job::StopPrompting(Rank& rank) {
+  if (std::exchange(rank.owes_heartbeat, false)) --unanswered_prompts_;
+}
+
+void Job::Deliver(EventOutcome outcome, Time now, Effects& effects) {
+  if (prompted_until_ && (unanswered_prompts_ == 0 || now >= *prompted_until_)) {
+    prompted_until_.reset();
+    outcome.group_missing_member = nullptr;
+    if (!stopped()) groups_.CatchUp(now, outcome);
+  }
+  for (FindingDraft& draft : outcome.findings) Publish(std::move(draft), now, effects);
+  if (stopped()) return;
+  if (outcome.malformed) {
+    const auto& [rank, problem] = *outcome.malformed;
+    if (const auto stream = roster_[rank].stream)
+      return OnMalformed(*stream, problem, now, effects);
+    return Stop(MalformedMessage(rank, std::string(problem.message()), roster_), now, effects);
   }
   for (const std::uint32_t rank : outcome.stack_requests) {
     if (const std::optional<StreamId> stream = roster_[rank].stream) {
       effects.SendTo(*stream).mutable_stack_request()->set_sample(outcome.stacks_are_samples);
     }
   }
+  if (prompted_until_ && !outcome.stop) return;
   if (outcome.group_missing_member != nullptr)
     detectors_.first_cause().OnLeftMemberNeeded(*outcome.group_missing_member, now);
   std::optional<v1::Finding> stop =
@@ -66,9 +95,11 @@ void Job::Publish(FindingDraft draft, Time now, Effects& effects) {
   if (!notice) return;
   effects.records.emplace_back(NewRecord(now)).finding = notice->finding();
   const std::optional<StreamId> printer = ChoosePrinter(now);
+  const auto shared = std::make_shared<v1::AttachResponse>();
+  *shared->mutable_notice() = *notice;
   const auto send = [&](StreamId stream) {
-    v1::Notice& copy = *effects.SendTo(stream).mutable_notice() = *notice;
-    copy.set_print(stream == printer);
+    effects.SendTo(stream).mutable_notice()->set_print(stream == printer);
+    effects.sends.back().shared = shared;
   };
   for (const auto& [stream, launcher] : launchers_) send(stream);
   for (const auto& [stream, rank] : ranks_by_stream_) send(stream);

@@ -9,13 +9,6 @@ namespace gradsync::server {
 absl::Status Job::OnObservation(std::uint32_t rank, const v1::AttachRequest& message, Time now,
                                 EventOutcome& outcome) {
   switch (message.kind_case()) {
-    case v1::AttachRequest::kFingerprint: {
-      const v1::Fingerprint& fingerprint = message.fingerprint();
-      GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,
-                                groups_.MembershipOf(rank, fingerprint.group()));
-      detectors_.OnFingerprint(rank, *membership.group, fingerprint, outcome);
-      return absl::OkStatus();
-    }
     case v1::AttachRequest::kDeviceClaim: {
       const v1::DeviceClaim& claim = message.device_claim();
       GRADSYNC_ASSIGN_OR_RETURN(const Membership membership,

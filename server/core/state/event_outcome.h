@@ -3,34 +3,26 @@
 #define GRADSYNC_SERVER_CORE_STATE_EVENT_OUTCOME_H_
 
 #include <cstdint>
-#include <memory>
 #include <optional>
-#include <utility>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "gradsync/v1/finding.pb.h"
-#include "gradsync/v1/worker.pb.h"
 #include "server/core/base/finding_draft.h"
 
 namespace gradsync::server {
 
 class Group;
 
-// An answer for one rank. All members share `answer`, so the rank's own `request` is kept beside
-// it.
-struct Delivery {
+// A message that was found to be malformed, perhaps only after later ones had come.
+struct Malformation {
   std::uint32_t rank;
-  std::uint64_t request;
-  std::shared_ptr<const v1::Answer> answer;
+  absl::Status problem;
 };
 
-using MarksByRank = std::vector<std::pair<std::uint32_t, v1::GroupMark>>;
-
 struct EventOutcome {
-  // Published before the answers. If a finding stops the job, the answers are not sent.
   std::vector<FindingDraft> findings;
-  std::vector<Delivery> answers;
-  MarksByRank marks;  // The replies to `AwaitMatch`. A stop holds them back, like the answers.
+  std::optional<Malformation> malformed;
   // A reason to stop that no policy can lift. If FirstCause can name a rank that failed earlier,
   // its finding is published instead.
   std::optional<v1::Finding> stop;

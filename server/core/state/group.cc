@@ -7,14 +7,17 @@
 #include "common/as_span.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "server/core/decide/matching.h"
+#include "server/core/state/matching.h"
 #include "server/core/state/validation.h"
 
 namespace gradsync::server {
 namespace {
 
-// Moves the bucket times out of a step's reports before the step is queued. The times are most of a
-// report, and memory that is freed at once is still in the cache when the next report needs it.
+constexpr std::uint64_t kBookkeepingBytes = 512;
+
+// Moves the bucket times out of a step's reports as soon as the step is a head. The times are most
+// of a report, and memory that is freed at once is still in the cache when the next report needs
+// it.
 void TakeBucketTimes(std::uint32_t rank, PendingOperation& step) {
   auto set = step.sets.begin();
   for (v1::SetReport& report : *step.operation.mutable_step()->mutable_reports()) {
@@ -38,7 +41,6 @@ Group::Group(std::string name, std::vector<std::uint32_t> ranks, bool whole_job,
       ranks_(std::move(ranks)),
       whole_job_(whole_job),
       lenient_(lenient),
-      answer_log_(size()),
       timeline_(size()),
       members_(ranks_.size()) {}
 
@@ -53,22 +55,31 @@ absl::Status Group::Push(std::uint32_t member, v1::Operation operation, std::uin
   if (operation.has_register_set() && sets_.size() >= kMaxSetsPerGroup) {
     return Malformed("the group already has ", kMaxSetsPerGroup, " models, which is the limit");
   }
+  if (state.next++ < completed_) return absl::OkStatus();
   PendingOperation pending{.operation = std::move(operation), .since = now};
-  if (pending.operation.has_step()) {
-    GRADSYNC_RETURN_IF_ERROR(ResolveSets(member, pending));
-    TakeBucketTimes(ranks_[member], pending);
-  }
-  constexpr std::uint64_t kBookkeepingBytes = 512;
   const std::uint64_t bytes = kBookkeepingBytes + pending.operation.ByteSizeLong();
   queued_bytes += bytes;
   pending.reservation = ByteReservation(&queued_bytes, {bytes});
   if (pending.operation.has_register_set()) ShareRegistration(pending);
-  if (pending.needs_answer()) ++state.awaited;
+  if (pending.is_awaited()) ++state.awaited;
   const bool is_head = state.queue.empty();
   if (is_head) RemoveFromCounts(member);
   state.queue.push_back(std::move(pending));
   if (is_head) AddToCounts(member);
   return absl::OkStatus();
+}
+
+bool Group::Hold(std::uint32_t member, const v1::AttachRequest& message,
+                 std::uint64_t& queued_bytes) {
+  Member& state = members_[member];
+  if (state.awaited == 0 || queued_bytes > kMaxQueuedBytes) return false;
+  PendingOperation& last = *std::ranges::find_if(state.queue.rbegin(), state.queue.rend(),
+                                                 &PendingOperation::is_awaited);
+  last.held_messages.push_back(message);
+  const std::uint64_t bytes = kBookkeepingBytes + message.ByteSizeLong();
+  queued_bytes += bytes;
+  last.reservation.get_deleter().bytes += bytes;
+  return true;
 }
 
 void Group::ShareRegistration(PendingOperation& pending) {
@@ -100,62 +111,71 @@ absl::Status Group::ResolveSets(std::uint32_t member, PendingOperation& step) co
     }
     step.sets.push_back(std::move(set));
   }
-  if (members_[member].awaited == 0) return absl::OkStatus();
-
-  // The reports were validated against the current plan and parameters. An earlier step that is
-  // still queued could change both, so refuse a report that would queue behind such a step.
-  const auto reported = [&](const std::shared_ptr<ParameterSet>& set) {
-    return std::ranges::binary_search(reports, set->id(), {}, &v1::SetReport::set);
-  };
-  for (const PendingOperation& earlier : members_[member].queue) {
-    if (earlier.operation.has_follow() || std::ranges::any_of(earlier.sets, reported)) {
-      return Malformed("a set is reported before its previous step has been answered");
-    }
-  }
   return absl::OkStatus();
 }
 
 void Group::Pop(std::uint32_t member) {
   Member& state = members_[member];
   RemoveFromCounts(member);
-  if (state.queue.front().needs_answer()) --state.awaited;
+  if (state.queue.front().is_awaited()) --state.awaited;
   state.queue.pop_front();
   AddToCounts(member);
 }
 
-void Group::AwaitMatch(std::uint32_t member, const v1::AwaitMatch& await, MarksByRank& marks) {
-  if (head(member) != nullptr && head(member)->operation.request() <= await.request()) {
-    awaits_[member] = await;
-  } else {
-    marks.emplace_back(ranks_[member], MarkFor(await.group()));
+HeldMessages Group::CompleteUpTo(std::uint64_t sequence_number) {
+  has_gap_ |= sequence_number > completed_ + 1 || arrived_ < size();
+  HeldMessages held;
+  for (std::uint32_t member = 0; arrived_ > 0 && member < size(); ++member) {
+    std::list<PendingOperation>& queue = members_[member].queue;
+    for (std::uint64_t first = completed_; first < sequence_number && !queue.empty(); ++first) {
+      for (v1::AttachRequest& message : queue.front().held_messages) {
+        held.emplace_back(member, std::move(message));
+      }
+      Pop(member);
+    }
   }
+  completed_ = sequence_number;
+  return held;
 }
 
-void Group::FinishAwaits(MarksByRank& marks) {
-  for (const auto& [member, await] : std::exchange(awaits_, {})) AwaitMatch(member, await, marks);
+void Group::Rewind(std::uint32_t member, std::uint64_t sequence_number) {
+  Member& state = members_[member];
+  RemoveFromCounts(member);
+  state.queue.clear();
+  state.awaited = 0;
+  state.next = sequence_number;
+  AddToCounts(member);
+  FindReference();
 }
 
-v1::GroupMark Group::MarkFor(std::uint32_t handle) const {
-  v1::GroupMark mark;
-  mark.set_group(handle);
-  mark.set_known(answer_log_.completed());
-  mark.set_settled(answer_log_.settled());
-  return mark;
+void Group::AddHandle(std::uint32_t member) {
+  if (!std::exchange(members_[member].has_opened, true)) ++openers_;
+  ++members_[member].handles;
+  ++handles_;
+}
+
+void Group::RemoveHandle(std::uint32_t member) {
+  --members_[member].handles;
+  --handles_;
 }
 
 void Group::Leave(std::uint32_t member, bool raised) {
   Member& state = members_[member];
   RemoveFromCounts(member);
   state.left = true;
-  answer_log_.MarkLeft(member);
   // After a conflict the heads are kept, because the finding describes them.
   if (raised && !conflict_since_) {
-    state.queue.erase(std::ranges::find_if(state.queue, &PendingOperation::needs_answer),
-                      state.queue.end());
-    state.awaited = 0;
+    for (const PendingOperation* first = awaited(member); first != nullptr;
+         state.queue.pop_back()) {
+      if (state.queue.back().is_awaited()) --state.awaited;
+      if (&state.queue.back() == first) first = nullptr;
+    }
   }
   AddToCounts(member);
-  // If the leaving member was the reference, another member with a head takes over.
+  FindReference();
+}
+
+void Group::FindReference() {
   for (std::uint32_t other = 0; !reference_ && arrived_ > 0 && other < size(); ++other) {
     if (head(other) != nullptr) reference_ = other;
   }
@@ -168,8 +188,12 @@ const PendingOperation* Group::head(std::uint32_t member) const {
 
 const PendingOperation* Group::awaited(std::uint32_t member) const {
   const Member& state = members_[member];
-  return state.awaited == 0 ? nullptr
-                            : &*std::ranges::find_if(state.queue, &PendingOperation::needs_answer);
+  if (state.awaited == 0 || state.next <= decided_) return nullptr;
+  std::uint64_t sequence_number = completed_;
+  for (const PendingOperation& pending : state.queue) {
+    if (sequence_number++ >= decided_ && pending.is_awaited()) return &pending;
+  }
+  return nullptr;
 }
 
 void Group::AddToCounts(std::uint32_t member) {
@@ -196,17 +220,27 @@ void Group::RemoveFromCounts(std::uint32_t member) {
   if (reference_ == member) reference_.reset();
 }
 
-void Group::CompareHeads(Time now) {
+std::optional<Malformation> Group::CompareHeads(Time now) {
+  std::optional<Malformation> malformed;
   for (const std::uint32_t member : uncompared_) {
-    const PendingOperation* pending = head(member);
-    if (pending == nullptr) continue;
+    if (head(member) == nullptr) continue;
+    PendingOperation& pending = members_[member].queue.front();
+    if (pending.operation.has_step() && pending.sets.empty()) {
+      if (const absl::Status status = ResolveSets(member, pending); !status.ok()) {
+        if (!malformed) malformed = {ranks_[member], status};
+        Rewind(member, completed_);
+        continue;
+      }
+      TakeBucketTimes(ranks_[member], pending);
+    }
     if (!reference_) {
       reference_ = member;
-    } else if (!conflict_since_ && !HeadsMatch(*head(*reference_), *pending, lenient_)) {
+    } else if (!conflict_since_ && !HeadsMatch(*head(*reference_), pending, lenient_)) {
       conflict_since_ = now;
     }
   }
   uncompared_.clear();
+  return malformed;
 }
 
 ParameterSet& Group::AddSet(const v1::Register& registration) {
@@ -223,12 +257,8 @@ absl::StatusOr<std::shared_ptr<ParameterSet>> Group::ReleaseSet(std::uint32_t me
   return set;
 }
 
-void Group::RestoreSet(std::uint32_t member, const v1::ResumedSet& resumed_set) {
+void Group::AddRestoredSet(std::uint32_t member, const v1::ResumedSet& resumed_set) {
   std::shared_ptr<ParameterSet>& set = sets_[resumed_set.set()];
-  if (set != nullptr) {
-    if (resumed_set.steps() > set->steps()) set->Restore(resumed_set);
-    return;
-  }
   set = std::make_shared<ParameterSet>(resumed_set.set(), resumed_set.declaration(), size());
   set->Restore(resumed_set);
   for (std::uint32_t other = 0; other < size(); ++other) {
@@ -236,11 +266,15 @@ void Group::RestoreSet(std::uint32_t member, const v1::ResumedSet& resumed_set) 
   }
 }
 
-void Group::RestoreSets(std::uint32_t member, const v1::ResumedGroup& resumed) {
+void Group::RestoreSets(std::uint32_t member, const v1::ResumedGroup& resumed, bool is_ahead) {
   std::set<std::uint32_t> still_in_use;
   for (const v1::ResumedSet& resumed_set : resumed.sets()) {
     still_in_use.insert(resumed_set.set());
-    RestoreSet(member, resumed_set);
+    if (const auto known = sets_.find(resumed_set.set()); known == sets_.end()) {
+      AddRestoredSet(member, resumed_set);
+    } else if (is_ahead) {
+      known->second->Restore(resumed_set);
+    }
   }
   members_[member].last_set_resumed = resumed.last_set();
   last_set_id_ = std::max(last_set_id_, resumed.last_set());

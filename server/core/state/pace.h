@@ -18,6 +18,7 @@ class Pace {
  public:
   // Notes a completed operation. `step` says whether the operation was a step.
   void OnCompletion(bool step, Time now) {
+    now = std::max(now, last_completion_);
     ++completions_;
     last_completion_ = now;
     if (!step) return;

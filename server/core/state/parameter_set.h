@@ -10,38 +10,41 @@
 
 #include "gradsync/v1/admin.pb.h"
 #include "gradsync/v1/worker.pb.h"
-#include "server/core/decide/step_decider.h"
-#include "server/core/decide/step_record.h"
 #include "server/core/state/bucket_times.h"
+#include "server/core/state/step_record.h"
 
 namespace gradsync::server {
 
-// A StepDecider, with the coordinator's bookkeeping around it: which members still use the
+// The coordinator's copy of what the members have agreed on, with which members still use the
 // parameter set, and what operators are shown. Always owned through a std::shared_ptr, by its group
 // and by the queued steps that report it.
 class ParameterSet : public std::enable_shared_from_this<ParameterSet> {
  public:
-  // `registration` is the Register message of member 0.
+  // `registration` is the Register message of any member.
   ParameterSet(std::uint32_t id, const v1::Register& registration, std::uint32_t group_size);
 
   const std::string& name() const { return name_; }
 
-  // StepDecider describes these.
-  std::uint32_t id() const { return decider_.id(); }
-  const v1::Parameters& parameters() const { return decider_.parameters(); }
-  const v1::Buffers& buffers() const { return decider_.buffers(); }
-  const std::string& differentiable() const { return decider_.differentiable(); }
-  const v1::Plan& plan() const { return decider_.plan(); }
-  std::uint64_t steps() const { return decider_.steps(); }
-  v1::Registered Registered() const { return decider_.Registered(); }
-  SetStepRecord Decide(Reports reports, std::uint32_t divisor);
+  std::uint32_t id() const { return id_; }
+  const v1::Parameters& parameters() const { return parameters_; }
+  const v1::Buffers& buffers() const { return buffers_; }
+  // The bitmap of the parameters whose dtype can have a gradient.
+  const std::string& differentiable() const { return differentiable_; }
+  // The plan of the next step, as far as the coordinator knows.
+  const v1::Plan& plan() const { return plan_; }
+  // The number of steps so far, which is also the number of the next.
+  std::uint64_t steps() const { return steps_; }
+
+  // Counts a step, and takes any new declarations. At least one report must be present, and all
+  // must have passed validation. `is_followed` says that some member was out of data.
+  SetStepRecord AddStep(Reports reports, bool is_followed);
+  // Ignores a plan that is older than plan() or does not fit the parameters, as after a gap.
+  void AdoptPlan(const v1::Plan& plan);
 
   // Whether a member has ever run out of data and followed a step.
   bool followed() const { return followed_; }
   BucketTimes& bucket_times() { return bucket_times_; }
 
-  // The parameter set in the form in which a reconnecting member would send it.
-  v1::ResumedSet AsResumed() const;
   // Continues from the validated state that a reconnecting member sent.
   void Restore(const v1::ResumedSet& resumed);
   // How often Restore() has been called. What was observed before a restore no longer applies.
@@ -57,8 +60,17 @@ class ParameterSet : public std::enable_shared_from_this<ParameterSet> {
   v1::SetStatus Status(const std::string& group, std::span<const std::uint32_t> ranks) const;
 
  private:
+  // Takes new parameters. Until member 0 sends their plan, one deferred bucket stands for that.
+  void Declare(const v1::Parameters& parameters);
+
   std::string name_;
-  StepDecider decider_;
+  std::uint32_t id_;
+  v1::Parameters parameters_;
+  v1::Buffers buffers_;
+  std::string differentiable_;
+  v1::Plan plan_;
+  std::string launched_;  // LaunchedBitmap() of `plan_`.
+  std::uint64_t steps_ = 0;
   v1::Route route_;  // The transports of the latest step.
   BucketTimes bucket_times_;
   bool followed_ = false;

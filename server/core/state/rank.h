@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -50,6 +51,8 @@ struct Rank {
   // Whether the rank ended in an orderly way: it said goodbye, perhaps with an error, or exited
   // with code 0.
   bool left() const { return goodbye || (exit && exit->clean()); }
+  // Whether the rank has left, and has reported every operation that it ever made.
+  bool has_reported_all() const { return goodbye && attempt.number() == 0; }
   // Whether the rank's goodbye named an error.
   bool raised() const { return goodbye && !goodbye->empty(); }
   // Whether the process ended without having left().
@@ -63,6 +66,12 @@ struct Rank {
   void NoteHeard(Time now) {
     if (now - last_heard >= kMissedHeartbeats) awake_since = now;
     last_heard = now;
+    unreported_since.reset();
+  }
+  // Whether the rank has lately been taking part in votes that it does not report.
+  bool IsCutOff(Duration lately, Time now) const {
+    return unreported_since && !ended() && now - last_unreported < lately &&
+           last_unreported - *unreported_since >= kHeartbeatInterval;
   }
 
   v1::Process process;
@@ -71,8 +80,12 @@ struct Rank {
   bool dropped = false;            // The coordinator closed the stream because of silence.
   bool local = false;              // The coordinator can see the rank's pid.
   bool has_stacks = false;         // The rank answers requests for its stack.
+  bool delays_messages = false;    // See `Hello`.
+  bool owes_heartbeat = false;     // The rank has yet to answer a `Pong` with `prompt`.
   v1::Attempt attempt;
-  Duration timeout{};  // From the hello; the default for the rank's groups.
+  std::string vote_address;
+  std::set<std::uint32_t> address_askers;  // The ranks that wait for `vote_address`.
+  Duration timeout{};                      // From the hello; the default for the rank's groups.
 
   bool supervised = false;           // A launcher has claimed the rank at least once.
   std::optional<StreamId> launcher;  // Present while that launcher is attached.
@@ -82,16 +95,19 @@ struct Rank {
   // When the rank's last silence ended. No wait is taken to have begun earlier, so time in which
   // the rank was suspended does not count.
   Time awake_since;
+  // The times of the first and the last operation since `last_heard` that the vote has answered,
+  // though this rank has not reported them.
+  std::optional<Time> unreported_since;
+  Time last_unreported;
   v1::Phase phase = v1::PHASE_UNSPECIFIED;
   // The last `BackwardRecord` had time in forward. A rank without a wrapper may be unable to tell
   // when it is there, for example if the script has compiled its whole step.
   bool sees_forward = false;
   std::uint32_t buckets_launched = 0;
   std::uint64_t steps = 0;
-  Time last_action;                // When the latest operation or peer transfer came.
-  std::uint64_t activity = 0;      // `Heartbeat.activity`, from the latest heartbeat.
-  Time last_progress;              // The later of `last_action` and the last change of `activity`.
-  std::uint64_t last_request = 0;  // The highest `Operation.request` so far.
+  Time last_action;            // When the latest operation or peer transfer came.
+  std::uint64_t activity = 0;  // `Heartbeat.activity`, from the latest heartbeat.
+  Time last_progress;          // The later of `last_action` and the last change of `activity`.
   std::optional<ReportedWait> wait;
   // The stack for detectors. They clear it when they ask for a new stack.
   std::optional<std::string> stack;

@@ -27,6 +27,7 @@ Timeline::Timeline(std::size_t members)
 
 void Timeline::Add(std::uint64_t step, std::span<const v1::PhaseTimes* const> times,
                    std::uint64_t wait_us, Time now) {
+  now = std::max(now, last_step_.value_or(now));
   const std::optional<Time> before = std::exchange(last_step_, now);
   if (!before) return;
   Span span;
@@ -52,8 +53,14 @@ void Timeline::Add(std::uint64_t step, std::span<const v1::PhaseTimes* const> ti
   AddToOverview(recent_.emplace_back(std::move(span)));
 }
 
+void Timeline::Interrupt() {
+  last_step_.reset();
+  starts_span_ = true;
+}
+
 void Timeline::AddToOverview(const Span& step) {
-  if (!overview_.empty() && overview_.back().steps < steps_per_span_) {
+  if (!std::exchange(starts_span_, false) && !overview_.empty() &&
+      overview_.back().steps < steps_per_span_) {
     overview_.back().Absorb(step);
     return;
   }

@@ -31,6 +31,9 @@ class Timeline {
   void Add(std::uint64_t step, std::span<const v1::PhaseTimes* const> times, std::uint64_t wait_us,
            Time now);
 
+  // Notes that steps are missing before the next, whose start is therefore unknown too.
+  void Interrupt();
+
   // How many steps have been recorded.
   std::uint64_t steps() const { return steps_; }
   // Moving averages of a step's length and of the wait in it, over about the last ten steps.
@@ -67,6 +70,7 @@ class Timeline {
   std::uint64_t steps_per_span_ = 1;
   std::uint64_t steps_ = 0;
   std::optional<Time> last_step_;
+  bool starts_span_ = false;  // The next step follows a gap.
   double step_us_ = 0;
   double wait_us_ = 0;
 };

@@ -10,38 +10,13 @@
 #include "common/bitmap.h"
 #include "common/protocol.h"
 #include "common/status_macros.h"
+#include "common/tensors.h"
 #include "common/text.h"
-#include "server/core/base/tensors.h"
+#include "common/validation.h"
 #include "server/core/state/parameter_set.h"
 
 namespace gradsync::server {
 namespace {
-
-using Specs = google::protobuf::RepeatedPtrField<v1::TensorSpec>;
-
-constexpr int kMaxDimensions = 64;
-// Far more than any device has room for, yet small enough that sizes in bytes, and their sums,
-// cannot overflow.
-constexpr std::uint64_t kMaxElements = std::uint64_t{1} << 48U;
-
-absl::Status ValidateName(const char* what, const std::string& name) {
-  if (name.size() <= kMaxNameBytes) return absl::OkStatus();
-  return Malformed(what, " is longer than ", kMaxNameBytes, " bytes");
-}
-
-// Checks that `values` are distinct, and below `limit`.
-absl::Status ValidateDistinct(const char* what, std::span<const std::uint32_t> values,
-                              std::size_t limit) {
-  std::vector<std::uint32_t> sorted(values.begin(), values.end());
-  std::ranges::sort(sorted);
-  if (!sorted.empty() && sorted.back() >= limit) {
-    return Malformed(what, " holds ", sorted.back(), ", which is not below ", limit);
-  }
-  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {
-    return Malformed(what, " holds ", *twice, " twice");
-  }
-  return absl::OkStatus();
-}
 
 absl::Status ValidateJob(std::uint32_t protocol_version, const v1::JobKey& job) {
   if (protocol_version != kProtocolVersion) {
@@ -62,72 +37,6 @@ absl::Status ValidateProcess(const v1::Process& process, std::uint32_t world_siz
     return Malformed("rank ", process.rank(), " is outside a world size of ", world_size);
   }
   return ValidateName("the host's name", process.host());
-}
-
-absl::Status ValidateTensor(v1::DataType dtype, const v1::Shape& shape) {
-  if (dtype == v1::DATA_TYPE_UNSPECIFIED || !v1::DataType_IsValid(dtype)) {
-    return Malformed("dtype ", dtype, " is unknown");
-  }
-  if (shape.sizes_size() > kMaxDimensions) {
-    return Malformed("the shape has more than ", kMaxDimensions, " dimensions");
-  }
-  std::uint64_t elements = 1;
-  for (const std::int64_t size : shape.sizes()) {
-    if (size < 0) return Malformed("the shape has the negative size ", size);
-    // Count an empty dimension as 1. A zero would hide that the product of the other sizes
-    // overflows, as the tensor's strides then would.
-    const std::uint64_t factor = std::max<std::uint64_t>(size, 1);
-    if (factor > kMaxElements / elements) return Malformed("the shape is too large");
-    elements *= factor;
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ValidateSpec(const v1::TensorSpec& spec) {
-  if (spec.name().empty()) return Malformed("the name is empty");
-  GRADSYNC_RETURN_IF_ERROR(ValidateName("the name", spec.name()));
-  GRADSYNC_RETURN_IF_ERROR(ValidateTensor(spec.dtype(), spec.shape()));
-  const int dimensions = spec.shape().sizes_size();
-  if (!spec.dim_order().empty() && spec.dim_order_size() != dimensions) {
-    return Malformed("dim_order has ", spec.dim_order_size(), " entries for ",
-                     Count(dimensions, "dimension"));
-  }
-  return ValidateDistinct("dim_order", AsSpan(spec.dim_order()), dimensions);
-}
-
-absl::Status ValidateSpecs(const char* what, const Specs& specs) {
-  if (specs.size() > kMaxParameters) {
-    return Malformed("the set has ", Count(specs.size(), what), "; the limit is ", kMaxParameters);
-  }
-  std::uint64_t elements = 0;
-  const std::string* previous = nullptr;
-  for (const v1::TensorSpec& spec : specs) {
-    if (const absl::Status status = ValidateSpec(spec); !status.ok()) {
-      return Malformed(what, " ", Quote(spec.name()), ": ", status.message());
-    }
-    if (previous != nullptr && *previous >= spec.name()) {
-      return Malformed(what, " ", Quote(spec.name()),
-                       *previous == spec.name() ? " is declared twice" : " is not sorted by name");
-    }
-    previous = &spec.name();
-    elements += ElementCount(spec.shape());
-    if (elements > kMaxElements) return Malformed("the ", what, "s together are too large");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ValidateParameters(const v1::Parameters& parameters) {
-  if (parameters.backend() == v1::BACKEND_UNSPECIFIED ||
-      !v1::Backend_IsValid(parameters.backend())) {
-    return Malformed("the parameters' backend is missing or unknown");
-  }
-  GRADSYNC_RETURN_IF_ERROR(ValidateName("the hook's name", parameters.averaging().hook()));
-  if (const v1::DataType wire_dtype = parameters.averaging().wire_dtype();
-      wire_dtype != v1::DATA_TYPE_UNSPECIFIED && wire_dtype != v1::DATA_TYPE_FLOAT16 &&
-      wire_dtype != v1::DATA_TYPE_BFLOAT16) {
-    return Malformed("the dtype on the wire is neither float16 nor bfloat16");
-  }
-  return ValidateSpecs("parameter", parameters.specs());
 }
 
 absl::Status ValidateCollective(const v1::Collective& collective, std::uint32_t group_size) {
@@ -162,22 +71,6 @@ absl::Status ValidateFrameworkCollective(const v1::FrameworkCollective& collecti
     }
   }
   return ValidateTensor(v1::DATA_TYPE_UINT8, collective.common_shape());
-}
-
-absl::Status ValidatePlan(const v1::Plan& plan, const Specs& specs) {
-  std::vector<std::uint32_t> planned;
-  for (const v1::Bucket& bucket : plan.buckets()) {
-    if (bucket.parameters().empty() || bucket.launch() == v1::LAUNCH_UNSPECIFIED ||
-        !v1::Launch_IsValid(bucket.launch())) {
-      return Malformed("a bucket of the plan is empty, or has no known launch");
-    }
-    planned.insert(planned.end(), bucket.parameters().begin(), bucket.parameters().end());
-  }
-  if (std::ssize(planned) != specs.size() ||
-      !std::ranges::is_sorted(plan.buckets(), {}, &v1::Bucket::launch)) {
-    return Malformed("the plan does not hold each parameter once, in launch order");
-  }
-  return ValidateDistinct("the plan", planned, specs.size());
 }
 
 absl::Status ValidateRegister(const v1::Register& registration) {
@@ -248,6 +141,7 @@ absl::Status Unexpected(const v1::AttachRequest& message, const char* sender) {
 absl::Status ValidateHello(const v1::Hello& hello) {
   GRADSYNC_RETURN_IF_ERROR(ValidateJob(hello.protocol_version(), hello.job()));
   if (!hello.has_process()) return Malformed("the hello names no process");
+  GRADSYNC_RETURN_IF_ERROR(ValidateName("the vote's address", hello.vote_address()));
   return ValidateProcess(hello.process(), hello.job().world_size());
 }
 
@@ -297,6 +191,7 @@ absl::Status ValidateResumedSet(const v1::ResumedSet& set) {
 }
 
 absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t group_size) {
+  if (resumed.decided() > kMaxElements) return Malformed("`decided` is out of range");
   std::uint32_t previous = 0;
   for (const v1::ResumedSet& set : resumed.sets()) {
     if (set.set() <= previous || set.set() > resumed.last_set()) {
@@ -304,10 +199,6 @@ absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t
     }
     previous = set.set();
     GRADSYNC_RETURN_IF_ERROR(ValidateResumedSet(set));
-  }
-  for (const auto& [sequence_number, answer] : resumed.answers()) {
-    if (sequence_number >= resumed.known())
-      return Malformed("an answer is for a place that is not known");
   }
   for (const v1::Operation& operation : resumed.operations()) {
     GRADSYNC_RETURN_IF_ERROR(ValidateOperation(operation, group_size));
@@ -369,15 +260,8 @@ absl::Status ValidateReplicaCheck(const v1::ReplicaCheck& check) {
 }
 
 absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set) {
-  if (report.plan_version() != set.plan().version()) {
-    return Malformed("the report follows plan version ", report.plan_version(),
-                     ", but the current one is ", set.plan().version());
-  }
-  const auto launched = std::ranges::count_if(set.plan().buckets(), [](const v1::Bucket& bucket) {
-    return bucket.launch() != v1::LAUNCH_DEFERRED;
-  });
-  if (report.bucket_ready_us_size() > launched) {
-    return Malformed("bucket_ready_us has more entries than the plan has eager and held buckets");
+  if (report.bucket_ready_us_size() > set.parameters().specs_size()) {
+    return Malformed("bucket_ready_us has more entries than the set can have buckets");
   }
   if (report.progress_size() > set.parameters().specs_size() + 1) {
     return Malformed("`progress` has more entries than the set can have buckets");

@@ -7,19 +7,13 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
+#include "common/validation.h"
 #include "gradsync/v1/worker.pb.h"
 #include "server/core/base/limits.h"
 
 namespace gradsync::server {
 
 class ParameterSet;
-
-// An INVALID_ARGUMENT whose message is the pieces joined together.
-template <typename... Pieces>
-absl::Status Malformed(const Pieces&... pieces) {
-  return absl::InvalidArgumentError(absl::StrCat(pieces...));
-}
 
 // The error for a kind of message that this `sender`, such as "rank", may not send.
 absl::Status Unexpected(const v1::AttachRequest& message, const char* sender);
@@ -35,7 +29,7 @@ absl::Status ValidateOpenGroup(const v1::OpenGroup& open, std::uint32_t sender,
 absl::Status ValidateOperation(const v1::Operation& operation, std::uint32_t group_size);
 
 absl::Status ValidateResumedSet(const v1::ResumedSet& set);
-// Leaves out `resumed.open` and the contents of `resumed.answers`.
+// Leaves out `resumed.open`.
 absl::Status ValidateResumedGroup(const v1::ResumedGroup& resumed, std::uint32_t group_size);
 
 absl::Status ValidateTransfer(const v1::PeerTransfer& transfer, std::uint32_t world_size);
@@ -47,7 +41,7 @@ absl::Status ValidateWatchedModel(const v1::WatchedModel& model);
 absl::Status ValidateBackwardRecord(const v1::BackwardRecord& record);
 absl::Status ValidateReplicaCheck(const v1::ReplicaCheck& check);
 
-// Checks a report against the current plan and parameters of `set`.
+// Checks a report against the current parameters of `set`.
 absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set);
 
 }  // namespace gradsync::server

@@ -83,6 +83,9 @@ Waits FindWaits(const Roster& roster, const PeerTransfers& transfers, Time now) 
     waiting = ForAnswer(rank, now);
     if (!waiting && rank.wait) waiting = AsReported(rank, *rank.wait, transfers);
     if (!waiting) waiting = ForAnnouncement(rank, now);
+    if (waiting && waiting->what == For::kMembers && waiting->membership.group->is_behind()) {
+      waiting.reset();  // The heads do not show whom it waits for.
+    }
     // A group with a conflict is about to be stopped for that, which explains the wait.
     if (waiting && waiting->membership.group->conflict_since()) waiting.reset();
     if (waiting) waiting->age = std::min(waiting->age, now - rank.awake_since);

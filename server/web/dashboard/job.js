@@ -7,7 +7,7 @@ import { ageOf, stateOf, titleOf } from "./jobs.js";
 import { drawMissing } from "./missing.js";
 import { drawHeatMap, drawPhases } from "./steps.js";
 
-function drawSummary(job) {
+function drawSummary({ job, gaps }) {
   const pace = job.step_us ? ` of ${duration(job.step_us)}, ${waitShare(job)} of it waiting` : "";
   const facts = [
     count(job.world_size, "rank"),
@@ -16,7 +16,12 @@ function drawSummary(job) {
     `ran ${ageOf(job)}`,
     `id ${job.id}`,
   ];
-  return [element("h1", titleOf(job)), element("p", stateOf(job), ` · ${facts.join(" · ")}`)];
+  const missed = gaps.map((gap) => `${count(gap.steps, "step")} from step ${gap.first_step}`);
+  return [
+    element("h1", titleOf(job)),
+    element("p", stateOf(job), ` · ${facts.join(" · ")}`),
+    missed.length > 0 && element("p.muted", `Gaps in the record: ${missed.join(", ")}`),
+  ];
 }
 
 const SEVERITIES = { SEVERITY_STOP: "error", SEVERITY_WARNING: "warning", SEVERITY_NOTE: "note" };
@@ -96,7 +101,7 @@ export function showJob({ job, timelines }, view) {
   const group = view.get("group") ?? "0";
   const steps = view.get("steps") === "overview" ? "overview" : "recent";
   const shown = { ranks: timelines[group]?.ranks ?? [], spans: timelines[group]?.[steps] ?? [] };
-  section("summary", job.summary, drawSummary);
+  section("summary", { job: job.summary, gaps: job.gaps }, drawSummary);
   section("findings", job.findings, drawFindings);
   section("menus", { groups: timelines.map((each) => each.group), group, steps }, drawMenus);
   section("lateness", shown, drawHeatMap);

@@ -343,15 +343,32 @@ TEST_P(WorkerTest, JobStopsOnlyOnceAGradientThatIsNotFiniteHasBeenApplied) {
   });
 }
 
-TEST_P(WorkerTest, LostCoordinatorFailsCalls) {
-  WorkerOptions impatient = Options(0, 2);
-  impatient.reconnect_timeout = std::chrono::milliseconds(200);
-  const auto worker = Worker::Connect(impatient);
-  ASSERT_THAT(worker.status(), IsOk());
-  daemon_.Kill();
-  EXPECT_THAT((*worker)->world().Barrier(),
-              FailsWith(absl::StatusCode::kUnavailable, "lost the coordinator"));
+TEST_P(WorkerTest, WithoutTheCoordinatorRanksMakeGroupsTrainAndRefuseAMismatch) {
+  RunJob(3, [&](Worker& worker, int rank) {
+    ASSERT_THAT(worker.world().Barrier(), IsOk());
+    if (rank == 0) daemon_.Kill();
+    ASSERT_THAT(worker.world().Barrier(), IsOk());
+    // Ranks 0 and 1 have never needed the address of rank 2.
+    const auto group = worker.NewGroup("reversed", {2, 1, 0});
+    Net net(rank);
+    const auto set = (*group)->Register(net.Describe());
+    ASSERT_THAT(set.status(), IsOk());
+    net.gradients[1][1] = static_cast<float>(3 * rank);
+    ASSERT_THAT((*set)->MarkReady(1), IsOk());
+    ASSERT_THAT((*set)->FinishStep(), IsOk());
+    EXPECT_FLOAT_EQ(net.gradients[1][1], 3);
 
+    float value = 1;
+    const TensorView tensor{.data = &value, .dtype = DType::kFloat32};
+    const absl::Status status =
+        worker.world().AllReduce(tensor, rank == 1 ? Reduction::kMax : Reduction::kSum);
+    EXPECT_EQ(FindingOf(status).value_or(Finding()).kind, "operation-mismatch") << status;
+    EXPECT_EQ(value, 1);
+  });
+}
+
+TEST_P(WorkerTest, RankCannotStartWithoutTheCoordinator) {
+  daemon_.Kill();
   WorkerOptions options = Options(1, 2);
   options.connect_timeout = std::chrono::milliseconds(100);
   EXPECT_THAT(Worker::Connect(options).status(),

@@ -80,11 +80,12 @@ def test_mute_connections_make_way_and_displace_no_rank(listen, port):
 
 
 def test_a_worker_that_stops_reading_holds_up_only_itself(daemon):
-    exchange = request(operation={"exchange": {"value": bytes(1 << 20)}})
+    greeting = hello("deaf", world_size=1)
+    greeting.hello.vote_address = bytes(1000)
+    queries = request(batch={"messages": [{"address_query": {}}] * 1000})
     with channel_to(daemon.address) as channel, ScriptedJob(daemon.address, "other") as other:
         deaf = Stream(channel)
-        deaf.send(hello("deaf", world_size=1), request(**OPEN_WORLD))
-        deaf.send(*[exchange.SerializeToString()] * 400)
+        deaf.send(greeting, *[queries.SerializeToString()] * 200)
         wait_for(lambda: other.step() or daemon.metric('refusals_total{reason="unread"}'))
         deaf.close()
         other.step()

@@ -283,15 +283,6 @@ plain_step(model, rank, 0) if rank == 0 else dist.barrier()
     assert "at all_gather" in job.output and "at barrier" in job.output
 
 
-def test_run_says_when_the_coordinator_is_unreachable(tmp_path):
-    address = f"127.0.0.1:{free_port()}"
-    env = {"GRADSYNC_COORDINATOR": address, "GRADSYNC_CONNECT_TIMEOUT": "0.3"}
-    job = launch(write_script(tmp_path, "import signal; signal.pause()"), env=env).wait()
-    assert (
-        job.code == 1 and f"gradsync run: cannot reach the coordinator at {address}" in job.output
-    )
-
-
 def test_spawn(tmp_path):
     script = f"""
         import torch.distributed as dist

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.findings import assert_stopped, train, wait_until_stopped
-from support.harness import Daemon, all_reports, free_port, run_ranks, try_ranks
+from support.harness import free_port, run_ranks, try_ranks
 from support.oracle import Twins, mlp, plain_step
 from torch import nn
 from torch.utils.data import DataLoader
@@ -191,7 +191,6 @@ def just_train(rank):
 @pytest.mark.parametrize(
     ("env", "error_type", "phrase"),
     [
-        ({"GRADSYNC_COORDINATOR": "127.0.0.1:{port}"}, gradsync.CoordinatorError, "cannot reach"),
         ({"GRADSYNC_COORDINATOR": "http://127.0.0.1:{port}"}, ValueError, "HOST:PORT"),
         ({"GRADSYNC_TIMOUT": "5"}, ValueError, "is it GRADSYNC_TIMEOUT?"),
         ({"GRADSYNC_STALL_WARNING": "-3"}, ValueError, "such as 30, 30s or 5m"),
@@ -205,22 +204,3 @@ def test_bad_settings(env, error_type, phrase):
     env = {name: value.format(port=free_port()) for name, value in env.items()}
     for outcome in try_ranks(just_train, 2, env={**env, "GRADSYNC_CONNECT_TIMEOUT": "0.3"}):
         assert type(outcome.error) is error_type and phrase in str(outcome.error), outcome
-
-
-def kill_the_coordinator(rank, pid):
-    model = train(3)
-    if rank == 0:
-        os.kill(pid, signal.SIGKILL)
-    plain_step(model, rank, 0)
-
-
-def test_coordinator_that_does_not_come_back():
-    with Daemon() as daemon:
-        env = {**daemon.env, "GRADSYNC_RECONNECT_TIMEOUT": "5"}
-        outcomes = try_ranks(kill_the_coordinator, 2, daemon.process.pid, env=env)
-        assert daemon.process.wait() == -signal.SIGKILL
-    (warning,) = all_reports(outcomes)
-    assert "Training pauses" in warning
-    for outcome in outcomes:
-        assert type(outcome.error) is gradsync.CoordinatorError, outcome
-        assert f"lost the coordinator at {daemon.address}" in str(outcome.error)

@@ -1,4 +1,4 @@
-"""A coordinator that dies, or a stream that breaks, only pauses training."""
+"""A coordinator that dies, or a stream that breaks, costs training nothing."""
 
 import os
 import random
@@ -7,7 +7,7 @@ import threading
 
 import torch
 import torch.distributed as dist
-from support.harness import launch, reports, run_ranks, write_script
+from support.harness import launch, reports, run_ranks, wait_for, write_script
 from support.oracle import Branches, data, integers, seeded
 from torch import nn
 
@@ -25,13 +25,11 @@ def train_while_killing(rank, kills):
         if rank == 0 and step % STEPS_PER_KILL == 0 and len(killed) < kills:
             if killer is not None:
                 killer.join()
-                dist.broadcast(torch.ones(1), 0)  # Needs a coordinator, and so a new one.
-            pid = rendezvous._own_coordinator(True)._process.pid
+            own = rendezvous._own_coordinator(True)
+            pid = wait_for(lambda: {own._process.pid} - killed).pop()  # noqa: B023
             killed.add(pid)
             killer = threading.Timer(random.uniform(0, 0.02), os.kill, (pid, signal.SIGKILL))
             killer.start()
-        elif step % STEPS_PER_KILL == 0 and 0 < step < kills * STEPS_PER_KILL:
-            dist.broadcast(torch.ones(1), 0)
         optimizer.zero_grad()
         x = data((3, 4), rank, step) + table(integers(9, (3,), rank, step))
         loss = model(x, [0, 1] if rank else [0]).square().mean()
@@ -51,7 +49,8 @@ def test_fifty_kills_leave_the_weights_bit_identical():
 
 
 CUT_AND_MEND = """
-import subprocess, threading
+import subprocess, time
+import gradsync, torch
 import torch.distributed as dist
 from support.oracle import Branches, Twins
 
@@ -59,16 +58,24 @@ def set_cable(state):
     subprocess.run(["ip", "link", "set", "dev", "control", state], check=True)
 
 dist.init_process_group("gloo")
-twins = Twins(Branches).train()
+twins, found = Twins(Branches).train(), []
+gradsync.on_finding(found.append)
+warned = torch.zeros(1)
 if dist.get_rank() == 1:
     set_cable("down")
-    threading.Timer(13, set_cable, ["up"]).start()  # By then the rank has given up its stream.
+while not warned.item():
+    twins.train(steps=1)
+    time.sleep(0.1)
+    warned += any(finding.kind == "rank-silent" for finding in found)
+    dist.all_reduce(warned, dist.ReduceOp.MAX)
+if dist.get_rank() == 1:
+    set_cable("up")
 twins.train()
 print("trained")
 """
 
 
-def test_rank_that_is_cut_off_for_a_while_is_named_and_comes_back(tmp_path, two_hosts):
+def test_rank_that_is_cut_off_from_the_coordinator_is_named_and_trains_on(tmp_path, two_hosts):
     script = write_script(tmp_path, CUT_AND_MEND)
     nodes = [
         launch(
@@ -82,4 +89,4 @@ def test_rank_that_is_cut_off_for_a_while_is_named_and_comes_back(tmp_path, two_
     ]
     assert all(node.wait().code == 0 and "trained" in node.output for node in reversed(nodes))
     (warning,) = reports(nodes[0].output)
-    assert "warning (rank-silent): rank 1 " in warning
+    assert "warning (rank-silent): rank 1 is cut off" in warning

@@ -16,7 +16,7 @@ import gradsync
 from support.harness import PATIENCE
 
 PROTO = Path(__file__).parents[3] / "proto"
-_DEFERRED = _STOP = 3
+_STOP = 3
 
 
 @functools.cache
@@ -44,7 +44,7 @@ def request(**fields):
     return generated("worker_pb2").AttachRequest(**fields)
 
 
-def hello(name, rank=0, version=2, world_size=2, **key):
+def hello(name, rank=0, version=3, world_size=2, **key):
     job = {"name": name, "world_size": world_size, **key}
     process = {"rank": rank, "host": f"node-{rank // 8}", "pid": 1000 + rank}
     return request(hello={"protocol_version": version, "job": job, "process": process})
@@ -67,11 +67,12 @@ class Stream:
         for message in messages:
             self._outbox.put(message if isinstance(message, bytes) else message.SerializeToString())
 
-    def answer(self):
+    def address(self):
+        """Waits for the answer to an `AddressQuery`."""
         for message in self.call:
             assert message.notice.finding.severity != _STOP, str(message)
-            if message.HasField("answer"):
-                return message.answer
+            if message.HasField("peer_address"):
+                return message.peer_address
         raise AssertionError("the stream ended")
 
     def stop(self):
@@ -120,38 +121,45 @@ class ScriptedJob:
         self._over = threading.Event()
         for rank, stream in enumerate(self.streams):
             greeting = hello(name, rank, world_size=ranks, **key)
-            greeting.MergeFrom(request(hello={"settings": {"policies": _UNTIMED}}))
+            greeting.MergeFrom(
+                request(hello={"settings": {"policies": _UNTIMED}, "vote_address": b"x"})
+            )
             stream.send(greeting, request(**OPEN_WORLD), declaration(self._parameters, model))
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
-        self._plan = self._answer().registered.plan
+        buckets = [{"parameters": [i], "launch": "LAUNCH_EAGER"} for i in range(len(parameters))]
+        plan = {"version": 2, "buckets": buckets[::-1]}
+        self.streams[0].send(request(new_plan={"set": 1, "plan": plan}))
+        self._await_reading()
 
     def _beat(self):
         while not self._over.wait(1):
             for stream in self.streams:
                 stream.send(request(heartbeat={"phase": "PHASE_OTHER"}))
 
-    def _answer(self):
-        return [stream.answer() for stream in self.streams][-1]
+    def _await_reading(self):
+        """Returns once the coordinator has read all that was sent, which no answer would show."""
+        for stream in self.streams:
+            stream.send(request(address_query={}))
+        for stream in self.streams:
+            stream.address()
 
     def step(self, input_us=lambda rank: 1000, unused=lambda rank: ()):
         for rank, stream in enumerate(self.streams):
             used = [i for i, name in enumerate(self._parameters) if name not in unused(rank)]
             bits = sum(1 << i for i in used).to_bytes((len(self._parameters) + 7) // 8, "little")
             times = {"forward_us": 2000, "backward_us": 4000, "optimizer_us": 500}
-            buckets = sum(bucket.launch != _DEFERRED for bucket in self._plan.buckets)
+            buckets = len(self._parameters)
             report = {
                 "set": 1,
-                "plan_version": self._plan.version,
+                "plan_version": 2,
                 "used": bits,
                 "dense": bits,
                 "times": {"input_us": input_us(rank), **times},
                 "bucket_ready_us": [4000 * (i + 1) // buckets - rank % 8 for i in range(buckets)],
             }
             stream.send(request(operation={"step": {"reports": [report]}}))
-        (verdict,) = self._answer().verdict.sets
-        if verdict.HasField("next_plan"):
-            self._plan = verdict.next_plan
+        self._await_reading()
 
     def fail(self, rank, error):
         """Makes `rank` leave with `error`, and returns the finding that the other ranks get."""

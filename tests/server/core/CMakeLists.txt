@@ -1,6 +1,5 @@
 gradsync_test(core_test
   SOURCES
-    decide/planner_test.cc
     detectors/bad_device_test.cc
     detectors/collective_arguments_test.cc
     detectors/hang_test.cc
@@ -10,9 +9,10 @@ gradsync_test(core_test
     detectors/straggler_test.cc
     detectors/waiting_test.cc
     detectors/watched_test.cc
+    job/gaps_test.cc
     job/lifecycle_test.cc
     job/random_test.cc
     job/sequence_test.cc
     state/record_matcher_test.cc
     state/timeline_test.cc
-  LIBRARIES gradsync_core gradsync_reports)
+  LIBRARIES gradsync_core gradsync_reports gradsync_vote)

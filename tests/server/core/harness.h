@@ -6,6 +6,7 @@
 #include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <deque>
@@ -17,9 +18,12 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/finding_text.h"
 #include "common/policy.h"
+#include "common/protocol.h"
 #include "server/core/coordinator.h"
+#include "tests/client/vote/voting_group.h"
 
 namespace gradsync::server {
 
@@ -30,12 +34,12 @@ Message Parse(const std::string& text) {
   return message;
 }
 
-// All that the coordinator has sent to one stream.
+// All that the coordinator has sent to one stream, and the answers that its rank has from the vote.
 struct Inbox {
   bool welcomed = false;
   std::deque<v1::Answer> answers;
   std::vector<v1::Notice> notices;
-  std::vector<v1::GroupMark> marks;
+  int prompts = 0;
   int stack_requests = 0;
   bool closed = false;
   absl::Status status;
@@ -104,10 +108,9 @@ class Harness {
       Inbox& to = inbox(send.stream);
       EXPECT_FALSE(to.closed) << "sent after the close: " << send.message.DebugString();
       to.welcomed |= send.message.has_welcome();
-      if (send.message.has_answer()) to.answers.push_back(send.Whole().answer());
-      for (const v1::GroupMark& mark : send.message.pong().marks()) to.marks.push_back(mark);
+      if (send.message.pong().prompt()) ++to.prompts;
       if (send.message.has_stack_request()) ++to.stack_requests;
-      if (send.message.has_notice()) to.notices.push_back(send.message.notice());
+      if (send.message.has_notice()) to.notices.push_back(send.Whole().notice());
     }
     for (const Close& close : effects.closes) {
       EXPECT_FALSE(std::exchange(inbox(close.stream).closed, true)) << "closed twice";
@@ -153,12 +156,12 @@ inline std::string Parameters(int count, int size = 4) {
 }
 
 // Plays all processes of a job. The ranks have pids from 100, and open the group of all ranks as
-// handle 0.
+// handle 0. They decide their operations with the real vote, and report each at once.
 class FakeJob {
  public:
   FakeJob(Harness& harness, JobOptions options) : harness_(harness), options_(std::move(options)) {
     if (options_.launcher) {
-      std::string hello = absl::StrCat("launcher_hello { protocol_version: 2 ", Key());
+      std::string hello = absl::StrCat("launcher_hello { protocol_version: 3 ", Key());
       for (std::uint32_t rank = 0; rank < size(); ++rank) hello += " processes " + Process(rank);
       launcher_ = harness_.Connect(hello + "}");
     }
@@ -174,18 +177,33 @@ class FakeJob {
   Inbox& inbox(std::uint32_t rank) { return harness_.inbox(stream(rank)); }
 
   void Connect(std::uint32_t rank) {
-    v1::Settings settings;
-    EXPECT_EQ(ParsePolicies(options_.policies, settings), absl::OkStatus());
+    v1::Settings settings = Policies();
     settings.set_stall_warning_ms(options_.stall_warning_ms);
     settings.set_hang_timeout_ms(options_.hang_timeout_ms);
     streams_[rank] = harness_.Connect(
-        absl::StrCat("hello { protocol_version: 2 ", Key(), " process ", Process(rank),
+        absl::StrCat("hello { protocol_version: 3 ", Key(), " process ", Process(rank),
                      " pid_space: '", options_.pid_space, "' timeout_ms: ", options_.timeout_ms,
                      " settings { ", settings.ShortDebugString(), " } ", options_.hello, " }"));
     Send(rank, "open_group { name: 'world' }");
   }
 
-  void Send(std::uint32_t rank, const std::string& text) { harness_.Send(stream(rank), text); }
+  void Send(std::uint32_t rank, const std::string& text) {
+    Send(rank, Parse<v1::AttachRequest>(text));
+  }
+  void Send(std::uint32_t rank, const v1::AttachRequest& message) {
+    const bool was_stopped = std::ranges::any_of(inbox(rank).notices, [](const v1::Notice& notice) {
+      return notice.finding().severity() == v1::SEVERITY_STOP;
+    });
+    if (!cut_off_.contains(rank)) harness_.Send(stream(rank), message);
+    if (was_stopped || inbox(rank).closed) return;
+    if (message.has_open_group()) Open(rank, message.open_group());
+    if (message.has_operation()) Vote(rank, message.operation());
+  }
+  // From now on the rank still votes, but nothing that it sends reaches the coordinator.
+  void CutOff(std::uint32_t rank) {
+    cut_off_.insert(rank);
+    harness_.Freeze(stream(rank));
+  }
   void Operate(std::uint32_t rank, const std::string& text) {
     Send(rank, "operation { " + text + " }");
   }
@@ -274,6 +292,69 @@ class FakeJob {
   }
 
  private:
+  struct Group {
+    std::vector<std::uint32_t> ranks;
+    internal::VotingGroup vote;
+    std::map<std::uint32_t, std::uint32_t> handles = {};  // By member.
+  };
+
+  v1::Settings Policies() const {
+    v1::Settings settings;
+    EXPECT_EQ(ParsePolicies(options_.policies, settings), absl::OkStatus());
+    return settings;
+  }
+
+  void Open(std::uint32_t rank, const v1::OpenGroup& open) {
+    std::vector<std::uint32_t> ranks(open.ranks().begin(), open.ranks().end());
+    for (std::uint32_t each = 0; open.ranks().empty() && each < size(); ++each)
+      ranks.push_back(each);
+    const v1::Settings settings = Policies();
+    const internal::VotePolicy policy{
+        Tolerates(settings, v1::FINDING_KIND_OPERATION_MISMATCH),
+        ActionFor(settings, v1::FINDING_KIND_MISSING_GRADIENT) == v1::ACTION_STOP};
+    const std::string key = absl::StrCat(open.name(), open.instance(), absl::StrJoin(ranks, ","));
+    if (!groups_.contains(key))
+      groups_.emplace(key, Group{ranks, internal::VotingGroup(ranks.size(), policy)});
+    Group& group = groups_.at(key);
+    const std::uint32_t member = std::ranges::find(ranks, rank) - ranks.begin();
+    group.handles[member] = open.handle();
+    memberships_[{rank, open.handle()}] = {&group, member};
+  }
+
+  void Vote(std::uint32_t rank, const v1::Operation& operation) {
+    const auto [group, member] = memberships_.at({rank, operation.group()});
+    group->vote.Cast(member, operation);
+    group->vote.DeliverAll();
+    for (const auto& [each, handle] : group->handles) {
+      for (const auto& [own, answer] : std::exchange(group->vote.decided(each), {})) {
+        const std::uint32_t decider = group->ranks[each];
+        if (IsAwaited(own)) inbox(decider).answers.push_back(answer);
+        v1::AttachRequest message = BatchAfter(answer, handle, each);
+        message.mutable_batch()->mutable_marks(0)->set_decided(group->vote.voter(each).decided());
+        if (!cut_off_.contains(decider)) harness_.Send(stream(decider), message);
+      }
+    }
+  }
+
+  // A batch with a mark of the group, and from member 0 with any new plans.
+  static v1::AttachRequest BatchAfter(const v1::Answer& answer, std::uint32_t handle,
+                                      std::uint32_t member) {
+    v1::AttachRequest message;
+    message.mutable_batch()->add_marks()->set_group(handle);
+    const auto add = [&](std::uint32_t set, const v1::Plan& plan) {
+      if (member != 0 || plan.version() == 0) return;
+      v1::NewPlan& news = *message.mutable_batch()->add_messages()->mutable_new_plan();
+      news.set_group(handle);
+      news.set_set(set);
+      *news.mutable_plan() = plan;
+    };
+    add(answer.registered().set(), answer.registered().plan());
+    for (const v1::SetVerdict& set : answer.verdict().sets()) {
+      add(set.set(), set.has_next_plan() ? set.next_plan() : set.redeclared().plan());
+    }
+    return message;
+  }
+
   std::string Key() const {
     return absl::StrCat("job { name: '", options_.name, "' launch_id: ", options_.launch_id,
                         " generation: ", options_.generation, " world_size: ", size(), " }");
@@ -287,6 +368,10 @@ class FakeJob {
   StreamId launcher_ = 0;
   std::vector<StreamId> streams_;
   std::map<std::uint32_t, std::uint64_t> versions_;
+  std::set<std::uint32_t> cut_off_;
+  std::map<std::string, Group> groups_;
+  // By rank and handle, the group and the rank's member number.
+  std::map<std::pair<std::uint32_t, std::uint32_t>, std::pair<Group*, std::uint32_t>> memberships_;
 };
 
 inline constexpr const char* kBarrier = "collective { kind: COLLECTIVE_KIND_BARRIER }";

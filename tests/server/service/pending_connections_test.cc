@@ -8,8 +8,8 @@
 #include <array>
 #include <chrono>
 
+#include "common/descriptor.h"
 #include "server/core/base/limits.h"
-#include "server/os/descriptor.h"
 
 namespace gradsync::server {
 namespace {

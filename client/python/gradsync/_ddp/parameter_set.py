@@ -311,7 +311,7 @@ class ParameterSet:
     # Operations of the group, which every member must make
 
     def register(self) -> native.Reducer:
-        """Has the coordinator compare the members' models, and makes a new reducer."""
+        """Compares the members' models, and makes a new reducer."""
         ranks = rank_session.ranks_of(self.torch_group)
         if ranks is None:
             raise UnsupportedError("process_group must be one that torch.distributed made")

@@ -11,14 +11,14 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
-from gradsync._base.launch_environment import Launch
+from gradsync._base.launch_environment import Launch, restore_users_settings
 from gradsync._base.load import native
 from gradsync._base.settings import setting
 from gradsync._errors import CoordinatorError
 from gradsync._launch import termination
 from gradsync._session import job_identity
 from gradsync._session.job_identity import Job
-from gradsync._session.own_coordinator import OwnCoordinator
+from gradsync._session.own_coordinator import OwnCoordinator, shared_coordinator
 
 
 class Supervisor:
@@ -31,7 +31,6 @@ class Supervisor:
     def __init__(self, script: str) -> None:
         self.finding: native.Finding | None = None
         """The finding that stopped the latest generation, set when the supervisor disconnects."""
-        self._shared_coordinator = setting("GRADSYNC_COORDINATOR")
         self._name = setting("GRADSYNC_JOB") or job_identity.unique_job_name(script)
         self._users_environment = dict(os.environ)
         self._launch_id = job_identity.new_launch_id()
@@ -134,6 +133,8 @@ class Supervisor:
     def _agree_on_job(self, group: WorkerGroup) -> Job:
         """Returns the job that the first node publishes. All nodes call this at each start."""
         self._disconnect()
+        if self._generation >= 0:  # The last launch has put its own coordinator in the environment.
+            restore_users_settings()
         nodes, store = group.group_world_size, group.store
         assert nodes is not None and store is not None
         # The store may outlive a restart, so each round needs a new key. Every node adds one to the
@@ -150,13 +151,13 @@ class Supervisor:
 
     def _next_generation(self, one_node: bool) -> Job:
         """Returns the job for the next start of the ranks, and starts a coordinator if need be."""
-        address, token = self._shared_coordinator, ""
+        address, token = "" if self._coordinator else shared_coordinator(), ""
         if not address:
             # A coordinator that listens only on loopback is replaced once the job has more nodes.
             if self._coordinator is None or self._coordinator.one_node > one_node:
                 self._coordinator = OwnCoordinator(one_node)
             address, token = self._coordinator.address(on_store_node=True), self._coordinator.token
-        return Job(address, self._name, self._launch_id, self._generation + 1, token)
+        return Job(address, self._name, self._launch_id, self._generation + 1, one_node, token)
 
     def _collect_exits(self) -> dict[int, int]:
         """Reports the ranks that have exited, and returns the pids of the others."""

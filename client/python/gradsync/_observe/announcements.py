@@ -1,4 +1,4 @@
-"""Tells the coordinator of each collective, send and receive that this rank is about to make."""
+"""Announces each collective, send and receive that this rank is about to make."""
 
 import dataclasses
 from typing import Any, Protocol
@@ -36,7 +36,7 @@ class Listener(Protocol):
         """Called before each call is announced. `ranks` are the members of its group."""
 
     def announced(self, pending: PendingCall, label: Label | None) -> None:
-        """Called for a collective that goes ahead before the coordinator has matched it."""
+        """Called for a collective that goes ahead before the vote has matched it."""
 
 
 listener: Listener | None = None
@@ -59,8 +59,7 @@ def announce(
     `buckets` describes the buckets that this rank has launched before the call, or is empty.
 
     A blocking collective on the CPU would wait for the other members anyway. For such a call, this
-    waits until the coordinator has matched it with theirs, so that a mismatch moves no data. A
-    labelled call that was predicted is known to match, and goes ahead.
+    waits until the vote has matched it with theirs, so that a mismatch moves no data.
     """
     session = rendezvous.launched_session()
     if session is None or (group := session.group(torch_group, device)) is None:
@@ -94,11 +93,6 @@ def announce(
         pending = PendingCall(session, group.client, call.description + where)
         pending.has_own_timeout = arguments.get("timeout", -1) >= 0
         is_blocking = on_cpu and not arguments.get("async_op", True) and not pending.has_own_timeout
-        # Only a label says all about a call, and says it alike on every member.
-        key = (call.signature, label, call.dtype, *call.sends) if label else call.signature
-        if group.predictor.note(key) and label is not None and is_blocking:
-            pending.request = group.client.announce(call, call_site, False)
-            return pending
         if is_blocking:
             with pending.waiting():
                 group.client.announce(call, call_site, True)

@@ -21,7 +21,7 @@ class PendingCall:
     group: native.Group
     description: str
     request: int = 0
-    """The id of the request that told the coordinator of this collective.
+    """The id of the request that announced this collective.
 
     Zero for a send, a receive, or a call that has already waited to be matched.
     """

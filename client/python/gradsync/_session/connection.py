@@ -9,6 +9,7 @@ import traceback
 from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from gradsync._base import frames, memory_file
 from gradsync._base.load import native
@@ -16,6 +17,7 @@ from gradsync._compat import devices, loader_workers
 from gradsync._compat.loader_workers import STACK_SIGNAL
 from gradsync._errors import UnsupportedError, finding_from
 from gradsync._session import callbacks
+from gradsync._session.address_book import AddressBook
 from gradsync._session.job_identity import Job
 
 _SECONDS_FOR_CALLBACKS = 5
@@ -43,6 +45,7 @@ class Connection:
     def __init__(self, job: Job, world_size: int, rank: int, timeout: timedelta) -> None:
         self.identity = job, world_size, rank
         self._timeout = timeout
+        self._address_book: AddressBook | None = None
         file, libraries = _stack_file(os.getpid()), frames.library_prefixes()
         self._mailbox = native.PythonMailbox.create(STACK_SIGNAL, file, libraries)
         self.client = native.CoordinatorClient.for_rank(
@@ -56,6 +59,11 @@ class Connection:
             target=self._serve_stack_requests, name="gradsync", daemon=True
         )
         self._stack_thread.start()
+
+    def join_vote(self, store: dist.Store) -> None:
+        """Lets the job's other ranks find this one. All must give the same `store`."""
+        job, _, rank = self.identity
+        self._address_book = AddressBook(self.client, store, job, rank)
 
     def _run_callbacks(self) -> None:
         while (found := self._mailbox.next_finding()) is not None:
@@ -88,6 +96,8 @@ class Connection:
             self._look_for_shared_gpu(device)
         is_refusal = isinstance(error, UnsupportedError)
         self.client.close(_describe_error(error), devices.missing_gpu_problem(error), is_refusal)
+        if self._address_book is not None:
+            self._address_book.close()
         self._mailbox.close()
         self._stack_thread.join()
         if threading.current_thread() is not self._callback_thread:

@@ -39,6 +39,8 @@ class Job:
     """Random, so that two launches under one name never mix."""
     generation: int
     """Grows each time that the job's ranks are restarted."""
+    one_node: bool
+    """Whether all ranks are known to be on one node."""
     own_token: str = field(default="", repr=False)
     """The token of the coordinator that the job started for itself. Empty for a shared one."""
 
@@ -61,6 +63,7 @@ class Job:
             setting("GRADSYNC_JOB"),
             int(setting("GRADSYNC_LAUNCH_ID")),
             int(setting("GRADSYNC_GENERATION")),
+            setting("LOCAL_WORLD_SIZE") == setting("WORLD_SIZE") != "",
         )
 
 

@@ -1,4 +1,4 @@
-"""Runs the `gradsyncd` that a job starts for itself when GRADSYNC_COORDINATOR is not set."""
+"""Runs the `gradsyncd` that a job starts for itself when it has no shared coordinator."""
 
 import atexit
 import os
@@ -12,13 +12,28 @@ import threading
 import time
 from contextlib import suppress
 
-from gradsync._base.load import program
+from gradsync._base.load import native, program
+from gradsync._base.settings import setting
 from gradsync._errors import CoordinatorError
 from gradsync._session.job_identity import CREDENTIAL_VARIABLES
 
 _RESTART_ATTEMPTS = 300
 _SECONDS_BETWEEN_RESTARTS = 0.2
 _SECONDS_TO_STOP = 5
+
+
+def shared_coordinator() -> str:
+    """Returns the address in GRADSYNC_COORDINATOR, or "" if the job must start its own coordinator.
+
+    If nothing answers at that address, this says so. If something there refuses the connection, as
+    for a certificate, it raises CoordinatorError.
+    """
+    address = setting("GRADSYNC_COORDINATOR")
+    with suppress(ValueError):  # Every rank raises a bad setting for itself, when it connects.
+        if address and (why := native.why_unreachable(address)):
+            print(f"[gradsync] warning: {why} This job starts its own.", file=sys.stderr)
+            return ""
+    return address
 
 
 class OwnCoordinator:

@@ -23,7 +23,6 @@ from gradsync._compat import devices
 from gradsync._compat import torch_private as private
 from gradsync._compat.tensor_views import backends_of, uses_nccl
 from gradsync._errors import UnsupportedError, weight_judges
-from gradsync._session.call_predictor import CallPredictor
 from gradsync._session.connection import Connection
 from gradsync._session.group_aborter import GroupAborter
 from gradsync._session.job_identity import Job
@@ -33,13 +32,12 @@ from gradsync._session.timeouts import timeout_for, timeout_or
 
 @dataclass(frozen=True)
 class Group:
-    """The coordinator's counterpart of a process group: one sequence of operations."""
+    """gradsync's counterpart of a process group: one sequence of operations."""
 
     client: native.Group
     ranks: list[int]
     """The members' global ranks, in the order of the group."""
     launch_order: native.LaunchOrder = field(default_factory=native.LaunchOrder.create)
-    predictor: CallPredictor = field(default_factory=CallPredictor)
     claimed: set[torch.device] = field(default_factory=set)
     """The GPUs for which `Session.use_gpu` has been called with this group."""
 
@@ -235,6 +233,7 @@ def begin(job: Job) -> Session:
         connection, _early_connection = _early_connection, None
     else:
         connection = Connection(*identity, timeout_for(dist.group.WORLD))
+    connection.join_vote(private.default_store())
     _current, _has_connected = Session(connection), True
     weight_judges[:] = [_current.aborter.judge_weights]
     _install_exit_hooks(os.getpid())

@@ -23,7 +23,7 @@ from gradsync._compat import torch_private as private
 from gradsync._errors import CoordinatorError
 from gradsync._session import job_identity, rank_session
 from gradsync._session.job_identity import Job
-from gradsync._session.own_coordinator import OwnCoordinator
+from gradsync._session.own_coordinator import OwnCoordinator, shared_coordinator
 from gradsync._session.rank_session import Session
 
 _lock = threading.RLock()
@@ -56,7 +56,10 @@ def launched_session() -> Session | None:
             and (launch.started_this_process or is_launchers_store(private.default_store(), launch))
             and launch.claim_rank(dist.get_rank())
         ):
-            rank_session.begin(Job.from_launcher()).note_synchronised(list(range(world_size)))
+            session = rank_session.begin(Job.from_launcher())
+            session.note_synchronised(list(range(world_size)))
+            # With this connection, a rank's death shows even before the first vote.
+            session.client.link_to_parent()
         return rank_session.current()
 
 
@@ -101,8 +104,8 @@ def _compare_members(group: dist.ProcessGroup, device: torch.device) -> tuple[bo
 def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) -> Job:
     """Agrees on a job with the other ranks, through the default store.
 
-    One rank leads: it chooses the name, starts a coordinator if GRADSYNC_COORDINATOR names none,
-    and publishes the result. That is the first rank to arrive that is the lowest of its own
+    One rank leads: it chooses the name, starts a coordinator if there is no shared one, and
+    publishes the result. That is the first rank to arrive that is the lowest of its own
     `ranks`.
     """
     if not launch_environment.is_launched_rank():
@@ -122,13 +125,15 @@ def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) 
         if not name or job_number > 1 or launch_environment.inherited() is not None:
             name = job_identity.unique_job_name(name or sys.argv[0])
         try:
-            address, token = setting("GRADSYNC_COORDINATOR"), ""
+            address, token = shared_coordinator(), ""
             if not address:
                 own = _own_coordinator(one_node)
                 address = own.address(on_store_node=rank == 0 and server is not None)
                 token = own.token
             job_identity.publish(
-                store, key, Job(address, name, job_identity.new_launch_id(), generation, token)
+                store,
+                key,
+                Job(address, name, job_identity.new_launch_id(), generation, one_node, token),
             )
         except CoordinatorError as error:
             job_identity.publish(store, key, error)

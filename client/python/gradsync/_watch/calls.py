@@ -1,7 +1,7 @@
 """Notes what a rank's collectives say about its training, and labels those that move parameters.
 
 A collective's size does not say which parameters it holds. So ranks that use different parameters
-of one size would add up their gradients without an error. The labels let the coordinator see that.
+of one size would add up their gradients without an error. The labels let the vote see that.
 """
 
 import threading
@@ -139,7 +139,7 @@ def announced(pending: PendingCall, label: Label | None) -> None:
 
 
 def await_labelled_calls(watcher: Watcher) -> None:
-    """Waits until the coordinator has compared the labelled calls that went ahead unchecked.
+    """Waits until the vote has compared the labelled calls that went ahead unchecked.
 
     Those are the asynchronous ones, and all on a GPU. The host waits for the other ranks' hosts to
     have made the calls, and never for a GPU.

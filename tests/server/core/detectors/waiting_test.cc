@@ -238,13 +238,13 @@ TEST_F(WaitingTest, TransferWhosePeerHasFinishedNamesThatPeer) {
   EXPECT_THAT(job.Findings(), HasSubstr("needs it at a transfer"));
 }
 
-TEST_F(WaitingTest, FinishedRankIsKeptUntilTheOthersHaveItsAnswers) {
+TEST_F(WaitingTest, FinishedRankIsKeptUntilItsLastOperationsHaveBeenCompared) {
   FakeJob job(harness_, {.ranks = 2});
-  job.Register();
+  job.Operate(0, "framework_collective {}");
   job.Send(0, "goodbye {}");
   harness_.Run(1s);
   EXPECT_FALSE(job.inbox(0).closed);
-  job.Send(1, "heartbeat { marks { known: 1 } }");
+  job.Operate(1, "framework_collective {}");
   harness_.Run(kTickInterval);
   EXPECT_TRUE(job.inbox(0).closed && job.inbox(0).status.ok());
 }

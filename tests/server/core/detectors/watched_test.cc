@@ -108,26 +108,6 @@ TEST_F(WatchedTest, SameParametersInAnotherOrderAreMixedToo) {
   EXPECT_THAT(job_.Findings(), HasSubstr("in another order"));
 }
 
-TEST_F(WatchedTest, AwaitedMatchIsAnsweredWhenTheLastMemberComesAndNeverAfterAMismatch) {
-  const std::string same = "model: 1 parameters: 0";
-  Reduce(0, same);
-  Reduce(0, same, 2);
-  job_.Send(0, "await_match { request: 1 }");
-  Reduce(1, same);
-  EXPECT_THAT(job_.inbox(0).marks, IsEmpty());
-  Reduce(2, same);
-  ASSERT_EQ(job_.inbox(0).marks.size(), 1);
-  EXPECT_EQ(job_.inbox(0).marks[0].known(), 1);
-  job_.Send(1, "await_match { request: 1 }");
-  EXPECT_EQ(job_.inbox(1).marks.size(), 1);
-
-  job_.Send(0, "await_match { request: 2 }");
-  Reduce(1, same, 2);
-  Reduce(2, "model: 1 parameters: 1", 2);
-  EXPECT_EQ(job_.Stop(), "missing-gradient 2");
-  EXPECT_EQ(job_.inbox(0).marks.size(), 1);
-}
-
 TEST_F(WatchedTest, ReplicasMustDifferTwiceRunningAndFrozenOnesOnlyWarn) {
   Check("REPLICAS", 0, {2, 0});
   Check("REPLICAS", 1, {1.00001, 0});

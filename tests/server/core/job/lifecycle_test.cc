@@ -41,14 +41,14 @@ TEST_F(LifecycleTest, RefusedHellosDisturbNobody) {
   const auto first_message = [&](const std::string& text) {
     return harness_.inbox(harness_.Connect(text)).status.code();
   };
-  EXPECT_EQ(first_message("hello { protocol_version: 3 }"), StatusCode::kFailedPrecondition);
+  EXPECT_EQ(first_message("hello { protocol_version: 2 }"), StatusCode::kFailedPrecondition);
   for (const char* text :
-       {"", "heartbeat {}", "hello { protocol_version: 2 job { world_size: 1 } process {} }",
-        "hello { protocol_version: 2 job { name: 'x' world_size: 4000000000 } process {} }",
-        "hello { protocol_version: 2 job { name: 'x' world_size: 1 } process { rank: 1 } }"}) {
+       {"", "heartbeat {}", "hello { protocol_version: 3 job { world_size: 1 } process {} }",
+        "hello { protocol_version: 3 job { name: 'x' world_size: 4000000000 } process {} }",
+        "hello { protocol_version: 3 job { name: 'x' world_size: 1 } process { rank: 1 } }"}) {
     EXPECT_EQ(first_message(text), StatusCode::kInvalidArgument) << text;
   }
-  EXPECT_EQ(first_message("launcher_hello { protocol_version: 2 job { name: 'x' world_size: 2 } "
+  EXPECT_EQ(first_message("launcher_hello { protocol_version: 3 job { name: 'x' world_size: 2 } "
                           "processes {} processes {} }"),
             StatusCode::kInvalidArgument);
   EXPECT_EQ(job.Register().set(), 1);
@@ -126,12 +126,14 @@ TEST_F(LifecycleTest, MalformedMessageEndsItsStreamAndStopsItsJob) {
       {spec("dtype: 3 } specs { name: 'a' dtype: 3"), "not sorted"},
       {spec("dtype: 3 } specs { name: 'b' dtype: 3"), "twice"},
       {"operation { step {} }", "no report"},
-      {"operation { step { reports { set: 1 plan_version: 2 } } }", "plan version 2"},
+      {"operation { step { reports { set: 2 } } }", "not registered"},
+      {"batch { messages { batch {} } }", "not expected"},
+      {"address_query { rank: 3 }", "rank 3"},
       {report("} reports { set: 1"), "not ascending"},
       {report(R"(used: '\10')"), "longer"},
       {report(R"(frozen: '\1\0')"), "longer"},
       {report("arrival_order: 3"), "not below 3"},
-      {report("bucket_ready_us: 1"), "bucket_ready_us"},
+      {report("bucket_ready_us: [1, 2, 3, 4]"), "bucket_ready_us"},
       {report("sparse { parameter: 3 }"), "outside"},
       {report("sparse { sparse_dims: 2 }"), "sparse_dims"},
       {report("sparse { rows: 18446744073709551615 }"), "too many rows"},
@@ -149,14 +151,6 @@ TEST_F(LifecycleTest, MalformedMessageEndsItsStreamAndStopsItsJob) {
     EXPECT_THAT(std::string(job.inbox(1).status.message()), HasSubstr(complaint));
     EXPECT_EQ(job.Stop(), "protocol-error 1");
   }
-}
-
-TEST_F(LifecycleTest, SetCannotBeReportedAheadOfItsVerdict) {
-  FakeJob job(harness_, {});
-  job.Register();
-  job.Operate(1, job.Step());
-  job.Operate(1, job.Step());
-  EXPECT_EQ(job.Stop(), "protocol-error 1");
 }
 
 TEST_F(LifecycleTest, LaunchersMistakeEndsOnlyItsOwnStream) {
@@ -308,10 +302,9 @@ TEST_F(LifecycleTest, BrokenStreamAloneIsSilence) {
   EXPECT_EQ(job.Findings(), "");
   harness_.Run(50ms);
   EXPECT_THAT(job.Findings(), HasSubstr("warning (rank-silent): rank 0"));
-  harness_.Run(54950ms);
+  harness_.Run(10min);
   EXPECT_THAT(job.Status().findings(), SizeIs(1));
-  harness_.Run(50ms);
-  EXPECT_EQ(job.Stop(), "rank-silent 0");
+  EXPECT_EQ(job.Stop(), "");
 }
 
 TEST_F(LifecycleTest, RanksThatFallSilentTogetherShareAWarning) {

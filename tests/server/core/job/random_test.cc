@@ -115,14 +115,14 @@ void ExpectSoundPlan(const v1::Plan& plan, std::uint32_t parameter_count) {
 
 // Delivers each rank's operations in order, and interleaves the ranks at random.
 void Interleave(std::vector<std::deque<v1::Operation>> queues, Dice& dice, Harness& harness,
-                const FakeJob& job) {
+                FakeJob& job) {
   while (!std::ranges::all_of(queues, [](const auto& queue) { return queue.empty(); })) {
     const std::uint32_t rank = dice.Below(queues.size());
     if (queues[rank].empty()) continue;
     v1::AttachRequest message;
     *message.mutable_operation() = queues[rank].front();
     queues[rank].pop_front();
-    harness.Send(job.stream(rank), message);
+    job.Send(rank, message);
     if (dice.Percent(10)) harness.Run(kTickInterval);
   }
 }
@@ -134,7 +134,7 @@ TEST(RandomScheduleTest, EveryMemberGetsTheOraclesVerdict) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
     Harness harness;
-    FakeJob job(harness, {.ranks = 1 + dice.Below(5)});
+    FakeJob job(harness, {.ranks = 1 + dice.Below(seed % 5 == 0 ? 20 : 5)});
     std::vector<std::uint32_t> use_percent(1 + dice.Below(20));
     for (std::uint32_t& percent : use_percent)
       percent = std::vector{0, 5, 50, 100, 100}[dice.Below(5)];
@@ -175,6 +175,8 @@ TEST(RandomScheduleTest, EveryMemberGetsTheOraclesVerdict) {
           << expected.DebugString();
     }
     EXPECT_TRUE(job.Printed().empty());
+    EXPECT_EQ(job.Status().sets(0).steps(), 40);
+    EXPECT_EQ(job.Status().sets(0).plan_version(), plan.version());
   }
   EXPECT_GT(plans, 200);
 }
@@ -183,7 +185,7 @@ TEST(RandomScheduleTest, DamagedMessagesNeverDisturbAnotherJob) {
   const std::string report = "operation { step { reports { set: 1 plan_version: 1 ";
   std::vector<std::string> corpus;
   for (const std::string& text : std::vector<std::string>{
-           "hello { protocol_version: 2 job { name: 'job' world_size: 2 } process {} }",
+           "hello { protocol_version: 3 job { name: 'job' world_size: 2 } process {} }",
            "open_group { handle: 1 ranks: [1, 0] }",
            "release_set { set: 1 }",
            "close_group {}",
@@ -202,14 +204,17 @@ TEST(RandomScheduleTest, DamagedMessagesNeverDisturbAnotherJob) {
            "operation { exchange {} }",
            "operation { framework_collective {} }",
            "operation { framework_collective { sends: [1, 2] receives: 2 blocking: true } }",
-           "heartbeat { wait { waited_ms: 999 transfer { peer: 1 count: 1 } } marks { known: 9 } }",
+           "heartbeat { wait { waited_ms: 999 transfer { peer: 1 count: 1 } } }",
+           "batch { messages { operation { exchange {} } } marks { decided: 9 } }",
+           "new_plan { set: 1 plan { version: 1 buckets { parameters: [0, 1, 2] launch: 1 } } }",
+           "address_query { rank: 1 }",
            "non_finite { parameters: 'a' }",
            "device_claim { gpu: 'x' }",
            "stack { text: 'x' }",
            "fingerprint { set: 1 norms: [1, 2, 3] projections: [1, 2, 3] }",
-           "hello { protocol_version: 2 job { name: 'back' world_size: 1 } process {} resume { "
+           "hello { protocol_version: 3 job { name: 'back' world_size: 1 } process {} resume { "
            "groups "
-           "{ known: 1 last_set: 1 sets { set: 1 declaration { " +
+           "{ decided: 1 last_set: 1 sets { set: 1 declaration { " +
                Parameters(1) +
                " } plan { buckets "
                "{ parameters: 0 launch: 1 } } } operations { request: 2 exchange {} } } } }",
@@ -251,7 +256,8 @@ TEST(RandomScheduleTest, DamagedMessagesNeverDisturbAnotherJob) {
       harness.Break(stream);
       harness.Freeze(stream);
     }
-    ASSERT_EQ(bystander.StepAll().step(), seed);
+    bystander.StepAll();
+    ASSERT_EQ(bystander.Status().sets(0).steps(), seed + 1);
   }
   EXPECT_TRUE(bystander.Printed().empty());
   for (const char* kind :

@@ -1,4 +1,4 @@
-// Tests how the operations of a group's members are matched and answered.
+// Tests how the operations of a group's members are answered by the vote and followed by the core.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -31,13 +31,11 @@ TEST_F(SequenceTest, RegistrationGivesTheFirstMembersLayoutAndDefersEverything) 
   for (const std::uint32_t rank : {2, 1, 0}) {
     EXPECT_THAT(job_.inbox(2).answers, IsEmpty());
     job_.Operate(rank,
-                 absl::StrCat("request: ", 40 + rank,
-                              " register_set { parameters { backend: BACKEND_CPU specs { name: 'w' "
+                 absl::StrCat("register_set { parameters { backend: BACKEND_CPU specs { name: 'w' "
                               "dtype: DATA_TYPE_FLOAT32 shape { sizes: [2, 3] } ",
                               rank == 0 ? "dim_order: [1, 0]" : "", " } } }"));
   }
   const v1::Answer answer = job_.Take(2);
-  EXPECT_EQ(answer.request(), 42);
   EXPECT_THAT(answer.registered().parameters().specs(0).dim_order(), ElementsAre(1, 0));
   EXPECT_EQ(answer.registered().plan().ShortDebugString(),
             "version: 1 buckets { parameters: 0 launch: LAUNCH_DEFERRED }");
@@ -124,14 +122,14 @@ TEST_F(SequenceTest, BypassedUpdatesMakeVerdictsAskForFingerprintsLessAndLessOft
 TEST_F(SequenceTest, GroupsThatAllMembersHaveClosedCountTowardsNoLimit) {
   for (std::size_t handle = 1; handle <= 3; ++handle) {
     for (const std::uint32_t rank : {0, 1}) {
-      job_.Send(rank, "open_group { handle: 1 name: 'pair' ranks: [0, 1] }");
+      job_.Send(rank,
+                absl::StrCat("open_group { handle: 1 ranks: [0, 1] instance: ", handle, " }"));
       job_.Operate(rank, absl::StrCat("group: 1 ", kBarrier));
     }
     for (const std::uint32_t rank : {0, 1}) {
-      EXPECT_EQ(job_.Take(rank).settled(), 0) << "the sequence did not begin afresh";
-      job_.Send(rank, "heartbeat { marks { group: 1 known: 1 } }");
+      EXPECT_TRUE(job_.Take(rank).has_matched());
+      job_.Send(rank, "close_group { group: 1 }");
     }
-    for (const std::uint32_t rank : {0, 1}) job_.Send(rank, "close_group { group: 1 }");
   }
   EXPECT_EQ(job_.Stop(), "");
 }
@@ -140,7 +138,7 @@ TEST_F(SequenceTest, UnevenLeavesThePlanAndTheStepNumber) {
   job_.Register();
   job_.Operate(1, "follow { refuse_uneven: true }");
   for (const std::uint32_t rank : {0, 2}) job_.Operate(rank, job_.Step(kUseAll));
-  EXPECT_EQ(job_.TakeAll().uneven().ShortDebugString(), "joined_ranks: 1 sets: 1");
+  EXPECT_EQ(job_.TakeAll().uneven().ShortDebugString(), "joined_members: 1 sets: 1");
   EXPECT_EQ(job_.StepAll().step(), 0);
 }
 
@@ -246,7 +244,8 @@ TEST_F(SequenceTest, AnswersListMembersInTheGroupsOrder) {
                                     "DATA_TYPE_BOOL shape { sizes: ",
                                     rank, " } }"));
   }
-  EXPECT_THAT(job_.Take(0).exchanged().values(), ElementsAre("2", "0"));
+  EXPECT_EQ(job_.Take(0).exchanged().ShortDebugString(),
+            R"(runs { value: "2" members: 1 } runs { value: "0" members: 1 })");
   EXPECT_EQ(job_.Take(0).matched().ShortDebugString(), "shapes { sizes: 2 } shapes { sizes: 0 }");
 }
 
@@ -267,6 +266,7 @@ TEST(CollectiveTest, OnlyTheArgumentsThatMatterMustAgree) {
     FakeJob job(harness, {});
     job.Register();
     for (const std::uint32_t rank : {0, 1, 2}) job.Operate(rank, rank == 1 ? odd : usual);
+    EXPECT_EQ(job.inbox(0).answers.empty(), !job.Stop().empty()) << "the vote disagrees";
     return job.Stop();
   };
   const std::string reduce = "collective { kind: COLLECTIVE_KIND_ALL_REDUCE dtype: DATA_TYPE_INT8 ";
