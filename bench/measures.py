@@ -34,8 +34,9 @@ def overhead(_: Path) -> Iterator[Figure]:
         result = compare(Setup(workload), steps)
         ours, stock = result.overheads(GRADSYNC), result.overheads(DDP)
         detail = (
-            f"{result.model}; a step with no synchronisation {milliseconds(result.seconds[NO_SYNC], 0)}; "
-            f"overhead {milliseconds(ours, 0)}, DDP's {milliseconds(stock, 0)} with {result.ddp_options}; "
+            f"{result.model}; a step with no synchronisation "
+            f"{milliseconds(result.seconds[NO_SYNC], 0)}; overhead {milliseconds(ours, 0)}, "
+            f"DDP's {milliseconds(stock, 0)} with {result.ddp_options}; "
             f"the step takes {spread(result.over_ddp(), 2)} of DDP's"
         )
         samples = [each / statistics.median(stock) for each in ours]
@@ -79,7 +80,8 @@ def network(programs: Path) -> Iterator[Figure]:
             stock = result.seconds[DDP]
             for name, limit in {GRADSYNC: target, **dict.fromkeys(others)}.items():
                 ours = result.seconds[name]
-                detail = f"{milliseconds(ours, 0)} against {milliseconds(stock, 0)} with {result.ddp_options}"
+                detail = f"{milliseconds(ours, 0)} against {milliseconds(stock, 0)}"
+                detail += f" with {result.ddp_options}"
                 yield ratio(f"{workload}, {name}", ours, stock, limit, detail)
 
 

@@ -85,7 +85,8 @@ void Backlog::Mark(std::uint32_t handle, std::uint64_t decided) {
 
 std::vector<v1::AttachRequest> Backlog::Take(Time now) {
   std::vector<v1::AttachRequest> taken;
-  if (hello_) taken.push_back(*std::exchange(hello_, std::nullopt));
+  if (hello_) taken.push_back(*std::move(hello_));
+  hello_.reset();
   if (queue_.empty() && marks_.empty()) return taken;
   v1::Batch* batch = taken.emplace_back().mutable_batch();
   std::size_t batch_bytes = 0;

@@ -114,8 +114,9 @@ void VoteRouter::Apply(Group& group, VoteEffects effects) {
     frame.mutable_vote()->set_group(group.id);
     const std::string bytes = EncodeFrame(frame);
     // The last child has the largest subtree, and so the longest way still to go.
-    for (auto member = members.rbegin(); member != members.rend(); ++member) {
-      Send({group.ranks[*member], *member < group.member}, bytes);
+    std::ranges::reverse(members);
+    for (const std::uint32_t member : members) {
+      Send({group.ranks[member], member < group.member}, bytes);
     }
   }
   const std::uint32_t handle = group.open.handle();

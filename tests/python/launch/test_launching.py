@@ -155,6 +155,20 @@ def test_stop_in_the_last_step_fails_the_job(tmp_path):
     assert job.code == 1 and "stopped (non-finite): rank 0 " in job.output
 
 
+def test_stop_that_no_rank_lives_to_raise_still_fails_the_job(tmp_path):
+    body = """
+from support.findings import train, wait_until_stopped
+model = train(2)
+model.module(torch.full((1, 4), float(dist.get_rank())).double()).sum().backward()
+torch.optim.SGD(model.parameters(), 1).step()
+model.module(torch.ones(1, 4).double()).sum().backward()  # This has the replicas compared.
+wait_until_stopped(model)
+"""
+    source = "import torch, torch.distributed as dist; dist.init_process_group('gloo')" + body
+    job = launch(write_script(tmp_path, source)).wait()
+    assert job.code == 1 and "error (bypass)" in job.output and "Traceback" not in job.output
+
+
 def test_mistyped_flag_is_refused_before_any_rank_starts(tmp_path):
     script = write_script(tmp_path, "print('started')")
     job = launch(script, options=["--on-finding", "stall=abort"]).wait()

@@ -147,12 +147,11 @@ def test_fault_still_stops_every_rank(daemon, fault, error_type, phrase):
 
 def train_until_stopped(rank):
     model, own_pace = DDP(mlp()), 0.002 * rank
-    for step in count():
-        try:
+    with pytest.raises(gradsync.AbortedError):
+        for step in count():
             plain_step(model, rank, step)
-        except gradsync.JobStoppedError:
-            return step
-        time.sleep(own_pace)
+            time.sleep(own_pace)
+    return step
 
 
 def test_operators_stop_reaches_all_ranks_at_the_same_step(daemon):

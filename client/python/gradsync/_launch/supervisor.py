@@ -80,6 +80,8 @@ class Supervisor:
         if result.state is WorkerState.SUCCEEDED and self._signalled:
             # These ranks exited with 0 on SIGTERM, but the job has not finished its work.
             return self._failure_of(self._signalled)
+        if result.state is WorkerState.SUCCEEDED and self._has_unnoticed_damage():
+            return self._failure_of(range(self._launch.world_size))
         # torchrun reports the failure with the earliest timestamp as the root cause, but it has
         # seen all the failures at once. So backdate the failure of the rank that the finding
         # blames, or else of the rank that failed first.
@@ -88,6 +90,13 @@ class Supervisor:
             earliest = min(failure.timestamp for failure in result.failures.values())
             result.failures[first[0]].timestamp = earliest - 1
         return result
+
+    def _has_unnoticed_damage(self) -> bool:
+        """Whether a stop that spoils the weights came too late for any rank here to raise it."""
+        markers = [self._launch.handling_marker(worker.id) for worker in self._group.workers]
+        return bool(self.finding and self.finding.spoils_weights) and not any(
+            marker.exists() for marker in markers
+        )
 
     def before_shutdown(self) -> None:
         """Tells the coordinator if torchrun is ending the ranks through no fault of theirs."""
