@@ -1,22 +1,20 @@
-// When each bucket of a parameter set was ready to launch in the last step, summarised over the
+// When each bucket of a parameter set was ready to launch in one step, summarised over the
 // ranks. Only operators see these times.
 #ifndef GRADSYNC_SERVER_CORE_STATE_BUCKET_TIMES_H_
 #define GRADSYNC_SERVER_CORE_STATE_BUCKET_TIMES_H_
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "gradsync/v1/admin.pb.h"
+#include "gradsync/v1/operation.pb.h"
 
 namespace gradsync::server {
 
 class BucketTimes {
  public:
-  // Adds one rank's `SetReport.bucket_ready_us` to the step that is under way.
-  void Add(std::uint32_t rank, std::span<const std::uint64_t> ready_us);
-  // Ends the step that is under way, which used the plan numbered `plan_version`.
-  void Close(std::uint64_t plan_version);
+  // Adds one rank's `SetReport.bucket_ready_us`.
+  void Add(std::uint32_t rank, const v1::SetReport& report);
   // Fills in each `status.buckets[].ready`. Does nothing if the plan has changed since the step.
   void Describe(v1::SetStatus& status) const;
 
@@ -29,8 +27,7 @@ class BucketTimes {
     std::uint32_t ranks = 0;
   };
 
-  std::vector<Spread> open_;    // By bucket, for the step that is under way.
-  std::vector<Spread> closed_;  // By bucket, for the last complete step.
+  std::vector<Spread> spreads_;  // By bucket.
   std::uint64_t plan_version_ = 0;
 };
 

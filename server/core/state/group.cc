@@ -4,7 +4,6 @@
 #include <set>
 #include <utility>
 
-#include "common/as_span.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "server/core/state/matching.h"
@@ -14,19 +13,6 @@ namespace gradsync::server {
 namespace {
 
 constexpr std::uint64_t kBookkeepingBytes = 512;
-
-// Moves the bucket times out of a step's reports as soon as the step is a head. The times are most
-// of a report, and memory that is freed at once is still in the cache when the next report needs
-// it.
-void TakeBucketTimes(std::uint32_t rank, PendingOperation& step) {
-  auto set = step.sets.begin();
-  for (v1::SetReport& report : *step.operation.mutable_step()->mutable_reports()) {
-    google::protobuf::RepeatedField<std::uint64_t> ready_us;
-    ready_us.Swap(report.mutable_bucket_ready_us());
-    if (!report.skipped()) (*set)->bucket_times().Add(rank, AsSpan(ready_us));
-    ++set;
-  }
-}
 
 bool HeadsMatch(const PendingOperation& a, const PendingOperation& b, bool lenient) {
   if (a.registration != nullptr && b.registration != nullptr)
@@ -58,6 +44,7 @@ absl::Status Group::Push(std::uint32_t member, v1::Operation operation, std::uin
   if (state.next++ < completed_) return absl::OkStatus();
   PendingOperation pending{.operation = std::move(operation), .since = now};
   const std::uint64_t bytes = kBookkeepingBytes + pending.operation.ByteSizeLong();
+  if (pending.operation.has_step()) TakeBucketTimes(member, *pending.operation.mutable_step());
   queued_bytes += bytes;
   pending.reservation = ByteReservation(&queued_bytes, {bytes});
   if (pending.operation.has_register_set()) ShareRegistration(pending);
@@ -67,6 +54,16 @@ absl::Status Group::Push(std::uint32_t member, v1::Operation operation, std::uin
   state.queue.push_back(std::move(pending));
   if (is_head) AddToCounts(member);
   return absl::OkStatus();
+}
+
+// The times are most of a report, and memory that is freed at once is still in the cache when the
+// next report needs it.
+void Group::TakeBucketTimes(std::uint32_t member, v1::Step& step) {
+  for (v1::SetReport& report : *step.mutable_reports()) {
+    if (report.skipped()) continue;
+    bucket_times_[{members_[member].next - 1, report.set()}].Add(ranks_[member], report);
+    google::protobuf::RepeatedField<std::uint64_t>().Swap(report.mutable_bucket_ready_us());
+  }
 }
 
 bool Group::Hold(std::uint32_t member, const v1::AttachRequest& message,
@@ -135,6 +132,11 @@ HeldMessages Group::CompleteUpTo(std::uint64_t sequence_number) {
     }
   }
   completed_ = sequence_number;
+  while (!bucket_times_.empty() && bucket_times_.begin()->first.first < completed_) {
+    auto times = bucket_times_.extract(bucket_times_.begin());
+    const auto set = sets_.find(times.key().second);
+    if (set != sets_.end()) set->second->set_bucket_times(std::move(times.mapped()));
+  }
   return held;
 }
 
@@ -231,7 +233,6 @@ std::optional<Malformation> Group::CompareHeads(Time now) {
         Rewind(member, completed_);
         continue;
       }
-      TakeBucketTimes(ranks_[member], pending);
     }
     if (!reference_) {
       reference_ = member;

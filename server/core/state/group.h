@@ -177,6 +177,8 @@ class Group {
   // Moves the declaration out of `pending.operation` into `pending.registration`. Reuses the latest
   // declaration if the two are equal.
   void ShareRegistration(PendingOperation& pending);
+  // Moves the times out of the member's latest step, into `bucket_times_`.
+  void TakeBucketTimes(std::uint32_t member, v1::Step& step);
   // Validates each report of `step` against its parameter set, and fills in `step.sets`.
   absl::Status ResolveSets(std::uint32_t member, PendingOperation& step) const;
   // Removes the member's head, which must exist.
@@ -217,6 +219,8 @@ class Group {
 
   std::map<std::uint32_t, std::shared_ptr<ParameterSet>> sets_;
   std::uint32_t last_set_id_ = 0;
+  // Of the queued steps, by sequence number and parameter set.
+  std::map<std::pair<std::uint64_t, std::uint32_t>, BucketTimes> bucket_times_;
   std::weak_ptr<const v1::Register> latest_registration_;
   std::string latest_registration_bytes_;
 };

@@ -63,7 +63,6 @@ SetStepRecord ParameterSet::AddStep(Reports reports, bool is_followed) {
   for (const v1::SetReport* report : reports) {
     if (report == nullptr) continue;
     if (std::exchange(is_first, false)) {
-      bucket_times_.Close(report->plan_version());
       route_ = report->route();
       route_.set_obstacle(Clip(route_.obstacle(), kMaxTextBytes));
       route_.set_process_group(Clip(route_.process_group(), kMaxTextBytes));

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gradsync/v1/admin.pb.h"
@@ -43,7 +44,7 @@ class ParameterSet : public std::enable_shared_from_this<ParameterSet> {
 
   // Whether a member has ever run out of data and followed a step.
   bool followed() const { return followed_; }
-  BucketTimes& bucket_times() { return bucket_times_; }
+  void set_bucket_times(BucketTimes times) { bucket_times_ = std::move(times); }
 
   // Continues from the validated state that a reconnecting member sent.
   void Restore(const v1::ResumedSet& resumed);

@@ -81,6 +81,11 @@ absl::Status ValidateRegister(const v1::Register& registration) {
 
 absl::Status ValidateStep(const v1::Step& step) {
   if (step.reports().empty()) return Malformed("the step has no report");
+  for (const v1::SetReport& report : step.reports()) {
+    if (report.bucket_ready_us_size() > kMaxParameters) {
+      return Malformed("bucket_ready_us has more entries than a set can have buckets");
+    }
+  }
   for (int i = 1; i < step.reports_size(); ++i) {
     if (step.reports(i - 1).set() >= step.reports(i).set()) {
       return Malformed("the step's reports are not ascending by set");
@@ -260,9 +265,6 @@ absl::Status ValidateReplicaCheck(const v1::ReplicaCheck& check) {
 }
 
 absl::Status ValidateReport(const v1::SetReport& report, const ParameterSet& set) {
-  if (report.bucket_ready_us_size() > set.parameters().specs_size()) {
-    return Malformed("bucket_ready_us has more entries than the set can have buckets");
-  }
   if (report.progress_size() > set.parameters().specs_size() + 1) {
     return Malformed("`progress` has more entries than the set can have buckets");
   }

@@ -133,7 +133,7 @@ TEST_F(LifecycleTest, MalformedMessageEndsItsStreamAndStopsItsJob) {
       {report(R"(used: '\10')"), "longer"},
       {report(R"(frozen: '\1\0')"), "longer"},
       {report("arrival_order: 3"), "not below 3"},
-      {report("bucket_ready_us: [1, 2, 3, 4]"), "bucket_ready_us"},
+      {report("progress: [1, 2, 3, 4, 5]"), "progress"},
       {report("sparse { parameter: 3 }"), "outside"},
       {report("sparse { sparse_dims: 2 }"), "sparse_dims"},
       {report("sparse { rows: 18446744073709551615 }"), "too many rows"},
