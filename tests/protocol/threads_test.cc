@@ -59,9 +59,11 @@ class Pipe final : public server::Outbox {
     return true;
   }
 
+  // Returns a new status. A copy would share a reference count that Abseil's library updates, where
+  // TSan cannot see it.
   std::optional<absl::Status> end() {
     const MutexLock lock(mutex_);
-    return end_;
+    return end_ ? std::optional(absl::Status(end_->code(), end_->message())) : std::nullopt;
   }
 
  private:
