@@ -13,6 +13,7 @@ import torch
 from coordination import coordinator, flood, lost_node, vote, vote_scale
 from figures import Figure, daemon, json_lines, milliseconds, ratio
 from namespaces import two_hosts
+from recovery import recovery, snapshots
 from step_time import compare, spread, take_turns
 from training_job import DDP, FSDP, GRADSYNC, NO_SYNC, WATCHED_FSDP, Setup, kibibytes, running_job
 
@@ -256,6 +257,8 @@ MEASURES: dict[str, Callable[[Path], Iterator[Figure]]] = {
         vote,
         vote_scale,
         lost_node,
+        snapshots,
+        recovery,
         coordinator,
         flood,
         growth,

@@ -1,6 +1,6 @@
 """Runs the benchmarks, prints each figure beside its target, and draws them.
 
-Exits with 1 if a target is missed. The network's benchmark needs root.
+Exits with 1 if a target is missed. The benchmarks `network` and `recovery` need root.
 """
 
 import argparse
@@ -52,8 +52,8 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("build/bench"), metavar="DIR")
     options = parser.parse_args()
     names = options.only or list(MEASURES)
-    if "network" in names and os.geteuid() != 0:
-        parser.error("the network's benchmark needs root; choose the others with --only")
+    if {"network", "recovery"}.intersection(names) and os.geteuid() != 0:
+        parser.error("network and recovery need root; choose the others with --only")
     options.out.mkdir(parents=True, exist_ok=True)
 
     missed = 0

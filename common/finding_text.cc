@@ -79,6 +79,8 @@ std::string_view KindName(v1::FindingKind kind) {
       return "unaveraged-gradient";
     case v1::FINDING_KIND_REPEATED_DATA:
       return "repeated-data";
+    case v1::FINDING_KIND_RECOVERY:
+      return "recovery";
     default:
       return "unknown";
   }

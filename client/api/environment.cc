@@ -55,18 +55,32 @@ std::size_t EditDistance(const std::string& a, const std::string& b) {
 // Refuses only names that are close to a setting's. Other programs set GRADSYNC_ variables too:
 // Kubernetes sets GRADSYNC_PORT and the like for a service that is named gradsync.
 absl::Status RefuseMistypedNames() {
-  constexpr auto kNames = std::to_array({"GRADSYNC_ADMIN_TOKEN",   "GRADSYNC_ADMIN_TOKEN_FILE",
-                                         "GRADSYNC_BYPASS",        "GRADSYNC_CONNECT_TIMEOUT",
-                                         "GRADSYNC_COORDINATOR",   "GRADSYNC_DISABLE",
-                                         "GRADSYNC_FINDINGS_FILE", "GRADSYNC_GENERATION",
-                                         "GRADSYNC_HISTORY",       "GRADSYNC_JOB",
-                                         "GRADSYNC_JOB_SECRET",    "GRADSYNC_JOB_SECRET_FILE",
-                                         "GRADSYNC_LAUNCH_ID",     "GRADSYNC_ON_FINDING",
-                                         "GRADSYNC_SHARED_MEMORY", "GRADSYNC_STALL_WARNING",
-                                         "GRADSYNC_SUMMARY",       "GRADSYNC_TIMEOUT",
-                                         "GRADSYNC_TLS_CA",        "GRADSYNC_TLS_CERT",
-                                         "GRADSYNC_TLS_KEY",       "GRADSYNC_TOKEN",
-                                         "GRADSYNC_TOKEN_FILE",    "GRADSYNC_WIRE_DTYPE"});
+  constexpr auto kNames = std::to_array({"GRADSYNC_ADMIN_TOKEN",
+                                         "GRADSYNC_ADMIN_TOKEN_FILE",
+                                         "GRADSYNC_BYPASS",
+                                         "GRADSYNC_CONNECT_TIMEOUT",
+                                         "GRADSYNC_COORDINATOR",
+                                         "GRADSYNC_DISABLE",
+                                         "GRADSYNC_FINDINGS_FILE",
+                                         "GRADSYNC_GENERATION",
+                                         "GRADSYNC_HISTORY",
+                                         "GRADSYNC_JOB",
+                                         "GRADSYNC_JOB_SECRET",
+                                         "GRADSYNC_JOB_SECRET_FILE",
+                                         "GRADSYNC_LAUNCH_ID",
+                                         "GRADSYNC_ON_FINDING",
+                                         "GRADSYNC_RECOVER",
+                                         "GRADSYNC_SHARED_MEMORY",
+                                         "GRADSYNC_SNAPSHOT_INTERVAL",
+                                         "GRADSYNC_STALL_WARNING",
+                                         "GRADSYNC_SUMMARY",
+                                         "GRADSYNC_TIMEOUT",
+                                         "GRADSYNC_TLS_CA",
+                                         "GRADSYNC_TLS_CERT",
+                                         "GRADSYNC_TLS_KEY",
+                                         "GRADSYNC_TOKEN",
+                                         "GRADSYNC_TOKEN_FILE",
+                                         "GRADSYNC_WIRE_DTYPE"});
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     std::string name = *entry;
     name.resize(std::min(name.find('='), name.size()));

@@ -17,7 +17,8 @@ constexpr std::size_t kBatchBytes = 1U << 20U;
 // sending after a gap.
 bool IsEvidence(const v1::AttachRequest& message) {
   return message.has_non_finite() || message.has_fingerprint() || message.has_data_parallel_use() ||
-         message.has_replica_check() || message.has_batch_digest() || message.has_repeated_order();
+         message.has_replica_check() || message.has_batch_digest() ||
+         message.has_repeated_order() || message.has_recovery();
 }
 
 bool IsRepeated(const v1::AttachRequest& message) {

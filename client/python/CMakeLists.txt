@@ -1,11 +1,13 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   native/borrowed_gradients.cc native/coordinator_bindings.cc native/diagnosis_bindings.cc
   native/hook_bindings.cc native/mailbox.cc native/model_snapshot.cc native/module.cc
   native/process_group.cc native/reducer_bindings.cc native/stack_text.cc native/step_bindings.cc
   native/watch_bindings.cc)
+target_include_directories(_native SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(_native PRIVATE gradsync_client)
 
 # Nothing but the init function is exported, so our gRPC never meets grpcio's.

@@ -49,6 +49,10 @@ absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<Group
   v1::Register& request = *operation.mutable_register_set();
   request.set_name(name);
   request.set_bucket_bytes(registration.bucket_bytes);
+  if (registration.planner.empty() ||
+      !request.mutable_planner()->ParseFromString(registration.planner)) {
+    request.clear_planner();
+  }
   GRADSYNC_ASSIGN_OR_RETURN(
       *request.mutable_parameters(),
       DescribeParameters(registration.parameters, registration.placement.backend,
@@ -62,6 +66,7 @@ absl::StatusOr<std::shared_ptr<Reducer>> Reducer::Register(std::shared_ptr<Group
   GRADSYNC_RETURN_IF_ERROR(reducer->DeclareBuffers(registration.buffers));
   reducer->declaration_.AgreeOnBuffers();
   GRADSYNC_RETURN_IF_ERROR(reducer->Adopt(answer.registered(), registration.placement));
+  GRADSYNC_RETURN_IF_ERROR(reducer->transport_carrier_->Reserve());
   reducer->ResetBackward();
   reducer->launch_order_->Add(reducer->id_, reducer);
   return reducer;
@@ -84,6 +89,12 @@ Reducer::Reducer(std::shared_ptr<GroupClient> group, const Registration& registr
 Reducer::~Reducer() {
   non_finite_.SendRaisedFlags();
   group_->ReleaseSet(id_);
+}
+
+std::string Reducer::SavePlanner() const {
+  return group_->coordinator()->vote().With([this](VoteRouter& router) {
+    return router.SavePlanner(group_->handle(), id_).SerializeAsString();
+  });
 }
 
 absl::Status Reducer::Adopt(const v1::Registered& registered, Placement placement) {
@@ -109,8 +120,8 @@ absl::Status Reducer::Adopt(const v1::Registered& registered, Placement placemen
   // The old transport goes last, after the slots and flags that it made.
   if (connected != nullptr) transport_ = std::move(connected);
 
-  // A declaration's first plan defers every bucket, so this queue is empty. That suits a hook too,
-  // whose plan is renumbered only at the end of the step.
+  // Unless it was restored, a declaration's first plan defers every bucket, so this queue is empty.
+  // That suits a hook too, whose plan is renumbered only at the end of the step.
   queue_ = BucketQueue(registered.plan(), count);
   if (hook_carrier_ != nullptr) hook_carrier_->NoteRedeclaration();
   group_->coordinator()->summary().Declare(summary_key_, parameters);

@@ -63,12 +63,16 @@ class Reducer : public OrderedSet {
     ProcessGroups process_groups = nullptr;
     std::shared_ptr<LaunchOrder> launch_order = std::make_shared<LaunchOrder>();
     Withhold withhold = nullptr;
+    std::string planner = {};  // From SavePlanner(), to go on with an earlier job's plans.
   };
 
   // An operation of the group, in which the vote compares the members' models.
   static absl::StatusOr<std::shared_ptr<Reducer>> Register(std::shared_ptr<GroupClient> group,
                                                            const Registration& registration);
   ~Reducer() override;
+
+  // An encoded `PlannerState`, which is empty except on member 0. Call it between steps.
+  [[nodiscard]] std::string SavePlanner() const;
 
   [[nodiscard]] GroupClient& group() const { return *group_; }
   [[nodiscard]] std::uint32_t id() const { return id_; }

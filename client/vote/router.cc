@@ -298,6 +298,11 @@ std::optional<std::chrono::milliseconds> VoteRouter::TimeoutOf(std::uint32_t han
   return std::chrono::milliseconds(found->second.open.timeout_ms());
 }
 
+v1::PlannerState VoteRouter::SavePlanner(std::uint32_t handle, std::uint32_t set) const {
+  const auto found = groups_.find(handle);
+  return found == groups_.end() ? v1::PlannerState() : found->second.voter.SavePlanner(set);
+}
+
 std::optional<v1::Refusal> VoteRouter::FirstFailure(std::optional<std::uint32_t> handle) const {
   const auto group = handle ? groups_.find(*handle) : groups_.end();
   for (const v1::Refusal& failure : failures_) {

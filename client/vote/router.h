@@ -89,6 +89,8 @@ class VoteRouter {
   // The first neighbour to have died or raised an error, of those in the group if one is given.
   // The refusal's member is its rank.
   [[nodiscard]] std::optional<v1::Refusal> FirstFailure(std::optional<std::uint32_t> handle) const;
+  // See Voter::SavePlanner().
+  [[nodiscard]] v1::PlannerState SavePlanner(std::uint32_t handle, std::uint32_t set) const;
   // All of a `Resume` but its transfers.
   [[nodiscard]] v1::Resume Describe() const;
 

@@ -57,6 +57,11 @@ class Voter {
   // Why the first pending operation will never be answered. Null unless that is so.
   [[nodiscard]] const v1::Refusal* refusal() const;
 
+  // Empty except on member 0, which alone has the planners.
+  [[nodiscard]] v1::PlannerState SavePlanner(std::uint32_t set) const {
+    return decider_ ? decider_->SavePlanner(set) : v1::PlannerState();
+  }
+
   // Fills in all of `resumed` but `open`.
   void Describe(v1::ResumedGroup& resumed) const;
 

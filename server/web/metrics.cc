@@ -72,6 +72,10 @@ void AddJobs(std::vector<v1::JobSummary> jobs, Families& families) {
   each("job_silent_ranks", MetricType::Gauge, "A job's ranks that are frozen or cut off.",
        &v1::JobSummary::silent_ranks);
   each("job_steps_total", MetricType::Counter, "A job's steps.", &v1::JobSummary::steps);
+  each("job_resumed_step", MetricType::Gauge, "The step of the snapshot that a job resumed from.",
+       &v1::JobSummary::resumed_step);
+  each("job_lost_seconds", MetricType::Gauge, "The time that a job lost before it resumed.",
+       [](const v1::JobSummary& job) { return static_cast<double>(job.lost_ms()) / 1e3; });
   each("job_step_seconds", MetricType::Gauge, "The mean time of a job's last few steps.",
        [](const v1::JobSummary& job) { return job.step_us() / 1e6; });
   each("job_wait_seconds", MetricType::Gauge,

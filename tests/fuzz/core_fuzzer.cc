@@ -67,6 +67,7 @@ const std::vector<v1::AttachRequest>& Templates() {
             "unreduced_update { parameters: 'a' }",
             "batch_digest { count: 8 digest: 1 }",
             "repeated_order {}",
+            "recovery { resumed_step: 3 }",
             "stack { text: 'a' }",
             "transport_failure { error: 'a' }",
             "goodbye {}",

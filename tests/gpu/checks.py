@@ -1,6 +1,7 @@
 """The groups of checks. Each runs its programs, and calls `record(name, status, detail)`."""
 
 import json
+import re
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -31,10 +32,10 @@ class Setting:
         return "nccl" if self.device == "cuda" else "gloo"
 
 
-def _gradsync_run(runner, ranks, script, *arguments):
+def _gradsync_run(runner, ranks, script, *arguments, options=()):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher = [sys.executable, "-m", "gradsync", "run", f"--nproc-per-node={ranks}", *rendezvous]
-    return runner.run(*launcher, HERE / script, *arguments)
+    return runner.run(*launcher, *options, HERE / script, *arguments)
 
 
 def _judge(record, name, problem, detail=""):
@@ -208,6 +209,23 @@ def sharded(setting, runner, scratch, record):
         _judge(record, name, "" if is_right else ending.output[-300:] or "no output")
 
 
+def recovery(setting, runner, scratch, record):
+    script = HERE / "recovery_rank.py", setting.device, setting.backend, scratch
+    calm = _gradsync_run(runner, 3, *script, "calm")
+    options = ["--recover", scratch / "state"]
+    killed = _gradsync_run(runner, 3, *script, "killed", options=options)
+    said = "".join(re.findall(r"the job resumed from step 1[5-7],.*", killed.output))
+    problem = killed.problem() or ("" if said else "it did not resume from just before the kill")
+    _judge(record, "a killed job goes on", problem, said)
+    before, after = notes.read(scratch, "calm"), notes.read(scratch, "killed")
+    states = [{rank: note["state"] for rank, note in each.items()} for each in (before, after)]
+    is_same = len(after) == 3 and states[0] == states[1]
+    _judge(record, "to the same bits", "" if is_same else calm.problem() or "the states differ")
+    if setting.device == "cuda":
+        is_pinned = after and all(note["is_pinned"] for note in after.values())
+        _judge(record, "through pinned memory", "" if is_pinned else "the memory is pageable")
+
+
 def step_time(setting, runner, scratch, record):
     path = setting.out / "step-time.json"
     brief = ["--steps=3", "--model=distilbert-1-layer", "--no-tuning"]
@@ -247,5 +265,6 @@ GROUPS = {
     "cpp-client": cpp_client,
     "findings": findings,
     "sharded": sharded,
+    "recovery": recovery,
     "step-time": step_time,
 }

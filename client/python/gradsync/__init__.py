@@ -28,6 +28,7 @@ from gradsync._errors import (
     UnevenInputsError,
     UnsupportedError,
 )
+from gradsync._recover.resumable import Resumable
 from gradsync._session.callbacks import on_finding
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ __all__ = [
     "RankLeftError",
     "RankSilentError",
     "ReplicaDriftError",
+    "Resumable",
     "StallError",
     "StragglerError",
     "UnevenInputsError",

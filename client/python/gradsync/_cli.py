@@ -11,7 +11,8 @@ from importlib.metadata import version
 from typing import NoReturn
 
 _USAGE = """\
-usage: gradsync run <torchrun's arguments> [--on-finding KIND=ACTION ...] SCRIPT [ARGUMENT...]
+usage: gradsync run <torchrun's arguments> [--recover DIR] [--on-finding KIND=ACTION ...]
+                    SCRIPT [ARGUMENT...]
        gradsync doctor
        gradsync --version
 

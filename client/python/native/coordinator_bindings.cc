@@ -11,6 +11,7 @@
 
 #include "client/api/environment.h"
 #include "client/base/process_owned.h"
+#include "client/base/utf8.h"
 #include "client/control/coordinator_client.h"
 #include "client/control/finding_output.h"
 #include "client/control/group_client.h"
@@ -196,6 +197,16 @@ void BindCoordinatorClient(nb::module_& module) {
            [](CoordinatorClient& client, int signal) {
              v1::AttachRequest request;
              request.mutable_shutdown()->set_signal(signal);
+             client.Send(std::move(request));
+           })
+      .def("report_recovery",
+           [](CoordinatorClient& client, std::string_view summary, std::int64_t resumed_step,
+              std::uint64_t lost_ms) {
+             v1::AttachRequest request;
+             v1::RecoveryReport& report = *request.mutable_recovery();
+             report.set_summary(PrintableExcerpt(summary));
+             if (resumed_step >= 0) report.set_resumed_step(resumed_step);
+             report.set_lost_ms(lost_ms);
              client.Send(std::move(request));
            })
       .def("close", &CoordinatorClient::Close, nb::call_guard<nb::gil_scoped_release>());

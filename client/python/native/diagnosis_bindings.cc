@@ -1,4 +1,7 @@
-// Binds the checks for non-finite gradients and for replicas that drift apart.
+// Binds the checks for non-finite gradients, and those that compare replicas.
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include <cstdint>
 #include <tuple>
 
@@ -58,6 +61,10 @@ void BindDiagnosis(nb::module_& module) {
               nb::handle context) { self.Offer(FingerprintFrom(projections, norms, context)); })
       .def("note_bypassed_update", &FingerprintReporter::NoteBypassedUpdate);
 
+  module.def(
+      "hash_on_host",
+      [](Address address, std::size_t size) { return XXH3_64bits(Pointer(address), size); },
+      nb::call_guard<nb::gil_scoped_release>());
   module.def("fingerprint_on_host", [](const std::vector<PyTensor>& values) {
     const v1::Fingerprint taken = Unlocked([&] { return FingerprintOf(TensorsOf(values), 0); });
     return std::tuple(Numbers(taken.projections().begin(), taken.projections().end()),

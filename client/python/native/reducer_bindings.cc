@@ -97,23 +97,24 @@ nb::list LayoutsOf(Reducer& reducer) {
 void BindReducer(nb::module_& module) {
   BindTensorEnums(module);
   nb::class_<Reducer>(module, "Reducer")
-      .def_static(
-          "register",
-          [](const std::shared_ptr<GroupClient>& group, std::string name,
-             const std::vector<PyTensor>& parameters, const std::vector<PyTensor>& buffers,
-             const PyPlacement& placement, std::uint64_t bucket_bytes, nb::handle averaging,
-             nb::object link_for, std::shared_ptr<LaunchOrder> launch_order, nb::object withhold) {
-            const Reducer::Registration registration{std::move(name),
-                                                     TensorsOf(parameters),
-                                                     TensorsOf(buffers),
-                                                     PlacementOf(placement),
-                                                     bucket_bytes,
-                                                     AveragingOf(averaging),
-                                                     ProcessGroupsOf(std::move(link_for)),
-                                                     std::move(launch_order),
-                                                     WithholdOf(std::move(withhold))};
-            return Unlocked([&] { return Reducer::Register(group, registration); });
-          })
+      .def_static("register",
+                  [](const std::shared_ptr<GroupClient>& group, std::string name,
+                     const std::vector<PyTensor>& parameters, const std::vector<PyTensor>& buffers,
+                     const PyPlacement& placement, std::uint64_t bucket_bytes, nb::handle averaging,
+                     nb::object link_for, std::shared_ptr<LaunchOrder> launch_order,
+                     nb::object withhold, const nb::bytes& planner) {
+                    const Reducer::Registration registration{std::move(name),
+                                                             TensorsOf(parameters),
+                                                             TensorsOf(buffers),
+                                                             PlacementOf(placement),
+                                                             bucket_bytes,
+                                                             AveragingOf(averaging),
+                                                             ProcessGroupsOf(std::move(link_for)),
+                                                             std::move(launch_order),
+                                                             WithholdOf(std::move(withhold)),
+                                                             {planner.c_str(), planner.size()}};
+                    return Unlocked([&] { return Reducer::Register(group, registration); });
+                  })
       .def("declare_parameters",
            [](Reducer& self, const std::vector<PyTensor>& tensors, const PyPlacement& placement,
               nb::handle averaging) {
@@ -131,6 +132,11 @@ void BindReducer(nb::module_& module) {
                return self.Broadcast(TensorsOf(state), PlacementOf(placement), root,
                                      Pointer(stream));
              });
+           })
+      .def("save_planner",
+           [](const Reducer& self) {
+             const std::string state = self.SavePlanner();
+             return nb::bytes(state.data(), state.size());
            })
       .def("set_hook", &Reducer::SetHook)
       .def("layouts", &LayoutsOf)

@@ -26,6 +26,12 @@ class Decider {
   // Forgets a parameter set that member 0 has dropped.
   void Release(std::uint32_t set) { sets_.erase(set); }
 
+  // Empty if there is no such parameter set.
+  [[nodiscard]] v1::PlannerState SavePlanner(std::uint32_t set) const {
+    const auto found = sets_.find(set);
+    return found == sets_.end() ? v1::PlannerState() : found->second.planner().Save();
+  }
+
  private:
   Decision DecideStep(const v1::Step& first, const v1::Ballot& ballot);
   Decision DecideSets(const v1::Step& first, const v1::Ballot& ballot, v1::Answer answer);

@@ -7,6 +7,7 @@
 #include "common/bitmap.h"
 #include "common/bucket_filling.h"
 #include "common/tensors.h"
+#include "common/validation.h"
 
 namespace gradsync::internal {
 namespace {
@@ -56,7 +57,8 @@ Planner::Planner(const v1::Parameters& parameters, std::uint64_t bucket_bytes,
 }
 
 bool Planner::Observe(const StepSummary& step) {
-  MergeArrivalOrders(step);
+  // A rank reports the order of its first step unasked, even if the planner has been restored.
+  if (wants_arrival_order_) MergeArrivalOrders(step);
   bool outdated = false;
   bool urgent = false;
   wants_arrival_order_ = false;
@@ -83,6 +85,48 @@ bool Planner::Observe(const StepSummary& step) {
   }
   ++steps_since_revision_;
   return outdated && (urgent || MayRevise()) && Revise();
+}
+
+v1::PlannerState Planner::Save() const {
+  v1::PlannerState state;
+  for (const Parameter& parameter : parameters_) {
+    v1::PlannerState::Parameter& saved = *state.add_parameters();
+    saved.set_planned(static_cast<std::uint32_t>(parameter.planned));
+    if (parameter.arrival) saved.set_arrival(*parameter.arrival);
+    saved.set_requests(parameter.requests);
+    parameter.usage.Save(saved);
+  }
+  *state.mutable_plan() = plan_;
+  state.set_wants_arrival_order(wants_arrival_order_);
+  state.set_steps_since_revision(steps_since_revision_);
+  state.set_patience(patience_);
+  return state;
+}
+
+void Planner::Restore(const v1::PlannerState& state, const v1::Parameters& parameters) {
+  const auto has_one_dtype = [&](const v1::Bucket& bucket) {
+    return std::ranges::all_of(bucket.parameters(), [&](std::uint32_t index) {
+      return parameters_[index].dtype == parameters_[bucket.parameters(0)].dtype;
+    });
+  };
+  if (state.parameters_size() != parameters.specs_size() ||
+      !ValidatePlan(state.plan(), parameters.specs()).ok() ||
+      !std::ranges::all_of(state.plan().buckets(), has_one_dtype)) {
+    return;
+  }
+  for (int index = 0; index < state.parameters_size(); ++index) {
+    const v1::PlannerState::Parameter& saved = state.parameters(index);
+    Parameter& parameter = parameters_[index];
+    parameter.planned = TierNumbered(saved.planned());
+    if (saved.has_arrival() && saved.arrival() >= 0) parameter.arrival = saved.arrival();
+    parameter.requests =
+        static_cast<int>(std::min<std::uint32_t>(saved.requests(), kMaxOrderRequests));
+    parameter.usage.Restore(saved);
+  }
+  *plan_.mutable_buckets() = state.plan().buckets();
+  wants_arrival_order_ = state.wants_arrival_order();
+  steps_since_revision_ = state.steps_since_revision();
+  patience_ = state.patience();
 }
 
 void Planner::MergeArrivalOrders(const StepSummary& step) {

@@ -48,6 +48,11 @@ class Planner {
   // position in that order is not known yet.
   bool wants_arrival_order() const { return wants_arrival_order_; }
 
+  // A planner that restores what another has saved makes the same plans from then on, apart from
+  // their versions. Restore() does nothing unless `state` fits the planner's `parameters`.
+  v1::PlannerState Save() const;
+  void Restore(const v1::PlannerState& state, const v1::Parameters& parameters);
+
  private:
   struct Parameter {
     Tier WantedTier() const;

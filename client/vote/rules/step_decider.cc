@@ -83,7 +83,9 @@ StepDecider::StepDecider(std::uint32_t id, const v1::Register& registration,
       parameters_(registration.parameters()),
       buffers_hash_(HashOf(registration.buffers())),
       differentiable_(DifferentiableBitmap(parameters_)),
-      planner_(parameters_, bucket_bytes_, /*first_version=*/1) {}
+      planner_(parameters_, bucket_bytes_, /*first_version=*/1) {
+  if (registration.has_planner()) planner_.Restore(registration.planner(), parameters_);
+}
 
 v1::Registered StepDecider::Registered() const {
   v1::Registered registered;

@@ -21,6 +21,8 @@ class StepDecider {
   // The answer to a registration: the id, the agreed parameters and the current plan.
   [[nodiscard]] v1::Registered Registered() const;
 
+  [[nodiscard]] const Planner& planner() const { return planner_; }
+
   // In these three, `tally` covers the whole group, and is one of the tallies of `ballot`.
   //
   // Whether all members have the same model. The claims have compared only the new declarations.

@@ -83,6 +83,36 @@ void Usage::Reconsider() {
   }
 }
 
+void Usage::Save(v1::PlannerState::Parameter& state) const {
+  state.set_frequency(static_cast<std::uint32_t>(frequency_));
+  state.set_used_by_any(used_by_any_);
+  state.set_used_by_all(used_by_all_);
+  state.set_frozen(frozen_);
+  state.set_samples(samples_);
+  state.set_began_at_unfreeze(began_at_unfreeze_);
+  state.set_repeated(repeated_);
+  state.set_late_steps_left(late_steps_left_);
+  state.set_last_hold_steps(last_hold_steps_);
+  state.set_sparse_steps_left(sparse_steps_left_);
+}
+
+void Usage::Restore(const v1::PlannerState::Parameter& state) {
+  frequency_ = TierNumbered(state.frequency());
+  used_by_any_ = state.used_by_any();
+  used_by_all_ = state.used_by_all();
+  frozen_ = state.frozen();
+  samples_ = static_cast<int>(std::min<std::uint32_t>(state.samples(), kHistory));
+  began_at_unfreeze_ = state.began_at_unfreeze();
+  repeated_ = state.repeated();
+  late_steps_left_ = state.late_steps_left();
+  last_hold_steps_ = state.last_hold_steps();
+  sparse_steps_left_ = state.sparse_steps_left();
+}
+
+Tier TierNumbered(std::uint32_t number) {
+  return static_cast<Tier>(std::min(number, static_cast<std::uint32_t>(Tier::kDeferred)));
+}
+
 Tier Usage::tier() const {
   if (frequency_ == Tier::kDeferred || sparse_steps_left_ > 0) return Tier::kDeferred;
   return repeated_ || late_steps_left_ > 0 ? Tier::kHeld : frequency_;

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "gradsync/v1/model.pb.h"
+
 namespace gradsync::internal {
 
 // The tiers, in launch order. Parameters of different tiers never share a bucket.
@@ -18,6 +20,9 @@ enum class Tier : std::uint8_t {
   // Launched after the verdict, and only if used. For frozen, rarely used and sparse gradients.
   kDeferred,
 };
+
+// The tier with this value, or kDeferred if there is none.
+Tier TierNumbered(std::uint32_t number);
 
 // The recent history of one parameter. Entering a tier takes clearly more use than staying in that
 // tier, so that noise does not move the parameter back and forth.
@@ -38,6 +43,9 @@ class Usage {
   bool Observe(const Sample& sample);
 
   Tier tier() const;
+
+  void Save(v1::PlannerState::Parameter& state) const;
+  void Restore(const v1::PlannerState::Parameter& state);
 
  private:
   // Updates `frequency_` from the history.

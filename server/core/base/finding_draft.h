@@ -17,7 +17,7 @@ struct FindingDraft {
   // If true, the job's policy for this kind of finding replaces the severity. If false, the policy
   // can only ignore the finding, and only if the finding does not stop the job.
   bool adjustable = true;
-  // If the finding ends up as a note, it is recorded but not printed.
+  // The finding is recorded but not printed, unless a policy changes its severity.
   bool quiet = false;
 };
 

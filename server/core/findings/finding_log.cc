@@ -25,6 +25,7 @@ bool IsPowerOfTen(std::uint64_t count) {
 std::optional<v1::Notice> FindingLog::Admit(FindingDraft draft, const v1::Settings& settings) {
   if (stopped_) return std::nullopt;
   v1::Finding& finding = draft.finding;
+  const v1::Severity drafted = finding.severity();
   const v1::Action action = ActionFor(settings, finding.kind());
   if (action == v1::ACTION_IGNORE) {
     if (draft.adjustable || finding.severity() != v1::SEVERITY_STOP) return std::nullopt;
@@ -53,7 +54,7 @@ std::optional<v1::Notice> FindingLog::Admit(FindingDraft draft, const v1::Settin
   if (!IsPowerOfTen(finding.count())) return std::nullopt;
 
   v1::Notice notice;
-  notice.set_quiet(draft.quiet && finding.severity() == v1::SEVERITY_NOTE);
+  notice.set_quiet(draft.quiet && finding.severity() == drafted);
   *notice.mutable_finding() = std::move(finding);
   return notice;
 }

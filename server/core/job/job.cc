@@ -180,7 +180,7 @@ absl::Status Job::OnRankMessage(std::uint32_t rank, v1::AttachRequest message, T
     return absl::OkStatus();
   }
   if (message.has_hello() || message.has_launcher_hello() || message.has_rank_exit() ||
-      message.has_shutdown() || message.has_batch() ||
+      message.has_shutdown() || message.has_recovery() || message.has_batch() ||
       message.kind_case() == v1::AttachRequest::KIND_NOT_SET) {
     return Unexpected(message, "rank");
   }
@@ -293,6 +293,8 @@ absl::Status Job::OnLauncherMessage(StreamId stream, const v1::AttachRequest& me
   } else if (message.has_shutdown()) {
     NoteSignal(message.shutdown().signal());
     restarting_ |= message.shutdown().signal() == 0;
+  } else if (message.has_recovery()) {
+    OnRecovery(message.recovery(), now, effects);
   } else if (message.has_rank_exit()) {
     const v1::RankExit& exit = message.rank_exit();
     if (exit.rank() >= roster_.size() || roster_[exit.rank()].launcher != stream) {

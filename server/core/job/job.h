@@ -118,6 +118,7 @@ class Job {
   void DropSilentStreams(Time now, Effects& effects);
   // Records that `signal` ended the job, unless the job had already ended in another way.
   void NoteSignal(std::uint32_t signal);
+  void OnRecovery(const v1::RecoveryReport& report, Time now, Effects& effects);
 
   // Sends the address of `owner` to the ranks that have asked for it, if it is known.
   void SendAddress(std::uint32_t owner, Effects& effects);

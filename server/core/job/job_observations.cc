@@ -1,6 +1,8 @@
-// The method of Job that validates what a rank has seen by itself, and passes it to the detectors.
+// The methods of Job that take what a rank or a launcher has seen by itself.
 
 #include "common/status_macros.h"
+#include "common/text.h"
+#include "server/core/findings/evidence.h"
 #include "server/core/job/job.h"
 #include "server/core/state/validation.h"
 
@@ -63,6 +65,21 @@ absl::Status Job::OnObservation(std::uint32_t rank, const v1::AttachRequest& mes
     default:
       return Unexpected(message, "rank");
   }
+}
+
+void Job::OnRecovery(const v1::RecoveryReport& report, Time now, Effects& effects) {
+  if (report.has_resumed_step()) {
+    origin_.job.set_resumed_step(report.resumed_step());
+    origin_.job.set_lost_ms(report.lost_ms());
+  }
+  const std::string summary = Clip(report.summary(), kMaxTextBytes);
+  const v1::Severity severity =
+      report.has_resumed_step() ? v1::SEVERITY_NOTE : v1::SEVERITY_WARNING;
+  Publish({.finding = NewFinding(v1::FINDING_KIND_RECOVERY, severity, summary, {}, roster_),
+           .fold_key = summary,
+           .adjustable = false,
+           .quiet = true},
+          now, effects);
 }
 
 }  // namespace gradsync::server

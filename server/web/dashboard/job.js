@@ -12,6 +12,9 @@ function drawSummary({ job, gaps }) {
   const facts = [
     count(job.world_size, "rank"),
     count(job.steps, "step") + pace,
+    ...(job.resumed_step === undefined
+      ? []
+      : [`resumed from step ${job.resumed_step}, ${duration(job.lost_ms * 1000)} lost`]),
     `started ${date(job.started_unix_ms)}`,
     `ran ${ageOf(job)}`,
     `id ${job.id}`,

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <random>
 #include <string>
@@ -128,6 +129,38 @@ TEST(PlannerTest, MixtureOfExpertsIsReplannedRarely) {
     }
     EXPECT_LE(planner.plan().version(), 20) << percent << "% use";
   }
+}
+
+TEST(PlannerTest, ARestoredPlannerMakesTheSamePlans) {
+  const v1::Parameters model = Model(std::vector<int>(12, 600));
+  for (std::uint32_t seed = 0; seed < 20; ++seed) {
+    std::mt19937 random(seed);
+    Planner original(model, 0, 1);
+    Planner resumed(model, 0, 1);
+    for (std::uint32_t step = 0; step < 300; ++step) {
+      Indices order;
+      for (std::uint32_t index = 0; index < 12; ++index) {
+        if (random() % 12 <= (index + (step / 60)) % 12) order.push_back(index);
+      }
+      std::ranges::shuffle(order, random);
+      const StepSummary summary{.changed = random() % 90 == 0 ? Bitmap({3}) : ""};
+      Step(original, order, summary);
+      Step(resumed, order, summary, {order});  // As in a rank's first step, the order is unasked.
+      ASSERT_EQ(Layout(resumed), Layout(original)) << "seed " << seed << ", step " << step;
+      const v1::PlannerState state = resumed.Save();
+      resumed = Planner(model, 0, 1);
+      resumed.Restore(state, model);
+    }
+    EXPECT_GT(original.plan().version(), 3);
+  }
+}
+
+TEST(PlannerTest, IgnoresTheStateOfAnotherModel) {
+  Planner other(Model({1, 1, 1}), 0, 1);
+  Step(other, {2, 1, 0});
+  Planner planner(Model({1, 1}), 0, 1);
+  planner.Restore(other.Save(), Model({1, 1}));
+  EXPECT_EQ(Layout(planner), "D0,1");
 }
 
 TEST(PlannerTest, StopsAskingForAnOrderThatNeverComes) {

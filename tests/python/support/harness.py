@@ -33,8 +33,8 @@ GLOO = {"GRADSYNC_SHARED_MEMORY": "0"}
 _MARK = "TEST_PROCESS_MARK"
 
 # Importing PyTorch takes seconds, so ranks are forked from a server that has already done so.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
+forkserver = multiprocessing.get_context("forkserver")
+forkserver.set_forkserver_preload(
     ["torch._dynamo", "gradsync._ddp.wrapper", "pytest", "support.architectures"]
 )
 
@@ -70,9 +70,9 @@ def try_ranks(function, world, *args, env=None):
         env = {**(env or {}), _MARK: mark}
         ranks = []
         for rank in range(world):
-            ours, theirs = _context.Pipe(duplex=False)
+            ours, theirs = forkserver.Pipe(duplex=False)
             arguments = function, args, rank, world, scratch, env, theirs
-            process = _context.Process(target=_rank_main, args=arguments)
+            process = forkserver.Process(target=_rank_main, args=arguments)
             process.start()
             theirs.close()
             ranks.append((process, ours))
@@ -173,11 +173,11 @@ class Command:
     """A running program. Waiting for it also checks that none of its descendants is left."""
 
     def __init__(self, *words, env=None):
-        self._mark = uuid.uuid4().hex
+        self.mark = uuid.uuid4().hex
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
             list(map(str, words)),
-            env={**os.environ, **(env or {}), _MARK: self._mark},
+            env={**os.environ, **(env or {}), _MARK: self.mark},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -188,14 +188,14 @@ class Command:
             self.code = self.process.wait(patience)
         except subprocess.TimeoutExpired:
             self.code = None
-            for pid in marked_processes(self._mark):
+            for pid in marked_processes(self.mark):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
         with self._log:
             self._log.seek(0)
             self.output = self._log.read()
         assert self.code is not None, f"hung:\n{self.output}"
-        assert_nothing_outlives(self._mark)
+        assert_nothing_outlives(self.mark)
         return self
 
     def succeed(self, patience=PATIENCE):

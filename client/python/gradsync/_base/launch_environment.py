@@ -28,6 +28,8 @@ class Launch:
     """The port of the TCPStore on which the launcher's ranks meet."""
     replaced: dict[str, tuple[str, str | None]]
     """For each variable that the launcher set: the new value, and the user's value or None."""
+    recovery_socket: str = ""
+    """With `--recover`, the name of the launcher's abstract Unix socket for snapshots."""
 
     def export(self) -> None:
         """Puts the launch into the launcher's environment, for the ranks to inherit."""
@@ -99,6 +101,16 @@ def note_handling_stop(is_handling: bool) -> None:
         marker = launch.handling_marker(os.getsid(0))
         with suppress(OSError):
             marker.touch() if is_handling else marker.unlink()
+
+
+def changed_pytorch_settings() -> bool:
+    """Whether the script has set a variable that PyTorch's modules read as they are imported."""
+    at_start = set(Path("/proc/self/environ").read_bytes().split(b"\0"))
+    return any(
+        name.startswith((b"TORCH", b"PYTORCH")) and name + b"=" + value not in at_start
+        for name, value in os.environb.items()
+        if name != b"TORCHINDUCTOR_CACHE_DIR"  # PyTorch sets this one itself.
+    )
 
 
 def _parent_of(pid: int) -> int:

@@ -63,10 +63,10 @@ class CommHook:
             )
         self._weak_model = weakref.ref(model)
         self._state, self._function = state, function
-        is_stateless = state is None or isinstance(state, dist.ProcessGroup)
-        uses_own_group = is_stateless and self._group is model.torch_group
+        self.is_stateless = state is None or isinstance(state, dist.ProcessGroup)
+        uses_own_group = self.is_stateless and self._group is model.torch_group
         self.carrier = native.HookCarrier.create(
-            self, limits, by_definition, is_stateless, uses_own_group
+            self, limits, by_definition, self.is_stateless, uses_own_group
         )
         self.arrived: Sequence[int] = ()
         """The parameters in the order in which this step's backward produced their gradients."""

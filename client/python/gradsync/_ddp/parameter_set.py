@@ -310,8 +310,11 @@ class ParameterSet:
 
     # Operations of the group, which every member must make
 
-    def register(self) -> native.Reducer:
-        """Compares the members' models, and makes a new reducer."""
+    def register(self, planner: bytes = b"") -> native.Reducer:
+        """Compares the members' models, and makes a new reducer.
+
+        `planner` is from an earlier reducer's `save_planner`, and gives the new one its plans.
+        """
         ranks = rank_session.ranks_of(self.torch_group)
         if ranks is None:
             raise UnsupportedError("process_group must be one that torch.distributed made")
@@ -333,6 +336,7 @@ class ParameterSet:
             functools.partial(link_for, self.torch_group),
             self.launch_order,
             functools.partial(_withhold, weakref.ref(self)),
+            planner,
         )
         if self.comm_hook is not None:
             self.reducer.set_hook(self.comm_hook.carrier)

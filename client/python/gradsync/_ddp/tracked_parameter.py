@@ -41,6 +41,11 @@ class TrackedParameter:
     def of(cls, parameter: Tensor) -> "TrackedParameter":
         return cls._by_id.get(id(parameter)) or cls._by_id.setdefault(id(parameter), cls(parameter))
 
+    @classmethod
+    def find(cls, parameter: Tensor) -> "TrackedParameter | None":
+        """Returns None if no wrapper holds the parameter."""
+        return cls._by_id.get(id(parameter))
+
     def install_hook(self) -> None:
         """Call this again after any change, because the parameter may have been (un)frozen."""
         self._remove_hook()

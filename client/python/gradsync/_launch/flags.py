@@ -1,7 +1,7 @@
 """The flags that `gradsync run` adds to torchrun's.
 
-Each flag only sets an environment variable, which the ranks inherit. docs/contributing.md lists
-the steps of adding a flag.
+Each flag but `--recover` only sets an environment variable, which the ranks inherit.
+docs/contributing.md lists the steps of adding a flag.
 """
 
 import argparse
@@ -9,7 +9,9 @@ import os
 
 import torch.distributed.run
 
-from gradsync._base.settings import setting
+from gradsync._base.settings import is_disabled, setting
+
+_RESTARTS_WITH_RECOVERY = 3
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -56,7 +58,25 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         metavar="TYPE",
         help="send and add up float32 gradients as bf16 or fp16 (GRADSYNC_WIRE_DTYPE)",
     )
+    ours.add_argument(
+        "--recover",
+        metavar="DIR",
+        help="take snapshots, keep them in DIR, and go on from the newest after a failure or in a "
+        f"later launch; --max-restarts then defaults to {_RESTARTS_WITH_RECOVERY} "
+        "(GRADSYNC_RECOVER)",
+    )
+    if not setting("PET_MAX_RESTARTS"):
+        parser.set_defaults(max_restarts=None)
     options = parser.parse_args(arguments)
+
+    if options.recover is not None and not options.recover.strip():
+        parser.error("--recover needs a directory")
+    directory = options.recover or setting("GRADSYNC_RECOVER")
+    options.recover = directory and os.path.abspath(os.path.expanduser(directory))
+    # A job that a rank starts must not take this job's directory.
+    os.environ.pop("GRADSYNC_RECOVER", None)
+    if options.max_restarts is None:
+        options.max_restarts = _RESTARTS_WITH_RECOVERY if directory and not is_disabled() else 0
 
     findings_file = options.findings_file or setting("GRADSYNC_FINDINGS_FILE")
     policies = filter(None, [setting("GRADSYNC_ON_FINDING"), *options.on_finding])

@@ -1,7 +1,9 @@
-"""Installs gradsync in a rank of `gradsync run`. _site/sitecustomize.py calls this by name."""
+"""Installs gradsync in a rank of `gradsync run`. _site/sitecustomize.py calls these by name."""
 
 from torch import nn
 
+from gradsync._base import launch_environment
+from gradsync._base.imports import when_imported
 from gradsync._compat import torch_private as private
 from gradsync._ddp.wrapper import DistributedDataParallel
 from gradsync._launch import store_prefix, uncaught_errors
@@ -27,6 +29,23 @@ def replace_stock_class() -> None:
     # rank that hangs before its first collective.
     private.on_default_group(created=_begin_session)
     uncaught_errors.install()
+
+
+def prepare_recovery(starts_plainly: bool) -> None:
+    """With `--recover`, installs the hooks of recovery, and those for frameworks' trainers."""
+    # A standby process may outlast the launch that it has inherited, and serve the next one.
+    launch = launch_environment.inherited()
+    if launch is None or not launch.recovery_socket:
+        return
+    if not launch.started_this_process and launch_environment.current() is None:
+        return
+    from gradsync._recover import lightning, member, run, trainer
+
+    member.starts_plainly = starts_plainly
+    run.install()
+    when_imported(trainer.MODULE, trainer.install)
+    for name in lightning.MODULES:
+        when_imported(name, lightning.install)
 
 
 def _begin_session() -> None:

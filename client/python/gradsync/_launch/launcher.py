@@ -18,8 +18,10 @@ def run(arguments: list[str]) -> int:
     """Runs `gradsync run` with `arguments`, and returns its exit status."""
     sys.argv[0] = "gradsync run"
     launch_environment.restore_users_settings()
-    options = flags.parse(arguments)
     try:
+        options = flags.parse(arguments)
+        if options.recover and is_disabled():
+            print("gradsync run: GRADSYNC_DISABLE is set, so --recover is off", file=sys.stderr)
         return _torchrun(options) if is_disabled() else _supervise(options)
     except (GradsyncError, ValueError) as error:
         print(f"gradsync run: {error}", file=sys.stderr)
@@ -41,6 +43,7 @@ def _supervise(options: argparse.Namespace) -> int:
     # These are imported late, so that GRADSYNC_DISABLE works even where they fail to load.
     from gradsync._base.load import native
     from gradsync._compat import torch_private as private
+    from gradsync._launch.recovery import Recovery
     from gradsync._launch.supervisor import Supervisor
 
     native.check_settings()
@@ -54,12 +57,18 @@ def _supervise(options: argparse.Namespace) -> int:
     path = [entry for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry != bootstrap]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [bootstrap, os.pathsep.join(path)]))
 
-    supervisor = Supervisor(options.training_script)
+    recovery = Recovery(options) if options.recover else None
+    supervisor = Supervisor(options.training_script, recovery)
     private.surround_agent(supervisor.start, supervisor.monitor, supervisor.before_shutdown)
+    status = 1
     try:
         status = _torchrun(options)
     finally:
         supervisor.close()
+        if recovery is not None:
+            recovery.close(finished=status == 0 and supervisor.has_succeeded)
+    if recovery is not None and recovery.objection:
+        raise GradsyncError(recovery.objection)
     if (finding := supervisor.finding) is None:
         return status
     # A stopped job fails even if all ranks exited with 0. When the stop comes in the last step, a

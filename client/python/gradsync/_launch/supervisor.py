@@ -16,6 +16,7 @@ from gradsync._base.load import native
 from gradsync._base.settings import setting
 from gradsync._errors import CoordinatorError
 from gradsync._launch import termination
+from gradsync._launch.recovery import Recovery
 from gradsync._session import job_identity
 from gradsync._session.job_identity import Job
 from gradsync._session.own_coordinator import OwnCoordinator, shared_coordinator
@@ -28,9 +29,12 @@ class Supervisor:
     restarts. The agent calls `start`, `monitor` and `before_shutdown`; see `surround_agent`.
     """
 
-    def __init__(self, script: str) -> None:
+    def __init__(self, script: str, recovery: Recovery | None) -> None:
         self.finding: native.Finding | None = None
         """The finding that stopped the latest generation, set when the supervisor disconnects."""
+        self.has_succeeded = False
+        """All of this node's ranks have exited with 0, and no finding stopped the job."""
+        self._recovery = recovery
         self._name = setting("GRADSYNC_JOB") or job_identity.unique_job_name(script)
         self._users_environment = dict(os.environ)
         self._launch_id = job_identity.new_launch_id()
@@ -44,8 +48,8 @@ class Supervisor:
 
     def start(self, group: WorkerGroup, start: Callable[[], dict[int, Any]]) -> dict[int, Any]:
         """Sets up the job and the environment, and then starts the ranks by calling `start`."""
-        job, workers = self._agree_on_job(group), group.workers
-        self._group, self._launch = group, self._new_launch(job, group)
+        (job, recovery_socket), workers = self._agree_on_job(group), group.workers
+        self._group, self._launch = group, self._new_launch(job, group, recovery_socket)
         self._launch.export()
         pids = start()
         self._running = {worker.global_rank: pids[worker.local_rank] for worker in workers}
@@ -53,6 +57,8 @@ class Supervisor:
         self._client = native.CoordinatorClient.for_launcher(
             job, workers[0].world_size, self._running
         )
+        if self._recovery is not None:
+            self._recovery.client = self._client
         return pids
 
     def monitor(
@@ -66,6 +72,21 @@ class Supervisor:
         `poll` is torchrun's own check, which would signal the surviving ranks at once. So it is
         called only when no rank is left. Until then `check_health` is used, which ignores exits.
         """
+        result = self._check(poll, check_health, grace_seconds)
+        self.has_succeeded = result.state is WorkerState.SUCCEEDED and self.finding is None
+        if self._recovery is not None and result.state is WorkerState.HEALTHY:
+            self._recovery.while_healthy()
+        elif self._recovery is not None and result.is_failed():
+            first = result.failures.get(self._failed[0]) if self._failed else None
+            self._recovery.note_failure(self.finding, first is not None and first.exitcode < 0)
+        return result
+
+    def _check(
+        self,
+        poll: Callable[[], RunResult],
+        check_health: Callable[[], RunResult],
+        grace_seconds: float,
+    ) -> RunResult:
         if self._client is not None:
             if self._collect_exits() and not self._failed and self._client.finding() is None:
                 health = check_health()
@@ -100,9 +121,12 @@ class Supervisor:
 
     def before_shutdown(self) -> None:
         """Tells the coordinator if torchrun is ending the ranks through no fault of theirs."""
+        error = sys.exc_info()[1]
+        if self._recovery is not None and error is not None:
+            self._recovery.save_last()
         if self._client is None:
             return
-        if isinstance(error := sys.exc_info()[1], SignalException):
+        if isinstance(error, SignalException):
             self._client.report_shutdown(error.sigval)
         elif error is None and self._group.state is WorkerState.HEALTHY:
             # torchrun restarts healthy ranks when another node joins the job.
@@ -118,7 +142,7 @@ class Supervisor:
         }
         return RunResult(state=WorkerState.FAILED, failures=failures)
 
-    def _new_launch(self, job: Job, group: WorkerGroup) -> Launch:
+    def _new_launch(self, job: Job, group: WorkerGroup, recovery_socket: str) -> Launch:
         self._remove_directory()
         self._directory = tempfile.TemporaryDirectory(
             prefix="gradsync-launch-", ignore_cleanup_errors=True
@@ -133,14 +157,18 @@ class Supervisor:
                 name: (value, self._users_environment.get(name))
                 for name, value in job.environment().items()
             },
+            recovery_socket=recovery_socket,
         )
 
     def _remove_directory(self) -> None:
         if self._directory is not None:
             self._directory.cleanup()
 
-    def _agree_on_job(self, group: WorkerGroup) -> Job:
-        """Returns the job that the first node publishes. All nodes call this at each start."""
+    def _agree_on_job(self, group: WorkerGroup) -> tuple[Job, str]:
+        """Returns the job that the first node publishes, and this node's socket for snapshots.
+
+        All nodes call this at each start.
+        """
         self._disconnect()
         if self._generation >= 0:  # The last launch has put its own coordinator in the environment.
             restore_users_settings()
@@ -149,6 +177,7 @@ class Supervisor:
         # The store may outlive a restart, so each round needs a new key. Every node adds one to the
         # counter in each round, which gives the round's number.
         key = f"gradsync/round{(store.add('gradsync/arrivals', 1) - 1) // nodes}"
+        recovery_socket = self._recovery.start(group, key) if self._recovery else ""
         if group.group_rank == 0:
             try:
                 job_identity.publish(store, key, self._next_generation(one_node=nodes == 1))
@@ -156,7 +185,7 @@ class Supervisor:
                 job_identity.publish(store, key, error)
         job = job_identity.look_up(store, key, group.master_addr or "")
         self._name, self._launch_id, self._generation = job.name, job.launch_id, job.generation
-        return job
+        return job, recovery_socket
 
     def _next_generation(self, one_node: bool) -> Job:
         """Returns the job for the next start of the ranks, and starts a coordinator if need be."""

@@ -23,7 +23,7 @@ def _is_rank() -> bool:
     return bool(launch.get("launcher_pid") == os.getppid())
 
 
-def _install_gradsync() -> None:
+def _install_gradsync(starts_plainly: bool = False) -> None:
     """Replaces PyTorch's DistributedDataParallel, unless GRADSYNC_DISABLE is set.
 
     A failure matters only in a rank. Other processes may lack gradsync or have too old a PyTorch,
@@ -31,7 +31,9 @@ def _install_gradsync() -> None:
     """
     try:
         if not importlib.import_module("gradsync._base.settings").is_disabled():
-            importlib.import_module("gradsync._launch.install_in_rank").replace_stock_class()
+            installer = importlib.import_module("gradsync._launch.install_in_rank")
+            installer.replace_stock_class()
+            installer.prepare_recovery(starts_plainly)
     except Exception as error:
         if not _is_rank():
             return
@@ -44,6 +46,19 @@ def _install_gradsync() -> None:
 class _TorchImportHook:
     """A finder for `sys.meta_path` that installs gradsync right after `import torch` has run."""
 
+    def __init__(self) -> None:
+        self.note_start()
+
+    def note_start(self) -> None:
+        self._environment, self._modules = dict(os.environ), set(sys.modules)
+
+    def _starts_plainly(self) -> bool:
+        """Whether the script has neither set a variable nor imported an unknown package so far."""
+        known = {"gradsync", "numpy", "torch", *getattr(sys, "stdlib_module_names", ())}
+        packages = {name.partition(".")[0] for name in set(sys.modules) - self._modules}
+        is_known = all(name in known or name.startswith(("_", "cython_")) for name in packages)
+        return is_known and os.environ == self._environment
+
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         if name != "torch":
             return None
@@ -55,8 +70,9 @@ class _TorchImportHook:
 
         def execute_and_install(module: ModuleType) -> None:
             sys.meta_path.remove(self)
+            starts_plainly = self._starts_plainly()
             execute(module)
-            _install_gradsync()
+            _install_gradsync(starts_plainly)
 
         spec.loader.exec_module = execute_and_install  # type: ignore[method-assign]
         return spec
@@ -72,8 +88,23 @@ def _run_shadowed_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+def _stand_by(pipe: int) -> None:
+    """Imports PyTorch, and waits to be made a rank; see _launch/standby.py."""
+    try:
+        importlib.import_module("torch._dynamo")  # Every optimizer imports this.
+        with open(pipe) as launcher:
+            environment = importlib.import_module("json").load(launcher)
+    except BaseException:
+        os._exit(0)  # Python would print the error, and then run the script.
+    os.environ.update(environment)
+
+
+_hook = _TorchImportHook()
 if "torch" in sys.modules:
     _install_gradsync()
 else:
-    sys.meta_path.insert(0, _TorchImportHook())
+    sys.meta_path.insert(0, _hook)
 _run_shadowed_sitecustomize()
+_hook.note_start()
+if "_GRADSYNC_STANDBY" in os.environ:
+    _stand_by(int(os.environ.pop("_GRADSYNC_STANDBY")))

@@ -1,4 +1,4 @@
-"""Brings small results from a GPU to the host, without ever making the host wait for the GPU."""
+"""Brings small results from a GPU to the host, without making the host wait for the GPU."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -21,6 +21,12 @@ class Readback:
     @property
     def has_arrived(self) -> bool:
         return self._copied is None or self._copied.query()
+
+    def wait(self) -> list[Any]:
+        """Like `as_list`, for a caller that can afford to wait for the GPU."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self.as_list()
 
     def as_list(self) -> list[Any]:
         return self._result.tolist() if isinstance(self._result, Tensor) else self._result

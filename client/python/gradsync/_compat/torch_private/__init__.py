@@ -39,12 +39,14 @@ from gradsync._compat.torch_private.collectives import (
 )
 from gradsync._compat.torch_private.data_loaders import (
     batches_taken,
+    has_persistent_workers,
+    sample_skipper,
     sampler_of,
     surround_fetch,
     surround_loaders,
 )
 from gradsync._compat.torch_private.devices import device_index, stream_of
-from gradsync._compat.torch_private.elastic_agent import surround_agent
+from gradsync._compat.torch_private.elastic_agent import surround_agent, surround_rank_start
 from gradsync._compat.torch_private.modules import (
     MODULE_TABLES,
     REPLICATE_MODULE,

@@ -26,6 +26,7 @@ _REQUIRED = f"""
     {_C10D}._new_process_group_helper {_C10D}._unregister_process_group {_C10D}.rendezvous
     distributed.ProcessGroup._start_coalescing distributed.ProcessGroup._end_coalescing
     utils.data.DataLoader._get_iterator utils.data.dataloader._BaseDataLoaderIter
+    utils.data.dataloader._SingleProcessDataLoaderIter._next_index
     utils.data._utils.fetch._MapDatasetFetcher utils.data._utils.fetch._IterableDatasetFetcher
     distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
     distributed.ProcessGroup.boxed distributed.ProcessGroup.unbox distributed.Work.unbox

@@ -35,3 +35,23 @@ def sampler_of(iterator: Any) -> object:
 def batches_taken(iterator: Any) -> int:
     """How many batches a DataLoader's iterator has given in its present pass."""
     return int(iterator._num_yielded)
+
+
+def sample_skipper(iterator: Any) -> Callable[[], None] | None:
+    """Returns a function that passes over a batch without loading it.
+
+    Returns None unless the iterator reads a map-style dataset, and does so in this process.
+    """
+    in_process = type(iterator) is torch.utils.data.dataloader._SingleProcessDataLoaderIter
+    if not in_process or isinstance(iterator._dataset, torch.utils.data.IterableDataset):
+        return None
+
+    def skip() -> None:
+        iterator._next_index()
+        iterator._num_yielded += 1
+
+    return skip
+
+
+def has_persistent_workers(iterator: Any) -> bool:
+    return bool(iterator._persistent_workers)

@@ -59,3 +59,25 @@ def surround_agent(
             super()._shutdown(*args, **kwargs)
 
     launcher.LocalElasticAgent = Agent
+
+
+def surround_rank_start(
+    substitute: Callable[[int, tuple[str, ...], dict[str, str]], Any | None],
+) -> None:
+    """Makes torchrun call `substitute(local_rank, command, environment)` for each rank.
+
+    If that returns a `Popen`, torchrun takes it for the rank and starts no process. It is not
+    called for a rank whose output torchrun redirects.
+    """
+    from torch.distributed.elastic.multiprocessing import subprocess_handler
+
+    require(subprocess_handler, subprocess_handler.__name__, ["SubprocessHandler._popen"])
+    handler: Any = subprocess_handler.SubprocessHandler
+    start = handler._popen
+
+    def popen(self: Any, args: tuple[str, ...], env: dict[str, str]) -> Any:
+        is_redirected = self._stdout or self._stderr
+        ready = None if is_redirected else substitute(self.local_rank_id, args, env)
+        return ready or start(self, args, env)
+
+    handler._popen = popen

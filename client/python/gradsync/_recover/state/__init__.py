@@ -1,0 +1,1 @@
+"""Turns what a rank trains with into plain data and tensors, and back."""

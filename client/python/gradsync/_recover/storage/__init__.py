@@ -1,0 +1,1 @@
+"""The formats of a snapshot, which the ranks and the launcher share."""
