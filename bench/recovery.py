@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 _JOB = Path(__file__).with_name("recovery_job.py")
 _TORCHFT = Path(__file__).parents[1] / "build" / "torchft"
 _ENVIRONMENT = {**LOOPBACK, "OMP_NUM_THREADS": "1", "GRADSYNC_HISTORY": "off"}
-_PATIENCE_SECONDS = 600
+_PATIENCE_SECONDS = 300
 _MEAN_SECONDS_SINCE_CHECKPOINT = 300
 
 

@@ -49,7 +49,9 @@ def resumable() -> None:
 
 def checkpoints() -> None:
     """Saves once, after its second step, where a real job would save every ten minutes."""
-    dist.init_process_group("gloo")
+    # torchrun's own store keeps the last start's addresses, and a restart often fails on those.
+    store = f"file://{FOLDER}/store{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+    dist.init_process_group("gloo", store, rank=RANK, world_size=2)
     model, path, first = DistributedDataParallel(net), FOLDER / "checkpoint.pt", 0
     log("ready")
     if path.exists():
