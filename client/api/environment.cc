@@ -55,31 +55,19 @@ std::size_t EditDistance(const std::string& a, const std::string& b) {
 // Refuses only names that are close to a setting's. Other programs set GRADSYNC_ variables too:
 // Kubernetes sets GRADSYNC_PORT and the like for a service that is named gradsync.
 absl::Status RefuseMistypedNames() {
-  constexpr auto kNames = std::to_array({"GRADSYNC_ADMIN_TOKEN",
-                                         "GRADSYNC_ADMIN_TOKEN_FILE",
-                                         "GRADSYNC_BYPASS",
-                                         "GRADSYNC_CONNECT_TIMEOUT",
-                                         "GRADSYNC_COORDINATOR",
-                                         "GRADSYNC_DISABLE",
-                                         "GRADSYNC_FINDINGS_FILE",
-                                         "GRADSYNC_GENERATION",
-                                         "GRADSYNC_HISTORY",
-                                         "GRADSYNC_JOB",
-                                         "GRADSYNC_JOB_SECRET",
-                                         "GRADSYNC_JOB_SECRET_FILE",
-                                         "GRADSYNC_LAUNCH_ID",
-                                         "GRADSYNC_ON_FINDING",
-                                         "GRADSYNC_RECOVER",
-                                         "GRADSYNC_SHARED_MEMORY",
-                                         "GRADSYNC_SNAPSHOT_INTERVAL",
-                                         "GRADSYNC_STALL_WARNING",
-                                         "GRADSYNC_SUMMARY",
-                                         "GRADSYNC_TIMEOUT",
-                                         "GRADSYNC_TLS_CA",
-                                         "GRADSYNC_TLS_CERT",
-                                         "GRADSYNC_TLS_KEY",
-                                         "GRADSYNC_TOKEN",
-                                         "GRADSYNC_TOKEN_FILE",
+  constexpr auto kNames = std::to_array({"GRADSYNC_ADMIN_TOKEN",     "GRADSYNC_ADMIN_TOKEN_FILE",
+                                         "GRADSYNC_BYPASS",          "GRADSYNC_CONNECT_TIMEOUT",
+                                         "GRADSYNC_COORDINATOR",     "GRADSYNC_DISABLE",
+                                         "GRADSYNC_FINDINGS_FILE",   "GRADSYNC_GENERATION",
+                                         "GRADSYNC_HISTORY",         "GRADSYNC_JOB",
+                                         "GRADSYNC_JOB_SECRET",      "GRADSYNC_JOB_SECRET_FILE",
+                                         "GRADSYNC_LAUNCH_ID",       "GRADSYNC_ON_FINDING",
+                                         "GRADSYNC_RECOVER",         "GRADSYNC_SHARED_MEMORY",
+                                         "GRADSYNC_SILENCE_TIMEOUT", "GRADSYNC_SNAPSHOT_INTERVAL",
+                                         "GRADSYNC_STALL_WARNING",   "GRADSYNC_SUMMARY",
+                                         "GRADSYNC_TIMEOUT",         "GRADSYNC_TLS_CA",
+                                         "GRADSYNC_TLS_CERT",        "GRADSYNC_TLS_KEY",
+                                         "GRADSYNC_TOKEN",           "GRADSYNC_TOKEN_FILE",
                                          "GRADSYNC_WIRE_DTYPE"});
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     std::string name = *entry;
@@ -147,6 +135,7 @@ absl::Status internal::ReadSettings(WorkerOptions& options) {
   for (const auto& [name, duration] :
        {std::pair("GRADSYNC_TIMEOUT", &options.timeout),
         std::pair("GRADSYNC_TIMEOUT", &options.hang_timeout),
+        std::pair("GRADSYNC_SILENCE_TIMEOUT", &options.silence_timeout),
         std::pair("GRADSYNC_CONNECT_TIMEOUT", &options.connect_timeout),
         std::pair("GRADSYNC_STALL_WARNING", &options.stall_warning)}) {
     GRADSYNC_ASSIGN_OR_RETURN(*duration, DurationFromEnvironment(name, *duration));

@@ -51,7 +51,7 @@ absl::StatusOr<v1::AttachRequest> RankHello(const WorkerOptions& options, bool h
         absl::StrCat("rank ", options.rank, " is not in a job of ", options.world_size, " ranks"));
   }
   if (options.timeout.count() <= 0 || options.stall_warning.count() < 0 ||
-      options.hang_timeout.count() < 0) {
+      options.hang_timeout.count() < 0 || options.silence_timeout.count() < 0) {
     return absl::InvalidArgumentError("the timeouts and the stall warning must be positive");
   }
   if (const DType wire_dtype = options.wire_dtype.value_or(DType::kFloat16);
@@ -70,6 +70,7 @@ absl::StatusOr<v1::AttachRequest> RankHello(const WorkerOptions& options, bool h
   hello.set_delays_messages(true);
   hello.mutable_settings()->set_stall_warning_ms(options.stall_warning.count());
   hello.mutable_settings()->set_hang_timeout_ms(options.hang_timeout.count());
+  hello.mutable_settings()->set_silence_timeout_ms(options.silence_timeout.count());
   GRADSYNC_RETURN_IF_ERROR(ParsePolicies(options.policies, *hello.mutable_settings()));
   return request;
 }

@@ -51,6 +51,8 @@ struct WorkerOptions {
   // The job stops when no rank has made progress for this long, although none waits for another.
   // Zero for never.
   std::chrono::milliseconds hang_timeout{0};
+  // Takes the place of a longer `timeout` if the awaited rank sends no heartbeats. Zero for never.
+  std::chrono::milliseconds silence_timeout{0};
   // How long Connect() keeps trying to reach the coordinator.
   std::chrono::milliseconds connect_timeout = std::chrono::seconds(5);
 

@@ -177,6 +177,20 @@ Due NextDue(const Waits& waits, std::optional<Duration> next_warning) {
   return due;
 }
 
+// Returns the stop for ranks that have been silent for `limit`, if one has been awaited as long.
+std::optional<v1::Finding> StopForSilence(const Waits& waits, Duration limit, const Roster& roster,
+                                          Time now) {
+  const auto overdue = std::ranges::find_if(waits, [&](const auto& waiting) {
+    return waiting && waiting->blocked && waiting->age >= limit;
+  });
+  if (overdue == waits.end()) return std::nullopt;
+  Ranks silent;
+  for (const std::uint32_t rank : TraceWaits(**overdue, waits, roster).involved) {
+    if (roster[rank].QuietFor(limit, now)) silent.push_back(rank);
+  }
+  return silent.empty() ? std::nullopt : std::optional(SilenceStop(silent, roster, now));
+}
+
 }  // namespace
 
 Duration StallWarningTime(Duration usual_step, bool under_way, const v1::Settings& settings) {
@@ -187,6 +201,13 @@ Duration StallWarningTime(Duration usual_step, bool under_way, const v1::Setting
 
 void StallDetector::Check(const Waits& waits, Duration warning, const v1::Settings& settings,
                           Roster& roster, Time now, EventOutcome& outcome) {
+  if (settings.silence_timeout_ms() > 0) {
+    const Duration limit = std::max(DurationOf(settings.silence_timeout_ms(), {}), kSilenceWarning);
+    if (auto stop = StopForSilence(waits, limit, roster, now)) {
+      outcome.stop = std::move(stop);
+      return;
+    }
+  }
   const auto is_stalled = [&](const auto& waiting) { return waiting && waiting->age >= warning; };
   if (std::ranges::none_of(waits, is_stalled)) warnings_ = 0;
   std::optional<Duration> next_warning = warning;

@@ -19,7 +19,8 @@ rank, generation = dist.get_rank(), int(os.environ["GRADSYNC_GENERATION"])
 here = Path(__file__).parent
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-for step in gradsync.Resumable(model=model, optimizer=optimizer).loop(range({steps})):
+state = gradsync.Resumable(model=model, optimizer=optimizer)
+for step in state.loop(range({steps})):
     {body}
     model(torch.randn(2)).sum().backward()
     optimizer.step()
@@ -57,7 +58,7 @@ def test_a_frozen_rank_is_named_and_the_resumption_is_recorded(tmp_path, daemon)
         "if (rank, step, generation) == (1, 4, 0): os.kill(os.getpid(), signal.SIGSTOP)\n"
         "    while step == 9 and not (here / 'go').exists(): time.sleep(0.05)"
     )
-    job = run(tmp_path, body, "--stall-timeout=6", env=daemon.env)
+    job = run(tmp_path, body, env=daemon.env | {"GRADSYNC_SILENCE_TIMEOUT": "5"})
     (live,) = wait_for(lambda: [each for each in daemon.jobs() if "resumed_step" in each])
     labels = f'{{id="{live["id"]}",name="{live["name"]}"}}'
     assert daemon.metric(f"job_resumed_step{labels}") == 4
@@ -73,6 +74,19 @@ def test_a_failure_that_repeats_is_not_retried(tmp_path):
     job = run(tmp_path, "assert (rank, step) != (1, 4)").wait()
     assert job.code == 1 and resumed_steps(job.output) == [4], job.output
     assert "the same failure came twice after step 4" in job.output
+
+
+def test_uneven_inputs_resume_from_the_end_of_an_epoch(tmp_path):
+    source = SCRIPT.format(steps=4, body="pass").rpartition("    pass")[0] + (
+        "    if (rank, step, generation) == (1, 2, 0): os.kill(os.getpid(), signal.SIGKILL)\n"
+        "    with model.join():\n"
+        "        for _ in state.loop(range(2 + rank)):\n"
+        "            model(torch.randn(2)).sum().backward()\n"
+        "            optimizer.step()\n"
+    )
+    options = ["--recover", tmp_path / "state"]
+    job = launch(write_script(tmp_path, source), options=options, env=EVERY_STEP).wait()
+    assert job.code == 0 and resumed_steps(job.output) == [6], job.output
 
 
 def test_drifted_weights_do_not_replace_a_good_snapshot(tmp_path):
@@ -116,7 +130,7 @@ def test_a_new_node_takes_the_place_of_a_lost_one(tmp_path, calm, shard_floats):
         directory = tmp_path / ("state" if is_sharded else f"state{index}")
         options = "--nnodes", 2, "--node-rank", index, "--master-addr=127.0.0.1"
         options += "--master-port", port, "--recover", directory
-        env["SHARD_FLOATS"] = str(shard_floats)
+        env.update(SHARD_FLOATS=str(shard_floats), GRADSYNC_SILENCE_TIMEOUT="5")
         return start("plain", tmp_path, 20, *options, ranks=1, env=env)
 
     first, second = node(0), node(1, HANG_AT="13")
@@ -127,6 +141,8 @@ def test_a_new_node_takes_the_place_of_a_lost_one(tmp_path, calm, shard_floats):
         for pid in marked_processes(second.mark):
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
+        # A host that has lost its power closes no connection.
+        wait_for(lambda: is_sharded or "error (rank-silent)" in first.output_so_far())
     second.wait()
     shutil.rmtree(tmp_path / "state1", ignore_errors=True)
     replacement = node(1)

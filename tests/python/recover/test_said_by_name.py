@@ -120,6 +120,14 @@ def test_a_job_without_a_loop_is_told_that_nothing_is_saved(tmp_path):
     assert "nothing to save" in finding
 
 
+def test_a_script_that_never_reaches_the_saved_loop_has_not_finished(tmp_path):
+    launcher = after_a_failure(tmp_path)
+    assert not launcher.attempt(train, None, "no loop").error
+    launcher.keeper.close(finished=True)
+    assert "without reaching the loop" in launcher.keeper.objection
+    assert LauncherDouble(tmp_path).attempt(train).value == train()
+
+
 def test_a_number_cannot_be_registered(tmp_path):
     assert "cannot restore count" in LauncherDouble(tmp_path).attempt(train, None, "number").error
 

@@ -183,6 +183,9 @@ class Command:
             stderr=self._log,
         )
 
+    def output_so_far(self):
+        return os.pread(self._log.fileno(), 2**24, 0).decode(errors="replace")
+
     def wait(self, patience=PATIENCE):
         try:
             self.code = self.process.wait(patience)

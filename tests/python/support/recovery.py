@@ -79,9 +79,8 @@ class LauncherDouble:
 
     def __init__(self, directory):
         self._findings = []
-        self.keeper = Keeper(
-            str(directory), str(id(self)), lambda text, *_: self._findings.append(text)
-        )
+        self.keeper = Keeper(str(directory), lambda text, *_: self._findings.append(text))
+        self.keeper.claim(is_restart=False)
 
     def attempt(self, function, *arguments):
         """Runs `function(*arguments)` as the rank, in a new process."""

@@ -137,6 +137,7 @@ struct JobOptions {
   std::uint32_t generation = 0;
   std::uint64_t timeout_ms = 0;
   std::uint64_t hang_timeout_ms = 0;
+  std::uint64_t silence_timeout_ms = 0;
   std::uint64_t stall_warning_ms = 0;
   std::string pid_space = "elsewhere";
   bool launcher = false;
@@ -180,6 +181,7 @@ class FakeJob {
     v1::Settings settings = Policies();
     settings.set_stall_warning_ms(options_.stall_warning_ms);
     settings.set_hang_timeout_ms(options_.hang_timeout_ms);
+    settings.set_silence_timeout_ms(options_.silence_timeout_ms);
     streams_[rank] = harness_.Connect(
         absl::StrCat("hello { protocol_version: 3 ", Key(), " process ", Process(rank),
                      " pid_space: '", options_.pid_space, "' timeout_ms: ", options_.timeout_ms,

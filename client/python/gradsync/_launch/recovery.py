@@ -1,24 +1,23 @@
 """What `--recover` adds to a node's supervisor: snapshots, standby processes, and when to stop."""
 
 import argparse
-import secrets
 
+from torch.distributed import Store
 from torch.distributed.elastic.agent.server.api import WorkerGroup
 
 from gradsync._base.load import native
+from gradsync._base.settings import setting
 from gradsync._compat import torch_private as private
 from gradsync._errors import GradsyncError
 from gradsync._launch.standby import Standbys
 from gradsync._recover.node.keeper import Keeper, Node
 
 
-def _identity_of(options: argparse.Namespace) -> str:
-    """Launchers that meet at one rendezvous are one job. A lone launcher is a job of its own."""
-    if options.standalone or options.nnodes in ("1", "1:1"):
-        return secrets.token_hex(16)
-    # Nodes may know the first node by different names, so its name is left out.
-    port = options.rdzv_endpoint.rpartition(":")[2] if ":" in options.rdzv_endpoint else ""
-    return f"{options.rdzv_id} {port or options.master_port}"
+def _meet(store: Store, key: str, nodes: int) -> None:
+    """Returns once all nodes have called this with `key`."""
+    if store.add(f"{key}/count", 1) == nodes:
+        store.set(key, "")
+    store.wait([key])
 
 
 class Recovery:
@@ -26,7 +25,13 @@ class Recovery:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.client: native.CoordinatorClient | None = None
-        self._keeper = Keeper(options.recover, _identity_of(options), self._report)
+        # A host that vanishes closes no connection. With snapshots, a restart is cheaper than the
+        # usual half hour of waiting for it.
+        is_stated = setting("GRADSYNC_SILENCE_TIMEOUT") or setting("GRADSYNC_TIMEOUT")
+        self.variables = {} if is_stated else {"GRADSYNC_SILENCE_TIMEOUT": "30s"}
+        """The ranks' settings that have other defaults with `--recover`."""
+        self._keeper = Keeper(options.recover, self._report)
+        self._has_started = False
         self._standbys, self._restarts_left = Standbys(), options.max_restarts
         if not options.no_python:
             private.surround_rank_start(self._standbys.substitute)
@@ -49,15 +54,19 @@ class Recovery:
         store, nodes, workers = group.store, group.group_world_size, group.workers
         assert store is not None and nodes is not None and group.group_rank is not None
         ranks, name = [worker.global_rank for worker in workers], ""
+        if self._has_started:
+            store.set(f"{key}/is restart", "")
+        self._has_started = True
+        _meet(store, f"{key}/arrived", nodes)
         try:
             if self.objection:
                 raise GradsyncError(self.objection)
+            if group.group_rank == 0:
+                self._keeper.claim(is_restart=store.check([f"{key}/is restart"]))
             name = self._keeper.start(Node(group.group_rank, nodes, ranks, workers[0].world_size))
         except (GradsyncError, OSError) as error:
             store.set(f"{key}/objection", str(error).encode(errors="backslashreplace"))
-        if store.add(f"{key}/asked", 1) == nodes:
-            store.set(f"{key}/all asked", "")
-        store.wait([f"{key}/all asked"])
+        _meet(store, f"{key}/checked", nodes)
         if store.check([f"{key}/objection"]):
             raise GradsyncError(store.get(f"{key}/objection").decode())
         return name

@@ -147,6 +147,7 @@ class Supervisor:
         self._directory = tempfile.TemporaryDirectory(
             prefix="gradsync-launch-", ignore_cleanup_errors=True
         )
+        variables = job.environment() | (self._recovery.variables if self._recovery else {})
         return Launch(
             launcher_pid=os.getpid(),
             directory=self._directory.name,
@@ -155,7 +156,7 @@ class Supervisor:
             store_port=group.master_port or 0,
             replaced={
                 name: (value, self._users_environment.get(name))
-                for name, value in job.environment().items()
+                for name, value in variables.items()
             },
             recovery_socket=recovery_socket,
         )

@@ -19,8 +19,6 @@ class _Mapping:
     def __init__(self, file: int) -> None:
         self.identity = _identity_of(file)
         memory = mmap.mmap(file, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        # A loader's workers must neither keep this memory alive nor copy its page tables.
-        memory.madvise(mmap.MADV_DONTFORK)
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
         self.pinned: Pinned | None = None
 

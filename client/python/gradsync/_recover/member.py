@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from gradsync._base import launch_environment
 from gradsync._base.settings import setting
+from gradsync._errors import GradsyncError
 from gradsync._recover import health, link, schedule
 from gradsync._recover.channel import Channel
 from gradsync._recover.finder import Finder
@@ -58,11 +59,11 @@ class Member:
             self.rank, starts_plainly and not launch_environment.changed_pytorch_settings()
         )
         self.directory = node["directory"]
-        self.speaks_for_node = self.rank == node["ranks"][0]
         finder = Finder(self.link, self._channel, node)
         self._place = Place(self.rank, [each.ranks for each in finder.nodes])
         self.found = finder.load()
         """The snapshot to resume from, until training has reached its position."""
+        self.link.ask("resuming", is_resuming=self.found is not None)
         self.seconds_restoring = time.perf_counter() - began
         self.step = 0
         """The optimizer steps of all runs so far, or their items where they had no optimizer."""
@@ -109,8 +110,11 @@ class Member:
         try:
             header, encoder, weights = capture()
             can_go_on = True
-        except UnsavableError as error:
-            self.link.warn("unsavable", f"no snapshot can be taken, because {error}.")
+        except GradsyncError:
+            raise
+        except Exception as error:  # The script's own `state_dict` may raise anything.
+            cause = error if isinstance(error, UnsavableError) else f"saving raised {error!r}"
+            self.link.warn("unsavable", f"no snapshot can be taken, because {cause}.")
             header, encoder, weights, can_go_on = {}, Encoder([]), set(), False
         replicated = snapshot.find_replicated(encoder.tensors)
         # If a rank has nothing to offer, no tensor is replicated, and that is not drift.

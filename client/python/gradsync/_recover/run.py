@@ -4,10 +4,8 @@ A script may have several runs in a row. A snapshot holds only the run in which 
 resumed job does the earlier runs again in full.
 """
 
-import atexit
 import functools
 import itertools
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -75,14 +73,12 @@ class Run:
         self._items = 0
         # For each unregistered optimizer: the item in which it first stepped, or -1 once reported.
         self._strangers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        if found is not None and self._number == 0:
-            atexit.register(_check_resumed, self.member)
-            if not self.is_resuming:
-                self._warn_once_for_job(
-                    "earlier runs",
-                    f"the snapshot is from training run {found.header['run'] + 1} of this script, "
-                    "so the runs before that are done again in full.",
-                )
+        if found is not None and self._number == 0 and not self.is_resuming:
+            self._warn_once_for_job(
+                "earlier runs",
+                f"the snapshot is from training run {found.header['run'] + 1} of this script, "
+                "so the runs before that are done again in full.",
+            )
 
     def _warn_once_for_job(self, topic: str, text: str) -> None:
         if self.member.rank == 0:
@@ -131,6 +127,7 @@ class Run:
         self.member.step, self.member.drift.is_accepted = header["step"], header["drifts"]
         self._expected_item, self._versions = header.get("next_item"), self._sum_of_versions()
         self.member.link.note_progress(self.member.step)
+        self.member.link.ask("resuming", is_resuming=False)
         if self.member.rank == 0:
             self.member.link.ask(
                 "resumed",
@@ -201,9 +198,10 @@ class Run:
             has_updated = versions != self._versions
         if has_updated and not self._has_seen_update:
             self._count_step()
-        # Inside join(), the ranks take different numbers of steps.
-        is_uneven = any(each.join_depth for each in ParameterSet.live())
-        if has_updated and not is_uneven and self.member.found is None:
+        # Inside join() the ranks take different numbers of steps, so the outer loop must serve.
+        if any(each.join_depth for each in ParameterSet.live()):
+            self._has_updated = has_updated
+        elif has_updated and self.member.found is None:
             self.member.between_steps(functools.partial(self._capture, position))
 
     def _capture(self, position: Callable[[], Any]) -> tuple[dict[str, Any], Encoder, set[str]]:
@@ -220,12 +218,3 @@ class Run:
             "unasked": encoder.encode(unasked, "unasked:"),
         }
         return header, encoder, set(filter(None, map(encoder.key_of, self._registry.weights())))
-
-
-def _check_resumed(job: member.Member) -> None:
-    if job.found is not None and getattr(sys, "last_value", None) is None:
-        job.link.refuse(
-            f"the script ended without reaching the loop in which the snapshot in {job.directory} "
-            "was taken, so it has not done the rest of its training. Wrap the outer loops in "
-            "loop() too."
-        )

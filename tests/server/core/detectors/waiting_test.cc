@@ -138,6 +138,23 @@ TEST_F(WaitingTest, ToleratedSilenceStopsOnlyAtTheTimeoutAndIsNoStall) {
   EXPECT_EQ(job.Stop(), "rank-silent 2");
 }
 
+TEST_F(WaitingTest, TheSilenceTimeoutStopsAJobForAFrozenRank) {
+  FakeJob job(harness_, {.silence_timeout_ms = 30'000});
+  Train(job, 3);
+  harness_.Freeze(job.stream(2));
+  WaitForLastRank(job, 29s);
+  EXPECT_THAT(job.Printed(), ElementsAre(HasSubstr("warning (rank-silent): rank 2")));
+  harness_.Run(2s);
+  EXPECT_EQ(job.Stop(), "rank-silent 2");
+}
+
+TEST_F(WaitingTest, TheSilenceTimeoutSparesARankThatIsOnlyBusy) {
+  FakeJob job(harness_, {.silence_timeout_ms = 30'000});
+  Train(job, 3);
+  WaitForLastRank(job, 200s);
+  EXPECT_THAT(job.Printed(), testing::Each(HasSubstr("warning (stall)")));
+}
+
 TEST_F(WaitingTest, AnnouncementIsWarnedOfButStopsTheJobOnlyIfItIsWaitedFor) {
   FakeJob job(harness_, {.ranks = 2, .timeout_ms = 4000, .stall_warning_ms = 2000});
   job.Operate(0, "request: 1 framework_collective {}");

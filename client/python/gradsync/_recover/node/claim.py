@@ -1,16 +1,12 @@
 """Keeps two live jobs from using one directory.
 
-Each launcher locks a file of its own there, whose name begins with its job's identity. The kernel
-drops a lock when its process ends, so a job that was killed leaves no claim behind.
+One launcher of each job locks a file there. The kernel drops a lock when its process ends, so a job
+that was killed leaves no claim behind.
 """
 
-import errno
 import fcntl
-import hashlib
 import os
-import secrets
 import socket
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,52 +14,29 @@ from gradsync._errors import GradsyncError
 
 
 class Claim:
-    """The launchers of one job give the same `job`. Raises GradsyncError if another job is live."""
+    """Makes the directory if need be. Raises GradsyncError if it cannot be written to."""
 
-    def __init__(self, directory: Path, job: str) -> None:
-        prefix = f".live-{hashlib.sha256(job.encode(errors='replace')).hexdigest()[:16]}-"
-        self._path = directory / (prefix + secrets.token_hex(4))
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
         try:
             directory.mkdir(0o700, parents=True, exist_ok=True)
-            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            self._file = os.open(directory / "gradsync.lock", os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
             raise GradsyncError(f"--recover cannot use {directory}: {error}") from error
+
+    def take(self) -> None:
+        """Raises GradsyncError if another launcher has the lock, and OSError if locks fail here."""
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX)
-        except OSError as error:
-            print(
-                f"[gradsync] warning (recovery): cannot lock a file in {directory} ({error}), so "
-                "a second job that uses that directory would go unnoticed.",
-                file=sys.stderr,
-            )
-            return
-        with suppress(OSError):  # The disk may be full, and the text only serves a message.
-            os.write(self._file, f"pid {os.getpid()} on {socket.gethostname()}".encode())
-        for other in directory.glob(".live-*"):
-            if not other.name.startswith(prefix) and (holder := _holder_of(other)) is not None:
-                self.release()
-                raise GradsyncError(
-                    f"{directory} is in use by a live job ({holder}). Wait for that job to end, "
-                    "or give --recover another directory."
-                )
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = os.pread(self._file, 200, 0).decode(errors="replace")
+            raise GradsyncError(
+                f"{self._directory} is in use by a live job ({holder}). Wait for that job to end, "
+                "or give --recover another directory."
+            ) from None
+        with suppress(OSError):  # The disk may be full, and the text only serves that message.
+            os.ftruncate(self._file, 0)
+            os.pwrite(self._file, f"pid {os.getpid()} on {socket.gethostname()}".encode(), 0)
 
     def release(self) -> None:
-        with suppress(OSError):
-            self._path.unlink()
         os.close(self._file)
-
-
-def _holder_of(path: Path) -> str | None:
-    """Describes the process that has locked `path`. If none has, deletes the file."""
-    try:
-        with path.open("r+", errors="replace") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return file.read(200)
-            if file.read(1):  # An empty file is about to be locked.
-                path.unlink()
-    except OSError as error:
-        if error.errno != errno.ENOENT:
-            return str(error)
-    return None

@@ -34,7 +34,7 @@ class Node:
 class Keeper:
     """Lasts as long as the launcher. A rank's request calls the method `_on_<its kind>`."""
 
-    def __init__(self, path: str, job: str, report: Callable[[str, int, int], None]) -> None:
+    def __init__(self, path: str, report: Callable[[str, int, int], None]) -> None:
         """`report` passes a finding to the coordinator, as `report_recovery` does."""
         self.objection = ""
         """Why the ranks must not be started again. Empty if they may be."""
@@ -42,16 +42,31 @@ class Keeper:
         """Training is under way, and the script would work in a process that has PyTorch loaded."""
         self._path, self._report = path, report
         self._pause = min(_SHORTEST_PAUSE_SECONDS, 5 * fixed_interval(_SHORTEST_PAUSE_SECONDS))
-        self._claim = Claim(Path(path), job)
+        self._claim = Claim(Path(path))
         self._lock = threading.RLock()
         self._slots = Slots()
         self._writer: Writer | None = None
         self._server: Server | None = None
         self._warned: set[str] = set()
         self._starts_plainly: bool | None = None  # None until a rank has attached.
-        self._is_closing = False
+        self._is_closing = self._is_resuming = False
         self._last_failure: object = None
         self._last_step_at = 0.0
+
+    def claim(self, is_restart: bool) -> None:
+        """Call on the first node before `start`. Raises GradsyncError if another job is live."""
+        try:
+            self._claim.take()
+        except GradsyncError:
+            # After a restart, the lock may be with another node of this job, or with a lost one.
+            if not is_restart:
+                raise
+        except OSError as error:
+            self._warn(
+                "lock",
+                f"cannot lock a file in {self._path} ({error}), so a second job that uses that "
+                "directory would go unnoticed.",
+            )
 
     def start(self, node: Node) -> str:
         """Call before each start of the ranks. Returns the name of the socket for them."""
@@ -116,6 +131,12 @@ class Keeper:
                 self._writer.join()
             if finished and self._starts_plainly is None:
                 self._warn(*messages.NOTHING_TO_SAVE)
+            elif finished and self._is_resuming:
+                self.objection = (
+                    f"the script ended without reaching the loop in which the snapshot in "
+                    f"{self._path} was taken, so it has not done the rest of its training. Wrap "
+                    "the outer loops in loop() too."
+                )
             elif finished:
                 self._directory.write_manifest(finished=True)
         except OSError as error:
@@ -183,6 +204,9 @@ class Keeper:
 
     def _on_refuse(self, text: str) -> None:
         self.objection = text
+
+    def _on_resuming(self, is_resuming: bool) -> None:
+        self._is_resuming = is_resuming
 
     def _on_resumed(self, step: int, taken_at: float, restoring: float) -> None:
         now = time.time()

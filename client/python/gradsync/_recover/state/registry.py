@@ -4,9 +4,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import OutOfMemoryError, Tensor, nn
 from torch.optim import Optimizer
 
+from gradsync._errors import GradsyncError
 from gradsync._recover.state import generators, modules, optimizers
 from gradsync._recover.state.cursor import has_own_state
 from gradsync._recover.state.encoding import Decoder, Encoder, is_dtensor
@@ -17,6 +18,11 @@ _MAX_DEPTH = 4
 def _is_object(value: object) -> bool:
     """Whether `value` is restored through its own methods."""
     return has_own_state(value) or generators.is_generator(value)
+
+
+def _is_scheduler(value: object) -> bool:
+    """A scheduler holds its optimizer, but does not save it. Many do not derive from PyTorch's."""
+    return any("Scheduler" in base.__name__ for base in type(value).__mro__)
 
 
 def _members(value: object) -> list[tuple[Any, Any]]:
@@ -81,8 +87,8 @@ class Registry:
             if not (is_container or has_leaves or _is_object(value)):
                 raise TypeError(
                     f"Resumable cannot restore {name}, a {type(value).__name__}, in place. It "
-                    "takes tensors, dicts, lists, random generators, and objects with state_dict and "
-                    "load_state_dict. Keep a number in a dict."
+                    "takes tensors, dicts, lists, random generators, and objects with state_dict "
+                    "and load_state_dict. Keep a number in a dict."
                 )
 
     def _all(self, kind: Any) -> dict[str, Any]:
@@ -120,7 +126,7 @@ class Registry:
         found = [
             each
             for owner in self._objects().values()
-            if isinstance(owner, Optimizer) or not hasattr(owner, "get_last_lr")
+            if isinstance(owner, Optimizer) or not _is_scheduler(owner)
             for each in (
                 [owner] if isinstance(owner, Optimizer) else optimizers.inner_optimizers(owner)
             )
@@ -190,6 +196,8 @@ class Registry:
                 self._all(Tensor)[path].grad = gradient
             for path, each in self._objects().items():
                 self._restore_object(each, tree["objects"][path], tensors, is_final)
+        except (GradsyncError, OutOfMemoryError):  # These say nothing about the snapshot.
+            raise
         except Exception as error:
             raise ValueError(f"{path} does not take its saved state: {error}") from error
 
