@@ -70,8 +70,13 @@ def test_a_frozen_rank_is_named_and_the_resumption_is_recorded(tmp_path, daemon)
     assert line.endswith(finding["summary"]) and "s to restore" in line
 
 
-def test_a_failure_that_repeats_is_not_retried(tmp_path):
-    job = run(tmp_path, "assert (rank, step) != (1, 4)").wait()
+def test_a_failure_that_repeats_is_not_retried_and_an_unseen_loader_is_named(tmp_path):
+    body = (
+        "batches = globals().get('batches') or iter(torch.utils.data.DataLoader(range(99)))\n"
+        "    assert next(batches) is not None and (rank, step) != (1, 4)"
+    )
+    job = run(tmp_path, body).wait()
+    assert job.output.count("a DataLoader that loop() does not see") == 1
     assert job.code == 1 and resumed_steps(job.output) == [4], job.output
     assert "the same failure came twice after step 4" in job.output
 

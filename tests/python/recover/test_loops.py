@@ -101,6 +101,14 @@ def streamed(fail_at):
     return over(lambda: DataLoader(Stream(), 2), fail_at)
 
 
+def endless(fail_at):
+    training, loader = Training(fail_at), DataLoader(range(6), 2, shuffle=True)
+    batches = (batch for _ in itertools.count() for batch in loader)
+    for _, batch in training.loop(zip(range(8), batches, strict=False)):
+        training.step(batch)
+    return training.result()
+
+
 def code_before_the_inner_loop(fail_at):
     training = Training(fail_at)
     for epoch in training.loop(range(3)):
@@ -205,6 +213,7 @@ SCRIPTS = [
     workers,
     numbered_with_workers,
     streamed,
+    endless,
     code_before_the_inner_loop,
     sibling_loops_and_breaks,
     three_levels_under_a_plain_one,

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradsync._recover.run import Run
-from gradsync._recover.state import generators, numbered
+from gradsync._recover.state import generators, passes
 from gradsync._recover.state.cursor import Cursor
 
 
@@ -62,7 +62,7 @@ class Loops:
             outer.generators = self._saved[depth - 1]["generators"]
             generators.set_global_state(outer.generators)
             return
-        began, iterator, first_number = numbered.look_into(iterable) or (None, None, None)
+        began, iterator, first_number = passes.look_into(iterable) or (None, None, None)
         iterable = began.loader if began else iterable
         key = f"{depth}/{ordinal}/{type(iterable).__name__}"
         if key in self._unrestored:

@@ -18,7 +18,8 @@ from gradsync._compat import torch_private as private
 from gradsync._ddp.parameter_set import ParameterSet
 from gradsync._observe import loaders
 from gradsync._recover import link, member, plans
-from gradsync._recover.state import generators, hashes, numbered, optimizers
+from gradsync._recover.state import generators, hashes, optimizers, passes
+from gradsync._recover.state.cursor import Cursor
 from gradsync._recover.state.encoding import Decoder, Encoder
 from gradsync._recover.state.registry import Registry
 from gradsync._recover.storage import messages, parts
@@ -34,7 +35,7 @@ latest: "Callable[[], Run | None]" = lambda: None  # noqa: E731
 
 @functools.cache
 def install() -> None:
-    numbered.install()
+    passes.install()
     optimizer_steps.install()
     optimizer_steps.after_update.append(_after_update)
     loaders.listeners.append(_note_loader)
@@ -50,6 +51,8 @@ def _after_update(optimizer: Optimizer) -> None:
 def _note_loader(iterator: object, _: object) -> None:
     global _has_persistent_workers
     _has_persistent_workers |= private.has_persistent_workers(iterator)
+    if not Cursor.fetching and (run := latest()) is not None and run.is_training:
+        run.note_outside_batch(iterator)
 
 
 class Run:
@@ -73,6 +76,8 @@ class Run:
         self._items = 0
         # For each unregistered optimizer: the item in which it first stepped, or -1 once reported.
         self._strangers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        # For each DataLoader's iterator that no loop reads: the item in which it was last read.
+        self._outside: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         if found is not None and self._number == 0 and not self.is_resuming:
             self._warn_once_for_job(
                 "earlier runs",
@@ -156,6 +161,18 @@ class Run:
                 f"rank {self.member.rank}'s first batch after resuming is not the one that it had "
                 "before, so the job will not end with the same bits. Look for data that has "
                 "changed, or for an order or a transform that depends on state which is not saved.",
+            )
+
+    def note_outside_batch(self, iterator: object) -> None:
+        """Warns of a pass that spans several items, because no snapshot has its position."""
+        before, self._outside[iterator] = self._outside.get(iterator, self._items), self._items
+        is_continued = before != self._items and private.batches_taken(iterator) > 1
+        if is_continued and not self.is_resuming and not self._registry.has_loader:
+            self._warn_once_for_job(
+                "outside loader",
+                "the training loop takes batches from a DataLoader that loop() does not see, so a "
+                "resumed job would read it from its start. Give loop() the loader, or a generator "
+                "that reads it.",
             )
 
     def note_update(self, optimizer: Optimizer) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from gradsync._compat import torch_private as private
-from gradsync._recover.state import generators
-from gradsync._recover.state.numbered import Pass
+from gradsync._recover.state import generators, passes
+from gradsync._recover.state.passes import Pass
 
 END = "the end of the loop"
+_PASSES_KEPT = 8
 
 
 def has_own_state(iterable: object) -> bool:
@@ -24,6 +25,9 @@ class Cursor(Iterator[Any]):
     `on_item` is called with each item as it is fetched, or with END.
     """
 
+    fetching = 0
+    """How many cursors are inside a fetch."""
+
     def __init__(
         self, iterable: Any, on_item: Callable[[object], None], began: Pass | None = None
     ) -> None:
@@ -34,6 +38,8 @@ class Cursor(Iterator[Any]):
         # A sampler may shuffle only at the first fetch, and a loader may read one item ahead. So
         # the global generators are also kept as they were before the first and the latest fetch.
         self._generators = {"entry": began.global_state if began else generators.global_state()}
+        # The same for the last few fetches that began a DataLoader's pass, with their positions.
+        self._shuffles: list[tuple[int, dict[str, Any]]] = []
 
     def begin(self, iterator: Iterator[Any], recount: bool = False) -> "Cursor":
         """With `recount`, the caller has told the iterable its epoch since the cursor was made."""
@@ -45,11 +51,18 @@ class Cursor(Iterator[Any]):
     def __next__(self) -> Any:
         self._generators["latest"] = generators.global_state()
         self._generators.setdefault("first", self._generators["latest"])
+        passes_before, Cursor.fetching = passes.begun, Cursor.fetching + 1
         try:
             item = next(self._iterator)
         except StopIteration:
             self._on_item(END)
             raise
+        finally:
+            Cursor.fetching -= 1
+        if passes.begun != passes_before:
+            self._shuffles = [*self._shuffles, (self.taken, self._generators["latest"])][
+                -_PASSES_KEPT:
+            ]
         self.taken += 1
         self._on_item(item)
         return item
@@ -61,6 +74,7 @@ class Cursor(Iterator[Any]):
             "taken": self.taken,
             "entry": self._entry,
             "generators": self._generators,
+            "shuffles": self._shuffles,
             "now": generators.loader_state(self._iterable),
             "own": [self._iterable.state_dict()] if has_own else [],
         }
@@ -71,7 +85,7 @@ class Cursor(Iterator[Any]):
         Raises ValueError if the iterable ends sooner. The caller must set the global generators.
         """
         self.taken, self._entry = state["taken"], state["entry"]
-        self._generators = state["generators"]
+        self._generators, self._shuffles = state["generators"], state["shuffles"]
         if state["own"]:
             self._iterable.load_state_dict(state["own"][0])
         generators.set_loader_state(self._iterable, self._entry)
@@ -87,9 +101,11 @@ class Cursor(Iterator[Any]):
         skipper = private.sample_skipper(self._iterator) if is_plain and not needs_item else None
         skip = skipper or self._iterator.__next__
         item = None
+        ends = {self.taken - 1: self._generators.get("latest"), 0: self._generators.get("first")}
+        known = dict(self._shuffles) | ends
         for index in range(self.taken):
-            if index in (0, self.taken - 1):
-                generators.set_global_state(self._generators["latest" if index else "first"])
+            if (state := known.get(index)) is not None:
+                generators.set_global_state(state)
             try:
                 item = skip()
             except StopIteration:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import OutOfMemoryError, Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from gradsync._errors import GradsyncError
 from gradsync._recover.state import generators, modules, optimizers
@@ -106,6 +107,11 @@ class Registry:
             for path, module in self._all(nn.Module).items()
             for name, parameter in module.named_parameters()
         }
+
+    @functools.cached_property
+    def has_loader(self) -> bool:
+        """Whether the script has registered a loader that saves its own position."""
+        return bool(self._all(DataLoader))
 
     def weights(self) -> list[Tensor]:
         """The tensors in which NaN means that training has gone wrong."""

@@ -1,4 +1,7 @@
-"""Sees through `enumerate(loader)`, which has begun its pass before `loop` gets it."""
+"""Notes the passes that DataLoaders begin where `loop` cannot see it.
+
+`enumerate(loader)` begins one before `loop` gets it, and a generator may begin any number.
+"""
 
 import functools
 import weakref
@@ -25,10 +28,15 @@ class Pass:
 # Only the latest pass is kept, and for no longer than its iterator.
 _latest: weakref.WeakKeyDictionary[object, Pass] = weakref.WeakKeyDictionary()
 
+begun = 0
+"""How many passes this process has begun."""
+
 
 @functools.cache
 def install() -> None:
     def note_pass(loader: Any, begin: Callable[[], Any]) -> Any:
+        global begun
+        begun += 1
         began = loader, generators.loader_state(loader), generators.global_state()
         iterator = begin()
         _latest.clear()
