@@ -16,7 +16,7 @@ pytestmark = pytest.mark.long
 
 _NEED_A_GPU = {"kernels", "bandwidth"}
 _REHEARSED = {"two-ranks", "three-ranks", "other-backends", "staged", "abort", "bad-device"}
-_REHEARSED |= {"cpp-client", "findings", "sharded", "step-time"}
+_REHEARSED |= {"cpp-client", "findings", "sharded", "recovery", "step-time"}
 
 
 def test_the_bundle_rehearses_every_group(tmp_path):
