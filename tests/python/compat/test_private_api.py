@@ -18,7 +18,7 @@ def test_private_api_is_used_in_one_module():
         if path.parent != package / "_compat" / "torch_private"
     }
     nodes = [(name, node) for name, tree in trees.items() for node in ast.walk(tree)]
-    ours = {"_getframe", "_native"}
+    ours = {"_exit", "_getframe", "_native"}
     for _, node in nodes:
         if isinstance(node, ast.FunctionDef):
             ours.add(node.name)

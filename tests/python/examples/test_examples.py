@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.harness import Command, launch
+from support.harness import Command, launch, reports
 
 ROOT = Path(__file__).parents[3]
 needs_sst2 = pytest.mark.skipif(
@@ -14,8 +14,13 @@ needs_sst2 = pytest.mark.skipif(
 )
 
 
-def test_demo_learns_and_shows_the_missing_gradients():
-    output = Command(ROOT / "scripts" / "demo").succeed()
+def test_demo_learns_shows_the_missing_gradients_and_survives_a_kill():
+    demo = Command(ROOT / "scripts" / "demo").wait()
+    output = demo.output
+    assert demo.code == 0 and len(found := reports(output)) == 2, output
+    assert "(rank-died)" in found[0] and "resumed from step" in found[1]
+    undisturbed, recovered = re.findall(r"the weights' hash is (\w+)", output)
+    assert recovered == undisturbed
     assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 93
     assert re.search(r"never used.*\n +decoder\.", output) and "exits.2." in output
 

@@ -39,12 +39,13 @@ def prepare_recovery(starts_plainly: bool) -> None:
         return
     if not launch.started_this_process and launch_environment.current() is None:
         return
+    from gradsync._compat.torch_private import hf_trainer, lightning_fit
     from gradsync._recover import lightning, member, run, trainer
 
     member.starts_plainly = starts_plainly
     run.install()
-    when_imported(trainer.MODULE, trainer.install)
-    for name in lightning.MODULES:
+    when_imported(hf_trainer.MODULE, trainer.install)
+    for name in lightning_fit.MODULES:
         when_imported(name, lightning.install)
 
 

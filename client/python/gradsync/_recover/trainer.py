@@ -18,43 +18,23 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
+from gradsync._compat.torch_private import hf_trainer
 from gradsync._recover import link
 from gradsync._recover.run import Run
 from gradsync._recover.state.cursor import Cursor, has_own_state
 from gradsync._recover.state.registry import Registry
 
-MODULE = "transformers.trainer"
-
-_SUMS = [
-    "_tr_loss",
-    "_total_loss_scalar",
-    "_globalstep_last_logged",
-    "current_flos",
-    "_initial_global_step",
-    "_initial_num_input_tokens_seen",
-]
-_LOADERS = [
-    "_load_from_checkpoint",
-    "_load_optimizer_and_scheduler",
-    "_load_scaler",
-    "_load_rng_state",
-]
-
 
 def install(module: ModuleType) -> None:
-    if not all(hasattr(module.Trainer, n) for n in ("_inner_training_loop", "get_batch_samples")):
-        return  # The job is then told that there is nothing to save.
-    train = module.Trainer._inner_training_loop
+    """`module` is `hf_trainer.MODULE`."""
+    hf_trainer.on_train(module, _adapt)
 
-    @functools.wraps(train)
-    def train_with_recovery(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if trainer.is_deepspeed_enabled:
-            link.current().warn("deepspeed", "--recover cannot take snapshots under DeepSpeed.")
-            return train(trainer, *args, **kwargs)
-        with ExitStack() as patches:
-            return train(trainer, *args, **_Training(trainer, patches).adapt(kwargs))
 
-    module.Trainer._inner_training_loop = train_with_recovery
+def _adapt(trainer: Any, patches: ExitStack, arguments: dict[str, Any]) -> dict[str, Any]:
+    if trainer.is_deepspeed_enabled:
+        link.current().warn("deepspeed", "--recover cannot take snapshots under DeepSpeed.")
+        return arguments
+    return _Training(trainer, patches).adapt(arguments)
 
 
 class _Training:
@@ -68,7 +48,7 @@ class _Training:
         self._is_new_epoch = False
 
     def adapt(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Patches the trainer, and returns the arguments for its `_inner_training_loop`."""
+        """Patches the trainer, and returns the arguments for its training loop."""
         trainer, handler = self._trainer, self._trainer.callback_handler
         self._after(handler, "on_train_begin", self._on_train_begin)
         self._after(handler, "on_epoch_begin", self._on_epoch_begin)
@@ -80,7 +60,7 @@ class _Training:
             return arguments
         folder = self._patches.enter_context(tempfile.TemporaryDirectory())
         Path(folder, "trainer_state.json").write_text(self._saved["trainer_state"])
-        for name in _LOADERS:
+        for name in hf_trainer.LOADERS:
             self._patches.enter_context(patch.object(trainer, name, lambda *_: None, create=True))
         self._patches.enter_context(patch.object(trainer.args, "ignore_data_skip", False))
         return {**arguments, "resume_from_checkpoint": folder}
@@ -152,7 +132,7 @@ class _Training:
     def state_dict(self) -> dict[str, Any]:
         sums = vars(self._trainer)
         return {
-            "sums": {name: sums[name] for name in _SUMS if name in sums},
+            "sums": {name: sums[name] for name in hf_trainer.SUMS if name in sums},
             "callbacks": [each.state()["attributes"] for each in self._exportable_callbacks()],
         }
 

@@ -6,8 +6,9 @@ private name, add it to `api_check`. This package may import only `_errors`.
 `surround_X(around)` patches PyTorch so that each X goes through `around`, which must call the
 function that it is given. `on_X(callback)` only reports X. Patches are never undone.
 
-The adapters of frameworks (`fsdp1`, `fsdp2`, `deepspeed_zero` and their base, `sharding`) are
-imported by name. `api_check` does not cover them, because a job can go on without them.
+The adapters of frameworks (`fsdp1`, `fsdp2`, `deepspeed_zero`, `sharding`, `hf_trainer` and
+`lightning_fit`) are imported by name. `api_check` does not cover them, because a job can go on
+without them.
 """
 
 # The check comes first, because importing the other modules already uses private names.
@@ -38,6 +39,7 @@ from gradsync._compat.torch_private.collectives import (
     work_in,
 )
 from gradsync._compat.torch_private.data_loaders import (
+    WORKERS,
     batches_taken,
     has_persistent_workers,
     sample_skipper,
@@ -53,6 +55,7 @@ from gradsync._compat.torch_private.modules import (
     buffers,
     class_name,
     ignored_names,
+    metric_state,
     named_parameters,
     note_replicated_models,
     replicated_model,
@@ -95,5 +98,6 @@ from gradsync._compat.torch_private.tensors import (
     largest_magnitudes,
     runs_eagerly,
     state_of,
+    stored_rows,
     version_of,
 )

@@ -55,3 +55,7 @@ def sample_skipper(iterator: Any) -> Callable[[], None] | None:
 
 def has_persistent_workers(iterator: Any) -> bool:
     return bool(iterator._persistent_workers)
+
+
+WORKERS = "_iterator"
+"""The attribute in which a DataLoader keeps the iterator of its persistent workers, or None."""

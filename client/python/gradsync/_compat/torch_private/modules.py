@@ -123,3 +123,10 @@ def named_parameters(wrapped: nn.Module) -> Iterator[tuple[str, Tensor]]:
     if (state := _replicated.get(wrapped, lambda: None)()) is None:
         return wrapped.named_parameters(remove_duplicate=False)
     return zip(state._param_names, state._param_list, strict=True)
+
+
+def metric_state(module: Any) -> dict[str, Any] | None:
+    """The attributes in which a metric of torchmetrics keeps its sums. None for another module."""
+    if not hasattr(type(module), "metric_state") or not hasattr(module, "_update_count"):
+        return None
+    return {**module.metric_state, "_update_count": module._update_count}

@@ -67,3 +67,8 @@ def runs_eagerly() -> bool:
         or _C._is_tracing()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
+
+
+def stored_rows(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """A sparse tensor's indices and values as they are, whether or not it is coalesced."""
+    return sparse._indices(), sparse._values()

@@ -117,7 +117,7 @@ class Encoder:
                 "stride": list(value.stride()),
             }
         if value.is_sparse:
-            rows = self._each([value._indices(), value._values(), value.shape], path)
+            rows = self._each([*private.stored_rows(value), value.shape], path)
             return {"type": "sparse", "rows": rows, "is_coalesced": value.is_coalesced()}
         is_usual = private.is_plain(value) and value.layout is torch.strided
         if not is_usual or value.is_nested or value.is_quantized or value.is_meta:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from gradsync._compat import torch_private as private
+
 _COUNTERS = "epoch", "iteration"
 _MAX_DEPTH = 6
 _MAX_ITEMS = 16
@@ -72,7 +74,9 @@ def _members(value: Any) -> Iterator[tuple[object, object]]:
         yield from ((k, v) for k, v in value.items() if type(k) is str and len(value) <= _MAX_ITEMS)
     elif not isinstance(value, (torch.Tensor, type, type(sys))):
         # A loader's persistent iterator is left out, because only later epochs have one.
-        yield from ((k, v) for k, v in getattr(value, "__dict__", {}).items() if k != "_iterator")
+        yield from (
+            (k, v) for k, v in getattr(value, "__dict__", {}).items() if k != private.WORKERS
+        )
 
 
 def _reachable(root: object) -> dict[str, Any]:
@@ -97,7 +101,7 @@ def loader_state(iterable: object) -> dict[str, Any]:
         if is_generator(member):
             state["generators"][path] = state_of(member)
         elif issubclass(type(member), DataLoader) and attributes.get("persistent_workers"):
-            state["has_workers"][path] = attributes.get("_iterator") is not None
+            state["has_workers"][path] = attributes.get(private.WORKERS) is not None
         if counters := {n: attributes[n] for n in _COUNTERS if type(attributes.get(n)) is int}:
             state["counters"][path] = counters
     return state
@@ -108,8 +112,8 @@ def set_loader_state(iterable: object, state: dict[str, Any]) -> None:
     members = _reachable(iterable)
     # A loader draws a seed when it starts its persistent workers, and not when it reuses them.
     for path, has_workers in state["has_workers"].items():
-        if path in members and has_workers != (members[path]._iterator is not None):
-            members[path]._iterator = None
+        if path in members and has_workers != (getattr(members[path], private.WORKERS) is not None):
+            setattr(members[path], private.WORKERS, None)
             if has_workers:
                 iter(members[path])
     for path, saved in state["generators"].items():

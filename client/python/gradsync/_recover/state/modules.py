@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradsync._compat import torch_private as private
 from gradsync._ddp.tracked_parameter import TrackedParameter
 
 
@@ -40,9 +41,7 @@ def extras_of(module: nn.Module, in_state_dict: Any) -> dict[str, Any]:
         "buffers": {name: b for name, b in module.named_buffers() if name not in in_state_dict},
         # The metrics of torchmetrics keep their sums outside of both.
         "metrics": {
-            name: {**layer.metric_state, "_update_count": layer._update_count}
-            for name, layer in layers.items()
-            if hasattr(type(layer), "metric_state") and hasattr(layer, "_update_count")
+            name: sums for name, layer in layers.items() if (sums := private.metric_state(layer))
         },
     }
 
