@@ -180,15 +180,16 @@ Due NextDue(const Waits& waits, std::optional<Duration> next_warning) {
 // Returns the stop for ranks that have been silent for `limit`, if one has been awaited as long.
 std::optional<v1::Finding> StopForSilence(const Waits& waits, Duration limit, const Roster& roster,
                                           Time now) {
-  const auto overdue = std::ranges::find_if(waits, [&](const auto& waiting) {
-    return waiting && waiting->blocked && waiting->age >= limit;
-  });
-  if (overdue == waits.end()) return std::nullopt;
-  Ranks silent;
-  for (const std::uint32_t rank : TraceWaits(**overdue, waits, roster).involved) {
-    if (roster[rank].QuietFor(limit, now)) silent.push_back(rank);
+  for (const std::optional<Waiting>& waiting : waits) {
+    if (!waiting || !waiting->blocked || waiting->age < limit) continue;
+    Ranks silent;
+    for (const std::uint32_t rank : TraceWaits(*waiting, waits, roster).involved) {
+      if (roster[rank].QuietFor(limit, now)) silent.push_back(rank);
+    }
+    if (silent.empty()) break;  // Tracing every wait would take quadratic time.
+    return SilenceStop(silent, roster, now);
   }
-  return silent.empty() ? std::nullopt : std::optional(SilenceStop(silent, roster, now));
+  return std::nullopt;
 }
 
 }  // namespace
