@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradsync._base.load import native
+from gradsync._compat.tensor_views import dtype_name
 
 _Counts = Callable[[Any, Sequence[int], int], list[int]]
 
@@ -113,15 +114,11 @@ def device_of(arguments: dict[str, Any]) -> torch.device:
     return next((t.device for t in tensors_in(list(arguments.values()))), torch.device("cpu"))
 
 
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
 def describe_tensors(tensors: list[Tensor]) -> str:
     """Returns text such as " of float32 [8]", to follow the name of a call."""
     if not tensors:
         return ""
-    first = f"{_dtype_name(tensors[0])} {list(tensors[0].shape)}"
+    first = f"{dtype_name(tensors[0])} {list(tensors[0].shape)}"
     return f" of {first}" if len(tensors) == 1 else f" of {len(tensors)} tensors, first {first}"
 
 
@@ -205,7 +202,7 @@ def describe(
         description=purpose or f"{name}{details}{describe_tensors(read or written)}",
         signature=purpose or operator.kind + details,
         advice=advice,
-        dtype=_dtype_name(moved[0]) if moved else "",
+        dtype=dtype_name(moved[0]) if moved else "",
         sends=sends,
         receives=receives,
         common_shape=list(read[0].shape) if gathers_equal_shapes else None,

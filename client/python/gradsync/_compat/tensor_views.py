@@ -124,3 +124,8 @@ class Borrowed:
         for original, reachable in self._pairs:
             if reachable is not original:
                 original.data.copy_(reachable)
+
+
+def dtype_name(tensor: Tensor) -> str:
+    """Such as `float32`."""
+    return str(tensor.dtype).removeprefix("torch.")

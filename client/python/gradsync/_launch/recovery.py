@@ -5,6 +5,7 @@ import argparse
 from torch.distributed import Store
 from torch.distributed.elastic.agent.server.api import WorkerGroup
 
+from gradsync._base import frames
 from gradsync._base.load import native
 from gradsync._base.settings import setting
 from gradsync._compat import torch_private as private
@@ -43,8 +44,7 @@ class Recovery:
 
     def _report(self, summary: str, resumed_step: int, lost_ms: int) -> None:
         if self.client is not None:
-            text = summary.encode(errors="backslashreplace").decode()
-            self.client.report_recovery(text, resumed_step, lost_ms)
+            self.client.report_recovery(frames.as_text(summary), resumed_step, lost_ms)
 
     def start(self, group: WorkerGroup, key: str) -> str:
         """Returns the ranks' socket. Raises GradsyncError on all nodes if any of them objects.
@@ -65,7 +65,7 @@ class Recovery:
                 self._keeper.claim(is_restart=store.check([f"{key}/is restart"]))
             name = self._keeper.start(Node(group.group_rank, nodes, ranks, workers[0].world_size))
         except (GradsyncError, OSError) as error:
-            store.set(f"{key}/objection", str(error).encode(errors="backslashreplace"))
+            store.set(f"{key}/objection", frames.as_text(str(error)))
         _meet(store, f"{key}/checked", nodes)
         if store.check([f"{key}/objection"]):
             raise GradsyncError(store.get(f"{key}/objection").decode())

@@ -58,7 +58,7 @@ class Link:
         return GradsyncError(text)
 
     def attach(self, rank: int, starts_plainly: bool) -> dict[str, Any]:
-        """Returns the directory, the parts in memory, and the node's `index` and `ranks`."""
+        """Returns the directory, the parts in memory, and the node's `ranks`."""
         node, file = self._exchange("attach", starts_plainly=starts_plainly)
         self._progress = _map_and_close(file)
         self._progress_offset = node["ranks"].index(rank) * messages.PROGRESS.size

@@ -164,8 +164,7 @@ class Keeper:
         if self._starts_plainly is None:
             self._starts_plainly = starts_plainly
         held = {slot.snapshot: list(slot.whole_parts()) for slot in self._slots.newest_first()}
-        node = {"index": self._node.index, "ranks": self._node.ranks}
-        return {"directory": self._path, "held": held, **node}, self._progress
+        return {"directory": self._path, "held": held, "ranks": self._node.ranks}, self._progress
 
     def _on_open(self, snapshot: str, part: str) -> Reply:
         slot = self._slots.find(snapshot)

@@ -6,15 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from gradsync._compat import torch_private as private
+from gradsync._compat.tensor_views import dtype_name
 from gradsync._ddp.tracked_parameter import TrackedParameter
 
 
 def shapes_of(module: nn.Module) -> dict[str, str]:
     """Describes each parameter, as in "float32 [8, 4]". A lazy one has an empty description."""
     return {
-        name: ""
-        if nn.parameter.is_lazy(p)
-        else f"{str(p.dtype).removeprefix('torch.')} {[*p.shape]}"
+        name: "" if nn.parameter.is_lazy(p) else f"{dtype_name(p)} {[*p.shape]}"
         for name, p in module.named_parameters()
     }
 

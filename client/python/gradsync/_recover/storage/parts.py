@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsync._compat.tensor_views import dtype_name
+
 REPLICATED = "replicated"
 SNAPSHOT_NAME = re.compile(r"step-(\d{9,})-[0-9a-f]{8}")
 
@@ -70,7 +72,7 @@ class Layout:
 
     def _header(self) -> bytes:
         table = {
-            key: [str(t.dtype).removeprefix("torch."), t.shape, t.stride(), self.offsets[key]]
+            key: [dtype_name(t), t.shape, t.stride(), self.offsets[key]]
             for key, t in self.part.tensors.items()
         }
         return json.dumps([self.part.header, table]).encode()
@@ -106,8 +108,8 @@ def unpack(memory: Any) -> Part:
     offset, length = _PREFIX.unpack_from(memory)
     header, table = json.loads(bytes(memory[offset : offset + length]))
     tensors = {}
-    for key, (dtype_name, shape, strides, start) in table.items():
-        dtype, count = getattr(torch, dtype_name), torch.Size(shape).numel()
+    for key, (name, shape, strides, start) in table.items():
+        dtype, count = getattr(torch, name), torch.Size(shape).numel()
         flat = (
             torch.frombuffer(memory, dtype=dtype, count=count, offset=start)
             if count
