@@ -1,6 +1,7 @@
 """The parts of recovery that need no process: slots, the schedule, hashes and layouts."""
 
 import random
+import threading
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ import torch
 from gradsync._recover import schedule
 from gradsync._recover.node.free_memory import free_bytes
 from gradsync._recover.node.slots import Slots
+from gradsync._recover.node.writer import Order, Writer
 from gradsync._recover.snapshots import Place
 from gradsync._recover.state import hashes
 from gradsync._recover.storage import parts
+from gradsync._recover.storage.directory import Directory
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -104,3 +107,21 @@ def test_free_memory_heeds_the_limit_of_a_cgroup(tmp_path, membership, folder, f
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
     assert free_bytes(tmp_path) == 130
+
+
+def test_a_partial_snapshot_saved_after_a_failure_does_not_get_a_whole_one_pruned(tmp_path):
+    directory, slots, empty = Directory(str(tmp_path), 2), Slots(), parts.pack(parts.Part({}, {}))
+    writer = Writer(directory, threading.RLock(), 0, print)
+
+    def write(step, names, saved_step):
+        name, memories = parts.snapshot_name(step, "0" * 8), {}
+        for part in names:
+            memories[part] = slots.reserve(name, "", part, len(empty), 1)
+            memories[part].map().write(bytes(empty.tolist()))
+        writer.submit(Order(slots.find(name), memories, *saved_step))
+        writer.join()
+
+    write(1, parts.all_parts(2), [writer.saved_step])
+    write(2, ["rank-0"], [])
+    write(3, ["rank-0"], [writer.saved_step])  # The other node has yet to write its part.
+    assert any(map(directory.is_whole, directory.snapshots().values()))

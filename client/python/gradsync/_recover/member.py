@@ -86,19 +86,22 @@ class Member:
         if not self._schedule.count_step():
             return
         status, now = self.link.ask("status"), time.perf_counter()
-        trained, interval, per_step, step, writer_is_busy, lag = self._channel.greatest(
+        trained, interval, per_step, step, writer_is_busy, saved, lag = self._channel.greatest(
             [
                 now - self._taken_at,
                 schedule.interval_for(self._cost),
                 (now - self._polled_at) / self._schedule.stride,
                 self.step,
                 not status["is_write_due"],
+                status["saved_step"],
                 -status["saved_step"],
             ]
         )
         if trained >= interval:
             name = parts.snapshot_name(int(step), self._token)
-            self._begin(Request(name, self._newest, not writer_is_busy, -int(lag)), capture)
+            # Older snapshots may go only if every node has written one and the same.
+            saved_step = int(saved) if saved == -lag else -1
+            self._begin(Request(name, self._newest, not writer_is_busy, saved_step), capture)
             trained = 0
         self._schedule.plan(interval - trained, per_step)
         self._polled_at = time.perf_counter()

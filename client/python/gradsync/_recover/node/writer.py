@@ -20,8 +20,8 @@ class Order:
     slot: Slot
     memories: dict[str, Memory]
     """The parts to write."""
-    saved_step: int = -1
-    """See `Directory.prune`."""
+    saved_step: int | None = None
+    """See `Directory.prune`. None after a failure, when the snapshot may lack parts for good."""
     is_fallback: bool = False
     """The write is needless if the directory has a newer whole snapshot by then."""
 
@@ -37,7 +37,7 @@ class Writer:
         warn: Callable[[str, str], None],
     ) -> None:
         self.saved_step = -1
-        """The step of the newest snapshot of which this node has written its parts."""
+        """The step of the newest snapshot that this node has written at the ranks' request."""
         self._directory, self._lock, self._warn = directory, lock, warn
         self._shortest_pause, self._next_write = shortest_pause, 0.0
         self._orders: queue.Queue[Order] = queue.Queue()
@@ -83,9 +83,10 @@ class Writer:
             for name, present in directory.snapshots().items()
         ):
             return
-        directory.prune(order.saved_step)
+        saved_step = -1 if order.saved_step is None else order.saved_step
+        directory.prune(saved_step)
         for name, memory in order.memories.items():
             directory.write(snapshot, name, parts.unpack(memory.map()))
-        if not order.is_fallback:
+        if order.saved_step is not None:
             self.saved_step = parts.step_of(snapshot)
-        directory.prune(order.saved_step)
+        directory.prune(saved_step)
