@@ -52,5 +52,7 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 # Static, because the shared one would have to be installed on hosts that have no GPU.
 find_library(CUDART_ARCHIVE libcudart_static.a HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES}
   "${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}" PATH_SUFFIXES lib64 lib REQUIRED)
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+# Any other folder could hold the headers of another version of CUDA as well.
+find_path(NCCL_INCLUDE_DIR nccl.h NO_DEFAULT_PATH
+  PATHS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
 set(GRADSYNC_HAVE_CUDA ON CACHE INTERNAL "")

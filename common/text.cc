@@ -7,6 +7,10 @@
 #include "absl/time/time.h"
 #include "google/protobuf/stubs/common.h"
 
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+#include <utf8_validity.h>
+#endif
+
 namespace gradsync {
 namespace {
 
@@ -39,7 +43,11 @@ char32_t LayoutControlAt(std::string_view text) {
 }  // namespace
 
 bool IsUtf8(const std::string& text) {
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  return utf8_range::IsStructurallyValid(text);
+#else
   return google::protobuf::internal::IsStructurallyValidUTF8(text);
+#endif
 }
 
 std::string Printable(std::string_view text) {

@@ -53,7 +53,9 @@ RUN install-packages python3-dev python3-venv \
         "$(sed -n 's/^cuda-toolkit==/cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==/p' requirements/dev.txt)" \
       && export CUDACXX="$(ls /opt/tools/lib/*/site-packages/nvidia/cu*/bin/nvcc)"; \
     fi \
- && scripts/wheel /opt/tools
+ && export PATH="/opt/tools/bin:$PATH" CMAKE_BUILD_PARALLEL_LEVEL="$(nproc)" \
+ && pip wheel --no-build-isolation --no-deps --wheel-dir /tmp/plain . \
+ && auditwheel repair --wheel-dir dist /tmp/plain/*.whl
 
 FROM runtime AS pytorch-worker
 # Further arguments for pip, such as your script's packages.

@@ -1,9 +1,7 @@
 add_subdirectory(core)
 
-find_package(spdlog CONFIG REQUIRED)
-
 # Each folder may use the core and the folders above it, except that os and flags use no other
-# folder, rpc and web do not use each other, and only daemon uses those two.
+# folder, rpc and web do not use each other, and only daemon uses rpc.
 add_subdirectory(os)
 add_subdirectory(flags)
 add_subdirectory(history)

@@ -1,8 +1,7 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
+# The domain keeps other nanobind modules, which use another C++ runtime, from sharing state with it.
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN gradsync
   native/borrowed_gradients.cc native/coordinator_bindings.cc native/diagnosis_bindings.cc
   native/hook_bindings.cc native/mailbox.cc native/model_snapshot.cc native/module.cc
   native/process_group.cc native/reducer_bindings.cc native/stack_text.cc native/step_bindings.cc

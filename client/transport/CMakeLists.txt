@@ -3,11 +3,6 @@
 
 include(${PROJECT_SOURCE_DIR}/cmake/Cuda.cmake)
 
-find_library(GLOO_LIBRARY gloo REQUIRED)
-find_path(GLOO_INCLUDE_DIR gloo/transport/context.h REQUIRED)
-find_package(hwy CONFIG REQUIRED GLOBAL)
-find_path(FP16_INCLUDE_DIR fp16.h REQUIRED)
-
 gradsync_library(gradsync_transport
   SOURCES
     layout.cc transport.cc
@@ -15,15 +10,21 @@ gradsync_library(gradsync_transport
     host/fingerprint.cc host/pack.cc host/reduce.cc host/vector.cc
     gpu/device.cc gpu/event_timeline.cc gpu/kernel_table.cc gpu/staging.cc
     shm/hosts.cc shm/region.cc shm/ring.cc
-    gloo/collectives.cc gloo/mesh.cc gloo/worker_thread.cc
+    gloo/collectives.cc gloo/worker_thread.cc
     nccl/api.cc nccl/communicator.cc nccl/worker_thread.cc
     backends/cpu_transport.cc backends/hierarchy.cc backends/nccl_transport.cc
     backends/process_group_transport.cc backends/staged_transport.cc
     factory/connect_transport.cc
   PUBLIC gradsync_base gradsync_client_base absl::function_ref
-  PRIVATE absl::cleanup hwy::hwy ${GLOO_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
-target_include_directories(gradsync_transport SYSTEM
-  PUBLIC ${FP16_INCLUDE_DIR} PRIVATE ${GLOO_INCLUDE_DIR})
+  PRIVATE absl::cleanup hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
+
+if(GLOO_LIBRARY)
+  target_sources(gradsync_transport PRIVATE gloo/mesh.cc)
+  target_link_libraries(gradsync_transport PRIVATE ${GLOO_LIBRARY})
+else()
+  message(STATUS "No Gloo: building without connections of our own between hosts' CPUs")
+  target_sources(gradsync_transport PRIVATE gloo/mesh_absent.cc)
+endif()
 
 # Highway is a hundred times as slow unless it is inlined, so this file is optimised even under
 # sanitizers. Contraction is off so that the vector code rounds as the scalar code does. Without

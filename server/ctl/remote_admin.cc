@@ -1,7 +1,6 @@
 #include "server/ctl/remote_admin.h"
 
 #include <google/protobuf/wrappers.pb.h>
-#include <grpc/support/log.h>
 #include <grpcpp/generic/generic_stub.h>
 
 #include <chrono>
@@ -9,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/grpc_client.h"
+#include "common/grpc_log.h"
 #include "common/text.h"
 #include "gradsync/v1/admin.grpc.pb.h"
 
@@ -18,7 +18,7 @@ namespace {
 constexpr std::chrono::seconds kCallDeadline{5};
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> ChannelTo(const Endpoint& endpoint) {
-  gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
+  SilenceGrpcLog();
   return NewChannel(endpoint.address, endpoint.tls);
 }
 

@@ -1,4 +1,3 @@
 # Command-line parsing, for both programs.
-find_package(CLI11 CONFIG REQUIRED)
 gradsync_library(gradsync_flags SOURCES flags.cc PUBLIC gradsync_common PRIVATE CLI11::CLI11)
 target_compile_definitions(gradsync_flags PRIVATE GRADSYNC_VERSION="${PROJECT_VERSION}")

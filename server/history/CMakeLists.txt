@@ -1,5 +1,4 @@
 # Stores jobs, findings and step times in an SQLite file.
-find_package(SQLite3 REQUIRED)
 gradsync_library(gradsync_history
   SOURCES database.cc directory.cc history.cc store.cc
   PUBLIC gradsync_core gradsync_os spdlog::spdlog

@@ -52,7 +52,7 @@ absl::Status CreateTables(Database& database) {
 
 absl::Status ParseStored(const std::string& bytes, google::protobuf::Message& message) {
   if (message.ParseFromString(bytes)) return absl::OkStatus();
-  return absl::DataLossError("a stored " + message.GetTypeName() + " does not parse");
+  return absl::DataLossError(absl::StrCat("a stored ", message.GetTypeName(), " does not parse"));
 }
 
 // Runs a query whose only column holds an encoded `Message`, and decodes each row.

@@ -1,6 +1,6 @@
 #include "server/rpc/rpc_server.h"
 
-#include <grpc/support/log.h>
+#include <google/protobuf/stubs/common.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
@@ -21,6 +21,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "common/grpc_log.h"
 #include "common/protocol.h"
 #include "common/status_macros.h"
 #include "server/rpc/admin_service.h"
@@ -162,8 +163,10 @@ void RpcServer::PrepareProcess() {
   // Debian's Abseil has deadlock detection on even in release builds, which doubles the time that
   // ranks take to connect.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
+  SilenceGrpcLog();
+#if GOOGLE_PROTOBUF_VERSION < 4022000  // Later versions log through Abseil.
   google::protobuf::SetLogHandler(nullptr);
+#endif
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 }

@@ -1,56 +1,135 @@
-"""The wheel and the git URL, away from the checkout. Each borrows PyTorch from this Python."""
+"""Each way to install, away from the checkout. Each borrows PyTorch from this Python."""
 
 import json
+import os
+import re
 import shutil
 import sys
 import sysconfig
+import tempfile
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import old_linux
 import pytest
 from engine import run, wait_for
 from images import LONG, ROOT, base, build
+from namespaces import two_hosts
 from stack import WORKERS
 
 pytestmark = pytest.mark.long
 
 PACKAGES = sysconfig.get_path("purelib")
+PYTHON = sysconfig.get_python_version()
+FIRST_USE = Path(__file__).with_name("first_use.py")
+HEADLINE = "rank-died: rank 1 was killed by SIGKILL after 3 steps."
 
 
-def assert_trains_the_demo(requirement, scratch, *pip_flags):
-    venv = scratch / "venv"
-    run(sys.executable, "-m", "venv", venv)
-    run(venv / "bin/pip", "install", "--no-deps", *pip_flags, requirement, timeout=LONG)
-    # As a plain path, so that this Python's own gradsync is neither hooked in nor found first.
-    next(venv.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(PACKAGES)
-    script = shutil.copy(ROOT / "examples/digits_early_exit.py", scratch)
-    options = {
-        "cwd": scratch,
-        "env": {
-            "GRADSYNC_HISTORY": str(scratch),
-            "XDG_RUNTIME_DIR": str(scratch),
-            "GLOO_SOCKET_IFNAME": "lo",
-        },
-    }
-    where = "import gradsync._base.load as it; print(it.__file__, it.native.__file__)"
-    assert all(
-        Path(path).is_relative_to(venv)
-        for path in run(venv / "bin/python", "-c", where, **options).split()
+def borrow_packages(environment, packages=PACKAGES):
+    """Adds them as a plain path, so that this Python's own gradsync is not hooked in."""
+    next(environment.glob("lib/python3.??/site-packages")).joinpath("borrowed.pth").write_text(
+        packages
     )
-    launch = ["run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", script]
-    assert "accuracy" in run(venv / "bin/gradsync", *launch, **options)
-    assert " finished " in run(venv / "bin/gradsyncctl", "jobs", **options)
-    assert run(venv / "bin/gradsyncd", "--version").startswith("gradsyncd 0.")
 
 
-def test_the_wheel_trains_the_demo(tmp_path):
-    wheel = run(ROOT / "scripts/wheel", ROOT / ".venv", timeout=LONG).split()[-1]
-    assert "manylinux" in wheel
-    assert_trains_the_demo(ROOT / wheel, tmp_path)
+def settings_for(environment, scratch):
+    return {
+        "PATH": f"{environment}/bin:{os.environ['PATH']}",
+        "GRADSYNC_HISTORY": f"{scratch}/history",
+        "XDG_RUNTIME_DIR": str(scratch),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
 
 
-def test_a_git_url_trains_the_demo(tmp_path):
+@pytest.fixture(scope="module")
+def wheel():
+    return ROOT / run(ROOT / "scripts/wheel", PYTHON, timeout=LONG).strip()
+
+
+def test_the_wheel_is_manylinux_with_kernels_and_notices(wheel):
+    assert wheel.name.endswith("-manylinux_2_28_x86_64.whl")
+    verdict = run(sys.executable, "-m", "auditwheel", "show", wheel)
+    assert int(re.search(r'tag:\s+"manylinux_2_(\d+)', verdict)[1]) <= 28, verdict
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    (module,) = [data for name, data in files.items() if name.startswith("gradsync/_native.c")]
+    assert b".nv_fatbin" in module and b"CopyKernel" in module
+    noticed = {name.split("/")[2] for name in files if ".dist-info/licenses/" in name}
+    assert {"libgrpc", "libstdcxx", "openssl", "cuda-cudart-static_linux-64", "nanobind"} <= noticed
+    libraries = [data for name, data in files.items() if name.startswith("gradsync.libs/")]
+    assert libraries and not any(os.fsencode(ROOT) in data for data in libraries)
+
+
+def test_the_wheel_works_on_glibc_2_28_without_root(wheel, tmp_path):
+    inside = old_linux.make(root := tmp_path / "root")
+    shutil.copy(wheel, root)
+    shutil.copy(FIRST_USE, root)
+    version = "import os; print(os.confstr('CS_GNU_LIBC_VERSION'), os.getuid())"
+    assert run(*inside, "/opt/python/bin/python", "-c", version) == f"glibc 2.28 {old_linux.USER}\n"
+    run(*inside, "/opt/python/bin/python", "-m", "venv", "venv")
+    run(*inside, "pip", "install", "--no-deps", "--no-index", f"/{wheel.name}")
+    borrow_packages(root / "home/venv", "/borrowed")
+    assert HEADLINE in run(*inside, "python", "/first_use.py", timeout=LONG)
+
+
+def test_the_wheel_averages_over_two_hosts_though_it_has_no_gloo(wheel, tmp_path):
+    run(sys.executable, "-m", "venv", venv := tmp_path / "venv")
+    run(venv / "bin/pip", "install", "--no-deps", wheel)
+    borrow_packages(venv)
+    (script := tmp_path / "train.py").write_text(
+        "import torch\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))\n"
+        "model(torch.ones(1) * torch.distributed.get_rank()).backward()\n"
+        "assert model.module.weight.grad == 1.5\n"
+    )
+    env = {**settings_for(venv, tmp_path), "GLOO_SOCKET_IFNAME": "data"}
+    with two_hosts() as hosts, ThreadPoolExecutor() as pool:
+        flags = "--nnodes=2", "--nproc-per-node=2", f"--master-addr={hosts[0].address}"
+        nodes = [
+            pool.submit(
+                run, *host.prefix, "gradsync", "run", *flags, f"--node-rank={n}", script, env=env
+            )
+            for n, host in enumerate(hosts)
+        ]
+        for node in nodes:
+            node.result()
+    assert "built without Gloo" in run("gradsyncctl", "status", env=env)
+
+
+def test_a_git_url_works(tmp_path):
     """This installs what is committed."""
-    assert_trains_the_demo(f"git+{ROOT.as_uri()}", tmp_path)
+    run(sys.executable, "-m", "venv", venv := tmp_path / "venv")
+    run(venv / "bin/pip", "install", "--no-deps", f"git+{ROOT.as_uri()}", timeout=LONG)
+    borrow_packages(venv)
+    assert HEADLINE in run(
+        "python", FIRST_USE, cwd=tmp_path, env=settings_for(venv, tmp_path), timeout=LONG
+    )
+
+
+def test_a_user_without_root_builds_it_with_conda_forge():
+    """This builds what is committed. Pytest's own temporary folders are closed to other users."""
+    with tempfile.TemporaryDirectory() as name:
+        home, environment = Path(name), Path(name, "env")
+        run("git", "clone", "--quiet", ROOT, home / "gradsync")
+        run("chown", "-R", f"{old_linux.USER}", home)
+        user = "setpriv", f"--reuid={old_linux.USER}", f"--regid={old_linux.USER}", "--clear-groups"
+        env = {
+            **settings_for(environment, home),
+            "HOME": name,
+            "MAMBA_ROOT_PREFIX": f"{name}/mamba",
+        }
+        options = {"cwd": home / "gradsync", "env": env, "timeout": LONG}
+        create = "create", "--yes", "-p", environment, "-f", "environment.yml", f"python={PYTHON}"
+        run(*user, "micromamba", *create, **options)
+        install = "pip", "install", "--no-deps", "."
+        run(*user, "micromamba", "run", "-p", environment, *install, **options)
+        borrow_packages(environment)
+        options["cwd"] = home
+        assert HEADLINE in run(
+            *user, "python", home / "gradsync/tests/deploy/first_use.py", **options
+        )
 
 
 def use_pytorch_image(stack, tmp_path, **overrides):
@@ -74,7 +153,7 @@ def use_pytorch_image(stack, tmp_path, **overrides):
     return image
 
 
-def test_the_wheel_trains_in_containers_that_have_no_grpc(stack, tmp_path):
+def test_the_image_trains_in_containers_that_have_no_grpc(stack, tmp_path):
     image = use_pytorch_image(stack, tmp_path)
     libraries = run(
         "docker", "run", "--rm", "--network=none", "--entrypoint=/sbin/ldconfig", image, "-p"

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import re
 import shutil
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -20,8 +21,7 @@ _FROM_THE_HOST = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+))
 
 
 def write(archive, python):
-    if not shutil.which("patchelf"):
-        raise BuildError("--bundle needs patchelf; `scripts/setup patchelf` installs it")
+    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # For patchelf.
     if not archive.parent.is_dir():
         raise BuildError(f"{archive.parent} is not a directory")
     built = native_build.everything_for(python)
@@ -68,18 +68,18 @@ def _copy_binaries(built, top):
     (top / "bin").mkdir()
     for check in checks:
         output_of("strip", "-o", check, built / "bin" / check.name)
-    return [*package.glob("_native.*.so"), *package.glob("bin/*"), *checks]
+    return [*package.glob("_native.*.so"), *package.glob("bin/*"), *package.glob("lib/*"), *checks]
 
 
 def _libraries_of(binary):
-    """Returns the path of each library that `binary` loads and that the GPU host may lack."""
+    """Returns the libraries that `binary` loads, and that neither the bundle nor the host has."""
     libraries = {}
     for name, path in re.findall(
         r"^\s*(\S+) => (.*?)(?: \(0x\w+\))?$", output_of("ldd", binary), re.M
     ):
         if path == "not found":
             raise BuildError(f"{binary.name} needs {name}, which was not found")
-        if not _FROM_THE_HOST.match(name):
+        if not _FROM_THE_HOST.match(name) and "-gradsync.so" not in name:
             libraries[name] = Path(path).resolve()
     return libraries
 
@@ -104,7 +104,7 @@ def _relocate(binaries, lib):
             ]
             output_of("patchelf", *changes, each)
             run_path = f"$ORIGIN/{os.path.relpath(lib, each.parent)}"
-            output_of("patchelf", "--set-rpath", run_path, each)
+            output_of("patchelf", "--force-rpath", "--add-rpath", run_path, each)
     for each in binaries:
-        if outside := [str(path) for path in _libraries_of(each).values() if path.parent != lib]:
+        if outside := [str(path) for path in _libraries_of(each).values()]:
             raise BuildError(f"{each.name} still loads {', '.join(outside)}")

@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "client/transport/backends/hierarchy.h"
 #include "client/transport/backends/process_group_transport.h"
+#include "client/transport/gloo/mesh.h"
 #include "client/transport/gloo/worker_thread.h"
 #include "client/transport/host/pack.h"
 #include "client/transport/shm/hosts.h"
@@ -158,7 +159,7 @@ class CpuTransport final : public Transport {
 
 absl::StatusOr<std::unique_ptr<Transport>> Connect(const TransportOptions& options,
                                                    const std::shared_ptr<Monitor>& monitor) {
-  GRADSYNC_ASSIGN_OR_RETURN(Hosts hosts, ShareMemory(options, *monitor, Ring::BytesFor));
+  GRADSYNC_ASSIGN_OR_RETURN(Hosts hosts, ShareMemory(options, *monitor, HasGloo(), Ring::BytesFor));
   if (hosts.region == nullptr && options.process_group != nullptr) {
     return NewHostProcessGroupBackend(options, monitor, std::move(hosts.obstacle));
   }

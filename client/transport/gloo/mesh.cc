@@ -77,6 +77,8 @@ absl::Status LostPeer(int peer, const std::exception& error) {
 
 }  // namespace
 
+bool HasGloo() { return true; }
+
 Mesh::Mesh(const TransportOptions& options, std::vector<int> members, const Monitor& monitor)
     : members_(std::move(members)),
       member_(static_cast<int>(std::ranges::find(members_, options.member) - members_.begin())),

@@ -29,6 +29,9 @@ namespace gradsync::internal {
 
 class PeerChannel;
 
+// Whether this build has Gloo. Without it, a mesh can have only one member.
+bool HasGloo();
+
 // One member's connections to all the others. One thread makes every call except Interrupt(). That
 // thread must come from StartThread(), or a write to a dead peer would raise SIGPIPE.
 class Mesh {

@@ -177,7 +177,7 @@ std::string FirstProblem(const std::vector<std::string>& problems) {
 
 }  // namespace
 
-absl::StatusOr<Hosts> ShareMemory(const TransportOptions& options, Monitor& monitor,
+absl::StatusOr<Hosts> ShareMemory(const TransportOptions& options, Monitor& monitor, bool has_gloo,
                                   const std::function<std::size_t(int)>& bytes_for) {
   std::random_device random;
   const std::string name = absl::StrFormat("gradsync-%08x%08x%08x", random(), random(), random());
@@ -187,18 +187,24 @@ absl::StatusOr<Hosts> ShareMemory(const TransportOptions& options, Monitor& moni
   GRADSYNC_ASSIGN_OR_RETURN(
       std::vector<std::string> replies,
       Exchange(options, monitor,
-               absl::StrCat(name, "\n", local_socket.status().message(), "\n", host)));
+               absl::StrCat(name, "\n", local_socket.status().message(), "\n",
+                            has_gloo ? "" : "gradsync was built without Gloo", "\n", host)));
   std::vector<Contact> contacts;
+  std::vector<std::string> gloo_problems;
   for (std::string& text : replies) {
-    std::vector<std::string> lines = absl::StrSplit(text, absl::MaxSplits('\n', 2));
-    lines.resize(3);
-    contacts.push_back({lines[0], lines[2]});
+    std::vector<std::string> lines = absl::StrSplit(text, absl::MaxSplits('\n', 3));
+    lines.resize(4);
+    contacts.push_back({lines[0], lines[3]});
+    gloo_problems.push_back(lines[2]);
     text = lines[1];
   }
   Hosts hosts = GroupByHost(contacts, options.member);
   // If each member is alone on its host, there is nothing to share.
   if (options.size > 1 && std::ssize(hosts.members) == options.size) return hosts;
   if (std::string problem = FirstProblem(replies); !problem.empty())
+    return WithoutSharedMemory(options, problem);
+  if (std::string problem = FirstProblem(gloo_problems);
+      !problem.empty() && hosts.members.size() > 1)
     return WithoutSharedMemory(options, problem);
 
   const std::vector<int>& neighbours = hosts.members[hosts.own_host];

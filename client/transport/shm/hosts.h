@@ -29,9 +29,10 @@ struct Hosts {
 
 // Finds out which members are on the same host, and gives each host `bytes_for(n)` bytes of shared
 // memory, where n is the number of its members. If any member cannot get the memory, no member uses
-// it, and Hosts::obstacle says why. Every member must make this call. It fails only if
-// `options.exchange` does.
-absl::StatusOr<Hosts> ShareMemory(const TransportOptions& options, Monitor& monitor,
+// it, and Hosts::obstacle says why. The same goes for a group on several hosts in which any member
+// lacks Gloo, which connects the hosts' memories. Every member must make this call. It fails only
+// if `options.exchange` does.
+absl::StatusOr<Hosts> ShareMemory(const TransportOptions& options, Monitor& monitor, bool has_gloo,
                                   const std::function<std::size_t(int)>& bytes_for);
 
 }  // namespace gradsync::internal

@@ -10,7 +10,8 @@
 #include <cuda_fp16.h>
 #define GRADSYNC_HOST_DEVICE __host__ __device__
 #else
-#include <fp16.h>
+#include <algorithm>
+#include <bit>
 #define GRADSYNC_HOST_DEVICE
 #endif
 
@@ -35,8 +36,34 @@ GRADSYNC_HOST_DEVICE inline void Narrow(float value, Float16& result) {
   result.bits = __half_as_ushort(__float2half_rn(value));
 }
 #else
-inline float Widen(Float16 value) { return fp16_ieee_to_fp32_value(value.bits); }
-inline void Narrow(float value, Float16& result) { result.bits = fp16_ieee_from_fp32_value(value); }
+// These compute every case and then select one, so that loops over them vectorise. The compiler's
+// own _Float16 would call a library function for each value.
+inline constexpr std::uint32_t kFloat16Rebias = (127U - 15U) << 23U;
+
+inline float Widen(Float16 value) {
+  const std::int32_t magnitude = value.bits & 0x7fff;
+  const auto aligned = static_cast<std::uint32_t>(magnitude) << 13U;
+  const auto subnormal = std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  const std::uint32_t other =
+      magnitude >= 0x7c00 ? aligned | 0x7f800000U : aligned + kFloat16Rebias;
+  return std::bit_cast<float>((value.bits & 0x8000U) << 16U |
+                              (magnitude < 0x400 ? subnormal : other));
+}
+
+inline void Narrow(float value, Float16& result) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7fffffffU;
+  // The last place of 0.5 is float16's smallest value, so this addition does the rounding.
+  const std::uint32_t subnormal =
+      std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
+      std::bit_cast<std::uint32_t>(0.5F);
+  const std::uint32_t rounded =
+      (magnitude - kFloat16Rebias + 0xfffU + ((magnitude >> 13U) & 1U)) >> 13U;
+  const std::uint32_t other = magnitude > 0x7f800000U ? 0x7e00U : std::min(rounded, 0x7c00U);
+  const bool is_subnormal = magnitude < std::bit_cast<std::uint32_t>(0x1p-14F);
+  result.bits =
+      static_cast<std::uint16_t>((bits >> 16U & 0x8000U) | (is_subnormal ? subnormal : other));
+}
 #endif
 
 GRADSYNC_HOST_DEVICE inline float Widen(BFloat16 value) {

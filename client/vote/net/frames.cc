@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include <tuple>
+
 #include "common/validation.h"
 
 namespace gradsync::internal {
@@ -15,8 +17,8 @@ constexpr std::size_t kHeaderBytes = sizeof(std::uint32_t);
 
 std::string EncodeFrame(const v1::Frame& frame) {
   std::string bytes(kHeaderBytes, 0);
-  frame.AppendToString(&bytes);
-  google::protobuf::io::CodedOutputStream::WriteLittleEndian32ToArray(
+  std::ignore = frame.AppendToString(&bytes);
+  std::ignore = google::protobuf::io::CodedOutputStream::WriteLittleEndian32ToArray(
       bytes.size() - kHeaderBytes, reinterpret_cast<std::uint8_t*>(bytes.data()));
   return bytes;
 }
@@ -31,7 +33,7 @@ absl::StatusOr<std::optional<v1::Frame>> FrameReader::Next(std::size_t max_bytes
   const std::string_view rest = std::string_view(bytes_).substr(taken_);
   if (rest.size() < kHeaderBytes) return std::nullopt;
   std::uint32_t length = 0;
-  google::protobuf::io::CodedInputStream::ReadLittleEndian32FromArray(
+  std::ignore = google::protobuf::io::CodedInputStream::ReadLittleEndian32FromArray(
       reinterpret_cast<const std::uint8_t*>(rest.data()), &length);
   if (length > max_bytes) return Malformed("a frame has ", length, " bytes");
   if (rest.size() - kHeaderBytes < length) return std::nullopt;

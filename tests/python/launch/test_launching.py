@@ -360,7 +360,8 @@ print("generation %s trained" % os.environ["GRADSYNC_GENERATION"])
     assert "(rank-left): rank 1 " in report
 
 
-GRPC = "import grpc, google.protobuf.descriptor_pb2, grpc_health.v1.health_pb2_grpc"
+GRPC = "import grpc, grpc_tools.protoc, grpc_health.v1.health_pb2_grpc"
+GRPC += ", tensorboard.summary.writer.event_file_writer"
 OURS = "import gradsync._base.load"
 TORCH = "import torch"
 
@@ -378,8 +379,10 @@ def test_trains_beside_grpcio_and_protobuf(tmp_path, daemon, imports, env):
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 channel = grpc.insecure_channel("{daemon.address}", [("grpc.enable_http_proxy", 0)])
 assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
+assert grpc_tools.protoc.main(["protoc", "-I{tmp_path}", "--python_out={tmp_path}", "a.proto"]) == 0
 Twins(Branches).train()
 """
+    (tmp_path / "a.proto").write_text('syntax = "proto3"; message A {}')
     script = write_script(tmp_path, "\n".join(imports) + OPTS_IN + call)
     env = {**env, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     ranks = [Command(sys.executable, script, env={**env, "RANK": str(rank)}) for rank in range(2)]

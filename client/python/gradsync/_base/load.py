@@ -1,19 +1,8 @@
-"""Loads the native module safely. Other modules import `native` from here, never directly."""
+"""Finds the native module, and the programs that are installed beside it."""
 
-import os
-import sys
 from pathlib import Path
 
-_flags = sys.getdlopenflags()
-# If PyTorch's symbols are global, the native module's protobuf and Gloo would bind to PyTorch's
-# copies and crash. RTLD_DEEPBIND prevents that. It is used only then, because it also bypasses a
-# malloc given in LD_PRELOAD.
-if os.environ.get("TORCH_USE_RTLD_GLOBAL") or _flags & os.RTLD_GLOBAL:
-    sys.setdlopenflags(os.RTLD_NOW | os.RTLD_DEEPBIND)
-try:
-    import gradsync._native as native
-finally:
-    sys.setdlopenflags(_flags)
+import gradsync._native as native
 
 __all__ = ["native", "program"]
 
