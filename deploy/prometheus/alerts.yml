@@ -7,7 +7,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} does not answer. Its jobs wait for it, and then fail."
+          summary: "{{ $labels.instance }} does not answer. Its jobs train on, with no diagnosis."
 
       - alert: GradsyncJobStopped
         expr: increase(gradsync_findings_total{severity="error", kind!="aborted"}[10m]) > 0

@@ -2,6 +2,7 @@
 gradsync_library(gradsync_ctl_options SOURCES options.cc PUBLIC gradsync_flags gradsync_os)
 gradsync_library(gradsync_reports SOURCES job_table.cc status_text.cc trace.cc PUBLIC gradsync_core)
 
-add_executable(gradsyncctl commands.cc gradsyncctl.cc remote_admin.cc sources.cc watch.cc)
+add_executable(gradsyncctl
+  commands.cc dashboard.cc gradsyncctl.cc remote_admin.cc sources.cc watch.cc)
 target_link_libraries(gradsyncctl PRIVATE
-  gradsync_ctl_options gradsync_reports gradsync_service gradsync_grpc_stubs)
+  gradsync_ctl_options gradsync_reports gradsync_web gradsync_grpc_stubs)

@@ -10,6 +10,7 @@
 #include "common/json.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "server/ctl/dashboard.h"
 #include "server/ctl/job_table.h"
 #include "server/ctl/output.h"
 #include "server/ctl/sources.h"
@@ -125,6 +126,7 @@ absl::Status HealthCommand(const CtlOptions& options) {
 
 absl::Status RunCommand(const CtlOptions& options) {
   if (options.command == "watch") return Watch(options);
+  if (options.command == "dashboard") return ServeDashboard(options);
   if (options.command == "health") return HealthCommand(options);
   const std::map<std::string, Output (*)(const CtlOptions&, Sources&)> commands = {
       {"jobs", JobsCommand},     {"status", StatusCommand}, {"findings", FindingsCommand},

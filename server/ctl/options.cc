@@ -48,6 +48,9 @@ std::vector<CommandSpec> CommandSpecs(CtlOptions& options) {
        R"(Print {"file": FILE} in place of a sentence.)",
        Flag{"--output", "FILE", &options.output,
             "Default gradsync-ID.json. With -, standard output."}},
+      {"dashboard", JobArgument::kNone, "Serve all jobs, live and ended, to your browser.",
+       R"(Print {"url": URL, "ssh": COMMAND} in place of sentences.)",
+       Flag{"--port", "PORT", &options.port, "The port on 127.0.0.1. Default: a free one."}},
       {"health", JobArgument::kNone, "Exit with 0 if a coordinator serves. Needs no token.",
        R"({"serving": true} or {"serving": false}.)"},
   };
@@ -80,7 +83,7 @@ latest. The exit code is 0, 1 after a failure, or 2 after a bad command line.
 HelpText ProgramHelp(std::span<const CommandSpec> commands, std::span<const Flag> common_flags) {
   std::string text = "Usage: gradsyncctl COMMAND [JOB] [FLAG...]\n\n";
   for (const CommandSpec& command : commands) {
-    absl::StrAppendFormat(&text, "  %-10s%s\n", command.name, command.summary);
+    absl::StrAppendFormat(&text, "  %-11s%s\n", command.name, command.summary);
   }
   return {absl::StrCat(text, "\nEach has its own --help.\n\n", DescribeFlags(common_flags),
                        kHelpFooter)};
@@ -158,6 +161,7 @@ absl::StatusOr<std::variant<CtlOptions, HelpText>> ReadCtlOptions(
           absl::StrCat(other.own_flag->name, " is only for ", other.name));
     }
   }
+  if (options.port > UINT16_MAX) return absl::InvalidArgumentError("--port must be at most 65535");
   GRADSYNC_RETURN_IF_ERROR(ReadJob(line, *command, options));
   if (!IsUtf8(options.job) || !IsUtf8(options.reason)) {
     return absl::InvalidArgumentError("a job's name and a reason must be UTF-8");

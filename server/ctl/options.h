@@ -30,6 +30,7 @@ struct CtlOptions {
   std::string output;                  // For `trace`: the file to write.
   std::uint32_t last = 20;             // For `jobs`: how many ended jobs to list.
   std::uint32_t interval_seconds = 2;  // For `watch`.
+  std::uint32_t port = 0;              // For `dashboard`. Zero picks a free port.
 };
 
 // Reads `arguments`, which exclude the program's name, along with the environment and the token's

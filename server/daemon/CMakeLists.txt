@@ -4,4 +4,4 @@ gradsync_library(gradsync_daemon
   PUBLIC gradsync_flags gradsync_service spdlog::spdlog)
 
 add_executable(gradsyncd gradsyncd.cc)
-target_link_libraries(gradsyncd PRIVATE gradsync_daemon gradsync_rpc gradsync_web)
+target_link_libraries(gradsyncd PRIVATE gradsync_daemon gradsync_daemon_site gradsync_rpc)

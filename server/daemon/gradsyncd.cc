@@ -30,6 +30,7 @@
 #include "server/os/registry.h"
 #include "server/rpc/rpc_server.h"
 #include "server/service/local_admin.h"
+#include "server/web/daemon_site.h"
 #include "server/web/http_server.h"
 
 namespace gradsync::server {
@@ -148,7 +149,9 @@ absl::Status Serve(const DaemonOptions& options) {
     announcement +=
         options.tls.certificate.empty() ? "dashboard on http://" : "dashboard on https://";
     announcement += http_listener->address.ToString() + "/\n";
-    GRADSYNC_ASSIGN_OR_RETURN(http_server, HttpServer::Start(*std::move(http_listener), services));
+    GRADSYNC_ASSIGN_OR_RETURN(
+        http_server, HttpServer::Start(*std::move(http_listener), options.tls, pending_connections,
+                                       DaemonSite(services)));
     if (options.generated_admin_token) {
       spdlog::warn("the dashboard and the metrics need --admin-token-file");
     }

@@ -1,9 +1,4 @@
 # The HTTP server, for the dashboard and the metrics.
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(libevent REQUIRED IMPORTED_TARGET
-  libevent_core libevent_extra libevent_openssl libevent_pthreads)
-# prometheus-cpp's own CMake package would also require the libraries of its unused components.
-find_library(PROMETHEUS_CORE_LIBRARY prometheus-cpp-core REQUIRED)
 
 # Compiles the dashboard's files into the program, as raw string literals.
 file(GLOB files CONFIGURE_DEPENDS dashboard/*)
@@ -19,6 +14,11 @@ set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/assets.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
 
 gradsync_library(gradsync_web
-  SOURCES http_server.cc metrics.cc pages.cc ${CMAKE_CURRENT_BINARY_DIR}/assets.cc
+  SOURCES http_server.cc pages.cc ${CMAKE_CURRENT_BINARY_DIR}/assets.cc
   PUBLIC gradsync_service
-  PRIVATE OpenSSL::SSL PkgConfig::libevent ${PROMETHEUS_CORE_LIBRARY})
+  PRIVATE OpenSSL::SSL PkgConfig::libevent)
+
+gradsync_library(gradsync_daemon_site
+  SOURCES daemon_site.cc metrics.cc
+  PUBLIC gradsync_web
+  PRIVATE ${PROMETHEUS_CORE_LIBRARY})

@@ -8,7 +8,6 @@
 #include <event2/keyvalq_struct.h>
 #include <event2/thread.h>
 #include <openssl/ssl.h>
-#include <spdlog/spdlog.h>
 
 #include <chrono>
 #include <map>
@@ -17,8 +16,6 @@
 #include <utility>
 
 #include "common/status_macros.h"
-#include "common/text.h"
-#include "server/web/pages.h"
 
 namespace gradsync::server {
 namespace {
@@ -70,8 +67,12 @@ std::map<std::string, std::string> QueryOf(const evhttp_uri* uri) {
 
 class EventServer final : public HttpServer {
  public:
-  EventServer(Listener listener, Owned<SSL_CTX> tls, const Services& services)
-      : listener_(std::move(listener)), tls_(std::move(tls)), services_(services) {}
+  EventServer(Listener listener, Owned<SSL_CTX> tls, PendingConnections& pending_connections,
+              Site site)
+      : listener_(std::move(listener)),
+        tls_(std::move(tls)),
+        pending_connections_(pending_connections),
+        site_(std::move(site)) {}
 
   ~EventServer() override {
     if (!serving_.joinable()) return;
@@ -123,7 +124,7 @@ class EventServer final : public HttpServer {
     // pending connections from a later callback. The extra reference keeps it alive until then.
     bufferevent_incref(connection);
     event_base_once(base_.get(), -1, EV_TIMEOUT, OnAccepted,
-                    new AcceptedConnection{services_.pending_connections, connection}, nullptr);
+                    new AcceptedConnection{pending_connections_, connection}, nullptr);
     return connection;
   }
 
@@ -135,21 +136,15 @@ class EventServer final : public HttpServer {
   }
 
   Page Answer(evhttp_request* request) const {
-    const absl::Status admitted = services_.tokens.CheckAdmin(HeaderOf(request, "Authorization"));
-    if (!admitted.ok()) {
-      // A browser sends no credentials until it has been asked for them, so a request without any
-      // is not counted as a refusal.
-      if (!HeaderOf(request, "Authorization").empty()) services_.counters.Count(Refusal::kToken);
-      return ErrorPage(401, "this needs the admin token: as the password, or as a bearer token");
-    }
-    bufferevent* const connection =
-        evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
-    services_.pending_connections.MarkAuthenticated(PeerOf(bufferevent_getfd(connection)));
     const evhttp_uri* uri = evhttp_request_get_evhttp_uri(request);
     const char* path = evhttp_uri_get_path(uri);
-    if (path == nullptr) path = "";
-    spdlog::debug("HTTP request for {}", Quote(path));
-    return PageAt(path, QueryOf(uri), services_);
+    const PageRequest asked{path == nullptr ? "" : path, QueryOf(uri),
+                            HeaderOf(request, "Authorization")};
+    if (std::optional<Page> refusal = site_.refuse(asked)) return *std::move(refusal);
+    bufferevent* const connection =
+        evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
+    pending_connections_.MarkAuthenticated(PeerOf(bufferevent_getfd(connection)));
+    return site_.answer(asked);
   }
 
   void Reply(evhttp_request* request) const {
@@ -160,6 +155,7 @@ class EventServer final : public HttpServer {
                       "default-src 'self'; frame-ancestors 'none'");
     evhttp_add_header(headers, "X-Content-Type-Options", "nosniff");
     evhttp_add_header(headers, "Cache-Control", "no-store");
+    evhttp_add_header(headers, "Referrer-Policy", "no-referrer");
     if (page.status == 401)
       evhttp_add_header(headers, "WWW-Authenticate", "Basic realm=\"gradsync\"");
     if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD) {
@@ -170,7 +166,8 @@ class EventServer final : public HttpServer {
 
   Listener listener_;
   const Owned<SSL_CTX> tls_;
-  const Services services_;
+  PendingConnections& pending_connections_;
+  const Site site_;
   const Owned<event_base> base_{event_base_new(), event_base_free};
   const Owned<evhttp> http_{evhttp_new(base_.get()), evhttp_free};
   std::thread serving_;
@@ -178,12 +175,13 @@ class EventServer final : public HttpServer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Listener listener,
-                                                              const Services& services) {
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(
+    Listener listener, const TlsFiles& tls, PendingConnections& pending_connections, Site site) {
   evthread_use_pthreads();
   event_set_log_callback([](int /*severity*/, const char* /*entry*/) {});
-  GRADSYNC_ASSIGN_OR_RETURN(Owned<SSL_CTX> tls, TlsContext(services.tls));
-  auto server = std::make_unique<EventServer>(std::move(listener), std::move(tls), services);
+  GRADSYNC_ASSIGN_OR_RETURN(Owned<SSL_CTX> context, TlsContext(tls));
+  auto server = std::make_unique<EventServer>(std::move(listener), std::move(context),
+                                              pending_connections, std::move(site));
   GRADSYNC_RETURN_IF_ERROR(server->Serve());
   return server;
 }

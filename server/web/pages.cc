@@ -1,12 +1,10 @@
 #include "server/web/pages.h"
 
 #include <cstdint>
-#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "common/json.h"
 #include "server/web/assets.h"
-#include "server/web/metrics.h"
 
 namespace gradsync::server {
 namespace {
@@ -42,27 +40,20 @@ Page ErrorPage(int status, const std::string& message) {
   return {status, "text/plain; charset=utf-8", message + "\n"};
 }
 
-Page PageAt(const std::string& path, std::map<std::string, std::string> query,
-            const Services& services) {
-  if (path == "/metrics") {
-    const std::vector<v1::JobSummary> jobs =
-        services.dispatcher.Inspect([](const Coordinator& core) { return core.Summaries(""); });
-    const bool failing = services.history != nullptr && !services.history->healthy();
-    return {200, "text/plain; version=0.0.4; charset=utf-8",
-            RenderMetrics(jobs, services.counters, failing)};
-  }
+Page DashboardPage(PageRequest request, const JobSource& source) {
+  const std::string& path = request.path;
   if (path == "/api/jobs") {
-    v1::ListJobsRequest request;
-    request.set_last(kEndedJobsListed);
-    return JsonPage(services.admin.ListJobs(request));
+    v1::ListJobsRequest latest;
+    latest.set_last(kEndedJobsListed);
+    return JsonPage(source.list_jobs(latest));
   }
   if (path == "/api/job") {
-    v1::GetJobRequest request;
-    request.set_job(query["job"]);
-    absl::StatusOr<v1::GetJobResponse> detail = services.admin.GetJob(request);
+    v1::GetJobRequest one;
+    one.set_job(request.query["job"]);
+    absl::StatusOr<v1::GetJobResponse> detail = source.get_job(one);
     int group = 0;
-    if (!absl::SimpleAtoi(query["group"], &group)) group = 0;
-    if (detail.ok()) KeepShownTimes(group, query["steps"] == "overview", *detail);
+    if (!absl::SimpleAtoi(request.query["group"], &group)) group = 0;
+    if (detail.ok()) KeepShownTimes(group, request.query["steps"] == "overview", *detail);
     return JsonPage(detail);
   }
   const std::string name = path.size() <= 1 ? "index.html" : path.substr(1);

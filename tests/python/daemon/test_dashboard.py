@@ -1,15 +1,26 @@
 """The dashboard, in headless Chromium. Screenshots are left in each test's temporary directory."""
 
 import io
+import json
+import re
 import shutil
+import socket
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
+import torch
 from PIL import Image
 from selenium import webdriver
 from selenium.webdriver.support.select import Select
 from support.frameworks import Training
-from support.harness import Daemon, run_ranks, wait_for
+from support.harness import Command, Daemon, free_port, gradsyncctl, run_ranks, try_ranks, wait_for
 from support.stock_client import HOSTILE, ScriptedJob
+
+import gradsync
+from gradsync._base.load import program
 
 PARAMETERS = [f"layers.{layer}.{kind}" for layer in range(12) for kind in ["weight", "bias"]]
 
@@ -130,3 +141,72 @@ def test_it_shows_a_model_that_is_only_watched(browser, daemon):
     shows(browser, "phases", "rank 1")
     shows(browser, "buckets", "No buckets: it runs under FSDP2.")
     shows(browser, "missing", "experts.12never used")
+
+
+@pytest.fixture
+def own_host(tmp_path):
+    """The variables of a user who has run no job yet."""
+    return {"GRADSYNC_HISTORY": str(tmp_path / "history"), "XDG_RUNTIME_DIR": str(tmp_path)}
+
+
+@contextmanager
+def own_dashboard(env, *flags):
+    """Runs `gradsyncctl dashboard`, and gives what it has printed."""
+    server = Command(program("gradsyncctl"), "dashboard", *flags, env=env)
+    try:
+        yield wait_for(server.output_so_far)
+    finally:
+        server.process.terminate()
+        server.wait()
+
+
+def train_until_told(rank, signal_file):
+    model = gradsync.DistributedDataParallel(torch.nn.Linear(1, 1))
+    for _ in range(3):
+        model(torch.ones(1)).backward()
+    wait_for(signal_file.exists)
+    if rank == 1:
+        raise ValueError("bad batch")
+    model(torch.ones(1)).backward()
+
+
+def test_gradsyncctl_serves_jobs_that_have_their_own_coordinators(browser, own_host, tmp_path):
+    with own_dashboard(own_host) as printed, ThreadPoolExecutor() as pool:
+        url, port = re.search(r"http://127.0.0.1:(\d+)/\S+", printed).group(0, 1)
+        assert re.search(rf"ssh -N -L {port}:127.0.0.1:{port} \S+@{socket.gethostname()}", printed)
+        browser.get(url)
+        shows(browser, "ended", "None.")
+        for name in ["first", "second"]:
+            env = {**own_host, "GRADSYNC_JOB": name}
+            pool.submit(try_ranks, train_until_told, 2, tmp_path / name, env=env)
+        try:
+            shows(browser, "live", "first", "second")
+            (tmp_path / "first").touch()
+            shows(browser, "ended", "first", "rank-left")
+            browser.get(url + "#job=second")
+            shows(browser, "summary", "running", "3 steps")
+        finally:
+            (tmp_path / "first").touch()
+            (tmp_path / "second").touch()
+        pool.shutdown()
+        shows(browser, "findings", "error: rank-left", "ValueError: bad batch")
+        browser.get(url + "#job=first")
+        shows(browser, "summary", "first", "stopped")
+        shows(browser, "lateness", "step 2")
+
+
+def test_gradsyncctl_serves_nothing_without_its_token(own_host):
+    port = free_port()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with own_dashboard(own_host, "--json", "--port", port) as printed:
+        url = json.loads(printed)["url"]
+        assert json.load(opener.open(url + "api/jobs"))["jobs"] == []
+        for wrong in [f"http://127.0.0.1:{port}/", url[:-2] + "x/", url[:-1]]:
+            with pytest.raises(urllib.error.HTTPError, match="403"):
+                opener.open(wrong + "api/jobs")
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.2", port))
+        second = gradsyncctl("dashboard", "--port", port, env=own_host)
+        assert second.returncode == 1 and f":{port}" in second.stderr
+    assert gradsyncctl("dashboard", "--port", 70000).returncode == 2
+    assert "has no" in gradsyncctl("dashboard", "--data-dir", own_host["XDG_RUNTIME_DIR"]).stderr

@@ -18,7 +18,17 @@ import gradsync
 from gradsync._base.load import program
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
-COMMANDS = ["jobs", "status", "watch", "findings", "stacks", "abort", "trace", "health"]
+COMMANDS = [
+    "jobs",
+    "status",
+    "watch",
+    "findings",
+    "stacks",
+    "abort",
+    "trace",
+    "dashboard",
+    "health",
+]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
