@@ -113,6 +113,7 @@ v1::FindingRecord RecordOf(const v1::Finding& finding, const std::string& job,
   record.set_count(std::min<std::uint64_t>(finding.count(), UINT32_MAX));
   record.set_time(DescribeDate(finding.unix_ms()));
   record.set_number(finding.number());
+  if (finding.has_step()) record.set_step(std::min<std::uint64_t>(finding.step(), UINT32_MAX));
   return record;
 }
 

@@ -67,6 +67,7 @@ v1::PhaseTimes PhaseTimer::Take() {
 
 void ActivityTracker::Track::Enter(v1::Phase phase, Clock::duration elapsed,
                                    std::optional<v1::Wait> next_wait) {
+  if (timer.phase() == v1::PHASE_SYNC) waited += elapsed;
   timer.Enter(phase, elapsed);
   entered = Clock::now();
   wait = std::move(next_wait);
@@ -82,7 +83,7 @@ bool ActivityTracker::has_timeline() const {
   return timeline_ != nullptr;
 }
 
-v1::Phase ActivityTracker::Change(v1::Phase phase, std::optional<v1::Wait> wait, bool report,
+v1::Phase ActivityTracker::Change(v1::Phase phase, std::optional<v1::Wait> wait, Ends ends,
                                   Stream stream) {
   v1::Phase before = v1::PHASE_UNSPECIFIED;
   DeviceTimeline* timeline = nullptr;
@@ -93,25 +94,31 @@ v1::Phase ActivityTracker::Change(v1::Phase phase, std::optional<v1::Wait> wait,
     timeline = timeline_.get();
     host_.Enter(phase, Clock::now() - host_.entered, wait);
     if (timeline == nullptr) {
-      if (report) unreported_.emplace(host_.timer.Take()).set_starved_us(TakeStarvedMicroseconds());
+      TakeTimes(host_, ends);
+      if (ends.backward && unreported_) unreported_->set_starved_us(TakeStarvedMicroseconds());
       return before;
     }
   }
   if (wait) wait->set_on_device(true);
-  timeline->Record(stream, [this, phase, wait = std::move(wait), report](Clock::duration elapsed) {
+  timeline->Record(stream, [this, phase, wait = std::move(wait), ends](Clock::duration elapsed) {
     const MutexLock reached(mutex_);
     device_.Enter(phase, elapsed, wait);
-    if (report) unreported_ = device_.timer.Take();
+    TakeTimes(device_, ends);
   });
   return before;
 }
 
+void ActivityTracker::TakeTimes(Track& track, Ends ends) {
+  if (ends.backward) unreported_ = latest_.times = track.timer.Take();
+  if (ends.step) latest_.waiting_us = Microseconds(std::exchange(track.waited, {}));
+}
+
 v1::Phase ActivityTracker::Enter(v1::Phase phase, Stream stream) {
-  return Change(phase, std::nullopt, false, stream);
+  return Change(phase, std::nullopt, {}, stream);
 }
 
 v1::Phase ActivityTracker::BeginWait(v1::Wait wait, Stream stream) {
-  return Change(v1::PHASE_SYNC, std::move(wait), false, stream);
+  return Change(v1::PHASE_SYNC, std::move(wait), {}, stream);
 }
 
 void ActivityTracker::CountLaunch() {
@@ -135,7 +142,8 @@ void ActivityTracker::NoteUnevenLoad() {
 std::optional<v1::PhaseTimes> ActivityTracker::EndBackward(std::optional<v1::Wait> wait,
                                                            Stream stream) {
   const v1::Phase next = wait ? v1::PHASE_SYNC : v1::PHASE_OTHER;
-  Change(next, std::move(wait), true, stream);
+  const Ends ends{.backward = true, .step = !wait};
+  Change(next, std::move(wait), ends, stream);
   const MutexLock lock(mutex_);
   if (unreported_) {
     unreported_->set_loader_wait_us(loader_waited_.count());
@@ -147,9 +155,29 @@ std::optional<v1::PhaseTimes> ActivityTracker::EndBackward(std::optional<v1::Wai
 }
 
 void ActivityTracker::EndStep(Stream stream) {
-  Enter(v1::PHASE_OTHER, stream);
+  Change(v1::PHASE_OTHER, std::nullopt, {.step = true}, stream);
   const MutexLock lock(mutex_);
   launched_ = 0;
+}
+
+void ActivityTracker::NoteVotedStep(std::optional<std::uint32_t> slowest_rank) {
+  ++voted_steps_;
+  const MutexLock lock(mutex_);
+  latest_.slowest_rank = slowest_rank;
+}
+
+void ActivityTracker::NoteWatchedSteps(std::uint64_t steps) { watched_steps_ = steps; }
+
+void ActivityTracker::NoteSlowest(std::uint32_t rank) {
+  const MutexLock lock(mutex_);
+  latest_.slowest_rank = rank;
+}
+
+StepStats ActivityTracker::LatestStep() const {
+  const MutexLock lock(mutex_);
+  StepStats latest = latest_;
+  latest.steps = steps();
+  return latest;
 }
 
 v1::Heartbeat ActivityTracker::Heartbeat(Clock::duration least_wait) const {

@@ -3,6 +3,8 @@
 #ifndef GRADSYNC_CLIENT_CONTROL_ACTIVITY_TRACKER_H_
 #define GRADSYNC_CLIENT_CONTROL_ACTIVITY_TRACKER_H_
 
+#include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -44,6 +46,14 @@ class PhaseTimer {
   v1::PhaseTimes times_;
 };
 
+// This rank's latest step, for the script to log.
+struct StepStats {
+  std::uint64_t steps = 0;
+  v1::PhaseTimes times;
+  std::uint64_t waiting_us = 0;  // In PHASE_SYNC, which `times` leaves out.
+  std::optional<std::uint32_t> slowest_rank;
+};
+
 // Thread-safe. The training thread reports each change of phase, and the coordinator client's
 // thread reads heartbeats.
 //
@@ -78,6 +88,18 @@ class ActivityTracker {
   // Notes that the step's gradients have been written, which ends the wait.
   void EndStep(Stream stream);
 
+  // Counts a step that the vote has decided.
+  void NoteVotedStep(std::optional<std::uint32_t> slowest_rank);
+  // For a model that gradsync only watches, the watcher counts the steps, and the coordinator says
+  // which rank was slowest.
+  void NoteWatchedSteps(std::uint64_t steps);
+  void NoteSlowest(std::uint32_t rank);
+  // Takes no lock, so it may be called under any.
+  [[nodiscard]] std::uint64_t steps() const {
+    return std::max(voted_steps_.load(), watched_steps_.load());
+  }
+  [[nodiscard]] StepStats LatestStep() const;
+
   // Returns the rank's present state. A wait is included only once it has lasted for `least_wait`.
   [[nodiscard]] v1::Heartbeat Heartbeat(Clock::duration least_wait) const;
 
@@ -89,16 +111,26 @@ class ActivityTracker {
     PhaseTimer timer;
     Clock::time_point entered = Clock::now();
     std::optional<v1::Wait> wait;
+    Clock::duration waited{};  // In PHASE_SYNC, since the last step ended.
   };
 
-  // Enters `phase` now on the host, and on the GPU once that gets there. With `report`, the times
-  // up to this point become those of the next report.
-  v1::Phase Change(v1::Phase phase, std::optional<v1::Wait> wait, bool report, Stream stream);
+  // What ends with a change of phase.
+  struct Ends {
+    bool backward = false;  // The times up to here become those of the next report.
+    bool step = false;
+  };
+
+  // Enters `phase` now on the host, and on the GPU once that gets there.
+  v1::Phase Change(v1::Phase phase, std::optional<v1::Wait> wait, Ends ends, Stream stream);
+  void TakeTimes(Track& track, Ends ends) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable Mutex mutex_;
   Track host_ ABSL_GUARDED_BY(mutex_);
   Track device_ ABSL_GUARDED_BY(mutex_);
   std::optional<v1::PhaseTimes> unreported_ ABSL_GUARDED_BY(mutex_);
+  StepStats latest_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<std::uint64_t> voted_steps_ = 0;
+  std::atomic<std::uint64_t> watched_steps_ = 0;
   std::uint32_t launched_ ABSL_GUARDED_BY(mutex_) = 0;
   std::uint64_t activity_ ABSL_GUARDED_BY(mutex_) = 0;
   // The sums of NoteBatch()'s arguments since the last report.

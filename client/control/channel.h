@@ -54,6 +54,9 @@ inline bool IsUnreachable(const absl::Status& error) {
 absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const WorkerOptions& options,
                                                          std::chrono::milliseconds timeout);
 
+// Calls SilenceGrpcLog(), for code that does not include gRPC.
+void SilenceChannels();
+
 }  // namespace gradsync::internal
 
 #endif  // GRADSYNC_CLIENT_CONTROL_CHANNEL_H_

@@ -1,5 +1,6 @@
 #include "client/control/coordinator_client.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <string>
@@ -141,7 +142,7 @@ std::uint64_t CoordinatorClient::Submit(v1::Operation operation) {
     // A rank that has failed will move no data, so its peers must not be told that it has reached
     // the operation.
     if (!failure_.ok()) return 0;
-    if (!declared_concurrent_) used_off_main_thread_ |= gettid() != getpid();
+    if (!declared_concurrent_) used_off_main_thread_ |= syscall(SYS_gettid) != getpid();
     operation.set_concurrent(declared_concurrent_.value_or(used_off_main_thread_));
   }
   return vote_->Cast(std::move(operation));
@@ -257,6 +258,8 @@ void CoordinatorClient::Close(std::string_view error, std::string_view device_pr
 // The stream and the vote
 
 void CoordinatorClient::OnResponse(const v1::AttachResponse& response) {
+  if (response.has_pong()) job_has_ranks_ = !response.pong().has_no_ranks();
+  if (response.pong().has_slowest_rank()) activity_.NoteSlowest(response.pong().slowest_rank());
   if (response.has_notice()) {
     OnNotice(response.notice());
   } else if (response.pong().prompt()) {
@@ -296,15 +299,21 @@ void CoordinatorClient::OnRefused(const v1::Refusal& refusal, const v1::Operatio
 
 void CoordinatorClient::OnPeerStop(const v1::Finding& finding) {
   const MutexLock lock(mutex_);
-  pending_stop_.HearFromPeer(finding);
+  pending_stop_.HearFromPeer(Completed(finding));
   has_news_of_stop_ = true;
   tick_wanted_.NotifyOne();
 }
 
 // Stops
 
+v1::Finding CoordinatorClient::Completed(v1::Finding finding) const {
+  finding.set_job(PrintableExcerpt(options_.job));
+  if (!finding.has_step()) finding.set_step(activity_.steps());
+  return finding;
+}
+
 void CoordinatorClient::OnNotice(const v1::Notice& notice) {
-  const v1::Finding& finding = notice.finding();
+  const v1::Finding finding = Completed(notice.finding());
   const bool stops = finding.severity() == v1::SEVERITY_STOP;
   bool posts = true;
   if (stops) {
@@ -315,6 +324,7 @@ void CoordinatorClient::OnNotice(const v1::Notice& notice) {
   }
   // Show the finding before any waiter wakes, because the waiter may then end the process.
   if (notice.print()) ShowFinding(notice, options_);
+  if (vote_ == nullptr) posts &= notice.print();
   if (posts && options_.on_finding) options_.on_finding(PublicFinding(finding));
   if (!stops) return;
   {
@@ -329,7 +339,7 @@ void CoordinatorClient::OnNotice(const v1::Notice& notice) {
 // The vote calls this under its lock, which failing needs too. So that is left to the ticker.
 void CoordinatorClient::Suspect(const v1::Finding& finding) {
   const MutexLock lock(mutex_);
-  pending_stop_.Suspect(finding);
+  pending_stop_.Suspect(Completed(finding));
   has_news_of_stop_ = true;
   tick_wanted_.NotifyOne();
 }

@@ -3,6 +3,7 @@
 #ifndef GRADSYNC_CLIENT_CONTROL_COORDINATOR_CLIENT_H_
 #define GRADSYNC_CLIENT_CONTROL_COORDINATOR_CLIENT_H_
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -58,7 +59,8 @@ class CoordinatorClient final : private CoordinatorStream::Owner, private VoteLi
                                                                     Embedding embedding);
 
   // Connects as a launcher, which has no vote. `pids` maps each rank that the launcher started to
-  // its process id.
+  // its process id. `options.on_finding` gets only the findings that this launcher is chosen to
+  // show, so that each reaches one launcher of the job.
   static absl::StatusOr<std::shared_ptr<CoordinatorClient>> ForLauncher(
       const WorkerOptions& options, const std::map<int, int>& pids, Dialler dial);
 
@@ -71,6 +73,10 @@ class CoordinatorClient final : private CoordinatorStream::Owner, private VoteLi
   [[nodiscard]] const WorkerOptions& options() const { return options_; }
   ActivityTracker& activity() { return activity_; }
   RunSummary& summary() { return summary_; }
+  // See CoordinatorStream::is_away().
+  [[nodiscard]] bool is_coordinator_away() const { return stream_.is_away(); }
+  // For a launcher: whether ranks were attached when the coordinator last answered a heartbeat.
+  [[nodiscard]] bool job_has_ranks() const { return job_has_ranks_; }
   VoteNode& vote() { return *vote_; }
 
   // Returns OK, or the client's first failure.
@@ -153,6 +159,8 @@ class CoordinatorClient final : private CoordinatorStream::Owner, private VoteLi
   // Does what the coordinator would do about a wait of this rank that has lasted for `waited`.
   void JudgeWait(const v1::Wait& wait, std::chrono::milliseconds waited);
 
+  // Returns `finding` with the job's name, and with this rank's step if it has none.
+  [[nodiscard]] v1::Finding Completed(v1::Finding finding) const;
   void OnNotice(const v1::Notice& notice);
   void Suspect(const v1::Finding& finding);
   // Does what `pending_stop_` says is due, `elapsed` after the last check.
@@ -169,6 +177,7 @@ class CoordinatorClient final : private CoordinatorStream::Owner, private VoteLi
   ActivityTracker activity_;
   RunSummary summary_;
   std::once_flag close_once_;
+  std::atomic<bool> job_has_ranks_ = true;
 
   // Locks are taken in this order: the vote's, then `mutex_`, then the stream's.
   mutable Mutex mutex_;

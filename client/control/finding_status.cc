@@ -24,7 +24,9 @@ Finding internal::PublicFinding(const v1::Finding& finding) {
                 .summary = Printable(finding.summary()),
                 .parameters = {finding.parameters().begin(), finding.parameters().end()},
                 .text = std::string(absl::StripTrailingAsciiWhitespace(text)),
-                .spoils_weights = finding.spoils_weights()};
+                .spoils_weights = finding.spoils_weights(),
+                .job = finding.job(),
+                .step = finding.step()};
   for (const v1::Process& culprit : finding.culprits()) {
     shown.ranks.push_back(static_cast<int>(culprit.rank()));
   }

@@ -11,6 +11,7 @@
 #include "client/base/fork_guard.h"
 #include "client/control/channel.h"
 #include "common/grpc_client.h"
+#include "common/grpc_log.h"
 #include "common/mutex.h"
 #include "common/secrets.h"
 #include "common/status_macros.h"
@@ -101,5 +102,7 @@ absl::StatusOr<std::unique_ptr<Channel>> DialCoordinator(const WorkerOptions& op
   }
   return std::make_unique<GrpcChannel>(channel, port, options.token);
 }
+
+void SilenceChannels() { SilenceGrpcLog(); }
 
 }  // namespace gradsync::internal

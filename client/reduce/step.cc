@@ -166,7 +166,13 @@ absl::Status Step::AwaitAndApply(const Prepare& prepare) {
 
   // A backward's wait counts once in the run's summary, however many groups it reached.
   if (positions_.front() == 0 && answer.has_verdict()) {
-    group_.coordinator()->summary().AddWait(std::chrono::microseconds(answer.verdict().wait_us()));
+    const v1::Verdict& verdict = answer.verdict();
+    group_.coordinator()->summary().AddWait(std::chrono::microseconds(verdict.wait_us()));
+    const bool is_timed =
+        verdict.has_slowest_member() && std::cmp_less(verdict.slowest_member(), group_.size());
+    group_.coordinator()->activity().NoteVotedStep(
+        is_timed ? std::optional<std::uint32_t>(group_.RankOf(verdict.slowest_member()))
+                 : std::nullopt);
   }
   return Apply(answer, prepare);
 }

@@ -2,6 +2,7 @@
 #ifndef GRADSYNC_FINDING_H_
 #define GRADSYNC_FINDING_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,6 +22,8 @@ struct Finding {
   std::string text;  // The full report.
   // The weights or the optimizer's state are, or may be, unfit to train on from.
   bool spoils_weights = false;
+  std::string job;         // The job's name.
+  std::uint64_t step = 0;  // How many steps the job had taken when this was found.
 };
 
 // The finding behind `status`, if that is why a call failed.

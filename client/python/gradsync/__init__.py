@@ -28,8 +28,10 @@ from gradsync._errors import (
     UnevenInputsError,
     UnsupportedError,
 )
+from gradsync._launch.install import install
 from gradsync._recover.resumable import Resumable
 from gradsync._session.callbacks import on_finding
+from gradsync._session.stats import stats
 
 if TYPE_CHECKING:
     from gradsync._ddp.wrapper import DistributedDataParallel
@@ -58,7 +60,9 @@ __all__ = [
     "UnevenInputsError",
     "UnsupportedError",
     "gather",
+    "install",
     "on_finding",
+    "stats",
 ]
 
 

@@ -13,11 +13,13 @@ from typing import NoReturn
 _USAGE = """\
 usage: gradsync run <torchrun's arguments> [--recover DIR] [--on-finding KIND=ACTION ...]
                     SCRIPT [ARGUMENT...]
+       gradsync exec [--on-finding KIND=ACTION ...] -- COMMAND [ARGUMENT...]
        gradsync doctor
        gradsync --version
 
-Runs a PyTorch script as torchrun does, with gradsync in place of DistributedDataParallel.
-`gradsync run --help` lists all the arguments, and `gradsyncctl status` shows a running job.
+`gradsync run` runs a PyTorch script as torchrun does, with gradsync in place of
+DistributedDataParallel. `gradsync exec` gives the same to a command that starts the ranks itself.
+Each lists its arguments with --help, and `gradsyncctl status` shows a running job.
 `gradsync doctor` checks that this machine can train, and says how to mend what cannot."""
 
 
@@ -28,6 +30,10 @@ def main() -> int:
             from gradsync._launch.launcher import run
 
             return run(arguments)
+        case ["exec", *arguments]:
+            from gradsync._launch import exec_command
+
+            return exec_command.run(arguments)
         case ["doctor"]:
             from gradsync._launch.doctor import run_checks
 

@@ -25,6 +25,10 @@ class Finding:
     """The names of the parameters concerned, if any."""
     text: str
     """The full report, of which `summary` is the headline."""
+    job: str = ""
+    """The job's name."""
+    step: int = 0
+    """How many steps the job had taken when this was found."""
 
 
 class GradsyncError(RuntimeError):
@@ -147,7 +151,16 @@ def describe_trust(weights_trusted: bool) -> str:
 def finding_from(found: Any) -> Finding:
     """Converts a `native.Finding` into the public class, which can be pickled."""
     ranks, parameters = tuple(found.ranks), tuple(found.parameters)
-    return Finding(found.kind, found.severity, found.summary, ranks, parameters, found.text)
+    return Finding(
+        found.kind,
+        found.severity,
+        found.summary,
+        ranks,
+        parameters,
+        found.text,
+        found.job,
+        found.step,
+    )
 
 
 def from_status(code: str, message: str, found: Any) -> Exception:

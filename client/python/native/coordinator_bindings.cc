@@ -18,6 +18,7 @@
 #include "client/python/native/bindings.h"
 #include "client/python/native/mailbox.h"
 #include "client/reduce/group_transport.h"
+#include "common/phases.h"
 #include "common/status_macros.h"
 
 namespace gradsync::internal {
@@ -69,7 +70,9 @@ void BindValueTypes(nb::module_& module) {
       .def_ro("ranks", &Finding::ranks)
       .def_ro("parameters", &Finding::parameters)
       .def_ro("text", &Finding::text)
-      .def_ro("spoils_weights", &Finding::spoils_weights);
+      .def_ro("spoils_weights", &Finding::spoils_weights)
+      .def_ro("job", &Finding::job)
+      .def_ro("step", &Finding::step);
   nb::class_<v1::PeerTransfer>(module, "Transfer").doc() =
       "A send or receive that has been announced.";
 }
@@ -81,6 +84,7 @@ void BindMailbox(nb::module_& module) {
           [](int signal, int file, std::vector<std::string> libraries) {
             return OwnedByThisProcess(new PythonMailbox(signal, file, std::move(libraries)));
           })
+      .def_static("for_findings", [] { return OwnedByThisProcess(new PythonMailbox()); })
       .def("next_finding", &PythonMailbox::NextFinding, nb::call_guard<nb::gil_scoped_release>())
       .def("await_stack_request", &PythonMailbox::AwaitStackRequest,
            nb::call_guard<nb::gil_scoped_release>())
@@ -122,8 +126,10 @@ void BindCoordinatorClient(nb::module_& module) {
                     return Unlocked([&] { return CoordinatorClient::ForRank(options, embedding); });
                   })
       .def_static("for_launcher",
-                  [](nb::handle job, int world_size, const std::map<int, int>& pids) {
-                    const WorkerOptions options = OptionsOf(job, world_size);
+                  [](nb::handle job, int world_size, const std::map<int, int>& pids,
+                     PythonMailbox* mailbox) {
+                    WorkerOptions options = OptionsOf(job, world_size);
+                    options.on_finding = [mailbox](const Finding& found) { mailbox->Post(found); };
                     return Unlocked([&] {
                       return CoordinatorClient::ForLauncher(options, pids, DialCoordinator);
                     });
@@ -162,6 +168,15 @@ void BindCoordinatorClient(nb::module_& module) {
            })
       .def("note_uneven_load",
            [](CoordinatorClient& client) { client.activity().NoteUnevenLoad(); })
+      .def("latest_step",
+           [](CoordinatorClient& client) {
+             const StepStats latest = client.activity().LatestStep();
+             const ByPhase phases = MeasuredPhasesOf(latest.times);
+             return nb::make_tuple(latest.steps, std::vector(phases.begin(), phases.end()),
+                                   latest.waiting_us, latest.slowest_rank);
+           })
+      .def("is_coordinator_away", &CoordinatorClient::is_coordinator_away)
+      .def("job_has_ranks", &CoordinatorClient::job_has_ranks)
       .def("time_on_gpu", &TimeOnGpu)
       .def("set_concurrent", &CoordinatorClient::SetConcurrent)
       .def("flush", &CoordinatorClient::Flush, nb::call_guard<nb::gil_scoped_release>())
@@ -298,6 +313,7 @@ void BindGroupClient(nb::module_& module) {
 }  // namespace
 
 void BindCoordinator(nb::module_& module) {
+  SilenceChannels();
   BindValueTypes(module);
   BindMailbox(module);
   BindSettings(module);

@@ -26,6 +26,8 @@ class PythonMailbox {
   // when `signal` is raised, and keeps `file` open. Source files under `library_prefixes` are not
   // shown as the user's code.
   PythonMailbox(int signal, int file, std::vector<std::string> library_prefixes);
+  // For a launcher, which gets findings and is never asked for its stack.
+  PythonMailbox() : signal_(0), file_(-1) {}
 
   // Called by the coordinator client.
 

@@ -82,6 +82,7 @@ void SendBackwardRecord(GroupClient& group, bool like_ranks, std::uint64_t steps
   }
   CoordinatorClient& client = *group.coordinator();
   const auto release = ReleaseIfOnGpu(client);
+  client.activity().NoteWatchedSteps(steps);
   if (auto times = client.activity().EndBackward(std::nullopt, Pointer(stream))) {
     *record.mutable_times() = *std::move(times);
   }

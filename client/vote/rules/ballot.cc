@@ -41,6 +41,7 @@ class BallotWriter {
     ballot_.set_timed(1);
     ballot_.set_total_work_us(Total(PhasesOf(step.reports(0).times())));
     ballot_.set_longest_work_us(ballot_.total_work_us());
+    ballot_.set_slowest_member(member_);
   }
 
   void Write(const v1::Follow& follow) {
@@ -200,7 +201,10 @@ std::optional<v1::Refusal> MergeBallot(v1::Ballot later, std::uint32_t first_lat
   MergeSets(later, first_later, ballot);
   ballot.set_timed(ballot.timed() + later.timed());
   ballot.set_total_work_us(ballot.total_work_us() + later.total_work_us());
-  ballot.set_longest_work_us(std::max(ballot.longest_work_us(), later.longest_work_us()));
+  if (later.longest_work_us() > ballot.longest_work_us()) {
+    ballot.set_longest_work_us(later.longest_work_us());
+    ballot.set_slowest_member(later.slowest_member());
+  }
   ballot.mutable_shapes()->MergeFrom(later.shapes());
   MergeRuns(later, ballot);
   return std::nullopt;

@@ -59,6 +59,7 @@ Decision Decider::DecideSets(const v1::Step& first, const v1::Ballot& ballot, v1
       return NewRefusal(v1::REFUSAL_REASON_MISSING_GRADIENT);
     }
   }
+  if (ballot.timed() == group_size_) verdict.set_slowest_member(ballot.slowest_member());
   if (ballot.timed() == group_size_ && std::exchange(has_timed_step_, true)) {
     verdict.set_wait_us(MeanWait(ballot.total_work_us(), ballot.longest_work_us(), group_size_));
   }

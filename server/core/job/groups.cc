@@ -173,6 +173,10 @@ absl::Status Groups::Record(std::uint32_t rank, const v1::BackwardRecord& record
   group.timeline().Add(std::max<std::uint64_t>(records.front().steps(), 1) - 1, times.by_member,
                        are_alike ? group.wait_estimator().Observe(times) : 0, sent);
   if (!are_alike) return absl::OkStatus();
+  if (times.complete) {
+    const std::uint32_t slowest = group.ranks()[SlowestMember(times)];
+    for (const std::uint32_t each : group.ranks()) roster_[each].slowest_peer = slowest;
+  }
   detectors_.OnBackwardRecords(group, records, outcome);
   detectors_.OnStepTimes(group, times, outcome);
   return absl::OkStatus();

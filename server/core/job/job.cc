@@ -160,7 +160,9 @@ absl::Status Job::OnHeartbeat(std::uint32_t rank, const v1::Heartbeat& heartbeat
   if (std::exchange(sender.activity, heartbeat.activity()) != heartbeat.activity()) {
     sender.last_progress = now;
   }
-  effects.SendTo(sender.stream.value_or(0)).mutable_pong();
+  v1::Pong& pong = *effects.SendTo(sender.stream.value_or(0)).mutable_pong();
+  if (const auto slowest = std::exchange(sender.slowest_peer, std::nullopt))
+    pong.set_slowest_rank(*slowest);
   if (stopped() || sender.left()) return absl::OkStatus();
   GRADSYNC_RETURN_IF_ERROR(groups_.Heartbeat(rank, heartbeat, now));
   if (!heartbeat.prompted()) return absl::OkStatus();
@@ -285,7 +287,7 @@ absl::Status Job::OnLauncherMessage(StreamId stream, const v1::AttachRequest& me
                                     Effects& effects) {
   launchers_.at(stream).last_heard = now;
   if (message.has_heartbeat()) {
-    effects.SendTo(stream).mutable_pong();
+    effects.SendTo(stream).mutable_pong()->set_has_no_ranks(ranks_by_stream_.empty());
   } else if (message.has_goodbye()) {
     FlushFindings(now, effects);
     Detach(stream, absl::OkStatus(), effects);

@@ -1,5 +1,6 @@
 // The methods of Job that send findings and requests to its streams.
 
+#include <algorithm>
 #include <chrono>
 #include <memory>
 #include <optional>
@@ -91,6 +92,9 @@ void Job::FlushFindings(Time now, Effects& effects) {
 
 void Job::Publish(FindingDraft draft, Time now, Effects& effects) {
   if (draft.finding.unix_ms() == 0) draft.finding.set_unix_ms(unix_ms_);
+  if (!draft.finding.has_step()) {
+    draft.finding.set_step(std::ranges::max_element(roster_, {}, &Rank::steps)->steps);
+  }
   const std::optional<v1::Notice> notice = finding_log_.Admit(std::move(draft), settings_);
   if (!notice) return;
   effects.records.emplace_back(NewRecord(now)).finding = notice->finding();
@@ -115,6 +119,9 @@ std::optional<StreamId> Job::ChoosePrinter(Time now) const {
     if (rank.launcher && now - launchers_.at(*rank.launcher).last_heard < kMissedHeartbeats) {
       return rank.launcher;
     }
+  }
+  for (const auto& [stream, launcher] : launchers_) {
+    if (now - launcher.last_heard < kMissedHeartbeats) return stream;
   }
   for (const Rank& rank : roster_) {
     const bool exiting = early_exits_.contains(rank.process.rank());

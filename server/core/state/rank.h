@@ -105,9 +105,10 @@ struct Rank {
   bool sees_forward = false;
   std::uint32_t buckets_launched = 0;
   std::uint64_t steps = 0;
-  Time last_action;            // When the latest operation or peer transfer came.
-  std::uint64_t activity = 0;  // `Heartbeat.activity`, from the latest heartbeat.
-  Time last_progress;          // The later of `last_action` and the last change of `activity`.
+  std::optional<std::uint32_t> slowest_peer;  // The next `Pong.slowest_rank`.
+  Time last_action;                           // When the latest operation or peer transfer came.
+  std::uint64_t activity = 0;                 // `Heartbeat.activity`, from the latest heartbeat.
+  Time last_progress;  // The later of `last_action` and the last change of `activity`.
   std::optional<ReportedWait> wait;
   // The stack for detectors. They clear it when they ask for a new stack.
   std::optional<std::string> stack;

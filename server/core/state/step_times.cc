@@ -20,6 +20,11 @@ StepTimesRecord CollectTimes(Operations operations) {
   return times;
 }
 
+std::size_t SlowestMember(const StepTimesRecord& times) {
+  const auto work = [](const v1::PhaseTimes* own) { return Total(PhasesOf(*own)); };
+  return std::ranges::max_element(times.by_member, {}, work) - times.by_member.begin();
+}
+
 std::uint64_t WaitEstimator::Observe(const StepTimesRecord& times) {
   if (!times.complete || !std::exchange(started_, true)) return 0;
   std::vector<double> work;

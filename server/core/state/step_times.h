@@ -2,6 +2,7 @@
 #ifndef GRADSYNC_SERVER_CORE_STATE_STEP_TIMES_H_
 #define GRADSYNC_SERVER_CORE_STATE_STEP_TIMES_H_
 
+#include <cstddef>
 #include <cstdint>
 
 #include "common/phases.h"
@@ -12,6 +13,9 @@ namespace gradsync::server {
 
 // Collects each member's times from its first report. `operations` are steps and follows.
 StepTimesRecord CollectTimes(Operations operations);
+
+// The member that worked longest. Requires `times.complete`.
+std::size_t SlowestMember(const StepTimesRecord& times);
 
 // Works out the wait in each step of one group.
 class WaitEstimator {

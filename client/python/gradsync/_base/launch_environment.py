@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from gradsync._base import exec_link
 from gradsync._base.settings import setting
 
 VARIABLE = "_GRADSYNC_LAUNCH"
@@ -97,6 +98,7 @@ def restore_users_settings() -> None:
 
 def note_handling_stop(is_handling: bool) -> None:
     """Tells the launcher whether the script is handling a JobStoppedError, and may be saving."""
+    exec_link.note_handling_stop(is_handling)
     if (launch := current()) is not None:
         marker = launch.handling_marker(os.getsid(0))
         with suppress(OSError):

@@ -172,7 +172,7 @@ def _check_all_reduce() -> str:
     command = [sys.executable, "-m", "gradsync", arguments[0], *options, *arguments[1:]]
     # This job must not take the name of the user's job, or write to its findings file or history.
     own = {"GRADSYNC_DISABLE": "", "GRADSYNC_JOB": "", "GRADSYNC_FINDINGS_FILE": ""}
-    own["GRADSYNC_HISTORY"] = "off"
+    own |= {"GRADSYNC_HISTORY": "off", "GRADSYNC_NOTIFY": ""}
     with subprocess.Popen(
         command,
         env={**os.environ, **own},

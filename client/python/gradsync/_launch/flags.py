@@ -1,22 +1,67 @@
-"""The flags that `gradsync run` adds to torchrun's.
+"""The flags of `gradsync exec`, and those that `gradsync run` adds to torchrun's.
 
-Each flag but `--recover` only sets an environment variable, which the ranks inherit.
+Each flag but `--notify` and `--recover` only sets an environment variable, which the ranks inherit.
 docs/contributing.md lists the steps of adding a flag.
 """
 
 import argparse
 import os
 
-import torch.distributed.run
-
 from gradsync._base.settings import is_disabled, setting
+from gradsync._launch.install import refuse_recovery
+from gradsync._session import notifier
 
 _RESTARTS_WITH_RECOVERY = 3
 
 
-def parse(arguments: list[str]) -> argparse.Namespace:
-    """Parses the command line, and puts the values of gradsync's flags in the environment."""
-    parser: argparse.ArgumentParser = torch.distributed.run.get_args_parser()
+def parse_for_run(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """Parses the command line with torchrun's `parser`, and sets the flags' variables."""
+    _add_flags(
+        parser,
+        recover_help="take snapshots, keep them in DIR, and go on from the newest after a failure "
+        f"or in a later launch; --max-restarts then defaults to {_RESTARTS_WITH_RECOVERY} "
+        "(GRADSYNC_RECOVER)",
+    )
+    if not setting("PET_MAX_RESTARTS"):
+        parser.set_defaults(max_restarts=None)
+    options = parser.parse_args(arguments)
+
+    if options.recover is not None and not options.recover.strip():
+        parser.error("--recover needs a directory")
+    directory = options.recover or setting("GRADSYNC_RECOVER")
+    options.recover = directory and os.path.abspath(os.path.expanduser(directory))
+    # A job that a rank starts must not take this job's directory.
+    os.environ.pop("GRADSYNC_RECOVER", None)
+    if options.max_restarts is None:
+        options.max_restarts = _RESTARTS_WITH_RECOVERY if directory and not is_disabled() else 0
+    _apply(options)
+    return options
+
+
+def parse_for_exec(arguments: list[str]) -> argparse.Namespace:
+    """Parses the command line, and sets the flags' variables. The rest of it becomes `command`."""
+    parser = argparse.ArgumentParser(
+        "gradsync exec",
+        usage="gradsync exec [FLAG...] -- COMMAND [ARGUMENT...]",
+        description="Runs COMMAND, with gradsync in place of DistributedDataParallel in every rank "
+        "that it starts. Passes on signals and the exit status.",
+        allow_abbrev=False,
+    )
+    _add_flags(parser, recover_help=argparse.SUPPRESS)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    if options.command[:1] == ["--"]:
+        del options.command[0]
+    if not options.command:
+        parser.error("a command is missing, as in: gradsync exec -- python train.py")
+    if options.recover is not None or setting("GRADSYNC_RECOVER"):
+        option = "GRADSYNC_RECOVER" if options.recover is None else "--recover"
+        raise refuse_recovery(option, "under another launcher")
+    _apply(options)
+    return options
+
+
+def _add_flags(parser: argparse.ArgumentParser, recover_help: str) -> None:
     ours = parser.add_argument_group("gradsync", "A duration is such as 30, 30s or 5m.")
     ours.add_argument(
         "--on-finding",
@@ -59,24 +104,21 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         help="send and add up float32 gradients as bf16 or fp16 (GRADSYNC_WIRE_DTYPE)",
     )
     ours.add_argument(
-        "--recover",
-        metavar="DIR",
-        help="take snapshots, keep them in DIR, and go on from the newest after a failure or in a "
-        f"later launch; --max-restarts then defaults to {_RESTARTS_WITH_RECOVERY} "
-        "(GRADSYNC_RECOVER)",
+        "--notify",
+        metavar="URL",
+        help="post each warning and error to a webhook, such as Slack's; other users can see a "
+        "command line, so prefer the variable on a shared host (GRADSYNC_NOTIFY)",
     )
-    if not setting("PET_MAX_RESTARTS"):
-        parser.set_defaults(max_restarts=None)
-    options = parser.parse_args(arguments)
+    ours.add_argument("--recover", metavar="DIR", help=recover_help)
 
-    if options.recover is not None and not options.recover.strip():
-        parser.error("--recover needs a directory")
-    directory = options.recover or setting("GRADSYNC_RECOVER")
-    options.recover = directory and os.path.abspath(os.path.expanduser(directory))
-    # A job that a rank starts must not take this job's directory.
-    os.environ.pop("GRADSYNC_RECOVER", None)
-    if options.max_restarts is None:
-        options.max_restarts = _RESTARTS_WITH_RECOVERY if directory and not is_disabled() else 0
+
+def _apply(options: argparse.Namespace) -> None:
+    """Sets the variables, and makes `options.notify` the webhook's address or ""."""
+    # The flag's value stays out of the ranks' environment, which scripts often log.
+    given = options.notify
+    options.notify = (
+        notifier.url_from_environment() if given is None else notifier.check_url(given.strip())
+    )
 
     findings_file = options.findings_file or setting("GRADSYNC_FINDINGS_FILE")
     policies = filter(None, [setting("GRADSYNC_ON_FINDING"), *options.on_finding])
@@ -91,4 +133,3 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "GRADSYNC_WIRE_DTYPE": options.wire_dtype,
     }
     os.environ.update({name: value for name, value in variables.items() if value})
-    return options

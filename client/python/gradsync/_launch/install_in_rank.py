@@ -1,4 +1,4 @@
-"""Installs gradsync in a rank of `gradsync run`. _site/sitecustomize.py calls these by name."""
+"""Installs gradsync in a rank. _site/sitecustomize.py calls these by name."""
 
 from torch import nn
 
@@ -12,6 +12,10 @@ from gradsync._session import rendezvous
 from gradsync._watch import hooks
 
 
+def is_installed() -> bool:
+    return nn.parallel.DistributedDataParallel.__init__ is DistributedDataParallel.__init__
+
+
 def replace_stock_class() -> None:
     """Makes PyTorch's DistributedDataParallel behave as gradsync's, and installs all other hooks.
 
@@ -19,6 +23,8 @@ def replace_stock_class() -> None:
     object. So `type(model) is DDP`, subclasses and earlier imports all keep working. Only the
     wrapper's own members are copied, so the wrapper must use neither mixins nor `super()`.
     """
+    if is_installed():
+        return
     stock = nn.parallel.DistributedDataParallel
     for name, member in vars(DistributedDataParallel).items():
         if callable(member) or isinstance(member, property):
@@ -27,7 +33,7 @@ def replace_stock_class() -> None:
     private.surround_rendezvous(store_prefix.for_new_default_group)
     # Connect as soon as there is a process group, so that the coordinator can get the stack of a
     # rank that hangs before its first collective.
-    private.on_default_group(created=_begin_session)
+    private.on_default_group(created=begin_session)
     uncaught_errors.install()
 
 
@@ -49,6 +55,7 @@ def prepare_recovery(starts_plainly: bool) -> None:
         when_imported(name, lightning.install)
 
 
-def _begin_session() -> None:
-    if rendezvous.launched_session() is not None:
+def begin_session() -> None:
+    """Joins the job of the default process group, if there is one. Harmless to repeat."""
+    if (rendezvous.launched_session() or rendezvous.joined_session()) is not None:
         hooks.install()

@@ -1,17 +1,16 @@
 """`gradsync run`: torchrun, with an agent that reports to the job's coordinator."""
 
 import argparse
-import os
 import sys
-from pathlib import Path
 
 import torch.distributed.run
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 
 from gradsync._base import launch_environment
-from gradsync._base.settings import averages_bypass, is_disabled
+from gradsync._base.settings import is_disabled
 from gradsync._errors import GradsyncError
-from gradsync._launch import flags
+from gradsync._launch import flags, install
+from gradsync._session.notifier import Notifier
 
 
 def run(arguments: list[str]) -> int:
@@ -19,10 +18,11 @@ def run(arguments: list[str]) -> int:
     sys.argv[0] = "gradsync run"
     launch_environment.restore_users_settings()
     try:
-        options = flags.parse(arguments)
+        options = flags.parse_for_run(torch.distributed.run.get_args_parser(), arguments)
+        webhook = vars(options).pop("notify")  # torchrun may log its options.
         if options.recover and is_disabled():
             print("gradsync run: GRADSYNC_DISABLE is set, so --recover is off", file=sys.stderr)
-        return _torchrun(options) if is_disabled() else _supervise(options)
+        return _torchrun(options) if is_disabled() else _supervise(options, webhook)
     except (GradsyncError, ValueError) as error:
         print(f"gradsync run: {error}", file=sys.stderr)
         return 1
@@ -38,27 +38,23 @@ def _torchrun(options: argparse.Namespace) -> int:
     return 0
 
 
-def _supervise(options: argparse.Namespace) -> int:
+def _supervise(options: argparse.Namespace, webhook: str) -> int:
     """Runs torchrun with a `Supervisor` in its agent, and with gradsync installed in the ranks."""
     # These are imported late, so that GRADSYNC_DISABLE works even where they fail to load.
-    from gradsync._base.load import native
     from gradsync._compat import torch_private as private
     from gradsync._launch.recovery import Recovery
     from gradsync._launch.supervisor import Supervisor
 
-    native.check_settings()
-    averages_bypass()  # Refuses a bad value before any rank starts.
+    install.check_settings()
     # With --run-path, torchrun would start the ranks through multiprocessing. The same script is
     # run as an ordinary subprocess instead, whose exit status the supervisor can read.
     if options.run_path:
         options.run_path = options.module = options.no_python = False
-    # The ranks run _site/sitecustomize.py at start-up, which installs gradsync in them.
-    bootstrap = str(Path(__file__).parents[1] / "_site")
-    path = [entry for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry != bootstrap]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [bootstrap, os.pathsep.join(path)]))
+    install.install_in_descendants()
 
     recovery = Recovery(options) if options.recover else None
-    supervisor = Supervisor(options.training_script, recovery)
+    notifier = Notifier(webhook)
+    supervisor = Supervisor(options.training_script, recovery, notifier)
     private.surround_agent(supervisor.start, supervisor.monitor, supervisor.before_shutdown)
     status = 1
     try:
@@ -67,6 +63,7 @@ def _supervise(options: argparse.Namespace) -> int:
         supervisor.close()
         if recovery is not None:
             recovery.close(finished=status == 0 and supervisor.has_succeeded)
+        notifier.close()
     if recovery is not None and recovery.objection:
         raise GradsyncError(recovery.objection)
     if (finding := supervisor.finding) is None:

@@ -19,6 +19,8 @@ from gradsync._launch import termination
 from gradsync._launch.recovery import Recovery
 from gradsync._session import job_identity
 from gradsync._session.job_identity import Job
+from gradsync._session.launcher_connection import LauncherConnection
+from gradsync._session.notifier import Notifier
 from gradsync._session.own_coordinator import OwnCoordinator, shared_coordinator
 
 
@@ -29,22 +31,27 @@ class Supervisor:
     restarts. The agent calls `start`, `monitor` and `before_shutdown`; see `surround_agent`.
     """
 
-    def __init__(self, script: str, recovery: Recovery | None) -> None:
+    def __init__(self, script: str, recovery: Recovery | None, notifier: Notifier) -> None:
         self.finding: native.Finding | None = None
         """The finding that stopped the latest generation, set when the supervisor disconnects."""
         self.has_succeeded = False
         """All of this node's ranks have exited with 0, and no finding stopped the job."""
-        self._recovery = recovery
+        self._recovery, self._notifier = recovery, notifier
         self._name = setting("GRADSYNC_JOB") or job_identity.unique_job_name(script)
         self._users_environment = dict(os.environ)
         self._launch_id = job_identity.new_launch_id()
         self._generation = -1
         self._coordinator: OwnCoordinator | None = None
-        self._client: native.CoordinatorClient | None = None
+        self._connection: LauncherConnection | None = None
+        self._speaks_for_job = False
         self._running: dict[int, int] = {}  # From rank to pid.
         self._failed: list[int] = []  # Ranks, in the order in which they were seen to fail.
         self._signalled: set[int] = set()  # The ranks that were sent SIGTERM after a failure.
         self._directory: tempfile.TemporaryDirectory[str] | None = None
+
+    @property
+    def _client(self) -> native.CoordinatorClient | None:
+        return None if self._connection is None else self._connection.client
 
     def start(self, group: WorkerGroup, start: Callable[[], dict[int, Any]]) -> dict[int, Any]:
         """Sets up the job and the environment, and then starts the ranks by calling `start`."""
@@ -54,8 +61,8 @@ class Supervisor:
         pids = start()
         self._running = {worker.global_rank: pids[worker.local_rank] for worker in workers}
         self._failed, self._signalled, self.finding = [], set(), None
-        self._client = native.CoordinatorClient.for_launcher(
-            job, workers[0].world_size, self._running
+        self._connection = LauncherConnection(
+            job, workers[0].world_size, self._running, self._notifier
         )
         if self._recovery is not None:
             self._recovery.client = self._client
@@ -74,12 +81,22 @@ class Supervisor:
         """
         result = self._check(poll, check_health, grace_seconds)
         self.has_succeeded = result.state is WorkerState.SUCCEEDED and self.finding is None
+        if result.is_failed() and self.finding is None and self._speaks_for_job:
+            self._post_failure(result)
         if self._recovery is not None and result.state is WorkerState.HEALTHY:
             self._recovery.while_healthy()
         elif self._recovery is not None and result.is_failed():
             first = result.failures.get(self._failed[0]) if self._failed else None
             self._recovery.note_failure(self.finding, first is not None and first.exitcode < 0)
         return result
+
+    def _post_failure(self, result: RunResult) -> None:
+        """Posts a failure that has no finding, as when the coordinator has been lost."""
+        ranks = ",".join(map(str, sorted(result.failures)))
+        report = (
+            f"These ranks on {os.uname().nodename} failed: {ranks}. Their output should say why."
+        )
+        self._notifier.post("error", self._name, report)
 
     def _check(
         self,
@@ -216,9 +233,10 @@ class Supervisor:
         return self._running
 
     def _disconnect(self) -> None:
-        if self._client is not None:
-            self._client.close("", "", False)
-            self.finding, self._client = self._client.finding(), None
+        if self._connection is not None:
+            ranks = [worker.global_rank for worker in self._group.workers]
+            self._speaks_for_job = self._connection.speaks_for_job(ranks)
+            self.finding, self._connection = self._connection.close(), None
 
     def close(self) -> None:
         self._disconnect()

@@ -12,7 +12,7 @@ from gradsync._base.launch_environment import Launch
 
 # A rank without a handler for SIGTERM gets this long to raise JobStoppedError before it is
 # signalled.
-_SECONDS_TO_RAISE = 2.0
+SECONDS_TO_RAISE = 2.0
 _POLL_SECONDS = 0.02
 
 
@@ -34,17 +34,17 @@ def end_ranks(
     began = time.monotonic()
     signalled: set[int] = set()
     while (ranks := running()) and (waited := time.monotonic() - began) < (
-        _SECONDS_TO_RAISE + grace_seconds
+        SECONDS_TO_RAISE + grace_seconds
     ):
         torchrun_would_signal = not signalled.issuperset(failed())
         for rank, pid in ranks.items():
             if rank in signalled:
                 continue
             is_saving = launch.handling_marker(pid).exists()
-            if _catches_sigterm(pid):
+            if has_signal_in(pid, "SigCgt", signal.SIGTERM):
                 is_due = torchrun_would_signal or not is_saving
             else:
-                is_due = waited >= _SECONDS_TO_RAISE and not is_saving
+                is_due = waited >= SECONDS_TO_RAISE and not is_saving
             if is_due:
                 signalled.add(rank)
                 _send(pid, signal.SIGTERM)
@@ -56,10 +56,11 @@ def end_ranks(
     return signalled
 
 
-def _catches_sigterm(pid: int) -> bool:
-    """Whether the process has a handler for SIGTERM, going by its mask of caught signals."""
-    caught = re.search(rb"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.M)
-    return caught is not None and bool(int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
+def has_signal_in(pid: int, mask: str, number: int) -> bool:
+    """Whether the signal is in one of the process's masks: SigCgt if caught, ShdPnd if pending."""
+    status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+    found = re.search(rf"^{mask}:\s*(\w+)", status, re.M)
+    return found is not None and bool(int(found[1], 16) >> (number - 1) & 1)
 
 
 def _send(pid: int, number: int) -> None:

@@ -8,7 +8,7 @@ from types import TracebackType
 
 from gradsync._base import frames, launch_environment
 from gradsync._errors import GradsyncError, JobStoppedError, describe_trust
-from gradsync._session import rank_session
+from gradsync._session import rank_session, rendezvous
 
 _SECONDS_FOR_SIGTERM = 1.0
 
@@ -24,7 +24,8 @@ def install() -> None:
     def report(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        is_rank = launch_environment.is_launched_rank()
+        is_launched = launch_environment.is_launched_rank()
+        is_rank = is_launched or rendezvous.has_joined()
         if is_rank and isinstance(error, JobStoppedError):
             where = "".join(f", at {frame}" for frame in frames.raised_at(error)[:1])
             trust = describe_trust(error.weights_trusted)
@@ -38,7 +39,7 @@ def install() -> None:
                 if rank_session.client() is not None and error is getattr(sys, "last_value", None):
                     rank_session.end(error)
         launch_environment.note_handling_stop(False)
-        if is_rank and isinstance(error, JobStoppedError):
+        if is_launched and isinstance(error, JobStoppedError):
             _await_sigterm()
 
     sys.excepthook = report

@@ -104,9 +104,16 @@ class Connection:
             self._callback_thread.join(_SECONDS_FOR_CALLBACKS)
 
 
+def is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
 def _describe_error(error: BaseException | None) -> str:
     """Returns the message of `error` and where it was raised. Empty for a normal exit."""
-    if error is None or (isinstance(error, SystemExit) and not error.code):
+    if error is None or not is_failure(error):
         return ""
+    # torch.multiprocessing catches a rank's error, and calls sys.exit(1) while it handles that.
+    if isinstance(error, SystemExit) and isinstance(error.code, int) and error.__context__:
+        error = error.__context__
     message = "".join(traceback.format_exception_only(error)).strip().splitlines()[:8]
     return frames.as_text("\n".join([*message, *(f"at {f}" for f in frames.raised_at(error))]))

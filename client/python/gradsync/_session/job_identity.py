@@ -5,11 +5,13 @@ import re
 import secrets
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-
-from torch.distributed import Store
+from typing import TYPE_CHECKING
 
 from gradsync._base.settings import setting
 from gradsync._errors import CoordinatorError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 CREDENTIAL_VARIABLES = [
     "GRADSYNC_ADMIN_TOKEN",
@@ -78,19 +80,27 @@ def new_launch_id() -> int:
     return secrets.randbits(63) + 1
 
 
-def publish(store: Store, key: str, outcome: Job | CoordinatorError) -> None:
-    """Puts the job into the store, or else the error that kept its coordinator from starting."""
-    fields = asdict(outcome) if isinstance(outcome, Job) else {"error": str(outcome)}
-    store.set(key, json.dumps(fields))
+def encode(outcome: Job | CoordinatorError) -> str:
+    """Returns the job as text, or else the error that kept its coordinator from starting."""
+    return json.dumps(asdict(outcome) if isinstance(outcome, Job) else {"error": str(outcome)})
 
 
-def look_up(store: Store, key: str, store_host: str) -> Job:
-    """Waits for `publish`, and returns the job or raises the published CoordinatorError.
+def publish(store: "Store", key: str, outcome: Job | CoordinatorError) -> None:
+    store.set(key, encode(outcome))
+
+
+def look_up(store: "Store", key: str, store_host: str) -> Job:
+    """Waits for `publish`, and then does as `decode`."""
+    return decode(store.get(key).decode(), store_host)
+
+
+def decode(text: str, store_host: str) -> Job:
+    """Returns the job that `encode` was given, or raises its CoordinatorError.
 
     An address without a host means that the coordinator runs on the store's node. `store_host`, the
     name by which this process reaches that node, is then filled in.
     """
-    fields = json.loads(store.get(key))
+    fields = json.loads(text)
     if "error" in fields:
         raise CoordinatorError(fields["error"])
     job = Job(**fields)

@@ -12,18 +12,19 @@ import sys
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
-from gradsync._base import launch_environment
+from gradsync._base import exec_link, launch_environment
 from gradsync._base.load import native
 from gradsync._base.settings import setting
 from gradsync._compat import devices
 from gradsync._compat import torch_private as private
 from gradsync._compat.tensor_views import backends_of, uses_nccl
 from gradsync._errors import UnsupportedError, weight_judges
-from gradsync._session.connection import Connection
+from gradsync._session.connection import Connection, is_failure
 from gradsync._session.group_aborter import GroupAborter
 from gradsync._session.job_identity import Job
 from gradsync._session.queued_updates import QueuedUpdates
@@ -272,6 +273,22 @@ def _install_exit_hooks(pid: int) -> None:
     # A child that multiprocessing has forked runs these finalizers, but no atexit function.
     multiprocessing.util.Finalize(None, _end_with_process, exitpriority=0)
     os.register_at_fork(after_in_child=_forget_after_fork)
+    if not launch_environment.is_launched_rank():
+        _end_session_before_os_exit()
+
+
+def _end_session_before_os_exit() -> None:
+    """Makes `os._exit(0)` say goodbye. It looks like a death if no launcher reports the status."""
+    exit_now = os._exit
+
+    def end_and_exit(status: int) -> NoReturn:
+        try:
+            if status == 0:
+                end(None)
+        finally:
+            exit_now(status)
+
+    os._exit = end_and_exit
 
 
 def _await_abort() -> None:
@@ -300,6 +317,7 @@ def _end_session(error: BaseException | None) -> None:
         session.aborter.await_abort()
         session.connection.close(error)
         session.aborter.await_abort()  # Its thread must end before the interpreter does.
+        exec_link.leave(has_failed=is_failure(error))
 
 
 def _forget_after_fork() -> None:

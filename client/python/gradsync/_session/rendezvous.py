@@ -1,7 +1,8 @@
 """Finds the job that a rank belongs to, and begins the rank's session.
 
 Under `gradsync run`, the launcher names the job in the environment. Otherwise the ranks agree on a
-job through PyTorch's store when they first wrap a model.
+job through PyTorch's store: as the default group is made if gradsync has been installed, and else
+when they first wrap a model.
 """
 
 import functools
@@ -11,24 +12,34 @@ import sys
 import threading
 import zlib
 from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from gradsync._base import launch_environment
+from gradsync._base import exec_link, launch_environment
 from gradsync._base.load import native
 from gradsync._base.settings import setting
 from gradsync._compat import torch_private as private
 from gradsync._errors import CoordinatorError
-from gradsync._session import job_identity, rank_session
+from gradsync._session import job_identity, notifier, notifier_process, rank_session
 from gradsync._session.job_identity import Job
 from gradsync._session.own_coordinator import OwnCoordinator, shared_coordinator
 from gradsync._session.rank_session import Session
+from gradsync._session.roll_call import RollCall
+from gradsync._session.timeouts import timeout_for
 
 _lock = threading.RLock()
-_own_coordinator = functools.cache(OwnCoordinator)
 _launcher_was_tried = False
+_joined_by = 0  # The pid of the process that last joined a job in `joined_session`.
+_PREVIOUS_JOB = "gradsync/previous job"
+
+
+@functools.cache
+def _own_coordinator(one_node: bool, pid: int) -> OwnCoordinator:
+    """`pid` is only the key of the cache, so that a forked child starts its own coordinator."""
+    return OwnCoordinator(one_node)
 
 
 def is_launchers_store(store: dist.Store, launch: launch_environment.Launch) -> bool:
@@ -63,6 +74,82 @@ def launched_session() -> Session | None:
         return rank_session.current()
 
 
+def has_joined() -> bool:
+    """Whether this process has been a rank under a launcher other than `gradsync run`."""
+    return _joined_by == os.getpid()
+
+
+def joined_session() -> Session | None:
+    """Returns the current session, after beginning one for the default group if there is none.
+
+    This waits for all ranks to call it. It begins no session inside a rank of `gradsync run`.
+    """
+    global _joined_by
+    with _lock:
+        if (
+            rank_session.current() is not None
+            or not dist.is_initialized()
+            or dist.get_backend() in ("fake", "mpi")  # These have no store.
+            or launch_environment.current() is not None
+        ):
+            return rank_session.current()
+        launch_environment.restore_users_settings()
+        _check_settings()
+        store, rank, world_size = private.default_store(), dist.get_rank(), dist.get_world_size()
+        server = private.tcp_store_under(store)
+
+        def decide(nodes: list[str]) -> str:
+            is_first = not has_joined() and launch_environment.inherited() is None
+            outcome = _new_job(len(set(nodes)) == 1, server is not None, is_first, generation=0)
+            if is_first and isinstance(outcome, Job):
+                outcome = _continue_previous(store, outcome)
+            return job_identity.encode(outcome)
+
+        roll_call = RollCall(store, rank, world_size, timeout_for(dist.group.WORLD))
+        with roll_call.agreed(_node_identity(), decide) as text:
+            job = job_identity.decode(text, "" if server is None else server.host)
+            session = _begin_without_run(job, leads=rank == 0)
+        _joined_by = os.getpid()
+        session.note_synchronised(list(range(world_size)))
+        # With this connection, a rank's death shows even before the first vote.
+        session.client.link_to_parent()
+        return session
+
+
+def _continue_previous(store: dist.Store, job: Job) -> Job:
+    """Makes `job` the next generation of the store's previous job, whose ranks were restarted."""
+    if store.check([_PREVIOUS_JOB]):
+        previous = job_identity.look_up(store, _PREVIOUS_JOB, "")
+        job = replace(
+            job,
+            name=previous.name,
+            launch_id=previous.launch_id,
+            generation=previous.generation + 1,
+        )
+    job_identity.publish(store, _PREVIOUS_JOB, job)
+    return job
+
+
+def _check_settings() -> None:
+    """Raises ValueError for a bad setting. Under `gradsync run`, the launcher has done that."""
+    if launch_environment.current() is None:
+        native.check_settings()
+        notifier.url_from_environment()
+
+
+def _begin_without_run(job: Job, leads: bool) -> Session:
+    """Begins the session of a job that the ranks made, and sees to it that findings get posted."""
+    world_size = dist.get_world_size()
+    has_launcher = exec_link.announce(asdict(job), world_size, dist.get_rank())
+    if leads and not has_launcher and setting(notifier.VARIABLE):
+        notifier_process.start(job, world_size)
+    try:
+        return rank_session.begin(job)
+    except BaseException:
+        exec_link.leave(has_failed=True)
+        raise
+
+
 def session_for(group: dist.ProcessGroup, ranks: list[int], device: torch.device) -> Session:
     """Returns the session in which to wrap a model, and begins one if there is none.
 
@@ -71,28 +158,30 @@ def session_for(group: dist.ProcessGroup, ranks: list[int], device: torch.device
     with _lock:
         session = launched_session()
         if session is None or session.group(group, device) is None:
-            # Under `gradsync run`, the launcher has checked the settings already.
-            if launch_environment.current() is None:
-                native.check_settings()
+            _check_settings()
             # This is a collective of PyTorch's, so it fails if a member has already exited. The
             # coordinator could not notice a member that never connected.
             one_node, restarts = _compare_members(group, device)
-            session = session or rank_session.begin(_agree_on_job(ranks, one_node, restarts))
+            session = session or _begin_without_run(*_agree_on_job(ranks, one_node, restarts))
             session.note_synchronised(ranks)
         return session
+
+
+def _node_identity() -> str:
+    """Equal in processes that share a kernel and a network namespace, and so a loopback address."""
+    identity = socket.gethostname()
+    with suppress(OSError):
+        identity += Path("/proc/sys/kernel/random/boot_id").read_text()
+        identity += os.readlink("/proc/self/ns/net")
+    return identity
 
 
 def _compare_members(group: dist.ProcessGroup, device: torch.device) -> tuple[bool, int]:
     """Returns whether all members are on one node, and the highest of their restart counts.
 
-    Members are on one node if they share a kernel and a network namespace, and so reach each other
-    on the loopback address. torchrun counts restarts separately on each node.
+    torchrun counts restarts separately on each node.
     """
-    identity = socket.gethostname()
-    with suppress(OSError):
-        identity += Path("/proc/sys/kernel/random/boot_id").read_text()
-        identity += os.readlink("/proc/self/ns/net")
-    digest = zlib.crc32(identity.encode())
+    digest = zlib.crc32(_node_identity().encode())
     restarts = int(setting("TORCHELASTIC_RESTART_COUNT") or 0)
     # The maximum of -digest gives the minimum, so one all-reduce shows whether all are equal.
     extremes = torch.tensor([digest, -digest, restarts], device=device)
@@ -101,8 +190,8 @@ def _compare_members(group: dist.ProcessGroup, device: torch.device) -> tuple[bo
     return digests == [digest, -digest], restarts
 
 
-def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) -> Job:
-    """Agrees on a job with the other ranks, through the default store.
+def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) -> tuple[Job, bool]:
+    """Agrees on a job through the default store. Returns the job, and whether this rank has led.
 
     One rank leads: it chooses the name, starts a coordinator if there is no shared one, and
     publishes the result. That is the first rank to arrive that is the lowest of its own
@@ -117,24 +206,31 @@ def _agree_on_job(ranks: list[int], members_on_one_node: bool, generation: int) 
     key = f"gradsync/restart{generation}/job{job_number}"
     server = private.tcp_store_under(store)
 
-    if rank == min(ranks) and store.add(f"{key}/leaders", 1) == 1:
+    if leads := rank == min(ranks) and store.add(f"{key}/leaders", 1) == 1:
         one_node = members_on_one_node and (
             len(ranks) == world_size or setting("LOCAL_WORLD_SIZE") == str(world_size)
         )
-        name = setting("GRADSYNC_JOB")
-        if not name or job_number > 1 or launch_environment.inherited() is not None:
-            name = job_identity.unique_job_name(name or sys.argv[0])
-        try:
-            address, token = shared_coordinator(), ""
-            if not address:
-                own = _own_coordinator(one_node)
-                address = own.address(on_store_node=rank == 0 and server is not None)
-                token = own.token
-            job_identity.publish(
-                store,
-                key,
-                Job(address, name, job_identity.new_launch_id(), generation, one_node, token),
-            )
-        except CoordinatorError as error:
-            job_identity.publish(store, key, error)
-    return job_identity.look_up(store, key, "" if server is None else server.host)
+        is_first = job_number == 1 and launch_environment.inherited() is None
+        on_store_node = rank == 0 and server is not None
+        job_identity.publish(store, key, _new_job(one_node, on_store_node, is_first, generation))
+    return job_identity.look_up(store, key, "" if server is None else server.host), leads
+
+
+def _new_job(
+    one_node: bool, on_store_node: bool, is_first: bool, generation: int
+) -> Job | CoordinatorError:
+    """Names a job, and starts a coordinator if there is no shared one.
+
+    Only a script's first job may take the name in GRADSYNC_JOB as it is.
+    """
+    name = setting("GRADSYNC_JOB")
+    if not name or not is_first:
+        name = job_identity.unique_job_name(name or sys.argv[0])
+    try:
+        address, token = shared_coordinator(), ""
+        if not address:
+            own = _own_coordinator(one_node, os.getpid())
+            address, token = own.address(on_store_node), own.token
+    except CoordinatorError as error:
+        return error
+    return Job(address, name, job_identity.new_launch_id(), generation, one_node, token)

@@ -1,8 +1,9 @@
 """Installs gradsync in a rank whose script has not been changed.
 
-`gradsync run` puts this folder on PYTHONPATH, so Python runs this module at start-up. Add no other
-file here: every script could then import it. gradsync is installed when the script imports PyTorch
-and no sooner, so that variables which the script sets beforehand still take effect.
+`gradsync run`, `gradsync exec` and `gradsync.install()` put this folder on PYTHONPATH, so Python
+runs this module at start-up. Add no other file here: every script could then import it. gradsync is
+installed when the script imports PyTorch and no sooner, so that variables which the script sets
+beforehand still take effect.
 
 Every descendant of a rank runs this module too, whatever its version of Python and its packages.
 """
@@ -18,9 +19,14 @@ from types import ModuleType
 
 
 def _is_rank() -> bool:
-    """Whether the launcher started this process. This must work where gradsync is not installed."""
+    """Whether `gradsync run` started this process, or it may be a rank under another launcher.
+
+    This must work where gradsync is not installed.
+    """
     launch = importlib.import_module("json").loads(os.environ.get("_GRADSYNC_LAUNCH") or "{}")
-    return bool(launch.get("launcher_pid") == os.getppid())
+    return (
+        bool(launch["launcher_pid"] == os.getppid()) if launch else "_GRADSYNC_EXEC" in os.environ
+    )
 
 
 def _install_gradsync(starts_plainly: bool = False) -> None:
