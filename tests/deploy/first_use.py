@@ -13,7 +13,7 @@ SCRIPT = """
 import os, torch
 torch.distributed.init_process_group("gloo")
 layers = torch.nn.ModuleList([torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)])
-layers.forward = layers[0]
+layers.forward = layers[0].forward
 model = torch.nn.parallel.DistributedDataParallel(layers)
 for step in range(5):
     model(torch.ones(1) * torch.distributed.get_rank()).backward()

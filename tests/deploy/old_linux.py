@@ -40,7 +40,7 @@ def _conda(prefix, *words):
 def make(root):
     """Fills the folder `root`, and returns the words that run a command there, as a plain user."""
     old, python = root / "opt/old", root / "opt/python"
-    runtime = "libstdcxx-ng=8.5", "libgcc-ng=8.5", "zlib=1.2.11"
+    runtime = "libstdcxx-ng=8.5", "libgcc-ng=8.5", "libzlib=1.2.11"
     _conda(old, "--no-deps", "sysroot_linux-64=2.28", "bash", "coreutils", *runtime)
     _conda(python, "--relocate-prefix=/opt/python", "python={}.{}".format(*sys.version_info))
     shutil.copytree(old / "x86_64-conda-linux-gnu/sysroot/lib64", root / "lib64", symlinks=True)

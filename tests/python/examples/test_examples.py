@@ -108,3 +108,10 @@ def test_fine_tuning_matches_torchrun(script):
 
     ours = accuracy("gradsync", "run")
     assert ours >= 80 and abs(ours - accuracy("torchrun")) <= 1
+
+
+def test_the_readmes_script_ends_in_a_finding(tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    (tmp_path / "train.py").write_text(readme.split("```python\n")[1].split("```")[0])
+    (finding,) = reports(launch(tmp_path / "train.py").wait().output)
+    assert "error (rank-left): rank 1 finished after 99 steps" in finding
