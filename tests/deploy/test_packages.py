@@ -23,7 +23,7 @@ pytestmark = pytest.mark.long
 PACKAGES = sysconfig.get_path("purelib")
 PYTHON = sysconfig.get_python_version()
 FIRST_USE = Path(__file__).with_name("first_use.py")
-HEADLINE = "rank-died: rank 1 was killed by SIGKILL after 3 steps."
+HEADLINE = "rank-died: rank 1 was killed by SIGKILL (signal 9) after 3 steps."
 
 
 def borrow_packages(environment, packages=PACKAGES):

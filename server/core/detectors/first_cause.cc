@@ -73,7 +73,8 @@ bool FirstCause::IsSuspect(const Departure& departure, const Rank& rank, Time fa
   return failed && failure - departure.time <= kErrorMemory;
 }
 
-std::optional<v1::Finding> FirstCause::Check(const Roster& roster, Time now) const {
+std::optional<v1::Finding> FirstCause::Check(const Roster& roster, Duration least_wait,
+                                             Time now) const {
   if (!failed_since_ && vanished_.empty()) return std::nullopt;
   const Time failure = failed_since_.value_or(vanished_since_);
   const bool patient = now - failure < kCauseGrace;
@@ -90,7 +91,7 @@ std::optional<v1::Finding> FirstCause::Check(const Roster& roster, Time now) con
     // The rank's launcher may be about to name the signal, or the rank's last messages may still be
     // on their way.
     const bool news_expected = rank.launcher || (rank.stream && !rank.process_gone);
-    if (patient && news_expected) return std::nullopt;
+    if ((patient && news_expected) || now - failure < least_wait) return std::nullopt;
     const bool peer_failed = first_failed_transport_ || last_raise_ >= departure.time;
     if (rank.process_gone || peer_failed) return RankDied(departure.rank, roster, now);
     if (patient) return std::nullopt;

@@ -39,8 +39,9 @@ class FirstCause {
   void OnLeftMemberNeeded(const Group& group, Time now);
 
   // Returns the finding that stops the job, once the cause is known or has been awaited for long
-  // enough. O(1) while nothing is wrong.
-  std::optional<v1::Finding> Check(const Roster& roster, Time now) const;
+  // enough. A death is not reported within `least_wait`, unless its exit status is known. O(1)
+  // while nothing is wrong.
+  std::optional<v1::Finding> Check(const Roster& roster, Duration least_wait, Time now) const;
 
  private:
   struct Departure {

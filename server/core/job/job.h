@@ -136,6 +136,8 @@ class Job {
   void FlushFindings(Time now, Effects& effects);
   void Stop(v1::Finding finding, Time now, Effects& effects);
   bool stopped() const { return finding_log_.stopped(); }
+  // The finding for a rank that has died or left, if it is time for one.
+  std::optional<v1::Finding> FindFirstCause(Time now);
   // The one stream whose process is to print a finding: the first responsive launcher, or else the
   // first responsive rank.
   std::optional<StreamId> ChoosePrinter(Time now) const;

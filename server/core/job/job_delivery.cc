@@ -72,10 +72,19 @@ void Job::Deliver(EventOutcome outcome, Time now, Effects& effects) {
   if (prompted_until_ && !outcome.stop) return;
   if (outcome.group_missing_member != nullptr)
     detectors_.first_cause().OnLeftMemberNeeded(*outcome.group_missing_member, now);
-  std::optional<v1::Finding> stop =
-      restarting_ ? std::nullopt : detectors_.first_cause().Check(roster_, now);
+  std::optional<v1::Finding> stop = FindFirstCause(now);
   if (!stop) stop = std::move(outcome.stop);
   if (stop) Stop(*std::move(stop), now, effects);
+}
+
+// A scheduler signals a launcher and its ranks together. Those ranks' deaths are no fault, so a
+// launcher gets a moment to report such a signal, and the other ranks a moment to end as well.
+std::optional<v1::Finding> Job::FindFirstCause(Time now) {
+  constexpr Duration kSignalShowsWithin = std::chrono::milliseconds(300);
+  if (restarting_ || (signal_ != 0 && ranks_by_stream_.empty())) return std::nullopt;
+  Duration least_wait = launchers_.empty() ? Duration() : kSignalShowsWithin;
+  if (signal_ != 0) least_wait = kCauseGrace;
+  return detectors_.first_cause().Check(roster_, least_wait, now);
 }
 
 void Job::Stop(v1::Finding finding, Time now, Effects& effects) {

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -173,6 +174,15 @@ def test_install_refuses_to_break_a_wrapped_model():
     del model
     gradsync.install()
     assert hasattr(torch.nn.parallel.DistributedDataParallel, "skip_step")
+
+
+@on_ranks(1)
+def test_the_mpi_backend_is_refused_by_name():
+    # PyPI's PyTorch is built without MPI, so only the backend's name is faked.
+    with patch("torch.distributed.get_backend", return_value="mpi"):
+        gradsync.install()
+        with pytest.raises(gradsync.UnsupportedError, match="MPI backend"):
+            torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 
 
 @on_ranks(1, env={"GRADSYNC_RECOVER": "snapshots"})

@@ -1,5 +1,7 @@
 """`--notify`, against a test double of a webhook."""
 
+import os
+import signal
 import sys
 
 import pytest
@@ -45,6 +47,15 @@ def test_a_healthy_job_posts_nothing_and_leaves_no_process(tmp_path, webhook):
     env = meeting(GRADSYNC_NOTIFY=webhook.url, INSTALL="before")
     Command(*job("spawn", tmp_path), env=env).succeed()
     assert webhook.requests == 0
+
+
+def test_a_schedulers_signal_to_all_processes_is_no_fault(tmp_path, webhook):
+    flags = "--notify", webhook.url
+    running = Command("setsid", *EXEC, *flags, *job("spawn", tmp_path), env=meeting(FAULT="wait:1"))
+    wait_for(lambda: "waiting" in running.output_so_far())
+    os.killpg(running.process.pid, signal.SIGTERM)
+    assert running.wait().code == -signal.SIGTERM
+    assert webhook.requests == 0 and "gradsync" not in running.output
 
 
 def test_a_command_that_fails_without_a_finding_is_posted(webhook):

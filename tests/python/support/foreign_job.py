@@ -3,7 +3,7 @@
     foreign_job.py STYLE OUT
 
 Each rank writes its weights to OUT at the end. FAULT makes a rank fail after three steps: it is
-`kill`, `freeze`, `raise` or `exit`, then a colon and the rank.
+`kill`, `freeze`, `raise`, `wait` or `exit`, then a colon and the rank.
 """
 
 import json
@@ -35,6 +35,9 @@ class Net(nn.Module):
         self.steps += 1
         if fault == f"raise:{rank}":
             raise ValueError("a bad batch")
+        if fault == f"wait:{rank}":
+            print("waiting", flush=True)
+            signal.pause()
         if fault == f"kill:{rank}":
             os.kill(os.getpid(), signal.SIGKILL)
         if fault == f"freeze:{rank}":

@@ -9,11 +9,16 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gradsync._base import exec_link, launch_environment
 from gradsync._base.settings import is_disabled, setting
 from gradsync._errors import GradsyncError
 from gradsync._launch import flags, install
+
+if TYPE_CHECKING:
+    from gradsync._launch.command import Command
+    from gradsync._launch.local_ranks import LocalRanks
 
 _POLL_SECONDS = 0.05
 _ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
@@ -66,20 +71,7 @@ def _supervise(words: list[str], webhook: str) -> int:
         return _cannot_run(words[0], error)
     ranks.command_pid = command.process.pid
 
-    was_asked_to_end = False
-    while True:
-        if (returncode := command.process.poll()) is not None:
-            ranks.report_exit(returncode)
-        if received := command.take_signals():
-            for number in _ENDING_SIGNALS.intersection(received):
-                was_asked_to_end = True
-                for connection in ranks.connections():
-                    connection.client.report_shutdown(number)
-                    connection.client.flush()
-            command.pass_on(received)
-        ranks.serve(_POLL_SECONDS)
-        if returncode is not None and not ranks.has_failure_in_progress:
-            break
+    returncode, was_asked_to_end = _wait(command, ranks)
     ranks.close()
     command.close()
 
@@ -104,6 +96,26 @@ def _supervise(words: list[str], webhook: str) -> int:
         )
     notifier.close()
     return exit_like(returncode)
+
+
+def _wait(command: "Command", ranks: "LocalRanks") -> tuple[int, bool]:
+    """Returns the command's status, and whether a signal has asked this process to end."""
+    was_asked_to_end = False
+    while True:
+        returncode = command.process.poll()
+        # A scheduler's signal may have reached the command just before it reaches this process.
+        ranks.serve(_POLL_SECONDS)
+        if received := command.take_signals():
+            for number in _ENDING_SIGNALS.intersection(received):
+                was_asked_to_end = True
+                ranks.report_shutdown(number)
+            command.pass_on(received)
+        if returncode is None:
+            continue
+        if not was_asked_to_end:
+            ranks.report_exit(returncode)
+        if was_asked_to_end or not ranks.has_failure_in_progress:
+            return returncode, was_asked_to_end
 
 
 def _describe_failure(returncode: int) -> str:

@@ -7,7 +7,6 @@ import selectors
 import signal
 import socket
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -101,9 +100,6 @@ class LocalRanks:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
 
-    def connections(self) -> Iterator[LauncherConnection]:
-        return (connection for job in self._jobs.values() for connection in job.connections)
-
     @property
     def has_failure_in_progress(self) -> bool:
         """Whether a finding may be about to come, or a stopped job still has ranks here."""
@@ -122,6 +118,13 @@ class LocalRanks:
             job.check()
             if not job.running() and not job.awaits_finding:
                 self._jobs.pop(identity).close()
+
+    def report_shutdown(self, signal_number: int) -> None:
+        """Tells the coordinator that the ranks are being ended through no fault of theirs."""
+        for job in self._jobs.values():
+            for connection in job.connections:
+                connection.client.report_shutdown(signal_number)
+                connection.client.flush()
 
     def report_exit(self, returncode: int) -> None:
         """Tells the coordinator how the command ended, if the command was itself a rank."""

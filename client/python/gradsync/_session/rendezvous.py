@@ -22,7 +22,7 @@ from gradsync._base import exec_link, launch_environment
 from gradsync._base.load import native
 from gradsync._base.settings import setting
 from gradsync._compat import torch_private as private
-from gradsync._errors import CoordinatorError
+from gradsync._errors import CoordinatorError, UnsupportedError
 from gradsync._session import job_identity, notifier, notifier_process, rank_session
 from gradsync._session.job_identity import Job
 from gradsync._session.own_coordinator import OwnCoordinator, shared_coordinator
@@ -34,12 +34,8 @@ _lock = threading.RLock()
 _launcher_was_tried = False
 _joined_by = 0  # The pid of the process that last joined a job in `joined_session`.
 _PREVIOUS_JOB = "gradsync/previous job"
-
-
-@functools.cache
-def _own_coordinator(one_node: bool, pid: int) -> OwnCoordinator:
-    """`pid` is only the key of the cache, so that a forked child starts its own coordinator."""
-    return OwnCoordinator(one_node)
+_own_coordinator = functools.cache(OwnCoordinator)
+os.register_at_fork(after_in_child=_own_coordinator.cache_clear)
 
 
 def is_launchers_store(store: dist.Store, launch: launch_environment.Launch) -> bool:
@@ -159,6 +155,11 @@ def session_for(group: dist.ProcessGroup, ranks: list[int], device: torch.device
         session = launched_session()
         if session is None or session.group(group, device) is None:
             _check_settings()
+            if dist.get_backend() == "mpi":
+                raise UnsupportedError(
+                    "PyTorch's MPI backend has no store, through which the ranks find each other; "
+                    "give init_process_group the backend nccl or gloo"
+                )
             # This is a collective of PyTorch's, so it fails if a member has already exited. The
             # coordinator could not notice a member that never connected.
             one_node, restarts = _compare_members(group, device)
@@ -229,7 +230,7 @@ def _new_job(
     try:
         address, token = shared_coordinator(), ""
         if not address:
-            own = _own_coordinator(one_node, os.getpid())
+            own = _own_coordinator(one_node)
             address, token = own.address(on_store_node), own.token
     except CoordinatorError as error:
         return error

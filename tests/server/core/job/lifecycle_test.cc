@@ -56,6 +56,51 @@ TEST_F(LifecycleTest, RefusedHellosDisturbNobody) {
   EXPECT_THAT(harness_.core().Status("").jobs(), SizeIs(1));
 }
 
+// A job of three local ranks, under a launcher that cannot report their exits.
+class ExecTest : public LifecycleTest {
+ protected:
+  void Kill(std::uint32_t rank) {
+    harness_.EndProcess(100 + rank);
+    harness_.Freeze(job_.stream(rank));
+    harness_.Break(job_.stream(rank));
+  }
+
+  FakeJob job_{harness_, {.pid_space = "here"}};
+  const StreamId launcher_ = harness_.Connect(
+      "launcher_hello { protocol_version: 3 job { name: 'job' launch_id: 7 world_size: 3 } }");
+};
+
+TEST_F(ExecTest, LauncherPrintsTheFirstDeathWithItsStep) {
+  job_.Register();
+  job_.StepAll();
+  job_.StepAll();
+  for (const std::uint32_t rank : {2, 1}) Kill(rank);
+  harness_.Run(500ms);
+  EXPECT_EQ(job_.Stop(), "rank-died 2");
+  const v1::Notice notice = harness_.inbox(launcher_).notices.back();
+  EXPECT_TRUE(notice.print());
+  EXPECT_EQ(notice.finding().step(), 2);
+  EXPECT_FALSE(job_.inbox(0).notices.back().print());
+}
+
+TEST_F(ExecTest, SignalThatEndsEveryRankIsNoFault) {
+  Kill(1);
+  harness_.Run(200ms);
+  harness_.Send(launcher_, "shutdown { signal: 15 }");
+  harness_.Run(200ms);
+  for (const std::uint32_t rank : {0, 2}) Kill(rank);
+  harness_.Run(10s);
+  EXPECT_EQ(job_.Findings(), "");
+  EXPECT_EQ(job_.Status().state(), v1::JOB_STATE_SIGNALLED);
+}
+
+TEST_F(ExecTest, RanksThatSurviveASignalHearOfTheDead) {
+  harness_.Send(launcher_, "shutdown { signal: 15 }");
+  Kill(1);
+  harness_.Run(1s);
+  EXPECT_THAT(job_.Findings(), HasSubstr("(rank-died): rank 1 "));
+}
+
 TEST_F(LifecycleTest, HigherGenerationSupersedes) {
   FakeJob old_job(harness_, {});
   FakeJob job(harness_, {.ranks = 2, .generation = 1});
