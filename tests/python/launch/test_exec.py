@@ -165,6 +165,37 @@ def test_a_restart_by_torchrun_is_the_next_generation(tmp_path, daemon):
     ]
 
 
+def test_a_ranks_helpers_with_a_group_of_their_own_are_no_job(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import signal, sys, torch, torch.distributed as dist
+        from support.foreign_job import train
+
+        def help_rank(rank, ready):
+            store = f"file://{sys.argv[1]}/helpers"
+            dist.init_process_group("gloo", store, rank=rank, world_size=2)
+            ready.set()
+            signal.pause()
+
+        def work(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+            context = torch.multiprocessing.get_context("spawn")
+            helper = context.Process(target=help_rank, args=[rank, ready := context.Event()])
+            helper.start()
+            ready.wait()
+            train(sys.argv[1])
+            helper.kill()
+            helper.join()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+        """,
+    )
+    Command(*EXEC, sys.executable, script, tmp_path, env=meeting()).succeed()
+    assert_trained(tmp_path)
+
+
 @on_ranks(1)
 def test_install_refuses_to_break_a_wrapped_model():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))

@@ -12,7 +12,7 @@ from support.oracle import Branches, data, integers, seeded
 from torch import nn
 
 from gradsync import DistributedDataParallel as DDP
-from gradsync._session import rendezvous
+from gradsync._session import own_job
 
 STEPS_PER_KILL = 4
 
@@ -25,7 +25,7 @@ def train_while_killing(rank, kills):
         if rank == 0 and step % STEPS_PER_KILL == 0 and len(killed) < kills:
             if killer is not None:
                 killer.join()
-            own = rendezvous._own_coordinator(True)
+            own = own_job._own_coordinator(True)
             pid = wait_for(lambda: {own._process.pid} - killed).pop()  # noqa: B023
             killed.add(pid)
             killer = threading.Timer(random.uniform(0, 0.02), os.kill, (pid, signal.SIGKILL))

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 import gradsync
 from gradsync._compat.torch_private.sharding import local_part
-from gradsync._session import rendezvous
+from gradsync._session import own_job
 
 FSDP2 = ["FSDP2", "replicate on FSDP", "hybrid FSDP2", "FSDP2 and TP"]
 
@@ -336,7 +336,7 @@ def test_death_says_after_how_many_steps():
 def loses_its_coordinator(rank):
     training = Training("FSDP2").train(5)
     if rank == 0:
-        os.kill(rendezvous._own_coordinator(True)._process.pid, signal.SIGKILL)
+        os.kill(own_job._own_coordinator(True)._process.pid, signal.SIGKILL)
     training.train(5)
     dist.barrier()
     training.train(1, routes=[rank])

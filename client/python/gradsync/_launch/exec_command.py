@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradsync._base import exec_link, launch_environment
+from gradsync._base import exec_link, launch_environment, rank_marker
 from gradsync._base.settings import is_disabled, setting
 from gradsync._errors import GradsyncError
 from gradsync._launch import flags, install
@@ -64,6 +64,7 @@ def _supervise(words: list[str], webhook: str) -> int:
     notifier = Notifier(webhook)
     ranks = LocalRanks(notifier)
     os.environ[exec_link.VARIABLE] = ranks.name
+    os.environ.pop(rank_marker.VARIABLE, None)  # A rank may have started this launcher.
     install.install_in_descendants()
     try:
         command = Command(words)

@@ -8,7 +8,7 @@ from gradsync._compat import torch_private as private
 from gradsync._ddp.wrapper import DistributedDataParallel
 from gradsync._launch import store_prefix, uncaught_errors
 from gradsync._observe import observers
-from gradsync._session import rendezvous
+from gradsync._session import joining, rendezvous
 from gradsync._watch import hooks
 
 
@@ -57,5 +57,5 @@ def prepare_recovery(starts_plainly: bool) -> None:
 
 def begin_session() -> None:
     """Joins the job of the default process group, if there is one. Harmless to repeat."""
-    if (rendezvous.launched_session() or rendezvous.joined_session()) is not None:
+    if (rendezvous.launched_session() or joining.joined_session()) is not None:
         hooks.install()

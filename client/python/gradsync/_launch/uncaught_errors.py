@@ -8,7 +8,7 @@ from types import TracebackType
 
 from gradsync._base import frames, launch_environment
 from gradsync._errors import GradsyncError, JobStoppedError, describe_trust
-from gradsync._session import rank_session, rendezvous
+from gradsync._session import joining, rank_session
 
 _SECONDS_FOR_SIGTERM = 1.0
 
@@ -25,7 +25,7 @@ def install() -> None:
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         is_launched = launch_environment.is_launched_rank()
-        is_rank = is_launched or rendezvous.has_joined()
+        is_rank = is_launched or joining.has_joined()
         if is_rank and isinstance(error, JobStoppedError):
             where = "".join(f", at {frame}" for frame in frames.raised_at(error)[:1])
             trust = describe_trust(error.weights_trusted)

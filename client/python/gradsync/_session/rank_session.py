@@ -17,7 +17,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from gradsync._base import exec_link, launch_environment
+from gradsync._base import exec_link, launch_environment, rank_marker
 from gradsync._base.load import native
 from gradsync._base.settings import setting
 from gradsync._compat import devices
@@ -317,6 +317,7 @@ def _end_session(error: BaseException | None) -> None:
         session.aborter.await_abort()
         session.connection.close(error)
         session.aborter.await_abort()  # Its thread must end before the interpreter does.
+        rank_marker.unmark()
         exec_link.leave(has_failed=is_failure(error))
 
 
