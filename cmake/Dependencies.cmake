@@ -110,10 +110,13 @@ endif()
 if(GRADSYNC_CLIENT)
   find_package(hwy CONFIG QUIET)
   require(hwy_FOUND Highway)
-  # Gloo is optional, because conda-forge does not have it. The system's Gloo does not go with
-  # conda-forge's compiler, so it is used only beside the system's gRPC.
+  # Only a build with conda's gRPC goes without Gloo. conda-forge has none, and the system's does
+  # not go with conda-forge's compiler.
   get_filename_component(folder "${GRPCPP_LIBRARY}" DIRECTORY)
-  find_library(GLOO_LIBRARY gloo PATHS ${folder} NO_DEFAULT_PATH)
+  if(NOT IS_DIRECTORY "${folder}/../conda-meta")
+    find_library(GLOO_LIBRARY gloo)
+    require(GLOO_LIBRARY Gloo)
+  endif()
 endif()
 
 if(GRADSYNC_PYTHON)
