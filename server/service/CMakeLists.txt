@@ -1,6 +1,6 @@
 # The core behind its lock. TSan's tests link this library, so it must not depend on gRPC.
 gradsync_library(gradsync_dispatcher
-  SOURCES dispatcher.cc
+  SOURCES dispatcher.cc outboxes.cc
   PUBLIC gradsync_core gradsync_os spdlog::spdlog)
 
 # The rest of what the gRPC and HTTP servers share.

@@ -19,23 +19,6 @@ spdlog::level::level_enum LevelOf(v1::Severity severity) {
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is shutting down"); }
 
-// Encodes the messages of one event, encoding the part that consecutive messages share only once.
-// This relies on protobuf parsing two concatenated messages as their merger.
-class Encoder {
- public:
-  EncodedResponse Encode(const Send& send) {
-    if (send.shared == nullptr) return {send.message.SerializeAsString()};
-    if (std::exchange(shared_, send.shared.get()) != send.shared.get()) {
-      bytes_ = std::make_shared<std::string>(shared_->SerializeAsString());
-    }
-    return {send.message.SerializeAsString(), bytes_};
-  }
-
- private:
-  const v1::AttachResponse* shared_ = nullptr;
-  std::shared_ptr<const std::string> bytes_;
-};
-
 }  // namespace
 
 Dispatcher::Dispatcher(const Limits& limits, RecordSink record_sink)
@@ -49,8 +32,9 @@ void Dispatcher::Expect(HistoryRecord interrupted) {
 template <typename Event>
 void Dispatcher::Apply(Event event) {
   Effects effects;
-  std::vector<std::shared_ptr<Outbox>> touched;
+  Outboxes::Touched touched;
   std::function<void()> await_storage;
+  Outboxes::Ticket ticket = 0;
   {
     const MutexLock lock(mutex_);
     core_.SetDate(std::chrono::system_clock::now().time_since_epoch() /
@@ -59,22 +43,25 @@ void Dispatcher::Apply(Event event) {
     if (record_sink_ && !effects.records.empty()) {
       await_storage = record_sink_(std::move(effects.records));
     }
-    Encoder encoder;
-    for (const Send& send : effects.sends) {
-      const auto found = outboxes_.find(send.stream);
-      if (found == outboxes_.end()) continue;
-      touched.emplace_back(found->second)->Enqueue(encoder.Encode(send));
-    }
-    for (Close& close : effects.closes) {
-      if (const auto closed = outboxes_.extract(close.stream)) {
-        touched.emplace_back(closed.mapped())->EnqueueClose(std::move(close.status));
-      }
-    }
+    if (await_storage) ticket = outboxes_.HoldFindings();
+    touched = outboxes_.Deliver(effects);
   }
-  if (await_storage) await_storage();
   for (const std::shared_ptr<Outbox>& outbox : touched) outbox->Flush();
+  if (await_storage) {
+    await_storage();
+    SendHeldFindings(ticket);
+  }
   for (const LogEntry& entry : effects.log) spdlog::log(LevelOf(entry.severity), "{}", entry.text);
   for (const ProcessProbe& probe : effects.probes) Probe(probe);
+}
+
+void Dispatcher::SendHeldFindings(Outboxes::Ticket ticket) {
+  Outboxes::Touched touched;
+  {
+    const MutexLock lock(mutex_);
+    touched = outboxes_.Release(ticket);
+  }
+  for (const std::shared_ptr<Outbox>& outbox : touched) outbox->Flush();
 }
 
 void Dispatcher::Probe(const ProcessProbe& probe) {
@@ -87,7 +74,7 @@ StreamId Dispatcher::Open(std::shared_ptr<Outbox> outbox) {
   Apply([&](Coordinator& core, Time now) {
     mutex_.AssumeHeld();
     stream = ++last_stream_;
-    outboxes_[stream] = std::move(outbox);
+    outboxes_.Add(stream, std::move(outbox));
     return shut_down_ ? Effects{.closes = {{stream, ShuttingDown()}}}
                       : core.OnStreamOpened(stream, now);
   });
@@ -123,7 +110,7 @@ void Dispatcher::ShutDown() {
     mutex_.AssumeHeld();
     shut_down_ = true;
     Effects effects;
-    for (const auto& [stream, outbox] : outboxes_)
+    for (const StreamId stream : outboxes_.streams())
       effects.closes.push_back({stream, ShuttingDown()});
     return effects;
   });

@@ -7,7 +7,6 @@
 #include <functional>
 #include <memory>
 #include <string>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -17,37 +16,16 @@
 #include "gradsync/v1/worker.pb.h"
 #include "server/core/base/effects.h"
 #include "server/core/coordinator.h"
+#include "server/service/outboxes.h"
 
 namespace gradsync::server {
-
-// An encoded AttachResponse, whose bytes are `own` followed by `shared`. `shared` is the part that
-// many streams are sent alike, and may be null.
-struct EncodedResponse {
-  std::string own;
-  std::shared_ptr<const std::string> shared;
-};
-
-// The sending side of a stream to a rank or launcher. Implementations must be thread-safe.
-class Outbox {
- public:
-  virtual ~Outbox() = default;
-
-  // The dispatcher calls these under its lock, so that messages are queued in the order in which
-  // the core produced them. They must only queue, and neither block nor call the dispatcher.
-  // EnqueueClose() ends the stream with `status` after the queued messages.
-  virtual void Enqueue(EncodedResponse message) = 0;
-  virtual void EnqueueClose(absl::Status status) = 0;
-
-  // Starts sending what has been queued. The dispatcher calls this outside its lock.
-  virtual void Flush() = 0;
-};
 
 // Thread-safe, but the events of any one stream must not be reported concurrently.
 class Dispatcher {
  public:
   // Receives the records for the history, under the dispatcher's lock, and must not block. It may
-  // return a function that waits until they are stored. That runs outside the lock and before the
-  // same event's messages are sent, so that a finding can be stored before anyone sees it.
+  // return a function that waits until they and all earlier ones are stored. That runs outside
+  // the lock, and no finding is sent until it has returned.
   using RecordSink = std::function<std::function<void()>(std::vector<HistoryRecord> records)>;
 
   explicit Dispatcher(const Limits& limits = {}, RecordSink record_sink = {});
@@ -91,13 +69,14 @@ class Dispatcher {
   // returns.
   template <typename Event>
   void Apply(Event event) ABSL_LOCKS_EXCLUDED(mutex_);
+  void SendHeldFindings(Outboxes::Ticket ticket) ABSL_LOCKS_EXCLUDED(mutex_);
   // Tells the core if the process that it asked about has ended.
   void Probe(const ProcessProbe& probe);
 
   const RecordSink record_sink_;
   Mutex mutex_;
   Coordinator core_ ABSL_GUARDED_BY(mutex_);
-  std::unordered_map<StreamId, std::shared_ptr<Outbox>> outboxes_ ABSL_GUARDED_BY(mutex_);
+  Outboxes outboxes_ ABSL_GUARDED_BY(mutex_);
   StreamId last_stream_ ABSL_GUARDED_BY(mutex_) = 0;
   bool shut_down_ ABSL_GUARDED_BY(mutex_) = false;
 };
