@@ -29,13 +29,13 @@ Mesh::Mesh(const TransportOptions& options, std::vector<int> members, const Moni
 
 Mesh::~Mesh() = default;
 
+// NOLINTNEXTLINE(readability-make-member-function-const): the version in mesh.cc is not const.
 absl::StatusOr<std::string> Mesh::Listen() {
   if (size_ > 1) return NoGloo();
   return "";
 }
 
 // The rest has nothing to do for one member, and is not reached for more.
-// NOLINTBEGIN(readability-convert-member-functions-to-static)
 absl::Status Mesh::Connect(const std::vector<std::string>& /*addresses*/) {
   return absl::OkStatus();
 }
@@ -49,6 +49,5 @@ void PeerChannel::Send(std::uint64_t /*tag*/, std::span<std::byte> /*part*/) {}
 void PeerChannel::Receive(std::uint64_t /*tag*/, std::span<std::byte> /*part*/) {}
 absl::Status PeerChannel::AwaitReceived(std::int64_t /*count*/) { return NoGloo(); }
 absl::Status PeerChannel::Drain() { return NoGloo(); }
-// NOLINTEND(readability-convert-member-functions-to-static)
 
 }  // namespace gradsync::internal
