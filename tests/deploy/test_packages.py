@@ -112,7 +112,7 @@ def test_a_user_without_root_builds_it_with_conda_forge():
     """This builds what is committed. Pytest's own temporary folders are closed to other users."""
     with tempfile.TemporaryDirectory() as name:
         home, environment = Path(name), Path(name, "env")
-        run("git", "clone", "--quiet", ROOT, home / "gradsync")
+        run("git", "clone", "--quiet", ROOT, home / "checkout")
         run("chown", "-R", f"{old_linux.USER}", home)
         user = "setpriv", f"--reuid={old_linux.USER}", f"--regid={old_linux.USER}", "--clear-groups"
         env = {
@@ -120,7 +120,7 @@ def test_a_user_without_root_builds_it_with_conda_forge():
             "HOME": name,
             "MAMBA_ROOT_PREFIX": f"{name}/mamba",
         }
-        options = {"cwd": home / "gradsync", "env": env, "timeout": LONG}
+        options = {"cwd": home / "checkout", "env": env, "timeout": LONG}
         create = "create", "--yes", "-p", environment, "-f", "environment.yml", f"python={PYTHON}"
         run(*user, "micromamba", *create, **options)
         install = "pip", "install", "--no-deps", "."
@@ -128,7 +128,7 @@ def test_a_user_without_root_builds_it_with_conda_forge():
         borrow_packages(environment)
         options["cwd"] = home
         assert HEADLINE in run(
-            *user, "python", home / "gradsync/tests/deploy/first_use.py", **options
+            *user, "python", home / "checkout/tests/deploy/first_use.py", **options
         )
 
 
